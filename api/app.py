@@ -1,0 +1,99 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from litestar import Litestar, Response, get, post
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException, ServiceUnavailableException
+
+from jaxllm.api.errors import error_response
+from jaxllm.api.replies import ChatReply, CompletionReply, Reply
+from jaxllm.api.schema import Body, ChatBody, CompletionBody, StreamOptions, parse
+from jaxllm.api.transport import HttpRequest, event_stream, while_connected
+from jaxllm.engine.background import BackgroundEngine
+from jaxllm.engine.request import Request, RequestFactory
+from jaxllm.errors import RequestError
+
+MAX_BODY_BYTES = 16 << 20
+INLINE_BODY_BYTES = 32 << 10  # larger bodies are tokenized on a thread, so that streams go on
+
+B = TypeVar("B", bound=Body)
+
+
+def create_app(engine: BackgroundEngine, model_name: str) -> Litestar:
+    return Litestar(
+        [health, models, chat_completions, completions],
+        state=State({"engine": engine, "model_name": model_name, "created": int(time.time())}),
+        on_startup=[engine.start],
+        on_shutdown=[engine.stop],
+        exception_handlers={Exception: error_response, HTTPException: error_response},
+        request_max_body_size=MAX_BODY_BYTES,
+        openapi_config=None,
+        logging_config=None,
+    )
+
+
+@get("/health")
+async def health(state: State) -> dict[str, str]:
+    if state.engine.failure:
+        raise ServiceUnavailableException(str(state.engine.failure))
+    return {"status": "ok"}
+
+
+@get("/v1/models")
+async def models(state: State) -> dict[str, Any]:
+    model = {
+        "id": state.model_name,
+        "object": "model",
+        "created": state.created,
+        "owned_by": "jaxllm",
+        "max_model_len": state.engine.requests.max_model_len,
+    }
+    return {"object": "list", "data": [model]}
+
+
+@post("/v1/chat/completions", status_code=200)
+async def chat_completions(request: HttpRequest) -> Response[Any]:
+    def translate(body: ChatBody, factory: RequestFactory) -> list[Request]:
+        params = body.sampling_params(default_max_tokens=None)
+        return [factory.create(factory.tokenizer.encode_chat(body.messages), params)]
+
+    return await _answer(request, ChatBody, translate, ChatReply)
+
+
+@post("/v1/completions", status_code=200)
+async def completions(request: HttpRequest) -> Response[Any]:
+    def translate(body: CompletionBody, factory: RequestFactory) -> list[Request]:
+        params = body.sampling_params(default_max_tokens=16)
+        return [factory.create(prompt, params) for prompt in body.prompts()]
+
+    return await _answer(request, CompletionBody, translate, CompletionReply)
+
+
+async def _answer(
+    http: HttpRequest,
+    body_type: type[B],
+    translate: Callable[[B, RequestFactory], list[Request]],
+    reply_type: type[Reply],
+) -> Response[Any]:
+    """Everything that can be refused is, before any header goes out."""
+    engine: BackgroundEngine = http.app.state.engine
+    model_name: str = http.app.state.model_name
+    data = await http.body()
+    body = parse(data, body_type)
+    if body.model and body.model != model_name:
+        message = f"the model {body.model!r} is not served here; use {model_name!r}"
+        raise RequestError(message, "model", "model_not_found")
+    if len(data) <= INLINE_BODY_BYTES:
+        requests = translate(body, engine.requests)
+    else:
+        requests = await asyncio.to_thread(translate, body, engine.requests)
+
+    reply, deltas = reply_type(model_name, requests), engine.generate(requests)
+    if not body.stream:
+        return await while_connected(http, reply.whole(deltas))
+    chunks = reply.chunks(deltas, body.stream_options or StreamOptions())
+    return event_stream(chunks, on_close=lambda: engine.abort(requests))

@@ -1,0 +1,141 @@
+"""The kernels as JAX functions. C++ trusts the shapes that are checked here, at trace time.
+
+Activations are float32. `live` counts the rows that are not padding; the others come out zero.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight
+
+Array = jax.Array
+Ints = jax.Array | NDArray[np.int32]
+
+
+def embed(table: PackedWeight, ids: Ints, live: Array) -> Array:
+    vocab, width = table.shape
+    (rows,) = ids.shape
+    return _call("embed", [_floats(rows, width)], live, ids, table.panels, vocab=np.int64(vocab))[0]
+
+
+def linear(x: Array, weights: Sequence[PackedWeight], live: Array) -> list[Array]:
+    for weight in weights:
+        _expect("linear's input", x, len(x), weight.shape[1])
+    outs = [_floats(len(x), weight.shape[0]) for weight in weights]
+    return _call("linear", outs, live, x, *(weight.panels for weight in weights))
+
+
+def rms_norm(x: Array, gain: Array, eps: float, live: Array) -> Array:
+    _expect("rms_norm's input", x, len(x), len(gain))
+    return _call("rms_norm", [x], live, x, gain, eps=np.float32(eps))[0]
+
+
+def rotate(queries: Array, keys: Array, cos: Array, sin: Array, live: Array) -> tuple[Array, Array]:
+    rows, half = cos.shape
+    _expect("sin", sin, rows, half)
+    _expect("queries", queries, rows, queries.shape[1], 2 * half)
+    _expect("keys", keys, rows, keys.shape[1], 2 * half)
+    queries, keys = _call("rotate", [queries, keys], live, queries, keys, cos, sin)
+    return queries, keys
+
+
+def swiglu(gate: Array, up: Array, live: Array) -> Array:
+    return _elementwise("swiglu", gate, up, live)
+
+
+def add(x: Array, y: Array, live: Array) -> Array:
+    return _elementwise("add", x, y, live)
+
+
+def block_shape(block_size: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    """The shape of a cache block. src/cache.h has the order within the last two axes."""
+    if block_size % DEPTH:
+        raise ValueError(f"block size {block_size} is not a multiple of {DEPTH}")
+    return kv_heads, 2, block_size, head_dim + -head_dim % LANES
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return _call("allocate", [jax.ShapeDtypeStruct(shape, dtype)])[0]
+
+
+def reshape_and_cache(blocks: Array, keys: Array, values: Array, slots: Ints, live: Array) -> Array:
+    rows, kv_heads, head_dim = keys.shape
+    _expect("values", values, *keys.shape)
+    _expect("slots", slots, rows)
+    _expect_blocks(blocks, kv_heads, head_dim)
+    return _call("reshape_and_cache", [blocks], blocks, live, keys, values, slots, in_place=True)[0]
+
+
+def copy_blocks(blocks: Array, sources: Ints, targets: Ints) -> Array:
+    _expect("targets", targets, len(sources))
+    return _call("copy_blocks", [blocks], blocks, sources, targets, in_place=True)[0]
+
+
+def paged_attention(
+    queries: Array,
+    blocks: Array,
+    query_starts: Ints,
+    context_lens: Ints,
+    block_tables: Ints,
+    scale: float,
+) -> Array:
+    _, heads, head_dim = queries.shape
+    seqs, _ = block_tables.shape
+    _expect("query_starts", query_starts, seqs + 1)
+    _expect("context_lens", context_lens, seqs)
+    _expect_blocks(blocks, blocks.shape[1], head_dim)
+    if heads % blocks.shape[1]:
+        raise ValueError(f"{heads} query heads cannot share {blocks.shape[1]} KV heads")
+    operands = queries, blocks, query_starts, context_lens, block_tables
+    return _call("paged_attention", [queries], *operands, scale=np.float32(scale))[0]
+
+
+def sample(
+    logits: Array, temperature: Array, top_k: Array, top_p: Array, uniform: Array, live: Array
+) -> tuple[Array, Array]:
+    rows, _ = logits.shape
+    settings = temperature, top_k, top_p, uniform
+    for setting in settings:
+        _expect("a sampling setting", setting, rows)
+    outs = [jax.ShapeDtypeStruct((rows,), jnp.int32), _floats(rows)]
+    tokens, logprobs = _call("sample", outs, live, logits, *settings)
+    return tokens, logprobs
+
+
+def _elementwise(name: str, x: Array, y: Array, live: Array) -> Array:
+    rows, width = x.shape
+    _expect(f"{name}'s second input", y, rows, width)
+    return _call(name, [x], live, x, y)[0]
+
+
+def _call(
+    name: str, like: Sequence[Any], *operands: Any, in_place: bool = False, **attributes: Any
+) -> list[Array]:
+    """Calls a handler whose results have the shapes and types of `like`."""
+    results = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in like]
+    aliases = {0: 0} if in_place else None
+    handler = jax.ffi.ffi_call(f"jaxllm_{name}", results, input_output_aliases=aliases)
+    return list(handler(*operands, **attributes))
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _expect(what: str, array: Ints, *shape: int) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{what} has shape {array.shape}, expected {shape}")
+
+
+def _expect_blocks(blocks: Array, kv_heads: int, head_dim: int) -> None:
+    _expect("the cache", blocks, len(blocks), *block_shape(blocks.shape[3], kv_heads, head_dim))
+    if blocks.dtype not in DTYPES:
+        raise TypeError(f"the cpu kernels cannot read a cache of type {blocks.dtype}")

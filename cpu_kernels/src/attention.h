@@ -1,0 +1,167 @@
+// Ragged paged attention: cuts a step into tasks, and walks each task over its spans.
+#pragma once
+
+#include "attention_span.h"
+#include "thread_pool.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kTaskRows = 96;       // rows that share each span while it is in the L2 cache
+constexpr int kMostSplitRows = 16;  // tasks this small are split by span when threads would idle
+
+// Some query rows of one sequence and one KV head, against the tokens from `first_key` to
+// `end_key`. A sequence's row i is query head i % group of its token i / group.
+struct Task {
+  int64_t seq, head, first_row, rows, first_key, end_key;
+  int64_t partials;  // the row of the shared partials that a split task writes from, else -1
+};
+
+template <class T>
+class PagedAttention {
+ public:
+  explicit PagedAttention(const Attention& args)
+      : args_(args), cache_(args.cache), group_(args.heads / cache_.kv_heads) {}
+
+  void run() {
+    int64_t count = 0;
+    plan(false, [&](const Task&) { ++count; });
+    const bool split = count < 4 * num_threads();
+    if (split) count = 0, plan(true, [&](const Task&) { ++count; });
+
+    Task* tasks = scratch<Task>(Scratch::kPlan, count);
+    Task* end = tasks;
+    const int64_t split_rows = plan(split, [&](const Task& task) { *end++ = task; });
+    shared_ = {scratch<float>(Scratch::kShared, split_rows * Partial::size(cache_.width)),
+               cache_.width};
+    parallel_for(count, [&](int64_t i) { attend(tasks[i], tasks + i + 1 < end); });
+
+    for (const Task* task = tasks; task < end; ++task) {
+      if (task->partials < 0 || task->first_key > 0) continue;
+      const Partial sums = shared_[task->partials];
+      for (const Task* part = task + 1; part < end && part->first_key > 0; ++part) {
+        for (int r = 0; r < task->rows; ++r) {
+          if (end_key(task->seq, task->first_row + r) <= part->first_key) continue;
+          sums[r].merge(shared_[part->partials + r]);
+        }
+      }
+      finish(*task, sums);
+    }
+  }
+
+ private:
+  // Calls `emit` for each task, and returns how many rows of shared partials they need.
+  template <class Emit>
+  int64_t plan(bool split, Emit emit) const {
+    int64_t split_rows = 0;
+    for (int64_t seq = 0; seq < args_.seqs; ++seq) {
+      const int64_t all_rows = (args_.query_starts[seq + 1] - args_.query_starts[seq]) * group_;
+      for (int64_t head = 0; head < cache_.kv_heads; ++head) {
+        for (int64_t row = 0; row < all_rows; row += kTaskRows) {
+          const int64_t rows = lesser<int64_t>(kTaskRows, all_rows - row);
+          const int64_t end = end_key(seq, row + rows - 1);
+          if (!split || rows > kMostSplitRows || end <= kSpan) {
+            emit(Task{seq, head, row, rows, 0, end, -1});
+            continue;
+          }
+          for (int64_t key = 0; key < end; key += kSpan, split_rows += rows) {
+            emit(Task{seq, head, row, rows, key, lesser(key + kSpan, end), split_rows});
+          }
+        }
+      }
+    }
+    return split_rows;
+  }
+
+  // How many of its sequence's tokens a row sees.
+  int64_t end_key(int64_t seq, int64_t row) const {
+    const int64_t queries = args_.query_starts[seq + 1] - args_.query_starts[seq];
+    return args_.context_lens[seq] - queries + row / group_ + 1;
+  }
+
+  // Where a task's row `r` lies in the queries and in the output.
+  int64_t offset(const Task& task, int64_t r) const {
+    const int64_t row = task.first_row + r;
+    const int64_t token = args_.query_starts[task.seq] + row / group_;
+    return (token * args_.heads + task.head * group_ + row % group_) * args_.cache.head_dim;
+  }
+
+  void locate(Span<T>& span, const Task& task, int64_t first_key) const {
+    span.locate(cache_, args_.block_tables + task.seq * args_.table_width, task.head, first_key,
+                task.end_key);
+  }
+
+  void attend(const Task& task, bool has_next) const {
+    const int64_t width = cache_.width;
+    float* queries = scratch<float>(
+        Scratch::kTask, kTaskRows * width + (kTaskRows + kTileRows) * Partial::size(width));
+    const Partial local{queries + kTaskRows * width, width};
+    const Partial sums = task.partials < 0 ? local : shared_[task.partials];
+    const Partial latest = local[kTaskRows];
+
+    const Split tiles = Split::at_most(task.rows, kTileRows);
+    int ends[kTaskRows];
+    for (int64_t t = 0; t < tiles.parts; ++t) {
+      const int64_t first = tiles.start(t);
+      for (int r = 0, rows = tiles.length(t); r < rows; ++r) {
+        ends[first + r] = static_cast<int>(end_key(task.seq, task.first_row + first + r));
+        pack_row(args_.queries + offset(task, first + r), args_.cache.head_dim, width, args_.scale,
+                 r, rows, queries + first * width);
+      }
+    }
+
+    Span<T> span, next;
+    locate(next, task, task.first_key);
+    for (int64_t key = task.first_key; key < task.end_key; key += kSpan) {
+      span = next;
+      next.groups = 0;
+      if (key + kSpan < task.end_key) {
+        locate(next, task, key + kSpan);
+      } else if (has_next) {  // threads mostly take tasks in order
+        locate(next, (&task)[1], (&task)[1].first_key);
+      }
+      const Span<T>* to_prefetch = &next;
+      for (int64_t t = 0; t < tiles.parts; ++t) {
+        const int64_t first = tiles.start(t);
+        const int count = tiles.length(t);
+        int visible[kTileRows] = {};
+        for (int r = 0; r < count; ++r) visible[r] = lesser<int>(ends[first + r] - key, kSpan);
+        if (visible[count - 1] <= 0) continue;
+
+        const bool opens = key == task.first_key;
+        with_rows(count, [&](auto rows) {
+          attend_span<rows>(queries + first * width, visible, cache_, span, to_prefetch,
+                            opens ? sums[first] : latest);
+        });
+        to_prefetch = nullptr;
+        for (int r = 0; r < count && !opens; ++r) {
+          if (visible[r] > 0) sums[first + r].merge(latest[r]);
+        }
+      }
+    }
+    if (task.partials < 0) finish(task, sums);
+  }
+
+  void finish(const Task& task, Partial sums) const {
+    const int64_t head_dim = args_.cache.head_dim;
+    for (int64_t r = 0; r < task.rows; ++r) {
+      float* out = args_.out + offset(task, r);
+      const Vec scale = splat(1 / sums[r].total());
+      for (int64_t d = 0; d < head_dim; d += kLanes) {
+        store(out + d, load(sums[r].values + d) * scale, head_dim - d);
+      }
+    }
+  }
+
+  const Attention& args_;
+  const CacheView<T> cache_;
+  const int64_t group_;  // query heads per KV head
+  Partial shared_{};
+};
+
+void paged_attention(const Attention& args) {
+  with_type(args.cache.dtype, [&](auto type) { PagedAttention<decltype(type)>(args).run(); });
+}
+
+}  // namespace
+}  // namespace jaxllm

@@ -1,0 +1,159 @@
+// Attention of a few query rows over one span of a sequence's cached tokens.
+//
+// Spans start at multiples of kSpan, and each gets a softmax of its own. Merging them in order
+// gives a row the same bits whether it is decoded alone, split over threads or part of a prefill.
+#pragma once
+
+#include "cache.h"
+#include "tile.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kSpan = 256;
+constexpr int kMostColumns = 4;
+constexpr int kPanelSize = kDepth * kLanes;  // elements that one pass of a tile column reads
+
+// Where the tokens of one span and one KV head lie.
+template <class T>
+struct Span {
+  const T* keys[kSpan / kDepth];  // by group
+  int groups = 0;
+
+  void locate(const CacheView<T>& cache, const int32_t* table, int64_t head, int64_t first,
+              int64_t end) {
+    groups = static_cast<int>(ceil_div(lesser<int64_t>(end - first, kSpan), kDepth));
+    int64_t block = first / cache.block_size, offset = first % cache.block_size;
+    for (int g = 0; g < groups; ++g) {
+      keys[g] = cache.keys(table[block], head, offset);
+      if ((offset += kDepth) == cache.block_size) ++block, offset = 0;
+    }
+    // A tile may reach past the last group; those scores are masked.
+    for (int g = groups; g < kSpan / kDepth; ++g) keys[g] = keys[0];
+  }
+};
+
+// Prefetches a span's keys or values a little at a time. Blocks are scattered, so the processor
+// cannot guess them; each half of attention fetches what the following half will read.
+template <class T>
+struct Lookahead {
+  const T* const* group = nullptr;
+  const T* const* end = nullptr;
+  int64_t shift = 0, group_size = 0, done = 0;
+
+  Lookahead() = default;
+  Lookahead(const Span<T>& span, int64_t shift, int64_t width)
+      : group(span.keys), end(span.keys + span.groups), shift(shift), group_size(kDepth * width) {}
+
+  INLINE void advance() {
+    if (group == end) return;
+    const char* at = reinterpret_cast<const char*>(*group + shift + done);
+    UNROLL for (size_t i = 0; i < kPanelSize * sizeof(T); i += kCacheLine) {
+      __builtin_prefetch(at + i, 0, 2);
+    }
+    if ((done += kPanelSize) == group_size) ++group, done = 0;
+  }
+};
+
+// A row's attention over some spans, not yet normalised: `width` weighted values, then the top
+// score, to which the weights are relative, then the sum of the weights.
+struct Partial {
+  float* values;
+  int64_t width;
+
+  static constexpr int64_t size(int64_t width) { return width + kLanes; }
+  Partial operator[](int64_t row) const { return {values + row * size(width), width}; }
+  float& top() const { return values[width]; }
+  float& total() const { return values[width + 1]; }
+
+  void merge(Partial next) const {
+    const float best = greater(top(), next.top());
+    const Vec mine = exp(splat(top() - best)), theirs = exp(splat(next.top() - best));
+    for (int64_t d = 0; d < width; d += kLanes) {
+      store(values + d, fma(load(values + d), mine, load(next.values + d) * theirs));
+    }
+    total() = total() * mine.part[0][0] + next.total() * theirs.part[0][0];
+    top() = best;
+  }
+};
+
+template <int Rows, class T>
+INLINE void score_keys(const float* queries, const Span<T>& span, int tokens, int64_t width,
+                       Lookahead<T> ahead, float* scores) {
+  constexpr int kColumns = tile_columns(Rows, kMostColumns);
+  for (int first = 0; first < tokens; first += kColumns * kLanes) {
+    const T* const* groups = span.keys + first / kDepth;
+    Tile<Rows, kColumns> tile;
+    for (int64_t d = 0; d < width; d += kDepth) {
+      UNROLL for (int c = 0; c < kColumns; ++c) ahead.advance();
+      const T* panels[2 * kColumns];
+      UNROLL for (int g = 0; g < 2 * kColumns; ++g) panels[g] = groups[g] + d * kDepth;
+      tile.template accumulate<kDepth>(queries + d * Rows, [&](int k, int c) INLINE_LAMBDA {
+        return load_row<kDepth>(k, panels[2 * c], panels[2 * c + 1]);
+      });
+    }
+    tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
+      store(scores + r * kSpan + first + c * kLanes, sum);
+    });
+  }
+}
+
+// Turns a row's first `visible` scores into weights, and the rest, up to `tokens`, into zeros.
+inline void weigh_scores(float* scores, int visible, int tokens, Partial out) {
+  const int end = static_cast<int>(round_up(tokens, kLanes));
+  for (int i = greater(visible, 0); i < end; ++i) scores[i] = -kInfinity;
+  Vec tops = splat(-__FLT_MAX__), totals = splat(0);
+  for (int i = 0; i < end; i += kLanes) tops = max(tops, load(scores + i));
+  const float top = max_lanes(tops);
+  for (int i = 0; i < end; i += kLanes) {
+    const Vec weights = exp(load(scores + i) - splat(top));
+    store(scores + i, weights);
+    totals = totals + weights;
+  }
+  out.top() = top;
+  out.total() = sum_lanes(totals);
+}
+
+// Sums the weighted values for features from `d` on, in the widest tiles that fit.
+template <int Rows, int Columns, class T>
+INLINE void mix_values(const float* weights, const Span<T>& span, int tokens, int64_t to_values,
+                       int64_t d, Lookahead<T>& ahead, Partial out) {
+  for (; d + Columns * kLanes <= out.width; d += Columns * kLanes) {
+    Tile<Rows, Columns> tile;
+    const auto add_group = [&](int first, int depth) INLINE_LAMBDA {
+      UNROLL for (int c = 0; c < Columns; ++c) ahead.advance();
+      const T* panels = span.keys[first / kDepth] + to_values + d * kDepth;
+      tile.template accumulate<kSpan>(
+          weights + first,
+          [&](int k, int c) INLINE_LAMBDA { return load_row<kLanes>(k, panels + c * kPanelSize); },
+          depth);
+    };
+    int first = 0;
+    for (; first + kDepth <= tokens; first += kDepth) add_group(first, kDepth);
+    // Slots past the last token hold anything, and zero times NaN is NaN: they are left out.
+    if (first < tokens) add_group(first, tokens - first);
+    tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
+      store(out[r].values + d + c * kLanes, sum);
+    });
+  }
+  if constexpr (Columns > 1) mix_values<Rows, 1>(weights, span, tokens, to_values, d, ahead, out);
+}
+
+// Row r sees the span's first visible[r] tokens, and no row sees more than the last one does.
+// `next` is the span that follows, or null when earlier rows have done the prefetching.
+template <int Rows, class T>
+void attend_span(const float* queries, const int* visible, const CacheView<T>& cache,
+                 const Span<T>& span, const Span<T>* next, Partial out) {
+  alignas(kCacheLine) float scores[Rows * kSpan];
+  const int tokens = visible[Rows - 1];
+  Lookahead<T> values, keys;
+  if (next) values = {span, cache.to_values(), cache.width}, keys = {*next, 0, cache.width};
+
+  score_keys<Rows>(queries, span, tokens, cache.width, values, scores);
+  for (int r = 0; r < Rows; ++r) weigh_scores(scores + r * kSpan, visible[r], tokens, out[r]);
+  mix_values<Rows, tile_columns(Rows, kMostColumns)>(scores, span, tokens, cache.to_values(), 0,
+                                                     keys, out);
+}
+
+}  // namespace
+}  // namespace jaxllm

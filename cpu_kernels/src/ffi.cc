@@ -1,0 +1,188 @@
+// The kernels as XLA FFI handlers.
+//
+// Python has checked shapes and types while tracing. What only the data can tell, such as an
+// index out of range, is checked here. Rows past the live count are zeroed.
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxllm {
+namespace {
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using ffi::Error;
+using ffi::Result;
+
+Dtype dtype_of(const Any& buffer) {
+  if (buffer.element_type() == ffi::BF16) return Dtype::kBfloat16;
+  return buffer.element_type() == ffi::F16 ? Dtype::kFloat16 : Dtype::kFloat32;
+}
+
+template <class Buffer>
+int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
+
+// Zeroes the rows of `out` past the live ones, and returns how many are live.
+template <class Buffer>
+int64_t pad(Result<Buffer>& out, int64_t live) {
+  const int64_t rows = dim(*out, 0), row_bytes = out->size_bytes() / std::max<int64_t>(rows, 1);
+  live = std::clamp<int64_t>(live, 0, rows);
+  std::memset(static_cast<char*>(out->untyped_data()) + live * row_bytes, 0,
+              (rows - live) * row_bytes);
+  return live;
+}
+
+int64_t scalar(const S32& buffer) { return *buffer.typed_data(); }
+
+Error check_range(const char* what, const int32_t* values, int64_t count, int64_t end) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (values[i] >= 0 && values[i] < end) continue;
+    return Error::InvalidArgument(std::string(what) + " " + std::to_string(values[i]) +
+                                  " is outside 0 to " + std::to_string(end - 1));
+  }
+  return Error::Success();
+}
+
+#define RETURN_IF_ERROR(expression) \
+  if (Error error = (expression); error.failure()) return error
+
+Cache cache_of(const Any& blocks, int64_t head_dim) {
+  return {blocks.untyped_data(), dtype_of(blocks), dim(blocks, 1), dim(blocks, 3), head_dim};
+}
+
+// Leaves its result untouched, so that the system backs a page only when it is first written.
+Error Allocate(Result<Any>) { return Error::Success(); }
+
+Error Linear(S32 live, F32 x, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
+  std::vector<Projection> projections;
+  int64_t rows = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Any weight = weights.get<Any>(i).value();
+    Result<F32> out = outs.get<F32>(i).value();
+    rows = pad(out, scalar(live));
+    projections.push_back(
+        {{weight.untyped_data(), dtype_of(weight), dim(x, 1), dim(*out, 1)}, out->typed_data()});
+  }
+  kernels().linear(x.typed_data(), rows, projections.data(), static_cast<int>(weights.size()));
+  return Error::Success();
+}
+
+Error Embed(S32 live, S32 ids, Any table, int64_t vocab, Result<F32> out) {
+  const int64_t rows = pad(out, scalar(live));
+  RETURN_IF_ERROR(check_range("token id", ids.typed_data(), rows, vocab));
+  kernels().embed(ids.typed_data(), rows,
+                  {table.untyped_data(), dtype_of(table), dim(*out, 1), vocab}, out->typed_data());
+  return Error::Success();
+}
+
+Error RmsNorm(S32 live, F32 x, F32 gain, float eps, Result<F32> out) {
+  kernels().rms_norm(x.typed_data(), gain.typed_data(), pad(out, scalar(live)), dim(x, 1), eps,
+                     out->typed_data());
+  return Error::Success();
+}
+
+Error Rotate(S32 live, F32 queries, F32 keys, F32 cos, F32 sin, Result<F32> queries_out,
+             Result<F32> keys_out) {
+  for (auto [x, out] : {std::pair{&queries, &queries_out}, std::pair{&keys, &keys_out}}) {
+    kernels().rotate(x->typed_data(), cos.typed_data(), sin.typed_data(), pad(*out, scalar(live)),
+                     dim(*x, 1), dim(*x, 2), (*out)->typed_data());
+  }
+  return Error::Success();
+}
+
+template <auto Kernel>
+Error Elementwise(S32 live, F32 x, F32 y, Result<F32> out) {
+  (kernels().*Kernel)(x.typed_data(), y.typed_data(), pad(out, scalar(live)), dim(x, 1),
+                      out->typed_data());
+  return Error::Success();
+}
+
+// The result aliases the first argument, here and in CopyBlocks.
+Error ReshapeAndCache(Any, S32 live, F32 keys, F32 values, S32 slots, Result<Any> blocks) {
+  const Cache cache = cache_of(*blocks, dim(keys, 2));
+  const int64_t rows = std::clamp<int64_t>(scalar(live), 0, dim(keys, 0));
+  RETURN_IF_ERROR(check_range("slot", slots.typed_data(), rows, dim(*blocks, 0) * cache.block_size));
+  kernels().reshape_and_cache(keys.typed_data(), values.typed_data(), slots.typed_data(), rows,
+                              cache);
+  return Error::Success();
+}
+
+Error CopyBlocks(Any, S32 sources, S32 targets, Result<Any> blocks) {
+  const int64_t count = dim(sources, 0), block_bytes = blocks->size_bytes() / dim(*blocks, 0);
+  RETURN_IF_ERROR(check_range("block", sources.typed_data(), count, dim(*blocks, 0)));
+  RETURN_IF_ERROR(check_range("block", targets.typed_data(), count, dim(*blocks, 0)));
+  char* data = static_cast<char*>(blocks->untyped_data());
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t from = sources.typed_data()[i], to = targets.typed_data()[i];
+    if (from != to) std::memcpy(data + to * block_bytes, data + from * block_bytes, block_bytes);
+  }
+  return Error::Success();
+}
+
+Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens, S32 block_tables,
+                     float scale, Result<F32> out) {
+  const Attention args{queries.typed_data(),      cache_of(blocks, dim(queries, 2)),
+                       query_starts.typed_data(), context_lens.typed_data(),
+                       block_tables.typed_data(), dim(block_tables, 0),
+                       dim(block_tables, 1),      dim(queries, 1),
+                       scale,                     out->typed_data()};
+  RETURN_IF_ERROR(check_range("query start", args.query_starts, args.seqs + 1, dim(queries, 0) + 1));
+  for (int64_t seq = 0; seq < args.seqs; ++seq) {
+    const int64_t count = args.query_starts[seq + 1] - args.query_starts[seq];
+    if (count == 0) continue;
+    const int64_t used = ceil_div(args.context_lens[seq], args.cache.block_size);
+    if (count < 0 || count > args.context_lens[seq] || used > args.table_width) {
+      return Error::InvalidArgument("sequence " + std::to_string(seq) +
+                                    ": its queries, context length and block table disagree");
+    }
+    RETURN_IF_ERROR(
+        check_range("block", args.block_tables + seq * args.table_width, used, dim(blocks, 0)));
+  }
+  pad(out, args.query_starts[args.seqs]);
+  kernels().paged_attention(args);
+  return Error::Success();
+}
+
+Error Sample(S32 live, F32 logits, F32 temperature, S32 top_k, F32 top_p, F32 uniform,
+             Result<S32> tokens, Result<F32> logprobs) {
+  pad(logprobs, scalar(live));
+  kernels().sample({logits.typed_data(), temperature.typed_data(), top_k.typed_data(),
+                    top_p.typed_data(), uniform.typed_data(), pad(tokens, scalar(live)),
+                    dim(logits, 1), tokens->typed_data(), logprobs->typed_data()});
+  return Error::Success();
+}
+
+}  // namespace
+
+#define HANDLER(name, function, signature)                                \
+  JAXLLM_EXPORT XLA_FFI_Error* jaxllm_##name(XLA_FFI_CallFrame* frame) {  \
+    static auto* handler = ffi::Ffi::Bind() signature.To(function).release(); \
+    return handler->Call(frame);                                          \
+  }
+
+HANDLER(allocate, Allocate, .Ret<Any>())
+HANDLER(linear, Linear, .Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets())
+HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").Ret<F32>())
+HANDLER(rms_norm, RmsNorm, .Arg<S32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>())
+HANDLER(rotate, Rotate,
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())
+HANDLER(swiglu, Elementwise<&Kernels::swiglu>, .Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>())
+HANDLER(add, Elementwise<&Kernels::add>, .Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>())
+HANDLER(reshape_and_cache, ReshapeAndCache,
+        .Arg<Any>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<Any>())
+HANDLER(copy_blocks, CopyBlocks, .Arg<Any>().Arg<S32>().Arg<S32>().Ret<Any>())
+HANDLER(paged_attention, PagedAttention,
+        .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Attr<float>("scale").Ret<F32>())
+HANDLER(sample, Sample,
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>().Ret<F32>())
+
+JAXLLM_EXPORT int jaxllm_ffi_major() { return XLA_FFI_API_MAJOR; }
+JAXLLM_EXPORT int jaxllm_ffi_minor() { return XLA_FFI_API_MINOR; }
+
+}  // namespace jaxllm

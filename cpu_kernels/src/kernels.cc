@@ -1,0 +1,19 @@
+// The kernels for one instruction set. CMake compiles this file once for each.
+//
+// The headers below keep everything in an unnamed namespace and use no standard containers:
+// the linker must never find an AVX-512 copy of a function that the portable build shares.
+#include "kernels.h"
+
+#include "attention.h"
+#include "cache.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sample.h"
+
+namespace jaxllm::JAXLLM_ISA {
+
+extern const Kernels table = {
+    linear, embed, rms_norm, rotate, swiglu, add, reshape_and_cache, paged_attention, sample,
+};
+
+}  // namespace jaxllm::JAXLLM_ISA

@@ -1,0 +1,84 @@
+// What the kernels take, and the table through which one instruction set's build is called.
+//
+// Activations are row-major float32. `rows` counts the live rows; the caller zeroes the padding.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxllm {
+
+// How weights and cached keys and values are stored.
+enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+
+constexpr int kLanes = 16;   // floats in a Vec, on every instruction set
+constexpr int kDepth = 8;    // terms of a dot product that one unrolled pass adds
+constexpr int kStreams = 2;  // weight panels that a thread reads side by side
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// A weight matrix as panels (see panel.h) of kLanes output features. Input features are padded
+// to a multiple of kDepth and panels to a multiple of kStreams, with zeros.
+struct Weight {
+  const void* panels;
+  Dtype dtype;
+  int64_t in_features, out_features;
+};
+
+struct Projection {
+  Weight weight;
+  float* out;  // [rows, out_features]
+};
+
+// One layer's blocks: [blocks, kv_heads, key or value, block_size / kDepth, one group].
+// A group holds kDepth tokens (see cache.h), with head_dim padded to a multiple of kLanes.
+struct Cache {
+  void* data;
+  Dtype dtype;
+  int64_t kv_heads, block_size, head_dim;
+};
+
+struct Attention {
+  const float* queries;  // [tokens, heads, head_dim]
+  Cache cache;
+  const int32_t* query_starts;  // [seqs + 1]
+  const int32_t* context_lens;  // [seqs], this step's tokens included
+  const int32_t* block_tables;  // [seqs, table_width]
+  int64_t seqs, table_width, heads;
+  float scale;
+  float* out;  // [tokens, heads, head_dim]
+};
+
+struct Sampling {
+  const float* logits;  // [rows, vocab]
+  const float* temperature;
+  const int32_t* top_k;
+  const float* top_p;
+  const float* uniform;
+  int64_t rows, vocab;
+  int32_t* tokens;
+  float* logprobs;
+};
+
+struct Kernels {
+  void (*linear)(const float* x, int64_t rows, const Projection* projections, int count);
+  void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
+  void (*rms_norm)(const float* x, const float* gain, int64_t rows, int64_t width, float eps,
+                   float* out);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
+                 int64_t head_dim, float* out);
+  void (*swiglu)(const float* gate, const float* up, int64_t rows, int64_t width, float* out);
+  void (*add)(const float* x, const float* y, int64_t rows, int64_t width, float* out);
+  void (*reshape_and_cache)(const float* keys, const float* values, const int32_t* slots,
+                            int64_t rows, const Cache& cache);
+  void (*paged_attention)(const Attention& args);
+  void (*sample)(const Sampling& args);
+};
+
+// The build in use: the best that this processor runs, unless jaxllm_use_isa chose another.
+const Kernels& kernels();
+
+}  // namespace jaxllm
+
+// A function that Python calls through ctypes.
+#define JAXLLM_EXPORT extern "C" __attribute__((visibility("default")))

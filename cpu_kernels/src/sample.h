@@ -1,0 +1,105 @@
+// Draws one token per row: temperature, top-k and top-p, with no sort.
+//
+// A token's gap is how far its logit lies below the row's best. Both filters keep the tokens up
+// to some gap, which bisection finds; the draw then inverts the cumulative weights.
+#pragma once
+
+#include "thread_pool.h"
+#include "vec.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kRun = 16 * kLanes;  // rows are padded to whole runs, which the draw skips by
+
+// The sum of weight(i) over the tokens from `first` to `end` whose gap is at most `limit`.
+template <class Weight>
+INLINE float mass_within(const float* gaps, int64_t first, int64_t end, float limit,
+                         Weight weight) {
+  Vec sums[2] = {splat(0), splat(0)};
+  for (int64_t i = first; i < end; i += 2 * kLanes) {
+    UNROLL for (int j = 0; j < 2; ++j) {
+      const int64_t at = i + j * kLanes;
+      sums[j] = sums[j] + if_at_most(load(gaps + at), splat(limit), weight(at), splat(0));
+    }
+  }
+  return sum_lanes(sums[0] + sums[1]);
+}
+
+// The least gap, up to `limit`, within which the tokens weigh `target`. Floats that are not
+// negative are ordered like their bits, so bisecting the bits is exact.
+template <class Weight>
+INLINE float least_gap(const float* gaps, int64_t size, float limit, float target, Weight weight) {
+  uint32_t low = 0, high = read<uint32_t>(&limit);
+  while (low < high) {
+    const uint32_t middle = low + (high - low) / 2;
+    if (mass_within(gaps, 0, size, read<float>(&middle), weight) >= target) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return read<float>(&high);
+}
+
+inline int64_t draw(const Sampling& args, int64_t row, const float* gaps, float* weights,
+                    int64_t size) {
+  const Vec temperature = splat(-args.temperature[row]);
+  for (int64_t i = 0; i < size; i += kLanes) store(weights + i, exp(load(gaps + i) / temperature));
+  const auto weight = [=](int64_t i) INLINE_LAMBDA { return load(weights + i); };
+
+  float limit = __FLT_MAX__;
+  if (args.top_k[row] > 0 && args.top_k[row] < args.vocab) {
+    limit = least_gap(gaps, size, limit, args.top_k[row], [](int64_t) { return splat(1); });
+  }
+  if (args.top_p[row] < 1) {
+    const float target = args.top_p[row] * mass_within(gaps, 0, size, limit, weight);
+    limit = least_gap(gaps, size, limit, target, weight);
+  }
+
+  // Rounding can leave a little over at the end, so both walks remember their last candidate.
+  double left = double{args.uniform[row]} * mass_within(gaps, 0, size, limit, weight);
+  int64_t run = 0;
+  double left_in_run = left;
+  for (int64_t first = 0; first < size && left >= 0; first += kRun) {
+    const float mass = mass_within(gaps, first, first + kRun, limit, weight);
+    if (mass > 0) run = first, left_in_run = left, left -= mass;
+  }
+  int64_t token = 0;
+  for (int64_t i = run; i < run + kRun && left_in_run >= 0; ++i) {
+    if (gaps[i] <= limit && weights[i] > 0) token = i, left_in_run -= weights[i];
+  }
+  return token;
+}
+
+void sample(const Sampling& args) {
+  const int64_t vocab = args.vocab, size = round_up(vocab, kRun);
+  parallel_for(args.rows, [&](int64_t row) {
+    const float* logits = args.logits + row * vocab;
+    float* gaps = scratch<float>(Scratch::kTask, 2 * size);
+
+    Vec tops = splat(-kInfinity), totals = splat(0);
+    for (int64_t i = 0; i < vocab; i += kLanes) {
+      tops = max(tops, load(logits + i, vocab - i, -kInfinity));
+    }
+    const float top = max_lanes(tops) + 0.f;  // -0 would give negative gaps
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Vec gap = splat(top) - load(logits + i, vocab - i, -kInfinity);
+      store(gaps + i, gap);
+      totals = totals + exp(splat(0) - gap);
+    }
+    const float total = sum_lanes(totals);
+
+    int64_t token = 0;  // a row with NaN in it gets token 0, and NaN as its logprob
+    if (total == total && args.temperature[row] > 0) {
+      token = draw(args, row, gaps, gaps + size, size);
+    } else if (total == total) {
+      while (gaps[token] > 0) ++token;
+    }
+    args.tokens[row] = static_cast<int32_t>(token);
+    args.logprobs[row] = -gaps[token] - __builtin_logf(total);
+  });
+}
+
+}  // namespace
+}  // namespace jaxllm

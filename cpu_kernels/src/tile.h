@@ -1,0 +1,87 @@
+// The register tile behind every matrix product: linear layers and both halves of attention.
+//
+// Each output is one chain of multiply-adds in the order of k. So the tile's shape, which follows
+// the batch, never changes a bit of the result.
+#pragma once
+
+#include "panel.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kCacheLine = 64;
+
+// How many Vecs wide a tile of `rows` is, up to `most`. Few rows need more columns to keep the
+// multipliers busy, and have the registers for them.
+constexpr int tile_columns(int rows, int most) {
+  int columns = most;
+  while (columns > 1 && (rows + (kParts > 1 ? 0.5 : 0)) * columns > kAccumulators) columns /= 2;
+  return columns;
+}
+
+template <int Rows, int Columns>
+struct Tile {
+  Vec sums[Rows][Columns];
+
+  INLINE Tile() {
+    for_each([](int, int, Vec& sum) { sum = splat(0); });
+  }
+
+  // sums[r][c] += left[r * Stride + k] * right(k, c), for each k below `depth`.
+  template <int Stride, class Right>
+  INLINE void accumulate(const float* left, Right right, int depth = kDepth) {
+    UNROLL for (int k = 0; k < kDepth; ++k) {
+      if (k >= depth) break;
+      Vec row[Columns];
+      UNROLL for (int c = 0; c < Columns; ++c) row[c] = right(k, c);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec x = splat(left[r * Stride + k]);
+        UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = fma(x, row[c], sums[r][c]);
+      }
+      // Loading a bfloat16 pair twice is free; the registers to keep it in are not.
+      asm volatile("" ::: "memory");
+    }
+  }
+
+  template <class F>
+  INLINE void for_each(F f) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int c = 0; c < Columns; ++c) f(r, c, sums[r][c]);
+    }
+  }
+};
+
+// Calls `f` with `rows` as a compile-time constant.
+template <int Most = kTileRows, class F>
+INLINE void with_rows(int rows, F f) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, f);
+  }
+  f(std::integral_constant<int, Most>{});
+}
+
+// Cuts `total` things into `parts` runs whose lengths differ by at most one.
+struct Split {
+  int64_t total, parts;
+
+  static Split at_most(int64_t total, int64_t length) { return {total, ceil_div(total, length)}; }
+  int64_t start(int64_t part) const { return total * part / parts; }
+  int length(int64_t part) const { return static_cast<int>(start(part + 1) - start(part)); }
+};
+
+// Writes `x` times `scale` as row `r` of a tile's left side, [depth / kDepth, rows, kDepth],
+// which a Tile then reads front to back. Terms from `count` to `depth` are zero.
+INLINE void pack_row(const float* __restrict x, int64_t count, int64_t depth, float scale, int r,
+                     int rows, float* __restrict packed) {
+  float* to = packed + r * kDepth;
+  int64_t k = 0;
+  for (; k + kDepth <= count; k += kDepth, to += rows * kDepth) {
+    UNROLL for (int i = 0; i < kDepth; ++i) to[i] = x[k + i] * scale;
+  }
+  for (; k < depth; k += kDepth, to += rows * kDepth) {
+    for (int i = 0; i < kDepth; ++i) to[i] = k + i < count ? x[k + i] * scale : 0;
+  }
+}
+
+}  // namespace
+}  // namespace jaxllm

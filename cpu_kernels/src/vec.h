@@ -1,0 +1,195 @@
+// Vec: sixteen floats in as many registers as the instruction set needs.
+//
+// This is the only file that knows about instruction sets. The lane count is the same on all
+// of them, so one memory layout and one order of addition serve every build.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels.h"
+
+#if defined(JAXLLM_AVX512) || defined(JAXLLM_AVX2)
+#include <immintrin.h>
+#elif defined(JAXLLM_NEON)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxllm {
+namespace {
+
+// kWidth: floats in a register. kAccumulators: Vecs that fit beside a tile's operands.
+// kTileRows: the most rows in a tile.
+#if defined(JAXLLM_AVX512)
+constexpr int kWidth = 16, kAccumulators = 24, kTileRows = 12;
+#elif defined(JAXLLM_AVX2)
+constexpr int kWidth = 8, kAccumulators = 6, kTileRows = 6;
+#elif defined(JAXLLM_NEON)
+constexpr int kWidth = 4, kAccumulators = 5, kTileRows = 5;
+#else
+constexpr int kWidth = 4, kAccumulators = 2, kTileRows = 2;
+#endif
+constexpr int kParts = kLanes / kWidth;
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
+
+template <class To>
+INLINE To read(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+template <class T>
+constexpr T lesser(T a, T b) { return b < a ? b : a; }
+template <class T>
+constexpr T greater(T a, T b) { return a < b ? b : a; }
+
+INLINE Floats broadcast(float x) { return x - Floats{}; }
+
+#if defined(JAXLLM_AVX512)
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats widen_float16(Shorts h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
+// A register whose halves lie apart in memory.
+INLINE void read_halves(const void* low, const void* high, Words& to) {
+  const __m512i first = _mm512_castsi256_si512(read<__m256i>(low));
+  to = (Words)_mm512_maskz_inserti64x4(0xff, first, read<__m256i>(high), 1);
+}
+INLINE void read_halves(const void* low, const void* high, Shorts& to) {
+  to = (Shorts)_mm256_set_m128i(read<__m128i>(high), read<__m128i>(low));
+}
+#elif defined(JAXLLM_AVX2)
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats widen_float16(Shorts h) { return _mm256_cvtph_ps((__m128i)h); }
+#elif defined(JAXLLM_NEON)
+INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats widen_float16(Shorts h) { return vcvt_f32_f16((float16x4_t)h); }
+#else
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats widen_float16(Shorts h) {
+  const Words bits = __builtin_convertvector(h, Words);
+  const Words magnitude = bits & 0x7fff;
+  const Words rebased = (magnitude << 13) + (112u << 23);
+  // A subnormal is read with an implicit one, which is then taken away again.
+  const Words subnormal = (Words)((Floats)(rebased + (1u << 23)) - 0x1p-14f);
+  const Words finite = magnitude < 0x400 ? subnormal : rebased;
+  return (Floats)((magnitude >= 0x7c00 ? rebased | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+#endif
+
+struct Vec {
+  Floats part[kParts];
+};
+
+// Applies `f` to the matching registers of its arguments.
+template <class F, class... Vecs>
+INLINE Vec each(F f, const Vecs&... vecs) {
+  Vec out;
+  UNROLL for (int i = 0; i < kParts; ++i) out.part[i] = f(vecs.part[i]...);
+  return out;
+}
+
+INLINE Vec splat(float x) {
+  return each([x] { return broadcast(x); });
+}
+
+INLINE Vec load(const float* from) {
+  Vec out;
+  UNROLL for (int i = 0; i < kParts; ++i) out.part[i] = read<Floats>(from + i * kWidth);
+  return out;
+}
+
+INLINE void store(float* to, const Vec& v) {
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    const Floats part = v.part[i];
+    std::memcpy(to + i * kWidth, &part, sizeof part);
+  }
+}
+
+// Loads at most `count` floats; the lanes beyond them get `fill`.
+INLINE Vec load(const float* from, int64_t count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+// Stores at most `count` floats.
+INLINE void store(float* to, const Vec& v, int64_t count) {
+  if (count >= kLanes) return store(to, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+#define JAXLLM_OPERATOR(op)                                       \
+  INLINE Vec operator op(const Vec& a, const Vec& b) {            \
+    return each([](Floats x, Floats y) { return x op y; }, a, b); \
+  }
+JAXLLM_OPERATOR(+)
+JAXLLM_OPERATOR(-)
+JAXLLM_OPERATOR(*)
+JAXLLM_OPERATOR(/)
+#undef JAXLLM_OPERATOR
+
+// a * b + c
+INLINE Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+  return each([](Floats x, Floats y, Floats z) { return fused(x, y, z); }, a, b, c);
+}
+
+INLINE Vec max(const Vec& a, const Vec& b) {
+  return each([](Floats x, Floats y) { return x > y ? x : y; }, a, b);
+}
+
+// a <= b ? yes : no
+INLINE Vec if_at_most(const Vec& a, const Vec& b, const Vec& yes, const Vec& no) {
+  return each([](Floats x, Floats y, Floats p, Floats q) { return x <= y ? p : q; }, a, b, yes, no);
+}
+
+// Combines the lanes pairwise, in an order that does not depend on kWidth.
+template <class F>
+INLINE float fold(const Vec& v, F f) {
+  float lanes[kLanes];
+  store(lanes, v);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) lanes[i] = f(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+INLINE float sum_lanes(const Vec& v) {
+  return fold(v, [](float a, float b) { return a + b; });
+}
+
+INLINE float max_lanes(const Vec& v) {
+  return fold(v, [](float a, float b) { return a > b ? a : b; });
+}
+
+constexpr float kInfinity = __builtin_inff();
+
+// e^x for x <= 0, within 3e-7 of its value. exp(0) is exactly 1, exp(-inf) is 0, NaN stays NaN.
+INLINE Vec exp(const Vec& v) {
+  return each(
+      [](Floats x) INLINE_LAMBDA {
+        // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it, biased, in the lowest bits.
+        constexpr float kRounder = 0x1.8p23f + 127;
+        const Floats biased = fused(x, broadcast(1.44269504f), broadcast(kRounder));
+        const Floats n = biased - kRounder;
+        Floats r = fused(n, broadcast(-0x1.62ep-1f), x);
+        r = fused(n, broadcast(-0x1.0bfbe8p-15f), r);
+        constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+        Floats series = broadcast(1 / 720.f);
+        UNROLL for (float term : kTaylor) series = fused(series, r, broadcast(term));
+        return x < -87.f ? Floats{} : series * (Floats)((Words)biased << 23);
+      },
+      v);
+}
+
+}  // namespace
+}  // namespace jaxllm

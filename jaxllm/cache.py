@@ -1,0 +1,46 @@
+"""PagedKVCache: every sequence's keys and values, as an immutable pytree of blocks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+
+from jaxllm.ops.backend import Backend, BlockSpec
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedKVCache:
+    """One array per layer. Axis 0 is the block; the layout inside a block is the backend's.
+
+    Block 0 is the null block: padding may write to it, and no sequence owns it. Updates return a
+    new cache, and happen in place when the old one is donated to `jax.jit`.
+    """
+
+    layers: tuple[jax.Array, ...]
+    backend: Backend = field(metadata={"static": True})
+    block_size: int = field(metadata={"static": True})
+
+    @classmethod
+    def create(cls, backend: Backend, specs: Sequence[BlockSpec], num_blocks: int) -> Self:
+        """A cache of `num_blocks` blocks, the null block included. Its contents are undefined."""
+        blocks = [backend.block_layout(spec) for spec in specs]
+        layers = tuple(backend.allocate((num_blocks, *b.shape), b.dtype) for b in blocks)
+        return cls(layers, backend, specs[0].block_size)
+
+    @property
+    def num_blocks(self) -> int:
+        return self.layers[0].shape[0]
+
+    def copy_blocks(self, sources: jax.Array, targets: jax.Array) -> Self:
+        """The cache with block targets[i] holding what sources[i] held, in every layer."""
+        layers = tuple(self.backend.copy_blocks(layer, sources, targets) for layer in self.layers)
+        return replace(self, layers=layers)
+
+
+def bytes_per_block(backend: Backend, specs: Sequence[BlockSpec]) -> int:
+    """What one block costs over all layers."""
+    blocks = [backend.block_layout(spec) for spec in specs]
+    return sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)

@@ -1,0 +1,27 @@
+"""The `jaxllm` command. Commands import JAX only when they run, so that help is instant."""
+
+import logging
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError
+
+from jaxllm.cli import bench, serve
+from jaxllm.errors import JaxllmError
+
+app = App(name="jaxllm", help="LLM serving in pure JAX.", version=lambda: version("jaxllm"))
+app.command(serve.serve)
+app.command(bench.app)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("jaxllm")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app(print_error=False, exit_on_error=False)
+    except (JaxllmError, CycloptsError) as error:
+        print(f"jaxllm: error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, JaxllmError) else 2)

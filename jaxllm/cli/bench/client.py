@@ -1,0 +1,115 @@
+"""Sends a workload to a server, and notes when each token arrives."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from jaxllm.cli.bench.workload import Workload
+from jaxllm.errors import JaxllmError, first_line
+
+_FAILURES = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One request. Times are in seconds from its sending, not from its wait for a free slot."""
+
+    chunk_times: list[float]
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclass
+class Run:
+    model: str
+    workload: Workload
+    seconds: float = 0
+    traces: list[Trace] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+async def measure(
+    base_url: str, workload: Workload, model: str | None = None, api_key: str | None = None
+) -> Run:
+    url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
+    prompts = workload.prompts()
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        # Some servers close a connection after a stream without saying so.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+    ) as session:
+        try:
+            run = Run(model or await _first_model(session, url), workload)
+            # One short request, not timed, finds a wrong address or model before the others do.
+            await _complete(session, url, run.model, prompts[0][:-9:-1], 2)
+        except _FAILURES as error:
+            raise JaxllmError(f"cannot use the server at {url}: {first_line(error)}") from None
+
+        slots = asyncio.Semaphore(workload.max_concurrency)
+
+        async def send(prompt: list[int], arrival: float) -> None:
+            await asyncio.sleep(arrival)
+            async with slots:
+                try:
+                    trace = await _complete(session, url, run.model, prompt, workload.output_len)
+                    run.traces.append(trace)
+                except _FAILURES as error:
+                    run.errors.append(first_line(error))
+
+        start = time.perf_counter()
+        await asyncio.gather(*map(send, prompts, workload.arrivals()))
+        run.seconds = time.perf_counter() - start
+    return run
+
+
+async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
+    async with session.get(f"{url}/models") as response:
+        await _check(response)
+        return str((await response.json())["data"][0]["id"])
+
+
+async def _complete(
+    session: aiohttp.ClientSession, url: str, model: str, prompt: list[int], max_tokens: int
+) -> Trace:
+    body = {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    times: list[float] = []
+    usage: dict[str, Any] = {}
+    finished = False
+    start = time.perf_counter()
+    async with session.post(f"{url}/completions", json=body) as response:
+        await _check(response)
+        async for line in response.content:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            now, chunk = time.perf_counter(), msgspec.json.decode(line[5:])
+            if chunk.get("error"):
+                raise ValueError(f"the stream failed: {chunk['error']}")
+            usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices") or ():
+                finished = choice.get("finish_reason") is not None
+                # A last chunk with no text may be no more than a full stop.
+                if choice.get("text") or not finished or not times:
+                    times.append(now - start)
+    if not finished:
+        raise ValueError("the stream ended without a finish_reason")
+    return Trace(
+        times, usage.get("prompt_tokens", len(prompt)), usage.get("completion_tokens", len(times))
+    )
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise ValueError(f"status {response.status}: {(await response.text())[:300]}")

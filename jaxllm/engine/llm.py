@@ -1,0 +1,109 @@
+"""LLM: the engine in the caller's own process."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.request import NAN_MESSAGE, Delta, Request
+from jaxllm.engine.startup import start_engine
+from jaxllm.errors import EngineError, RequestError
+from jaxllm.scheduler.params import SamplingParams
+
+Prompt = str | Sequence[int]
+Chat = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionOutput:
+    text: str
+    token_ids: list[int]
+    """Every token generated, including one that ended the output."""
+    cumulative_logprob: float
+    """The sum of their logprobs, before temperature and filters."""
+    finish_reason: str
+    """"stop" for an end-of-sequence token or a stop string, else "length"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOutput:
+    prompt: str | None
+    """None if the prompt was token ids or a chat."""
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    outputs: list[CompletionOutput]
+
+
+class LLM:
+    """Loads a model from a hub id or a folder.
+
+    `options` are those of `jaxllm serve`, spelt with underscores: `LLM(name, dtype="float32")`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = start_engine(os.fspath(model), EngineOptions(**options))
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes one prompt or many, each text or token ids. Results are in the same order."""
+        batch: Sequence[Any] = prompts
+        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)):
+            batch = [prompts]
+        params = sampling_params or SamplingParams()
+        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
+        if len(each) != len(batch):
+            raise RequestError(f"{len(batch)} prompts came with {len(each)} SamplingParams")
+        requests = list(map(self._engine.requests.create, batch, each))
+        with self._lock:
+            deltas = self._run(requests)
+        return list(map(_result, batch, requests, deltas))
+
+    def chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation or many, through the model's chat template."""
+        chats: Sequence[Any] = messages
+        if not messages or not isinstance(messages[0], list | tuple):
+            chats = [messages]
+        tokenizer = self._engine.requests.tokenizer
+        return self.generate([tokenizer.encode_chat(chat) for chat in chats], sampling_params)
+
+    def _run(self, requests: list[Request]) -> list[list[Delta]]:
+        deltas: dict[Request, list[Delta]] = {request: [] for request in requests}
+        try:
+            for request in requests:
+                self._engine.add(request)
+            while self._engine.busy:
+                for delta in self._engine.step():
+                    if delta.finish_reason == "error":
+                        raise EngineError(NAN_MESSAGE)
+                    deltas[delta.request].append(delta)
+        finally:
+            for request in requests:
+                self._engine.remove(request)
+        return list(deltas.values())
+
+
+def _result(prompt: Prompt, request: Request, deltas: list[Delta]) -> RequestOutput:
+    output = CompletionOutput(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[delta.token for delta in deltas],
+        cumulative_logprob=sum(delta.logprob for delta in deltas),
+        finish_reason=str(deltas[-1].finish_reason),
+    )
+    return RequestOutput(
+        prompt=prompt if isinstance(prompt, str) else None,
+        prompt_token_ids=request.sequence.tokens[: request.num_prompt_tokens],
+        num_cached_tokens=request.sequence.num_cached or 0,
+        outputs=[output],
+    )

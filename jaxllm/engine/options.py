@@ -1,0 +1,59 @@
+"""The engine's options, declared once for the command line and for `LLM(...)`."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from jaxllm.errors import JaxllmError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    revision: str | None = None
+    """The branch, tag or commit of a model on the hub."""
+    hf_token_path: Path | None = None
+    """A file that holds a Hugging Face token. By default, HF_TOKEN or the token saved by login."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type that weights are kept in. auto is the checkpoint's own."""
+    kv_cache_dtype: Literal["auto", "float32"] = "auto"
+    """The type that keys and values are kept in. auto is the weights' type."""
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its output. By default, the model's limit or what fits."""
+    max_num_seqs: int = 256
+    """The most sequences that run at once."""
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step. By default, 512 on a CPU and 2048 elsewhere."""
+    block_size: int = 16
+    """Tokens in a cache block; a multiple of 8."""
+    num_blocks: int | None = None
+    """Blocks in the cache. By default, what max-num-seqs full contexts need, or what fits."""
+    gpu_memory_utilization: float = 0.9
+    """The share of the device's free memory (on a CPU, of available RAM) that may be used."""
+    enable_prefix_caching: bool = True
+    """Reuse the cache blocks of prompts that start alike."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the checkpoint's chat template."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """auto takes sampling defaults from generation_config.json; vllm leaves them neutral."""
+    backend: Literal["auto", "cpu", "xla"] = "auto"
+    """cpu is the C++ kernels, and xla is plain JAX for any device. auto takes the fastest."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if get_origin(field.type) is Literal and value not in get_args(field.type):
+                self._refuse(name, f"one of {', '.join(get_args(field.type))}")
+            if value is None and field.default is None:
+                continue
+            if field.type in (int, int | None) and not (isinstance(value, int) and value > 0):
+                self._refuse(name, "a positive integer")
+            if field.type == Path | None:
+                object.__setattr__(self, name, Path(value).expanduser())
+        if self.block_size % 8:
+            self._refuse("block_size", "a multiple of 8")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+
+    def _refuse(self, name: str, expected: str) -> None:
+        flag = name.replace("_", "-")
+        raise JaxllmError(f"--{flag} is {getattr(self, name)!r}; it must be {expected}")

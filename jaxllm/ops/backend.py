@@ -1,0 +1,104 @@
+"""The Backend protocol: all that a model, the cache and the sampler ask of the hardware."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxllm.batch import Batch, Ints
+
+# A matrix [out_features, in_features]: a plain array, or what a backend's `prepare` made of one.
+Weight = Any
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """What a block of one layer holds."""
+
+    block_size: int
+    kv_heads: int
+    head_dim: int
+    dtype: DTypeLike
+
+
+class Backend(Protocol):
+    """Pure functions of arrays. A backend is hashable and holds no arrays, so it can be static.
+
+    `live` is a scalar that counts the leading rows that are not padding. A backend may skip the
+    others, but leaves finite values in them.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether padding is nearly free, so that a few coarse buckets are enough."""
+
+    def describe(self) -> str:
+        """The name and the hardware in use, for the log."""
+
+    def prepare(self, weight: Weight) -> Weight:
+        """A parameter in the form that this backend reads fastest. Pure and idempotent."""
+
+    def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
+        """Rows `ids` of the table: [rows, in_features]."""
+
+    def linear(self, x: jax.Array, weights: Sequence[Weight], live: jax.Array) -> list[jax.Array]:
+        """x @ weight.T for each weight. Projections that share an input are one operation."""
+
+    def rms_norm(self, x: jax.Array, gain: jax.Array, eps: float, live: jax.Array) -> jax.Array:
+        """Each row of x [rows, width] over its root mean square, times gain [width]."""
+
+    def rotate(
+        self, queries: jax.Array, keys: jax.Array, cos: jax.Array, sin: jax.Array, live: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Rotary embedding of [rows, heads, head_dim], by angles [rows, head_dim / 2]."""
+
+    def swiglu(self, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
+        """silu(gate) * up."""
+
+    def add(self, x: jax.Array, y: jax.Array, live: jax.Array) -> jax.Array:
+        """x + y, both [rows, width]."""
+
+    def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
+        """How one block is stored."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        """An array with undefined contents. On a CPU its pages cost memory once written."""
+
+    def reshape_and_cache(
+        self, blocks: jax.Array, keys: jax.Array, values: jax.Array, slots: Ints, live: jax.Array
+    ) -> jax.Array:
+        """`blocks` with keys and values [rows, kv_heads, head_dim] written to their slots."""
+
+    def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
+        """`blocks` with targets[i] set to sources[i]. Pad with (0, 0); no other block is both."""
+
+    def paged_attention(
+        self, queries: jax.Array, blocks: jax.Array, batch: Batch, scale: float
+    ) -> jax.Array:
+        """Causal attention of queries [tokens, heads, head_dim] over their sequences' blocks.
+
+        The step's own keys and values are in `blocks` already. Slots past a sequence's context
+        may hold anything, NaN included. Padding rows come out as zeros.
+        """
+
+    def sample(
+        self,
+        logits: jax.Array,
+        temperature: jax.Array,
+        top_k: jax.Array,
+        top_p: jax.Array,
+        uniform: jax.Array,
+        live: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """A token for each row of logits [rows, vocab], and its logprob before any filter.
+
+        Temperature 0 takes the first of the best tokens. Otherwise top-k (0 is off) and then top-p
+        keep the likeliest tokens, ties included, and the token drawn is the one at which their
+        cumulative probability, in the order of ids, passes `uniform`. A row with NaN in it gets a
+        valid id and a NaN logprob.
+        """

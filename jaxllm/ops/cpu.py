@@ -1,0 +1,76 @@
+"""The `cpu` backend: every operation is one of the C++ kernels."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm import host
+from jaxllm.batch import Batch, Ints
+from jaxllm.cpu_kernels import calls, library, packing
+from jaxllm.errors import JaxllmError
+from jaxllm.ops.backend import BlockSpec, Weight
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    """A step is one chain of kernel calls, so XLA's own threads never compete with theirs."""
+
+    name = "cpu"
+    skips_padding = True
+
+    @classmethod
+    @functools.cache
+    def load(cls) -> Self:
+        """Registers the kernels with JAX and starts their threads."""
+        kernels = library.load()
+        threads = os.environ.get("JAXLLM_NUM_THREADS") or str(host.available_cores())
+        if not threads.isdecimal() or int(threads) < 1:
+            raise JaxllmError(f"JAXLLM_NUM_THREADS is {threads!r}; it must be a positive number")
+        isa = os.environ.get("JAXLLM_CPU_ISA") or kernels.isas[0]
+        if isa not in kernels.isas:
+            choices = ", ".join(kernels.isas)
+            raise JaxllmError(f"JAXLLM_CPU_ISA is {isa!r}; this processor runs {choices}")
+        kernels.configure(isa, int(threads))
+        return cls()
+
+    def describe(self) -> str:
+        kernels = library.load()
+        return f"cpu ({kernels.isa}, {kernels.num_threads} threads)"
+
+    def prepare(self, weight: Weight) -> Weight:
+        if isinstance(weight, packing.PackedWeight):
+            return weight
+        return packing.pack(weight) if weight.ndim == 2 else jnp.asarray(weight, jnp.float32)
+
+    def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
+        return calls.embed(self.prepare(table), ids, live)
+
+    def linear(self, x: jax.Array, weights: Sequence[Weight], live: jax.Array) -> list[jax.Array]:
+        return calls.linear(x, [self.prepare(weight) for weight in weights], live)
+
+    def rms_norm(self, x: jax.Array, gain: jax.Array, eps: float, live: jax.Array) -> jax.Array:
+        return calls.rms_norm(x, self.prepare(gain), eps, live)
+
+    def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
+        shape = calls.block_shape(spec.block_size, spec.kv_heads, spec.head_dim)
+        return jax.ShapeDtypeStruct(shape, spec.dtype)
+
+    def paged_attention(
+        self, queries: jax.Array, blocks: jax.Array, batch: Batch, scale: float
+    ) -> jax.Array:
+        return calls.paged_attention(
+            queries, blocks, batch.query_starts, batch.context_lens, batch.block_tables, scale
+        )
+
+    rotate = staticmethod(calls.rotate)
+    swiglu = staticmethod(calls.swiglu)
+    add = staticmethod(calls.add)
+    allocate = staticmethod(calls.allocate)
+    reshape_and_cache = staticmethod(calls.reshape_and_cache)
+    copy_blocks = staticmethod(calls.copy_blocks)
+    sample = staticmethod(calls.sample)

@@ -1,0 +1,55 @@
+"""The `xla` backend's sampler, which never sorts the vocabulary.
+
+A token's gap is how far its logit lies below the row's best. Top-k and top-p both keep the tokens
+up to some gap, which bisection finds; the draw then inverts the cumulative weights.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Bounds = tuple[jax.Array, jax.Array]
+
+
+def sample(
+    logits: jax.Array,
+    temperature: jax.Array,
+    top_k: jax.Array,
+    top_p: jax.Array,
+    uniform: jax.Array,
+    live: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    gaps = logits.max(axis=-1, keepdims=True) - logits
+    best = logits.argmax(axis=-1).astype(jnp.int32)
+    random = temperature > 0
+
+    def draw() -> jax.Array:
+        weights = jnp.exp(-gaps / jnp.where(random, temperature, 1)[:, None])
+        weights = _keep(weights, gaps, jnp.ones_like(gaps), top_k, random & (top_k > 0))
+        weights = _keep(weights, gaps, weights, top_p * weights.sum(axis=-1), random & (top_p < 1))
+        cumulative = jnp.cumsum(weights, axis=-1)
+        passed = (cumulative > uniform[:, None] * cumulative[:, -1:]) & (weights > 0)
+        # Rounding may leave no token past the mark.
+        return jnp.where(random & passed.any(axis=-1), passed.argmax(axis=-1), best)
+
+    tokens = lax.cond(random.any(), draw, lambda: best)
+    chosen = jnp.take_along_axis(gaps, tokens[:, None], axis=-1)[:, 0]
+    return tokens, -chosen - jnp.log(jnp.exp(-gaps).sum(axis=-1))
+
+
+def _keep(
+    weights: jax.Array, gaps: jax.Array, masses: jax.Array, target: jax.Array, wanted: jax.Array
+) -> jax.Array:
+    """In the wanted rows, zeroes the weights beyond the least gap whose masses reach `target`."""
+    bits = jnp.abs(gaps).view(jnp.int32)  # floats that are not negative are ordered like their bits
+
+    def halve(_: jax.Array, bounds: Bounds) -> Bounds:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        enough = jnp.where(bits <= middle[:, None], masses, 0).sum(axis=-1) >= target
+        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
+
+    everything = jnp.full(len(gaps), jnp.inf, jnp.float32).view(jnp.int32)
+    passes = jnp.where(wanted.any(), 31, 0)
+    _, limit = lax.fori_loop(0, passes, halve, (jnp.zeros_like(everything), everything))
+    return jnp.where(wanted[:, None] & (bits > limit[:, None]), 0, weights)

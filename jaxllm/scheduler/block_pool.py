@@ -1,0 +1,81 @@
+"""Hands out cache blocks, counts their users, and remembers full ones for prefix reuse."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+def block_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Names a full block by its tokens and, through its parent's key, by all that came before."""
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """A block that no sequence holds is free, idle (it still holds a prefix) or untouched.
+
+    Block 0 is the null block, and is never handed out.
+    """
+
+    def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
+        """With `max_idle` idle blocks, the oldest is reused before an untouched one is taken."""
+        self.num_blocks = num_blocks
+        self._max_idle = num_blocks if max_idle is None else max_idle
+        self._users: dict[int, int] = {}
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._first_untouched = 1
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_available(self) -> int:
+        return self.num_blocks - 1 - len(self._users)
+
+    def allocate(self) -> int:
+        """Prefers blocks that have been written before: on a CPU, the others cost no memory yet."""
+        if self._free:
+            block = self._free.pop()
+        elif self._first_untouched < self.num_blocks and len(self._idle) <= self._max_idle:
+            block = self._first_untouched
+            self._first_untouched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Adds a user to blocks that are held or idle."""
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def release(self, blocks: list[int]) -> None:
+        """Takes a table's blocks back, last first, so that a prefix outlives its continuations."""
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block] > 0:
+                continue
+            del self._users[block]
+            if block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._free.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offers a block for reuse. It must be full, and written."""
+        if self._block_of.setdefault(key, block) == block:
+            self._key_of[block] = key
+
+    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks for as many leading keys as are known."""
+        blocks = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            blocks.append(self._block_of[key])
+        return blocks
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._idle for block in blocks)

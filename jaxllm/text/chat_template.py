@@ -1,0 +1,125 @@
+"""Finds a checkpoint's chat template, and renders it in the Jinja dialect of transformers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import jinja2
+import jinja2.ext
+from jinja2 import nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxllm.errors import JaxllmError, RequestError, first_line
+from jaxllm.files import read_json, read_text
+
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    template: jinja2.Template | None
+    special_tokens: Mapping[str, str]
+
+    @classmethod
+    def find(
+        cls,
+        folder: Path,
+        tokenizer_config: Mapping[str, Any],
+        special_tokens: Mapping[str, str],
+        override: Path | None = None,
+    ) -> Self:
+        """Takes `override`, else the .jinja file, else the template in either JSON file."""
+        jinja_file, json_file = (folder / name for name in TEMPLATE_FILES)
+        source: Any
+        if override or jinja_file.exists():
+            source = read_text(override or jinja_file)
+        else:
+            source = read_json(json_file, optional=True).get("chat_template")
+            source = source or tokenizer_config.get("chat_template")
+        try:
+            if isinstance(source, list):
+                source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            return cls(_ENVIRONMENT.from_string(source) if source else None, special_tokens)
+        except (jinja2.TemplateSyntaxError, KeyError, TypeError) as error:
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise JaxllmError(
+                f"the chat template of {override or folder} is invalid{line}: {first_line(error)}"
+            ) from None
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn."""
+        if self.template is None:
+            raise RequestError(
+                "this model has no chat template; give one with --chat-template, or use completions"
+            )
+        if not messages:
+            raise RequestError("messages is empty; a chat needs at least one", "messages")
+        context = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self.template.render(
+                {**self.special_tokens, **context, **variables, "messages": _plain(messages)}
+            )
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RequestError(
+                f"the chat template refused the messages: {first_line(error)}", "messages"
+            ) from None
+
+
+def _plain(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Messages as templates expect them: content is one string, and null fields are absent."""
+    plain = []
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError(f"{where} must be an object with a role", where)
+        fields = {name: value for name, value in message.items() if value is not None}
+        role = "system" if fields["role"] == "developer" else fields["role"]
+        plain.append(fields | {"role": role, "content": _text(fields.get("content", ""), where)})
+    return plain
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise RequestError(
+        f"{where}.content must be a string or a list of text parts; this model reads only text",
+        f"{where}.content",
+    )
+
+
+class _Generation(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

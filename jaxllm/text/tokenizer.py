@@ -1,0 +1,94 @@
+"""A checkpoint's tokenizer and chat template, over either generation of the tokenizers library."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxllm.errors import JaxllmError, RequestError, first_line
+from jaxllm.files import read_json, read_text
+from jaxllm.text.chat_template import TEMPLATE_FILES, ChatTemplate
+
+#: Every file that a Tokenizer may read. Only the first is required.
+FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES)
+
+# Byte-level vocabularies write printable bytes as themselves, and number the others from 256.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
+        self._core = _load_core(folder / "tokenizer.json")
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        specials = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
+        specials |= _special_tokens(config)
+        self.eos_id: int | None = self._core.token_to_id(specials.get("eos_token", ""))
+        self.chat_template = ChatTemplate.find(folder, config, specials, chat_template)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"the text has a lone surrogate at character {error.start}"
+            ) from None
+        # Unlike encode, encode_batch lets other threads run in every version of the library.
+        return list(self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The template writes any special tokens itself, so none is added."""
+        return self.encode(self.chat_template.render(messages, variables), add_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the middle of a text. Special and unknown ids add nothing."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece = self._core.id_to_token(token)
+        if piece is None:
+            return b""
+        # Decoders drop the space that starts a text, so the token is decoded after another.
+        before = self._core.decode(self._anchor)
+        text: str = self._core.decode([*self._anchor, token]).removeprefix(before)
+        if "\ufffd" in text:  # part of a character, which only the piece's spelling reveals
+            if re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+                return bytes.fromhex(piece[3:5])
+            if all(char in _BYTE_OF for char in piece):
+                return bytes(_BYTE_OF[char] for char in piece)
+        return text.encode()
+
+
+def _load_core(path: Path) -> Any:
+    """The library's tokenizer, without any truncation or padding that was saved with it."""
+    if not path.exists():
+        raise JaxllmError(
+            f"{path.parent} has no tokenizer.json; transformers' "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
+        )
+    text = read_text(path)
+    try:
+        core: Any = tokenizers.Tokenizer.from_str(text)
+        if hasattr(core, "compile"):  # tokenizers 1.0 and later
+            core.truncation = core.padding = None
+            return core.compile()
+    except Exception as error:
+        raise JaxllmError(f"cannot read {path}: {first_line(error)}") from None
+    core.no_truncation()
+    core.no_padding()
+    return core
+
+
+def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and the like, each saved as a string, an object or null."""
+    named = {name: value for name, value in fields.items() if name.endswith("_token")}
+    texts = {name: v.get("content") if isinstance(v, dict) else v for name, v in named.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
