@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from litestar import Litestar, Response, get, post
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException, ServiceUnavailableException
+from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
 from jaxllm.api.errors import error_response
 from jaxllm.api.replies import ChatReply, CompletionReply, Reply
@@ -82,7 +83,10 @@ async def _answer(
     """Everything that can be refused is, before any header goes out."""
     engine: BackgroundEngine = http.app.state.engine
     model_name: str = http.app.state.model_name
-    data = await http.body()
+    try:
+        data = await http.body()
+    except RequestEntityTooLarge:
+        raise RequestEntityTooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB") from None
     body = parse(data, body_type)
     if body.model and body.model != model_name:
         message = f"the model {body.model!r} is not served here; use {model_name!r}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 # As in src/kernels.h.
 LANES = 16
 DEPTH = 8
-STREAMS = 2
+STREAMS = 4
 
 DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 

@@ -8,7 +8,7 @@ from jaxllm.errors import JaxllmError
 
 
 def read_text(path: Path) -> str:
-    """The file's text with LF line ends, from UTF-8 or UTF-16, with or without a byte-order mark."""
+    """The text with LF line ends, from UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")

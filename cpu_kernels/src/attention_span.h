@@ -11,8 +11,7 @@ namespace jaxllm {
 namespace {
 
 constexpr int kSpan = 256;
-constexpr int kMostColumns = 4;
-constexpr int kPanelSize = kDepth * kLanes;  // elements that one pass of a tile column reads
+constexpr int kStretch = 32;  // tokens that a tile reads together, when they come from memory
 
 // Where the tokens of one span and one KV head lie.
 template <class T>
@@ -33,26 +32,36 @@ struct Span {
   }
 };
 
-// Prefetches a span's keys or values a little at a time. Blocks are scattered, so the processor
-// cannot guess them; each half of attention fetches what the following half will read.
+// Prefetches groups in the order that they will be read: a span's keys, its values, the next
+// span's keys. Blocks are scattered, so the processor cannot guess them. It stays only one stretch
+// ahead, so that each line goes to the L1 cache once and is still there when it is used.
 template <class T>
-struct Lookahead {
-  const T* const* group = nullptr;
-  const T* const* end = nullptr;
-  int64_t shift = 0, group_size = 0, done = 0;
+class Lookahead {
+ public:
+  static constexpr int kGroups = kStretch / kDepth;
+  using Order = const T* [2 * kSpan / kDepth + kGroups];
 
   Lookahead() = default;
-  Lookahead(const Span<T>& span, int64_t shift, int64_t width)
-      : group(span.keys), end(span.keys + span.groups), shift(shift), group_size(kDepth * width) {}
+  Lookahead(Order& order, const CacheView<T>& cache, const Span<T>& span, const Span<T>& next)
+      : group_size_(kDepth * cache.width) {
+    const T** end = order;
+    for (int g = 0; g < span.groups; ++g) *end++ = span.keys[g];
+    for (int g = 0; g < span.groups; ++g) *end++ = span.keys[g] + cache.to_values();
+    for (int g = 0; g < lesser(next.groups, kGroups); ++g) *end++ = next.keys[g];
+    group_ = order + lesser(span.groups, kGroups);
+    end_ = end;
+  }
 
   INLINE void advance() {
-    if (group == end) return;
-    const char* at = reinterpret_cast<const char*>(*group + shift + done);
-    UNROLL for (size_t i = 0; i < kPanelSize * sizeof(T); i += kCacheLine) {
-      __builtin_prefetch(at + i, 0, 2);
-    }
-    if ((done += kPanelSize) == group_size) ++group, done = 0;
+    if (group_ == end_) return;
+    prefetch_pass(*group_ + done_);
+    if ((done_ += kPassSize) == group_size_) ++group_, done_ = 0;
   }
+
+ private:
+  const T* const* group_ = nullptr;
+  const T* const* end_ = nullptr;
+  int64_t group_size_ = 0, done_ = 0;
 };
 
 // A row's attention over some spans, not yet normalised: `width` weighted values, then the top
@@ -79,16 +88,16 @@ struct Partial {
 
 template <int Rows, class T>
 INLINE void score_keys(const float* queries, const Span<T>& span, int tokens, int64_t width,
-                       Lookahead<T> ahead, float* scores) {
-  constexpr int kColumns = tile_columns(Rows, kMostColumns);
+                       Lookahead<T>& ahead, float* scores) {
+  constexpr int kColumns = tile_columns(Rows, kStretch / kLanes);
   for (int first = 0; first < tokens; first += kColumns * kLanes) {
     const T* const* groups = span.keys + first / kDepth;
     Tile<Rows, kColumns> tile;
     for (int64_t d = 0; d < width; d += kDepth) {
       UNROLL for (int c = 0; c < kColumns; ++c) ahead.advance();
       const T* panels[2 * kColumns];
-      UNROLL for (int g = 0; g < 2 * kColumns; ++g) panels[g] = groups[g] + d * kDepth;
-      tile.template accumulate<kDepth>(queries + d * Rows, [&](int k, int c) INLINE_LAMBDA {
+      UNROLL for (int g = 0; g < 2 * kColumns; ++g) panels[g] = opaque(groups[g] + d * kDepth);
+      tile.template accumulate<kDepth>(opaque(queries + d * Rows), [&](int k, int c) INLINE_LAMBDA {
         return load_row<kDepth>(k, panels[2 * c], panels[2 * c + 1]);
       });
     }
@@ -114,45 +123,52 @@ inline void weigh_scores(float* scores, int visible, int tokens, Partial out) {
   out.total() = sum_lanes(totals);
 }
 
-// Sums the weighted values for features from `d` on, in the widest tiles that fit.
+// Adds the weighted values of the tokens from `first` to `end`, for the features from `d` on.
 template <int Rows, int Columns, class T>
-INLINE void mix_values(const float* weights, const Span<T>& span, int tokens, int64_t to_values,
-                       int64_t d, Lookahead<T>& ahead, Partial out) {
+INLINE void mix_values(const float* weights, const Span<T>& span, int first, int end,
+                       int64_t to_values, int64_t d, Lookahead<T>& ahead, Partial out) {
   for (; d + Columns * kLanes <= out.width; d += Columns * kLanes) {
+    const auto place = [&](int r, int c) INLINE_LAMBDA { return out[r].values + d + c * kLanes; };
     Tile<Rows, Columns> tile;
-    const auto add_group = [&](int first, int depth) INLINE_LAMBDA {
+    if (first > 0) {
+      tile.for_each([&](int r, int c, Vec& sum) INLINE_LAMBDA { sum = load(place(r, c)); });
+    }
+    const auto add_group = [&](int token, int depth) INLINE_LAMBDA {
       UNROLL for (int c = 0; c < Columns; ++c) ahead.advance();
-      const T* panels = span.keys[first / kDepth] + to_values + d * kDepth;
+      const T* panels = opaque(span.keys[token / kDepth] + to_values + d * kDepth);
       tile.template accumulate<kSpan>(
-          weights + first,
-          [&](int k, int c) INLINE_LAMBDA { return load_row<kLanes>(k, panels + c * kPanelSize); },
+          opaque(weights + token),
+          [&](int k, int c) INLINE_LAMBDA { return load_row<kLanes>(k, panels + c * kPassSize); },
           depth);
     };
-    int first = 0;
-    for (; first + kDepth <= tokens; first += kDepth) add_group(first, kDepth);
+    int token = first;
+    for (; token + kDepth <= end; token += kDepth) add_group(token, kDepth);
     // Slots past the last token hold anything, and zero times NaN is NaN: they are left out.
-    if (first < tokens) add_group(first, tokens - first);
-    tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
-      store(out[r].values + d + c * kLanes, sum);
-    });
+    if (token < end) add_group(token, end - token);
+    tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA { store(place(r, c), sum); });
   }
-  if constexpr (Columns > 1) mix_values<Rows, 1>(weights, span, tokens, to_values, d, ahead, out);
+  if constexpr (Columns > 1) {
+    mix_values<Rows, 1>(weights, span, first, end, to_values, d, ahead, out);
+  }
 }
 
 // Row r sees the span's first visible[r] tokens, and no row sees more than the last one does.
 // `next` is the span that follows, or null when earlier rows have done the prefetching.
 template <int Rows, class T>
-void attend_span(const float* queries, const int* visible, const CacheView<T>& cache,
+NOINLINE void attend_span(const float* queries, const int* visible, const CacheView<T>& cache,
                  const Span<T>& span, const Span<T>* next, Partial out) {
   alignas(kCacheLine) float scores[Rows * kSpan];
   const int tokens = visible[Rows - 1];
-  Lookahead<T> values, keys;
-  if (next) values = {span, cache.to_values(), cache.width}, keys = {*next, 0, cache.width};
+  typename Lookahead<T>::Order order;
+  Lookahead<T> ahead = next ? Lookahead<T>(order, cache, span, *next) : Lookahead<T>();
 
-  score_keys<Rows>(queries, span, tokens, cache.width, values, scores);
+  score_keys<Rows>(queries, span, tokens, cache.width, ahead, scores);
   for (int r = 0; r < Rows; ++r) weigh_scores(scores + r * kSpan, visible[r], tokens, out[r]);
-  mix_values<Rows, tile_columns(Rows, kMostColumns)>(scores, span, tokens, cache.to_values(), 0,
-                                                     keys, out);
+  const int stretch = next ? kStretch : kSpan;
+  for (int first = 0; first < tokens; first += stretch) {
+    mix_values<Rows, tile_columns(Rows, 4)>(scores, span, first, lesser(first + stretch, tokens),
+                                            cache.to_values(), 0, ahead, out);
+  }
 }
 
 }  // namespace

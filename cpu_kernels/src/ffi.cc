@@ -2,6 +2,8 @@
 //
 // Python has checked shapes and types while tracing. What only the data can tell, such as an
 // index out of range, is checked here. Rows past the live count are zeroed.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <string>
@@ -57,7 +59,17 @@ Cache cache_of(const Any& blocks, int64_t head_dim) {
 }
 
 // Leaves its result untouched, so that the system backs a page only when it is first written.
-Error Allocate(Result<Any>) { return Error::Success(); }
+Error Allocate([[maybe_unused]] Result<Any> out) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(out->untyped_data());
+  const uintptr_t first = round_up(start, kHugePage), end = start + out->size_bytes();
+  if (first + kHugePage <= end) {
+    madvise(reinterpret_cast<void*>(first), (end - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+  return Error::Success();
+}
 
 Error Linear(S32 live, F32 x, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
   std::vector<Projection> projections;

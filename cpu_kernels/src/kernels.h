@@ -12,7 +12,7 @@ enum class Dtype { kFloat32, kFloat16, kBfloat16 };
 
 constexpr int kLanes = 16;   // floats in a Vec, on every instruction set
 constexpr int kDepth = 8;    // terms of a dot product that one unrolled pass adds
-constexpr int kStreams = 2;  // weight panels that a thread reads side by side
+constexpr int kStreams = 4;  // the most weight panels that a thread reads side by side
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -8,42 +8,40 @@ namespace jaxllm {
 namespace {
 
 // A row block's activations stay in the L2 cache while the weights stream past them.
-constexpr int64_t kRowBlockBytes = 256 << 10;
+constexpr int64_t kRowBlockBytes = 384 << 10;
 constexpr int64_t kLeastBlockRows = 48;
-// How far a pass that is bound by memory asks for weights ahead of their use.
-constexpr int64_t kPrefetchBytes = 1024;
 
-// A strip is kStreams panels, spaced evenly through the matrix. A thread that takes consecutive
-// strips therefore reads kStreams unbroken runs of memory.
-INLINE int64_t num_strips(const Weight& weight) {
-  return ceil_div(weight.out_features, kLanes * kStreams);
-}
+// A task's share of a weight: `count` panels from `first` on, spaced evenly through the matrix.
+// A thread that takes consecutive strips therefore reads `count` unbroken runs of memory.
+struct Strip {
+  int64_t first, spacing;
+  int count;
+};
 
-// Where a pass prefetches: `offset` bytes into each panel, moving `pace` bytes per line it reads.
+// A tile prefetches `ahead` elements beyond those it reads, less `lag` with every pass.
 struct Prefetch {
-  int64_t offset, pace;
+  int64_t ahead, lag;
 };
 
 template <int Rows, int Columns, class T>
-void multiply_panels(const float* x, const Projection& projection, int64_t first_panel,
-                     Prefetch prefetch, float* out) {
-  constexpr int kLines = kDepth * kLanes * sizeof(T) / kCacheLine;
-  const Weight& weight = projection.weight;
+NOINLINE void multiply_panels(const float* x, const Weight& weight, int64_t first, int64_t spacing,
+                              Prefetch prefetch, float* out) {
   const int64_t depth = round_up(weight.in_features, kDepth);
-  const int64_t apart = num_strips(weight) * depth * kLanes;
-  const T* panel = static_cast<const T*>(weight.panels) + first_panel * depth * kLanes;
-  const char* ahead = reinterpret_cast<const char*>(panel) + prefetch.offset;
+  const T* panels[Columns];
+  UNROLL for (int c = 0; c < Columns; ++c) {
+    panels[c] = static_cast<const T*>(weight.panels) + (first + c * spacing) * depth * kLanes;
+  }
 
   Tile<Rows, Columns> tile;
-  for (int64_t k = 0; k < depth; k += kDepth, x += Rows * kDepth, panel += kDepth * kLanes) {
-    UNROLL for (int line = 0; line < kLines; ++line, ahead += prefetch.pace) {
-      UNROLL for (int c = 0; c < Columns; ++c) __builtin_prefetch(ahead + c * apart * sizeof(T));
-    }
+  for (const float* end = x + Rows * depth; x < end; x += Rows * kDepth) {
+    UNROLL for (int c = 0; c < Columns; ++c) prefetch_pass(opaque(panels[c] + prefetch.ahead));
     tile.template accumulate<kDepth>(
-        x, [&](int i, int c) INLINE_LAMBDA { return load_row<kLanes>(i, panel + c * apart); });
+        x, [&](int k, int c) INLINE_LAMBDA { return load_row<kLanes>(k, panels[c]); });
+    UNROLL for (int c = 0; c < Columns; ++c) panels[c] = opaque(panels[c] + kPassSize);
+    prefetch.ahead -= prefetch.lag;
   }
   tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
-    const int64_t column = (first_panel + c * num_strips(weight)) * kLanes;
+    const int64_t column = (first + c * spacing) * kLanes;
     store(out + r * weight.out_features + column, sum, weight.out_features - column);
   });
 }
@@ -51,22 +49,21 @@ void multiply_panels(const float* x, const Projection& projection, int64_t first
 // Multiplies `count` row tiles, from tile `first` on, with one strip.
 template <class T>
 void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
-                    const Projection& projection, int64_t strip) {
+                    const Projection& projection, Strip strip) {
   const Weight& weight = projection.weight;
-  const int64_t depth = round_up(weight.in_features, kDepth);
-  const int64_t panel_bytes = depth * kLanes * sizeof(T);
+  const int64_t depth = round_up(weight.in_features, kDepth), panel = depth * kLanes;
   for (int t = 0; t < count; ++t) {
-    // One tile uses each weight once, so it looks a little ahead. Several tiles share the work
-    // of fetching the next strip, which hides the memory traffic behind their arithmetic.
-    const Prefetch prefetch =
-        count == 1 ? Prefetch{kPrefetchBytes, kCacheLine}
-                   : Prefetch{panel_bytes + panel_bytes * t / count, ceil_div(kCacheLine, count)};
     const int64_t row = tiles.start(first + t);
     with_rows(tiles.length(first + t), [&](auto rows) {
       constexpr int kColumns = tile_columns(rows, kStreams);
-      for (int stream = 0; stream < kStreams; stream += kColumns) {
-        multiply_panels<rows, kColumns, T>(packed + row * depth, projection,
-                                           strip + stream * num_strips(weight), prefetch,
+      // A lone tile is bound by memory and looks a little ahead, the less the more runs it reads.
+      // Several tiles share the fetching of the next strip, which hides it behind their arithmetic.
+      const Prefetch prefetch =
+          count == 1 ? Prefetch{kPassSize * (kColumns == 1 ? 8 : kStreams / kColumns), 0}
+                     : Prefetch{panel + panel * t / count, kPassSize - kPassSize / count};
+      for (int i = 0; i < strip.count; i += kColumns) {
+        multiply_panels<rows, kColumns, T>(packed + row * depth, weight,
+                                           strip.first + i * strip.spacing, strip.spacing, prefetch,
                                            projection.out + row * weight.out_features);
       }
     });
@@ -91,17 +88,23 @@ void linear(const float* x, int64_t rows, const Projection* projections, int cou
 
   const int64_t block_rows = greater(kLeastBlockRows, kRowBlockBytes / (depth * 4));
   const Split blocks = Split::at_most(tiles.parts, block_rows / kTileRows);
+  // Wide strips reuse a tile's activations. Without row blocks to share out, narrow ones balance
+  // the threads better. The first tile has the fewest rows, and so the most columns.
+  const int width = blocks.parts > 1 ? kStreams : tile_columns(tiles.length(0), kStreams);
+  const auto num_strips = [=](const Projection& projection) {
+    return ceil_div(projection.weight.out_features, kLanes * width);
+  };
   int64_t strips = 0;
-  for (int p = 0; p < count; ++p) strips += num_strips(projections[p].weight);
+  for (int p = 0; p < count; ++p) strips += num_strips(projections[p]);
 
   parallel_for(blocks.parts * strips, [&](int64_t task) {
     const int64_t block = task / strips;
     int64_t strip = task % strips;
     const Projection* projection = projections;
-    while (strip >= num_strips(projection->weight)) strip -= num_strips(projection++->weight);
+    while (strip >= num_strips(*projection)) strip -= num_strips(*projection++);
     with_type(projection->weight.dtype, [&](auto type) {
       multiply_strip<decltype(type)>(packed, tiles, blocks.start(block), blocks.length(block),
-                                     *projection, strip);
+                                     *projection, {strip, num_strips(*projection), width});
     });
   });
 }

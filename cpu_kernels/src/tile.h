@@ -10,6 +10,22 @@ namespace jaxllm {
 namespace {
 
 constexpr int kCacheLine = 64;
+constexpr int kPassSize = kDepth * kLanes;  // stored elements that a tile's column reads per pass
+
+// Hides where a pointer came from. Otherwise the compiler derives every address of an unrolled
+// loop from one counter, and runs out of registers for the offsets.
+template <class T>
+INLINE const T* opaque(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+template <class T>
+INLINE void prefetch_pass(const T* at) {
+  UNROLL for (size_t i = 0; i < kPassSize; i += kCacheLine / sizeof(T)) {
+    __builtin_prefetch(at + i);
+  }
+}
 
 // How many Vecs wide a tile of `rows` is, up to `most`. Few rows need more columns to keep the
 // multipliers busy, and have the registers for them.

@@ -29,7 +29,8 @@ def persistent_compile_cache() -> Iterator[None]:
 
 
 def _default_folder() -> str | None:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm", "xla")
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("JAXLLM_CACHE_DIR") or caches / "jaxllm")
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

@@ -7,6 +7,7 @@ sampler, compiled for each row bucket. All are compiled ahead of time, so servin
 import bisect
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +23,9 @@ from jaxllm.scheduler.sequence import Chunk
 
 class Runner:
     def __init__(self, model: Decoder, params: Params, plan: Plan) -> None:
-        self.params = params
+        # Flattened once: walking the tree on every call would cost a tenth of a small model's step.
+        self._weights, self._tree = jax.tree.flatten(params)
+        self._head_params = {model.head_name: params[model.head_name]}
         self.plan = plan
         self.cache = PagedKVCache.create(model.backend, plan.block_specs, plan.num_blocks + 1)
         growth = 4 if model.backend.skips_padding else 2
@@ -36,7 +39,7 @@ class Runner:
         """Computes a step. Returns a token and its logprob for each chunk that samples."""
         tokens = _fit(self.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
         hidden, self.cache = self.forwards[tokens](
-            self.params, self.cache, *self._forward_inputs(chunks, tokens)
+            self._weights, self.cache, *self._forward_inputs(chunks, tokens)
         )
         sampling = [chunk for chunk in chunks if chunk.samples]
         if not sampling:
@@ -44,7 +47,7 @@ class Runner:
             return [], []
         live, rows = len(sampling), _fit(self.row_buckets, len(sampling))
         ids, logprobs = self.samplers[rows](
-            self.params, hidden[rows], _row_settings(sampling, rows), np.int32(live)
+            self._head_params, hidden[rows], _row_settings(sampling, rows), np.int32(live)
         )
         return np.asarray(ids)[:live].tolist(), np.asarray(logprobs)[:live].tolist()
 
@@ -62,14 +65,15 @@ class Runner:
         return batch, rows
 
     def _warm_up(self, model: Decoder) -> None:
-        forward = jax.jit(functools.partial(_forward, model, self.row_buckets), donate_argnums=1)
+        bound = functools.partial(_forward, model, self._tree, self.row_buckets)
+        forward = jax.jit(bound, donate_argnums=1)
         head = jax.jit(functools.partial(_head, model))
         for tokens in progress(self.token_buckets, "Warming up     "):
-            inputs = self.params, self.cache, *self._forward_inputs([], tokens)
+            inputs = self._weights, self.cache, *self._forward_inputs([], tokens)
             self.forwards[tokens] = forward.lower(*inputs).compile()
             hidden, self.cache = self.forwards[tokens](*inputs)
             for rows in hidden.keys() - self.samplers.keys():
-                arguments = self.params, hidden[rows], _row_settings([], rows), np.int32(0)
+                arguments = self._head_params, hidden[rows], _row_settings([], rows), np.int32(0)
                 self.samplers[rows] = head.lower(*arguments).compile()
                 jax.block_until_ready(self.samplers[rows](*arguments))
 
@@ -88,14 +92,16 @@ def _fit(sizes: list[int], count: int) -> int:
 
 def _forward(
     model: Decoder,
+    tree: Any,
     row_buckets: list[int],
-    params: Params,
+    weights: list[jax.Array],
     cache: PagedKVCache,
     batch: Batch,
     rows: jax.Array,
 ) -> tuple[dict[int, jax.Array], PagedKVCache]:
     """Gives the wanted hidden states cut to each row bucket, so that any head can follow."""
-    hidden, cache = model.apply({"params": params}, batch, cache)
+    outputs: Any = model.apply({"params": tree.unflatten(weights)}, batch, cache)
+    hidden, cache = outputs
     wanted = hidden[rows]
     return {size: wanted[:size] for size in row_buckets if size <= len(rows)}, cache
 
@@ -103,7 +109,7 @@ def _forward(
 def _head(
     model: Decoder, params: Params, hidden: jax.Array, settings: RowSettings, live: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    logits = model.apply({"params": params}, hidden, live, method=Decoder.logits)
+    logits: Any = model.apply({"params": params}, hidden, live, method=Decoder.logits)
     return sample(model.backend, logits, settings, live)
 
 

@@ -7,6 +7,7 @@ from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import open_source
 from jaxllm.engine.compile_cache import persistent_compile_cache
 from jaxllm.engine.engine import Engine
+from jaxllm.engine.huge_pages import HugePages
 from jaxllm.engine.memory import Device, Plan, gigabytes, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import RequestFactory
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 def start_engine(name: str, options: EngineOptions) -> Engine:
     source = open_source(name, options.revision, options.hf_token_path)
     settings = Settings.read(source)
-    model = build_model(settings.config, select_backend(options.backend))
+    backend = select_backend(options.backend)
+    model = build_model(settings.config, backend)
     for file in FILES:
         source.fetch(file)
     tokenizer = Tokenizer(source.folder, options.chat_template)
@@ -38,11 +40,13 @@ def start_engine(name: str, options: EngineOptions) -> Engine:
     dtype = dtype or weights.stored_dtype(weights.find_tensors(source, shapes))
     plan = plan_memory(model, shapes, dtype, options, Device.measure())
     tensors = weights.find_tensors(source, shapes)
-    log.info("Backend: %s", model.backend.describe())
+    log.info("Backend: %s", backend.describe())
     _log_plan(plan, dtype)
 
     with persistent_compile_cache():
-        runner = Runner(model, weights.load_params(tensors, dtype, model.backend.prepare), plan)
+        pages = HugePages()
+        params = weights.load_params(tensors, dtype, lambda w: pages.adopt(backend.prepare(w)))
+        runner = Runner(model, params, plan)
     scheduler = Scheduler(
         BlockPool(runner.cache.num_blocks, plan.max_idle_blocks),
         plan.block_size,

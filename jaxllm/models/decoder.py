@@ -59,8 +59,13 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
         """float32 [rows, vocab] for the hidden states that need them."""
-        head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+        head: Linear = getattr(self, self.head_name)
         return self.backend.linear(hidden, [head.weights()[0]], live)[0]
+
+    @property
+    def head_name(self) -> str:
+        """The only entry of the parameters that `logits` reads."""
+        return "embed_tokens" if self.config.tie_word_embeddings else "lm_head"
 
     @nn.nowrap
     def block_specs(self, block_size: int, dtype: DTypeLike) -> list[BlockSpec]:

@@ -1,8 +1,6 @@
 """The `xla` backend: plain JAX that runs on any device, and the reference for the others."""
 
-import ctypes
-import mmap
-import sys
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,10 +59,8 @@ class XlaBackend:
         return xla_cache.block_layout(spec)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        array = jnp.zeros(shape, dtype)
-        if not isinstance(array, jax.core.Tracer) and jax.default_backend() == "cpu":
-            _release_pages(array)
-        return array
+        on_cpu = jax.default_backend() == "cpu"
+        return _untouched(shape, dtype) if on_cpu else jnp.zeros(shape, dtype)
 
     def reshape_and_cache(
         self, blocks: jax.Array, keys: jax.Array, values: jax.Array, slots: Ints, live: jax.Array
@@ -82,11 +78,12 @@ class XlaBackend:
     sample = staticmethod(xla_sampling.sample)
 
 
-def _release_pages(zeros: jax.Array) -> None:
-    """Hands a zeroed array's pages back to Linux, which supplies zeroed ones again on demand."""
-    if sys.platform == "linux":
-        address = zeros.block_until_ready().unsafe_buffer_pointer()
-        skip = -address % mmap.PAGESIZE
-        length = max(zeros.nbytes - skip, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-        start = ctypes.c_void_p(address + skip)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _untouched(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """An array that nothing has written to. Zeroing one would make the system back every page."""
+    try:
+        from jax.experimental.buffer_callback import buffer_callback
+    except ImportError:  # an old jax, as Apple's plugin needs
+        return jnp.zeros(shape, dtype)
+    array: jax.Array = buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(shape, dtype))()
+    return array

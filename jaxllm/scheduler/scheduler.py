@@ -37,10 +37,9 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self.max_num_batched_tokens, self.num_preemptions
         while budget > 0:
-            if len(chunks) == len(self.running):
-                # After a preemption the pool is too tight for newcomers.
-                if self.num_preemptions > preemptions or not self._admit():
-                    break
+            tight = self.num_preemptions > preemptions  # no time for newcomers
+            if len(chunks) == len(self.running) and (tight or not self._admit()):
+                break
             sequence = self.running[len(chunks)]
             if not self._grow(sequence):
                 self._preempt()

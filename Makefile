@@ -1,0 +1,45 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/ready
+STAGE := build/stage
+
+.PHONY: serve test lint test-checkpoints check-install check-all
+
+# ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
+serve: $(READY)
+	"$(BIN)/jaxllm" serve "$(MODEL)" $(ARGS)
+
+# ARGS goes to pytest.
+test: $(READY)
+	"$(BIN)/pytest" $(ARGS)
+
+# mypy and import-linter see the package as it is installed, with its folders in their places.
+lint: $(READY)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	rm -rf $(STAGE) && mkdir -p $(STAGE)
+	cp -R jaxllm $(STAGE) && cp -R api cpu_kernels $(STAGE)/jaxllm
+	cd $(STAGE) && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p jaxllm
+	cd $(STAGE) && "$(BIN)/python" -S -c "$$LINT_IMPORTS" "$(BIN)"/../lib/python*/site-packages
+
+# Without `site`, the editable install cannot put the checkout in the staged copy's place.
+export LINT_IMPORTS = import sys; sys.path.append(sys.argv[1]); from importlinter import cli; \
+	sys.exit(cli.lint_imports("../../pyproject.toml", no_cache=True))
+
+# The real models against recorded transformers outputs. Downloads 3.3 GB.
+test-checkpoints: $(READY)
+	"$(BIN)/pytest" -m checkpoints -rP $(ARGS)
+
+# ARGS names the checks of .ci/check-install; by default, all.
+check-install: $(READY)
+	.ci/check-install $(ARGS)
+
+check-all: lint test test-checkpoints check-install
+
+$(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
+	@echo "Installing into .venv and compiling the kernels, which takes a few minutes"
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet --no-compile --editable ".[dev]"
+	touch $@

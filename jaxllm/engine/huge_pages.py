@@ -1,0 +1,38 @@
+"""Keeps weights in huge pages on a CPU.
+
+A decode step reads every weight once. From ordinary pages, it spends up to a fifth of that time
+translating addresses. Most tensors are too small for a huge page of their own, so they share.
+"""
+
+import contextlib
+import mmap
+from typing import Any
+
+import jax
+import numpy as np
+
+ALIGNMENT = 64  # at which JAX uses host memory without copying it
+REGION_BYTES = 256 << 20  # only the part that is written costs memory
+
+
+class HugePages:
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def adopt(self, tree: Any) -> Any:
+        """The same arrays, moved if that helps here. They last as long as any array needs them."""
+        if jax.default_backend() != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return tree
+        return jax.tree.map(self._move, tree)
+
+    def _move(self, array: jax.Array) -> jax.Array:
+        size = array.nbytes + -array.nbytes % ALIGNMENT
+        if size > len(self._rest):
+            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # a kernel built without them
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = np.frombuffer(region, np.uint8)
+        home, self._rest = self._rest[: array.nbytes], self._rest[size:]
+        home[:] = np.asarray(array).reshape(-1).view(np.uint8)
+        moved: jax.Array = jax.device_put(home.view(array.dtype).reshape(array.shape))
+        return moved

@@ -1,0 +1,120 @@
+"""The real hub client, in a process of its own, against a stand-in hub on this machine."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests import tiny
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+FETCH = """
+import pathlib, sys
+from jaxllm import JaxllmError
+from jaxllm.checkpoint import source, weights
+name, revision, token_path = (argument or None for argument in sys.argv[1:])
+try:
+    found = source.open_source(name, revision, token_path and pathlib.Path(token_path))
+    weights.find_tensors(found, {})
+    print(found.folder.name, found.fetch("chat_template.jinja"))
+except JaxllmError as error:
+    print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has the models org/open and org/gated, of which the second wants the token "secret"."""
+
+    def do_GET(self):
+        if self.server.down:
+            return
+        info = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/revision/(\w+))?\??", self.path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)", self.path)
+        name, revision = (info or file).groups()[:2] if info or file else (None, None)
+        commit = COMMITS.get(revision or "main", revision)
+        if name not in ("org/open", "org/gated"):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if commit not in COMMITS.values():
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if info:
+            siblings = [{"rfilename": path.name} for path in self.server.folder.iterdir()]
+            body = json.dumps({"id": name, "sha": commit, "siblings": siblings})
+            return self.reply(200, {}, body.encode())
+        if name == "org/gated" and self.headers["Authorization"] != "Bearer secret":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        self.server.asked.add(file[3])
+        body = (self.server.folder / file[3]).read_bytes()
+        self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for header in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder = tiny.write_checkpoint(tmp_path / "repo", shards=2)
+        server.asked, server.down = set(), False
+        for extra in ("consolidated.safetensors", "pytorch_model.bin"):
+            (server.folder / extra).write_text("not needed")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def run(name, revision="", token_path="", **variables):
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-c", FETCH, name, revision, str(token_path)]
+        return subprocess.check_output(command, env=env | variables, text=True).strip()
+
+    return run
+
+
+def test_only_needed_files_are_downloaded_and_then_work_offline(hub, fetch):
+    found = f"{COMMITS['v2']} False"
+    assert fetch("org/open", "v2") == found
+    shards = {f"model-{i}-of-2.safetensors" for i in (1, 2)}
+    assert hub.asked == {"config.json", "model.safetensors.index.json", *shards}
+    hub.down = True
+    assert fetch("org/open", "v2") == found
+    assert fetch("org/open", "v2", HF_HUB_OFFLINE="1") == found
+    assert "org/open is not in the cache" in fetch("org/open")
+
+
+@pytest.mark.parametrize("way", ["variable", "usual file", "flag"])
+def test_a_token_opens_a_gated_model(fetch, tmp_path, way):
+    file = tmp_path / ("token" if way == "usual file" else "elsewhere")
+    file.write_text("secret\n")
+    ways = {"variable": {"HF_TOKEN": "secret"}, "flag": {"token_path": file, "HF_TOKEN": "other"}}
+    assert fetch("org/gated", **ways.get(way, {})).startswith(COMMITS["main"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["org/gated"], "org/gated is gated: .*HF_TOKEN"),
+        (["org/opne"], "org/opne is not a folder.*check the spelling"),
+        (["org/open", "v9"], "org/open has no revision 'v9'"),
+        (["no/such/folder"], "neither a folder nor a hub id"),
+        (["./absent"], "absent does not exist"),
+        (["org/open", "", "absent.txt"], "cannot read absent.txt"),
+    ],
+)
+def test_a_model_that_cannot_be_had_gets_one_line(fetch, arguments, message):
+    assert re.fullmatch(f".*{message}.*", fetch(*arguments))

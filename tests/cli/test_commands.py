@@ -1,0 +1,79 @@
+import json
+import signal
+import socket
+import subprocess
+
+import openai
+import pytest
+
+from tests import tiny
+from tests.helpers import JAXLLM, serving
+
+SMALL = ["--max-num-batched-tokens", 16]
+
+
+def run(*arguments):
+    return subprocess.run([JAXLLM, *map(str, arguments)], capture_output=True, text=True)
+
+
+def assert_one_line(result, message):
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("jaxllm: error: ")
+    assert message in line
+
+
+@pytest.fixture(scope="module")
+def url(checkpoint):
+    with serving(checkpoint, "--served-model-name", "tiny", *SMALL) as (_, address, _):
+        yield address
+
+
+def test_bench_measures_a_server(url, tmp_path):
+    shape = ["--input-len", 20, "--output-len", 9, "--num-prompts", 6, "--vocab-size", 300]
+    result = run("bench", "serve", "--base-url", url, *shape, "--output-json", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    assert all(word in result.stdout for word in ("Output tokens", "TTFT", "TPOT", "ITL", "p99"))
+    summary = json.loads((tmp_path / "out").read_text())
+    counts = [summary[key] for key in ("completed", "failed", "input_tokens", "output_tokens")]
+    assert (summary["model"], counts) == ("tiny", [6, 0, 120, 54])
+
+
+def test_bench_reports_refused_requests(url):
+    result = run("bench", "serve", "--base-url", url, "--num-prompts", 2, "--vocab-size", 300)
+    assert_one_line(result, "2 of the requests failed; the first: status 400")
+
+
+def test_bench_reports_a_server_that_is_not_there():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = run("bench", "serve", "--base-url", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    assert_one_line(result, "cannot use the server")
+
+
+def test_a_port_in_use_gets_one_line(checkpoint):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_one_line(run("serve", checkpoint, "--port", port), f"port {port} on 127.0.0.1 is")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        ({"model_type": "mamba"}, [], "'mamba'"),
+        ({"hidden_size": 6 * 2**18, "intermediate_size": 2**22}, [], "GB is available"),
+        ({"intermediate_size": 64}, [], "has shape"),
+        ({}, ["--dtype", "int3"], "int3"),
+        ({}, ["--max-model-len", "0"], "--max-model-len is 0"),
+    ],
+)
+def test_a_bad_start_gets_one_line(tmp_path, config, flags, message):
+    tiny.write_checkpoint(tmp_path, tiny.BASE | config, tiny.weights(tiny.BASE))
+    assert_one_line(run("serve", tmp_path, "--port", 0, *flags), message)
+
+
+def test_ctrl_c_stops_the_server_without_a_traceback(checkpoint):
+    with serving(checkpoint, *SMALL) as (process, url, _):
+        assert openai.OpenAI(base_url=url, api_key="-").models.list().data[0].id == str(checkpoint)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1].strip() == ""

@@ -1,0 +1,64 @@
+import pytest
+
+from jaxllm import JaxllmError
+from jaxllm.engine.memory import Device, plan_memory
+from jaxllm.engine.options import EngineOptions
+from jaxllm.models.families import build_model
+from jaxllm.ops.xla import XlaBackend
+
+GB = 10**9
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture(scope="module")
+def plan():
+    model = build_model(LLAMA_3_8B, XlaBackend())
+    shapes = model.param_shapes()
+    return lambda free, **options: plan_memory(
+        model, shapes, "bfloat16", EngineOptions(**options), Device(True, free)
+    )
+
+
+def test_sizes_come_from_the_real_shapes(plan):
+    result = plan(64 * GB)
+    assert result.weight_bytes == 2 * 8_030_261_248  # the published parameter count
+    assert result.block_bytes == 16 * 128 * 1024
+    assert (
+        0.85 * 64 * GB
+        < result.weight_bytes + result.num_blocks * result.block_bytes
+        < 0.9 * 64 * GB
+    )
+    assert plan(64 * GB, kv_cache_dtype="float32").block_bytes == 2 * result.block_bytes
+
+
+def test_the_pool_is_no_larger_than_the_sequences_can_fill(plan):
+    assert plan(64 * GB, max_num_seqs=3, max_model_len=100).num_blocks == 3 * 7
+
+
+def test_the_context_is_lowered_to_what_fits_and_the_log_says_so(plan, caplog):
+    result = plan(24 * GB)
+    assert result.max_model_len == result.num_blocks * 16 < 131072
+    assert f"lowered from 131,072 to {result.max_model_len:,}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "message"),
+    [
+        (8, {}, r"needs 16\.\d+ GB in bfloat16 .* 7\.20 GB is available"),
+        (24, {"max_model_len": 100_000}, "--max-model-len is 100,000, and the cache holds"),
+        (99, {"max_model_len": 200_000}, "the model's limit is 131,072"),
+        (24, {"num_blocks": 50_000}, "--num-blocks 50,000 needs"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_figures(plan, free, options, message):
+    with pytest.raises(JaxllmError, match=message):
+        plan(free * GB, **options)

@@ -1,0 +1,78 @@
+import contextlib
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.batch import Batch
+from jaxllm.cache import PagedKVCache
+from jaxllm.checkpoint import weights
+from jaxllm.checkpoint.settings import Settings
+from jaxllm.checkpoint.source import open_source
+from jaxllm.models.families import build_model
+from jaxllm.ops.select import select_backend
+from jaxllm.scheduler.sequence import Chunk
+
+JAXLLM = str(Path(sys.executable).with_name("jaxllm"))
+
+
+def load(name, backend="cpu", dtype="float32"):
+    source = open_source(str(name))
+    model = build_model(Settings.read(source).config, select_backend(backend))
+    tensors = weights.find_tensors(source, model.param_shapes())
+    return model, weights.load_params(tensors, dtype, model.backend.prepare)
+
+
+def chunk(tokens, start, blocks):
+    return Chunk(None, list(tokens), start, list(blocks), False)
+
+
+def all_logits(model, params, tokens, dtype="float32", step=128):
+    """The logits at every position, computed `step` tokens at a time through the paged cache."""
+    blocks = list(range(-(-len(tokens) // 16), 0, -1))
+    cache = PagedKVCache.create(
+        model.backend, model.block_specs(16, jnp.dtype(dtype)), blocks[0] + 1
+    )
+
+    @jax.jit
+    def forward(params, batch, cache):
+        hidden, cache = model.apply({"params": params}, batch, cache)
+        return model.apply({"params": params}, hidden, batch.num_tokens, method="logits"), cache
+
+    parts = []
+    for start in range(0, len(tokens), step):
+        chunks = [chunk(tokens[start : start + step], start, blocks)]
+        batch = Batch.from_chunks(
+            chunks, block_size=16, tokens=step, seqs=2, max_blocks=len(blocks)
+        )
+        logits, cache = forward(params, batch, cache)
+        parts.append(logits)
+    return np.concatenate(parts)[: len(tokens)]
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    """Runs `jaxllm serve` on a free port. Yields the process, its URL and its start-up log."""
+    command = [JAXLLM, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (ready := re.search(r"Serving .* at (http\S+)", log)):
+                line = process.stderr.readline()
+                assert line, f"the server did not start:\n{log}"
+                log += line
+            yield process, ready[1], log
+        finally:
+            process.terminate()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)

@@ -1,0 +1,90 @@
+"""What only `cpu` promises: the same bits however the work is cut up, and checked indices."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllm import JaxllmError
+from jaxllm.cpu_kernels import library
+from jaxllm.ops.cpu import CpuBackend
+from jaxllm.ops.select import select_backend
+from tests.ops.paged import Problem
+from tests.ops.test_dense import normal
+
+ISAS = library.load().isas
+
+
+@pytest.fixture
+def cpu(kernels):
+    return select_backend("cpu")
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, kernels, isa):
+    x, weight = normal(200, 1000), cpu.prepare(normal(90, 1000, dtype=jnp.bfloat16))
+    kernels.configure(isa, 1)
+    (whole,) = cpu.linear(x, [weight], np.int32(200))
+    for threads, live in enumerate([1, 2, 3, 5, 7, 16, 150], start=1):
+        kernels.configure(isa, threads)
+        (part,) = cpu.linear(x, [weight], np.int32(live))
+        np.testing.assert_array_equal(part[:live], whole[:live])
+        assert not part[live:].any()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa):
+    kernels.configure(isa, 1)
+    problem = Problem(cpu, [700], 6, 2, 64, 16, jnp.bfloat16)
+    whole = problem.attend([(0, 0, 700)])
+    for threads, start, end in [(1, 699, 700), (4, 699, 700), (4, 510, 515), (2, 101, 600)]:
+        kernels.configure(isa, threads)
+        np.testing.assert_array_equal(problem.attend([(0, start, end)]), whole[start:end])
+
+
+def test_many_threads_may_call_the_kernels_at_once(cpu, kernels):
+    kernels.configure(kernels.isa, 4)
+    x, weight = normal(40, 300), cpu.prepare(normal(500, 300))
+    linear = jax.jit(lambda x: cpu.linear(x, [weight], np.int32(40))[0])
+    expected = np.asarray(linear(x))
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(lambda _: np.array_equal(linear(x), expected), range(600)))
+
+
+def test_indices_out_of_range_are_errors_not_reads(cpu):
+    problem, bad = Problem(cpu, [5], 1, 1, 16, 8, jnp.float32), np.array([99], np.int32)
+    problem.tables = [bad]
+    calls = {
+        "token id 99": lambda: cpu.embed(normal(10, 4), bad, np.int32(1)),
+        "block 99": lambda: problem.attend([(0, 0, 5)]),
+        "block -1": lambda: cpu.copy_blocks(problem.blocks, bad * 0, bad - 100),
+        "slot 99": lambda: cpu.reshape_and_cache(
+            problem.blocks, problem.k[0][:1], problem.v[0][:1], bad, np.int32(1)
+        ),
+    }
+    for message, call in calls.items():
+        with pytest.raises(Exception, match=f"{message} is outside"):
+            jax.block_until_ready(call())
+    with pytest.raises(ValueError, match=r"has shape \(2, 5\), expected \(2, 4\)"):
+        cpu.linear(normal(2, 5), [normal(3, 4)], np.int32(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("FILE_NAME", "absent.so", "were not built"),
+        ("_jaxlib_ffi_version", lambda: (0, 0), "this jaxlib has 0.0"),
+    ],
+)
+def test_unusable_kernels_fall_back_to_xla_and_say_why(monkeypatch, caplog, name, value, reason):
+    monkeypatch.setattr(library, name, value)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(CpuBackend, "load", classmethod(CpuBackend.load.__wrapped__))
+    with caplog.at_level(logging.WARNING):
+        assert select_backend("auto").name == "xla"
+    assert reason in caplog.text
+    with pytest.raises(JaxllmError, match=reason):
+        select_backend("cpu")

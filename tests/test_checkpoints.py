@@ -1,0 +1,31 @@
+"""The real models against what transformers computed for them in float32."""
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from jaxllm import LLM, SamplingParams
+from tests.fixtures import cases
+from tests.helpers import all_logits, load
+
+pytestmark = [pytest.mark.checkpoints, pytest.mark.parametrize("name", cases.MODELS)]
+
+
+def test_greedy_chats_equal_transformers_in_float32(name):
+    expected = cases.recorded(name)
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    results = LLM(name, dtype="float32").chat(cases.CHATS, params)
+    assert [result.prompt_token_ids for result in results] == expected["prompts"]
+    assert [result.outputs[0].token_ids for result in results] == expected["replies"]
+    assert [result.outputs[0].text for result in results] == expected["reply_texts"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_logprobs_stay_close_in_the_checkpoints_own_type(name, backend):
+    expected = cases.recorded(name)
+    ids = expected["prose_ids"]
+    logits = all_logits(*load(name, backend, "bfloat16"), ids[:-1], "bfloat16")
+    logprobs = log_softmax(logits, axis=-1)[np.arange(600), ids[1:]]
+    error = np.abs(logprobs - expected["prose_logprobs"]).mean()
+    print(f"mean absolute logprob error: {error:.4f}")
+    assert error < 0.015

@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.tokenizer import Tokenizer
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    found = {}
+    for style in ("byte-level", "sentencepiece"):
+        folder = tmp_path_factory.mktemp(style)
+        tiny.write_tokenizer(folder, style)
+        found[style] = Tokenizer(folder)
+    return found
+
+
+@pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
+def test_a_text_cut_anywhere_continues_with_its_spaces_and_whole_characters(tokenizers, style):
+    tokenizer, text = tokenizers[style], "Hello the world 日本語🙂 é\ufffd the"
+    ids = tokenizer.encode(text)
+    for cut in range(2, len(ids)):
+        detokenizer = Detokenizer(tokenizer.token_bytes, ids[:cut])
+        output = "".join(map(detokenizer.push, ids[cut:])) + detokenizer.flush()
+        prompt = b"".join(map(tokenizer.token_bytes, ids[:cut])).decode(errors="ignore")
+        assert prompt.lstrip() + output == text
+
+
+@given(st.lists(st.integers(0, 299), max_size=30))
+def test_any_ids_give_the_librarys_text(tokenizers, ids):
+    tokenizer = tokenizers["byte-level"]
+    detokenizer = Detokenizer(tokenizer.token_bytes, [0])
+    output = "".join(map(detokenizer.push, ids)) + detokenizer.flush()
+    known = [token for token in ids if tokenizer._core.id_to_token(token) is not None]
+    assert output == tokenizer._core.decode(known)
+
+
+words = st.text("abé", min_size=1, max_size=4)
+
+
+@given(st.lists(words, max_size=8), st.lists(words, max_size=3))
+def test_only_what_could_become_a_stop_is_held_back(pieces, stops):
+    vocabulary = ["ab", *pieces]  # the first is the prompt, in which nothing may match
+    detokenizer = Detokenizer(lambda token: vocabulary[token].encode(), [0], stops)
+    sent = text = ""
+    for token, piece in enumerate(pieces, start=1):
+        sent += detokenizer.push(token)
+        text += piece
+        if found := [text.index(stop) for stop in stops if stop in text]:
+            assert detokenizer.stopped
+            assert sent + detokenizer.flush() == text[: min(found)]
+            return
+        open_ends = [i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops)]
+        assert sent == text[: min(open_ends, default=len(text))]
+    assert not detokenizer.stopped
+    assert sent + detokenizer.flush() == text

@@ -1,0 +1,73 @@
+import pytest
+
+from jaxllm.errors import JaxllmError, RequestError
+from jaxllm.text.tokenizer import Tokenizer
+from tests import tiny
+from tests.fixtures import cases
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def render(tmp_path):
+    def run(messages=HELLO, override=None, **config):
+        tiny.write_tokenizer(tmp_path, **config)
+        return Tokenizer(tmp_path, override).chat_template.render(messages, {})
+
+    return run
+
+
+@pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
+def test_ids_equal_transformers_with_one_start_token(tmp_path, style):
+    tiny.write_tokenizer(tmp_path, style)
+    tokenizer, expected = Tokenizer(tmp_path), cases.recorded("tiny")[style]
+    assert [tokenizer.encode(text) for text in cases.TEXTS] == expected["texts"]
+    assert tokenizer.encode_chat(cases.CHATS[3]) == expected["chat"]
+
+
+def test_truncation_and_padding_saved_in_the_file_are_off(tmp_path):
+    saved = {
+        "truncation": {"max_length": 4, "stride": 0, "strategy": "LongestFirst"},
+        "padding": {"strategy": {"Fixed": 99}, "pad_id": 1, "pad_type_id": 0, "pad_token": "</s>"},
+    }
+    saved = {name: fields | {"direction": "Right"} for name, fields in saved.items()}
+    tiny.write_json(tmp_path / "tokenizer.json", tiny.tokenizer_json() | saved)
+    assert len(Tokenizer(tmp_path).encode("0123456789")) == 11
+
+
+def test_templates_render_like_transformers(render):
+    rendered = render(cases.DIALECT_CHAT, chat_template=cases.DIALECT)
+    assert rendered == cases.recorded("tiny")["dialect"]
+
+
+def test_the_template_is_taken_from_the_first_place_that_has_one(render, tmp_path):
+    with pytest.raises(RequestError, match="no chat template"):
+        render(chat_template=None)
+    listed = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    assert render(chat_template=listed) == "listed"
+    tiny.write_json(tmp_path / "chat_template.json", {"chat_template": "json"})
+    assert render() == "json"
+    (tmp_path / "chat_template.jinja").write_text("jinja")
+    assert render() == "jinja"
+    (tmp_path / "mine").write_bytes("my\r\nown\r\n".encode("utf-8-sig"))
+    assert render(override=tmp_path / "mine") == "my\nown"
+
+
+def test_special_tokens_may_be_objects_or_null(render):
+    assert render(bos_token=None, eos_token={"content": "</s>"}) == "[user] Hello</s>[assistant]"
+
+
+def test_text_parts_and_the_developer_role_reach_the_template_as_it_expects(render):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}]
+    assert render(messages) == "<s>[system] a\nb</s>[assistant] </s>[assistant]"
+
+
+def test_a_template_cannot_reach_python(render):
+    with pytest.raises(RequestError, match="unsafe"):
+        render(chat_template="{{ messages.__class__.__mro__ }}")
+
+
+def test_a_broken_template_is_reported_at_load_with_its_line(render):
+    with pytest.raises(JaxllmError, match="invalid at line 2"):
+        render(chat_template="fine\n{% if %}")
