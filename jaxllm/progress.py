@@ -11,4 +11,4 @@ T = TypeVar("T")
 
 def progress(items: Sequence[T], description: str) -> Iterable[T]:
     """Yields the items under a bar on stderr."""
-    return track(items, description=description, console=Console(stderr=True))
+    return track(items, description=description.ljust(15), console=Console(stderr=True))

@@ -1,6 +1,6 @@
 """Keeps weights in huge pages on a CPU.
 
-A decode step reads every weight once. From ordinary pages, it spends up to a fifth of that time
+A decode step reads every weight once. From ordinary pages, it spends much of that time
 translating addresses. Most tensors are too small for a huge page of their own, so they share.
 """
 

@@ -80,10 +80,11 @@ def plan_memory(
             f"{gigabytes(options.num_blocks * block_bytes)}; there is room for {fitting:,} blocks"
         )
 
-    capacity = (options.num_blocks or fitting) * block_size
+    steady = _rounded(fitting) if device.is_cpu else fitting
+    capacity = (options.num_blocks or (fitting if options.max_model_len else steady)) * block_size
     max_model_len = _context(options.max_model_len, model.config.max_position_embeddings, capacity)
     per_sequence = -(-max_model_len // block_size)
-    num_blocks = options.num_blocks or min(fitting, seqs * per_sequence)
+    num_blocks = options.num_blocks or min(max(steady, per_sequence), seqs * per_sequence)
     max_idle = num_blocks
     if device.is_cpu and not options.num_blocks:
         max_idle = max(int(usable * IDLE_SHARE) // block_bytes, per_sequence)
@@ -92,6 +93,12 @@ def plan_memory(
 
 def gigabytes(count: int) -> str:
     return f"{count / 1e9:,.2f} GB"
+
+
+def _rounded(blocks: int) -> int:
+    """Free RAM differs at every start, and a pool of a new size would miss the compile cache."""
+    dropped_bits = max(blocks.bit_length() - 3, 0)
+    return blocks >> dropped_bits << dropped_bits
 
 
 def _step_bytes(shapes: Params, vocab: int, tokens: int, rows: int) -> int:

@@ -7,11 +7,13 @@ sampler, compiled for each row bucket. All are compiled ahead of time, so servin
 import bisect
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxllm import host
 from jaxllm.batch import Batch, Ints
 from jaxllm.cache import PagedKVCache
 from jaxllm.engine.memory import Plan
@@ -20,10 +22,12 @@ from jaxllm.progress import progress
 from jaxllm.sampling import RowSettings, sample
 from jaxllm.scheduler.sequence import Chunk
 
+COMPILE_THREADS = 4  # each holds a whole program in memory
+
 
 class Runner:
     def __init__(self, model: Decoder, params: Params, plan: Plan) -> None:
-        # Flattened once: walking the tree on every call would cost a tenth of a small model's step.
+        # Flattened once: walking the tree on every call would cost a small model dearly.
         self._weights, self._tree = jax.tree.flatten(params)
         self._head_params = {model.head_name: params[model.head_name]}
         self.plan = plan
@@ -65,17 +69,23 @@ class Runner:
         return batch, rows
 
     def _warm_up(self, model: Decoder) -> None:
+        """Compiles the buckets side by side, and runs each program once on an empty batch."""
         bound = functools.partial(_forward, model, self._tree, self.row_buckets)
         forward = jax.jit(bound, donate_argnums=1)
         head = jax.jit(functools.partial(_head, model))
-        for tokens in progress(self.token_buckets, "Warming up     "):
-            inputs = self._weights, self.cache, *self._forward_inputs([], tokens)
-            self.forwards[tokens] = forward.lower(*inputs).compile()
-            hidden, self.cache = self.forwards[tokens](*inputs)
-            for rows in hidden.keys() - self.samplers.keys():
-                arguments = self._head_params, hidden[rows], _row_settings([], rows), np.int32(0)
-                self.samplers[rows] = head.lower(*arguments).compile()
-                jax.block_until_ready(self.samplers[rows](*arguments))
+        inputs = {tokens: self._forward_inputs([], tokens) for tokens in self.token_buckets}
+        with ThreadPoolExecutor(min(host.available_cores(), COMPILE_THREADS)) as pool:
+            compiling = {
+                tokens: pool.submit(forward.lower(self._weights, self.cache, *empty).compile)
+                for tokens, empty in inputs.items()
+            }
+            for tokens in progress(self.token_buckets, "Warming up"):
+                run = self.forwards[tokens] = compiling[tokens].result()
+                hidden, self.cache = run(self._weights, self.cache, *inputs[tokens])
+                for rows in hidden.keys() - self.samplers.keys():
+                    empty = self._head_params, hidden[rows], _row_settings([], rows), np.int32(0)
+                    self.samplers[rows] = head.lower(*empty).compile()
+                    jax.block_until_ready(self.samplers[rows](*empty))
 
 
 def buckets(largest: int, growth: int) -> list[int]:

@@ -6,6 +6,7 @@ its cost follows the blocks in use, and neither the pool's size nor the block ta
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxllm.batch import Batch, Ints
@@ -114,7 +115,7 @@ def _attend_spans(
         )
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(q.shape, jnp.float32)
+    start = zeros + np.finfo(np.float32).min, zeros, jnp.zeros(q.shape, jnp.float32)
     _, total, mixed = lax.fori_loop(0, -(-visible.max() // span), add_span, start)
     result: jax.Array = mixed / jnp.where(total > 0, total, 1)
     return result.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)

@@ -33,11 +33,17 @@ def test_sizes_come_from_the_real_shapes(plan):
     assert result.weight_bytes == 2 * 8_030_261_248  # the published parameter count
     assert result.block_bytes == 16 * 128 * 1024
     assert (
-        0.85 * 64 * GB
+        0.75 * 64 * GB
         < result.weight_bytes + result.num_blocks * result.block_bytes
         < 0.9 * 64 * GB
     )
     assert plan(64 * GB, kv_cache_dtype="float32").block_bytes == 2 * result.block_bytes
+
+
+def test_a_little_less_free_memory_gives_the_same_shapes_to_compile(plan):
+    for free in (24 * GB, 64 * GB):
+        a, b = plan(free), plan(free - GB // 50)
+        assert (a.num_blocks, a.max_model_len) == (b.num_blocks, b.max_model_len)
 
 
 def test_the_pool_is_no_larger_than_the_sequences_can_fill(plan):
