@@ -60,7 +60,8 @@ async def models(state: State) -> dict[str, Any]:
 async def chat_completions(request: HttpRequest) -> Response[Any]:
     def translate(body: ChatBody, factory: RequestFactory) -> list[Request]:
         params = body.sampling_params(default_max_tokens=None)
-        return [factory.create(factory.tokenizer.encode_chat(body.messages), params)]
+        prompt = factory.encode_chat(body.messages, bool(body.add_special_tokens))
+        return [factory.create(prompt, params)]
 
     return await _answer(request, ChatBody, translate, ChatReply)
 
@@ -69,7 +70,9 @@ async def chat_completions(request: HttpRequest) -> Response[Any]:
 async def completions(request: HttpRequest) -> Response[Any]:
     def translate(body: CompletionBody, factory: RequestFactory) -> list[Request]:
         params = body.sampling_params(default_max_tokens=16)
-        return [factory.create(prompt, params) for prompt in body.prompts()]
+        specials = body.add_special_tokens is not False
+        prompts = (factory.encode(p, specials) if isinstance(p, str) else p for p in body.prompts())
+        return [factory.create(prompt, params) for prompt in prompts]
 
     return await _answer(request, CompletionBody, translate, CompletionReply)
 

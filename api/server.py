@@ -1,17 +1,21 @@
 """Runs the app under uvicorn, on a socket that is bound before the model loads."""
 
+import asyncio
 import contextlib
 import errno
 import logging
+import math
 import socket
+import time
 from collections.abc import Iterator
+from types import FrameType
 
 import uvicorn
 
 from jaxllm.api.app import create_app
 from jaxllm.engine.background import BackgroundEngine
 from jaxllm.engine.engine import Engine
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import EngineError, JaxllmError
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +45,13 @@ class Server(uvicorn.Server):
         self._engine = BackgroundEngine(engine)
         self._model_name = model_name
         self._listener = listener
+        self._out_of_time = EngineError("the server is shutting down")
+        self._deadline = math.inf
         config = uvicorn.Config(
             create_app(self._engine, model_name),
             backlog=BACKLOG,
             timeout_keep_alive=keep_alive,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 5,  # for clients that have stopped reading
             log_config=None,
             access_log=False,
             ws="none",
@@ -60,17 +66,35 @@ class Server(uvicorn.Server):
         host = f"[{host}]" if ":" in host else host
         log.info("Serving %s at http://%s:%d/v1", self._model_name, host, port)
         self.run([self._listener])
-        if self._engine.failure:
+        if self._engine.failure and self._engine.failure is not self._out_of_time:
             raise self._engine.failure
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._engine.failure is not None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:  # a second signal ends the requests, with an error that says why
+            self._deadline = 0
+        else:
+            super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + DRAIN_SECONDS)
+        if self.server_state.tasks and not self._engine.failure:
+            log.info("Running requests have %d s to finish; Ctrl-C ends them now", DRAIN_SECONDS)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while not closing.done() and time.monotonic() < self._deadline:
+            await asyncio.sleep(0.05)
+        self._engine.fail(self._engine.failure or self._out_of_time)
+        await closing
 
 
 @contextlib.contextmanager
 def _explained(host: str, port: int) -> Iterator[None]:
     try:
         yield
+    except UnicodeError:
+        raise JaxllmError(f"--host {host!r} is not an address or a host name") from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             message = f"port {port} on {host} is already in use; choose another with --port"

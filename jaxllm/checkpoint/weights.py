@@ -82,9 +82,9 @@ def load_params(
 
 def _fetch_shards(source: Source) -> list[Path]:
     """Only the files that the index names: repositories often hold the weights twice."""
+    if source.fetch(SINGLE):
+        return [source.folder / SINGLE]
     if not source.fetch(INDEX):
-        if source.fetch(SINGLE):
-            return [source.folder / SINGLE]
         raise JaxllmError(
             f"{source.name} has neither {SINGLE} nor {INDEX} (or they are not cached, if offline); "
             "convert other formats with transformers' save_pretrained"

@@ -24,7 +24,7 @@ class BackgroundEngine:
 
     def __init__(self, engine: Engine) -> None:
         self.requests = engine.requests
-        self.failure: EngineError | None = None  # once set, the engine has stopped for good
+        self.failure: EngineError | None = None  # once set, every request gets it
         self._engine = engine
         self._commands: queue.SimpleQueue[tuple[Callable[[Request], None], Request] | None]
         self._commands = queue.SimpleQueue()
@@ -68,16 +68,22 @@ class BackgroundEngine:
             if self._mailboxes.pop(request, None) is not None:
                 self._commands.put((self._engine.remove, request))
 
+    def fail(self, failure: EngineError) -> None:
+        """Ends all requests, present and future, with this error."""
+        self.failure = failure
+        for mailbox in self._mailboxes.values():
+            mailbox.put_nowait(failure)
+
     def _run(self) -> None:
         try:
             while self._obey():
                 if deltas := self._engine.step():
                     self._loop.call_soon_threadsafe(self._deliver, deltas)
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             # The failed step may have consumed the donated cache, so no other can follow it.
             log.exception("The engine has stopped")
             failure = EngineError(f"the engine has stopped: {first_line(error)}")
-            self._loop.call_soon_threadsafe(self._fail, failure)
+            self._loop.call_soon_threadsafe(self.fail, failure)
 
     def _obey(self) -> bool:
         """Carries out the commands, sleeping while there is no work. False when told to stop."""
@@ -93,8 +99,3 @@ class BackgroundEngine:
         for delta in deltas:
             if (mailbox := self._mailboxes.get(delta.request)) is not None:
                 mailbox.put_nowait(delta)
-
-    def _fail(self, failure: EngineError) -> None:
-        self.failure = failure
-        for mailbox in self._mailboxes.values():
-            mailbox.put_nowait(failure)

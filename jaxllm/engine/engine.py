@@ -35,6 +35,8 @@ class Engine:
         sampled = [self._owners[chunk.sequence] for chunk in chunks if chunk.samples]
         deltas = list(map(Request.append, sampled, tokens, logprobs))
         for delta in deltas:
+            if delta.finish_reason == "error":  # NaN may have spread to its earlier tokens
+                self.scheduler.pool.forget(delta.request.sequence.blocks)
             if delta.finish_reason:
                 self.remove(delta.request)
         return deltas

@@ -1,8 +1,10 @@
 """LLM: the engine in the caller's own process."""
 
+import contextlib
 import os
+import signal
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -12,9 +14,9 @@ from jaxllm.engine.request import NAN_MESSAGE, Delta, Request
 from jaxllm.engine.startup import start_engine
 from jaxllm.errors import EngineError, RequestError
 from jaxllm.scheduler.params import SamplingParams
+from jaxllm.text.chat_template import Messages
 
 Prompt = str | Sequence[int]
-Chat = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,15 +70,14 @@ class LLM:
 
     def chat(
         self,
-        messages: Chat | Sequence[Chat],
+        messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[RequestOutput]:
         """Replies to one conversation or many, through the model's chat template."""
         chats: Sequence[Any] = messages
         if not messages or not isinstance(messages[0], list | tuple):
             chats = [messages]
-        tokenizer = self._engine.requests.tokenizer
-        return self.generate([tokenizer.encode_chat(chat) for chat in chats], sampling_params)
+        return self.generate(list(map(self._engine.requests.encode_chat, chats)), sampling_params)
 
     def _run(self, requests: list[Request]) -> list[list[Delta]]:
         deltas: dict[Request, list[Delta]] = {request: [] for request in requests}
@@ -84,7 +85,9 @@ class LLM:
             for request in requests:
                 self._engine.add(request)
             while self._engine.busy:
-                for delta in self._engine.step():
+                with _uninterrupted():
+                    step = self._engine.step()
+                for delta in step:
                     if delta.finish_reason == "error":
                         raise EngineError(NAN_MESSAGE)
                     deltas[delta.request].append(delta)
@@ -92,6 +95,23 @@ class LLM:
             for request in requests:
                 self._engine.remove(request)
         return list(deltas.values())
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. In mid-step it would lose the donated cache."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 def _result(prompt: Prompt, request: Request, deltas: list[Delta]) -> RequestOutput:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 # On a CPU the pool shares RAM with everything else and takes it only when written, so prefixes
 # that nobody is using may keep no more than this share of it.
 IDLE_SHARE = 0.1
+# What the compiler, its programs and the server add to the process after the plan is made.
+RUNTIME_BYTES = 300 * 10**6
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def plan_memory(
 
     usable = int(device.free_bytes * options.gpu_memory_utilization)
     fixed = weight_bytes + _step_bytes(shapes, model.config.vocab_size, budget, seqs)
+    fixed += RUNTIME_BYTES if device.is_cpu else 0
     fitting = (usable - fixed) // block_bytes - 1
     if fitting < 1:
         raise JaxllmError(
@@ -82,7 +85,7 @@ def plan_memory(
 
     steady = _rounded(fitting) if device.is_cpu else fitting
     capacity = (options.num_blocks or (fitting if options.max_model_len else steady)) * block_size
-    max_model_len = _context(options.max_model_len, model.config.max_position_embeddings, capacity)
+    max_model_len = _context(options.max_model_len, model.config.context_length, capacity)
     per_sequence = -(-max_model_len // block_size)
     num_blocks = options.num_blocks or min(max(steady, per_sequence), seqs * per_sequence)
     max_idle = num_blocks

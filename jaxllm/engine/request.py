@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from jaxllm.errors import RequestError
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.sequence import Sampler, Sequence
+from jaxllm.text.chat_template import Messages
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -64,8 +65,19 @@ class RequestFactory:
     eos_ids: frozenset[int]
     defaults: SamplingParams
 
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that cannot possibly fit is refused without the cost of tokenizing it."""
+        fewest = len(text) // self.tokenizer.longest_token
+        if fewest >= self.max_model_len:
+            raise self._too_long(f"at least {fewest}")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_chat(self, messages: Messages, add_special_tokens: bool = False) -> list[int]:
+        """The template writes any special tokens itself."""
+        return self.encode(self.tokenizer.chat_template.render(messages), add_special_tokens)
+
     def create(self, prompt: str | Iterable[int], params: SamplingParams) -> Request:
-        tokens = self._tokens(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+        tokens = self._tokens(self.encode(prompt) if isinstance(prompt, str) else prompt)
         max_len = min(len(tokens) + (params.max_tokens or self.max_model_len), self.max_model_len)
         return Request(
             Sequence(tokens, self._sampler(params)),
@@ -85,13 +97,7 @@ class RequestFactory:
         if not tokens:
             raise RequestError("the prompt is empty; it needs at least one token", "prompt")
         if len(tokens) >= self.max_model_len:
-            # Clients recognise this error by its code and by the wording of its second half.
-            raise RequestError(
-                f"the prompt has {len(tokens)} tokens, and this model's maximum context length is "
-                f"{self.max_model_len} tokens, output included; shorten the prompt",
-                "prompt",
-                "context_length_exceeded",
-            )
+            raise self._too_long(len(tokens))
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.vocab_size:
                 raise RequestError(
@@ -100,14 +106,24 @@ class RequestFactory:
                 )
         return tokens
 
+    def _too_long(self, count: int | str) -> RequestError:
+        # Clients recognise this error by its code and by the wording of its second half.
+        return RequestError(
+            f"the prompt has {count} tokens, and this model's maximum context length is "
+            f"{self.max_model_len} tokens, output included; shorten the prompt",
+            "prompt",
+            "context_length_exceeded",
+        )
+
     def _sampler(self, params: SamplingParams) -> Sampler:
         temperature = _first(params.temperature, self.defaults.temperature, 1.0)
         top_k = _first(params.top_k, self.defaults.top_k, 0)
+        seed = -1 if params.seed is None else params.seed
         return Sampler(
             temperature=min(temperature, 1e30),  # the sampler works in float32
             top_k=top_k if 0 < top_k < self.vocab_size else 0,
             top_p=_first(params.top_p, self.defaults.top_p, 1.0),
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+            seed=secrets.randbits(64) if seed == -1 else int(seed) % 2**64,
         )
 
 

@@ -74,7 +74,8 @@ class Runner:
         forward = jax.jit(bound, donate_argnums=1)
         head = jax.jit(functools.partial(_head, model))
         inputs = {tokens: self._forward_inputs([], tokens) for tokens in self.token_buckets}
-        with ThreadPoolExecutor(min(host.available_cores(), COMPILE_THREADS)) as pool:
+        pool = ThreadPoolExecutor(min(host.available_cores(), COMPILE_THREADS))
+        try:
             compiling = {
                 tokens: pool.submit(forward.lower(self._weights, self.cache, *empty).compile)
                 for tokens, empty in inputs.items()
@@ -86,6 +87,8 @@ class Runner:
                     empty = self._head_params, hidden[rows], _row_settings([], rows), np.int32(0)
                     self.samplers[rows] = head.lower(*empty).compile()
                     jax.block_until_ready(self.samplers[rows](*empty))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def buckets(largest: int, growth: int) -> list[int]:

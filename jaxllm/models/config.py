@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from jaxllm.errors import JaxllmError
-from jaxllm.models.rope import Rope, rope_fields
+from jaxllm.models.rope import LinearRope, Rope, rope_fields
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -42,6 +42,12 @@ class Config:
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def context_length(self) -> int:
+        """Checkpoints with linear scaling state the length that they had before it."""
+        stretch = self.rope.factor if isinstance(self.rope, LinearRope) else 1
+        return int(self.max_position_embeddings * stretch)
 
     @property
     def head_size(self) -> int:

@@ -41,7 +41,7 @@ class BlockPool:
             self._first_untouched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            self.forget([block])
         self._users[block] = 1
         return block
 
@@ -67,6 +67,12 @@ class BlockPool:
         """Offers a block for reuse. It must be full, and written."""
         if self._block_of.setdefault(key, block) == block:
             self._key_of[block] = key
+
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Withdraws blocks from reuse. They must not be idle."""
+        for block in blocks:
+            if block in self._key_of:
+                del self._block_of[self._key_of.pop(block)]
 
     def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks for as many leading keys as are known."""

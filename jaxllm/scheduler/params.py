@@ -25,7 +25,7 @@ class SamplingParams:
     top_p: float | None = None
     """Draw from the fewest likeliest tokens whose probabilities reach p. 1 turns it off."""
     seed: int | None = None
-    """The same seed and prompt give the same tokens."""
+    """The same seed and prompt give the same tokens. -1, like None, is a new seed each time."""
     stop: str | Sequence[str] | None = None
     """The output ends just before the first of these strings."""
     ignore_eos: bool = False

@@ -1,6 +1,7 @@
 """Finds a checkpoint's chat template, and renders it in the Jinja dialect of transformers."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,12 +18,16 @@ from jaxllm.errors import JaxllmError, RequestError, first_line
 from jaxllm.files import read_json, read_text
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+ROLES = ("system", "user", "assistant", "tool")
+
+Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
     template: jinja2.Template | None
     special_tokens: Mapping[str, str]
+    quoted: frozenset[str]  # the words that the template quotes, among them any roles of its own
 
     @classmethod
     def find(
@@ -43,14 +48,16 @@ class ChatTemplate:
         try:
             if isinstance(source, list):
                 source = {entry["name"]: entry["template"] for entry in source}.get("default")
-            return cls(_ENVIRONMENT.from_string(source) if source else None, special_tokens)
+            template = _ENVIRONMENT.from_string(source) if source else None
+            quoted = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source or ""))
+            return cls(template, special_tokens, quoted)
         except (jinja2.TemplateSyntaxError, KeyError, TypeError) as error:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise JaxllmError(
                 f"the chat template of {override or folder} is invalid{line}: {first_line(error)}"
             ) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    def render(self, messages: Messages) -> str:
         """The prompt for the assistant's next turn."""
         if self.template is None:
             raise RequestError(
@@ -58,30 +65,31 @@ class ChatTemplate:
             )
         if not messages:
             raise RequestError("messages is empty; a chat needs at least one", "messages")
-        context = {"add_generation_prompt": True, "tools": None, "documents": None}
+        plain = [self._plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
         try:
             return self.template.render(
-                {**self.special_tokens, **context, **variables, "messages": _plain(messages)}
+                self.special_tokens,
+                messages=plain,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
             )
-        except RequestError:
-            raise
         except Exception as error:  # a template is a program, and may fail in any way
             raise RequestError(
                 f"the chat template refused the messages: {first_line(error)}", "messages"
             ) from None
 
-
-def _plain(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Messages as templates expect them: content is one string, and null fields are absent."""
-    plain = []
-    for index, message in enumerate(messages):
-        where = f"messages[{index}]"
+    def _plain(self, message: Any, where: str) -> dict[str, Any]:
+        """A message as templates expect it: its content is a string, and it has no empty fields."""
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError(f"{where} must be an object with a role", where)
-        fields = {name: value for name, value in message.items() if value is not None}
-        role = "system" if fields["role"] == "developer" else fields["role"]
-        plain.append(fields | {"role": role, "content": _text(fields.get("content", ""), where)})
-    return plain
+        role = message["role"]
+        if role == "developer" and role not in self.quoted:
+            role = "system"
+        if role not in ROLES and role not in self.quoted:  # many templates would skip the message
+            raise RequestError(f"{where}.role is {role!r}; use one of {', '.join(ROLES)}", where)
+        fields = {name: value for name, value in message.items() if value not in (None, [])}
+        return fields | {"role": role, "content": _text(fields.get("content", ""), where)}
 
 
 def _text(content: Any, where: str) -> str:

@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer and chat template, over either generation of the tokenizers library."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Tokenizer:
         specials |= _special_tokens(config)
         self.eos_id: int | None = self._core.token_to_id(specials.get("eos_token", ""))
         self.chat_template = ChatTemplate.find(folder, config, specials, chat_template)
+        #: No token stands for more characters than this.
+        self.longest_token: int = max(map(len, self._core.get_vocab()))
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
 
@@ -41,10 +43,6 @@ class Tokenizer:
             ) from None
         # Unlike encode, encode_batch lets other threads run in every version of the library.
         return list(self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        """The template writes any special tokens itself, so none is added."""
-        return self.encode(self.chat_template.render(messages, variables), add_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the middle of a text. Special and unknown ids add nothing."""

@@ -81,6 +81,12 @@ def test_completions_take_text_ids_or_lists_of_them(server, llm, prompt):
     assert reply.usage.prompt_tokens == sum(len(result.prompt_token_ids) for result in expected)
 
 
+def test_the_start_token_can_be_left_out(server):
+    for wanted, count in ((None, 2), (False, 1)):
+        _, data = send(server, "/v1/completions", {"prompt": "a", "add_special_tokens": wanted})
+        assert json.loads(data)["usage"]["prompt_tokens"] == count
+
+
 def test_a_stop_string_over_several_tokens_ends_the_text(server, llm):
     text = llm.generate("the", greedy(60))[0].outputs[0].text
     stop = text[20:24]
@@ -116,12 +122,12 @@ def test_concurrent_requests_get_their_solo_answers_among_bad_ones(server, llm):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("length", [511, 100_000])
-def test_an_over_long_prompt_is_refused_in_words_that_clients_know(server, stream, length):
+@pytest.mark.parametrize(("length", "count"), [(511, "has 512"), (100_000, "at least 25000")])
+def test_an_over_long_prompt_is_refused_in_words_that_clients_know(server, stream, length, count):
     with pytest.raises(openai.BadRequestError) as caught:
         server.client.completions.create(model="tiny", prompt="a" * length, stream=stream)
     assert caught.value.code == "context_length_exceeded"
-    assert f"{length + 1} tokens" in caught.value.message
+    assert f"{count} tokens" in caught.value.message
     assert "this model's maximum context length is 512" in caught.value.message
 
 
@@ -150,7 +156,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("completions", {"prompt": "a", "model": "other"}, 404, "use 'tiny'"),
         ("chat/completions", {"messages": []}, 400, "messages is empty"),
         ("chat/completions", {"messages": [{"content": "a"}]}, 400, "role"),
-        ("chat/completions", {"messages": [{"role": "cat"}]}, 400, "unknown role cat"),
+        ("chat/completions", {"messages": [{"role": "tool"}]}, 400, "unknown role tool"),
         ("chat/completions", {"messages": IMAGE}, 400, "only text"),
         ("embeddings", {}, 404, "Not Found"),
         ("models", {}, 405, "Not Allowed"),

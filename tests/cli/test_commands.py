@@ -63,6 +63,7 @@ def test_a_port_in_use_gets_one_line(checkpoint):
         ({"model_type": "mamba"}, [], "'mamba'"),
         ({"hidden_size": 6 * 2**18, "intermediate_size": 2**22}, [], "GB is available"),
         ({"intermediate_size": 64}, [], "has shape"),
+        ({}, ["--host", "127.0.0..1"], "is not an address"),
         ({}, ["--dtype", "int3"], "int3"),
         ({}, ["--max-model-len", "0"], "--max-model-len is 0"),
     ],
@@ -72,8 +73,15 @@ def test_a_bad_start_gets_one_line(tmp_path, config, flags, message):
     assert_one_line(run("serve", tmp_path, "--port", 0, *flags), message)
 
 
-def test_ctrl_c_stops_the_server_without_a_traceback(checkpoint):
-    with serving(checkpoint, *SMALL) as (process, url, _):
-        assert openai.OpenAI(base_url=url, api_key="-").models.list().data[0].id == str(checkpoint)
+def test_ctrl_c_twice_ends_running_requests_with_an_error_and_no_traceback(checkpoint):
+    with serving(checkpoint, "--max-num-batched-tokens", 1) as (process, url, _):
+        stream = openai.OpenAI(base_url=url, api_key="-").completions.create(
+            model=str(checkpoint), prompt=["a"] * 1000, max_tokens=500, stream=True
+        )
+        next(stream)
         process.send_signal(signal.SIGINT)
+        assert "Running requests have 10 s" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="the server is shutting down"):
+            list(stream)
         assert process.communicate(timeout=60)[1].strip() == ""

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -114,10 +115,12 @@ def test_a_second_start_reads_its_programs_from_disk(checkpoint):
 
 
 def test_seeds_fix_the_draws_and_no_seed_does_not(start):
-    params = [SamplingParams(seed=s, ignore_eos=True) for s in (1, 1, 2**32 + 1, -1, None, None)]
-    runs = [tuple(result.outputs[0].token_ids) for result in start().generate(["a"] * 6, params)]
+    params = [
+        SamplingParams(seed=s, ignore_eos=True) for s in (1, 1, 2**32 + 1, -2, -1, -1, None, None)
+    ]
+    runs = [tuple(result.outputs[0].token_ids) for result in start().generate(["a"] * 8, params)]
     assert runs[0] == runs[1]
-    assert len(set(runs)) == 5
+    assert len(set(runs)) == 7
 
 
 def test_any_of_the_checkpoints_end_tokens_stops_and_its_defaults_apply(tmp_path):
@@ -138,15 +141,33 @@ def test_output_is_cut_to_the_context_even_when_it_fills_the_pool(start):
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (2, "length")
 
 
-def test_nan_logits_are_an_error_and_free_their_blocks(tmp_path):
+def test_nan_logits_are_an_error_and_poison_no_prefix(tmp_path):
     tensors = tiny.weights(tiny.BASE)
     tensors["model.embed_tokens.weight"][299] = np.nan
-    llm = LLM(tiny.write_checkpoint(tmp_path, tensors=tensors), max_num_batched_tokens=16)
+    llm = LLM(tiny.write_checkpoint(tmp_path, tensors=tensors), max_num_batched_tokens=32)
     with pytest.raises(JaxllmError, match="NaN"):
-        llm.generate([[5, 6], [299] * 9], GREEDY)
+        llm.generate([[5, 6], [7] * 16 + [299]], GREEDY)
     assert not llm._engine.busy
-    assert np.isfinite(
-        llm.generate([5, 6], SamplingParams(max_tokens=1, seed=0))[0].outputs[0].cumulative_logprob
+    (result,) = llm.generate([7] * 17, SamplingParams(max_tokens=1))
+    assert result.num_cached_tokens == 0
+
+
+def test_ctrl_c_in_mid_step_leaves_the_engine_usable(start, monkeypatch):
+    llm = start()
+    forwards = llm._engine.runner.forwards
+    forward = forwards[1]
+
+    def interrupted(*arguments):
+        outputs = forward(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return outputs
+
+    with monkeypatch.context() as patch:
+        patch.setitem(forwards, 1, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(PROMPTS[0], GREEDY)
+    assert (
+        llm.generate(PROMPTS[0], GREEDY)[0].outputs[0].token_ids == cases.recorded("tiny")["llama"]
     )
 
 

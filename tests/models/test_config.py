@@ -16,6 +16,11 @@ def test_both_spellings_of_rope_mean_the_same():
     assert old != config(rope_scaling=tiny.LLAMA3_ROPE)
 
 
+def test_only_linear_scaling_stretches_the_stated_context():
+    assert config(rope_scaling={"type": "linear", "factor": 4}).context_length == 2048
+    assert config(rope_scaling=tiny.LLAMA3_ROPE).context_length == 512
+
+
 def test_null_means_absent():
     read = config(head_dim=None, num_key_value_heads=None, rope_theta=None)
     assert (read.head_size, read.kv_heads, read.rope.rope_theta) == (12, 6, 10_000)

@@ -1,5 +1,7 @@
 import pytest
 
+from jaxllm import SamplingParams
+from jaxllm.engine.request import RequestFactory
 from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny
@@ -12,7 +14,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def render(tmp_path):
     def run(messages=HELLO, override=None, **config):
         tiny.write_tokenizer(tmp_path, **config)
-        return Tokenizer(tmp_path, override).chat_template.render(messages, {})
+        return Tokenizer(tmp_path, override).chat_template.render(messages)
 
     return run
 
@@ -22,7 +24,8 @@ def test_ids_equal_transformers_with_one_start_token(tmp_path, style):
     tiny.write_tokenizer(tmp_path, style)
     tokenizer, expected = Tokenizer(tmp_path), cases.recorded("tiny")[style]
     assert [tokenizer.encode(text) for text in cases.TEXTS] == expected["texts"]
-    assert tokenizer.encode_chat(cases.CHATS[3]) == expected["chat"]
+    requests = RequestFactory(tokenizer, 300, 512, frozenset(), SamplingParams())
+    assert requests.encode_chat(cases.CHATS[3]) == expected["chat"]
 
 
 def test_truncation_and_padding_saved_in_the_file_are_off(tmp_path):
@@ -61,6 +64,16 @@ def test_text_parts_and_the_developer_role_reach_the_template_as_it_expects(rend
     parts = [{"type": "text", "text": text} for text in "ab"]
     messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}]
     assert render(messages) == "<s>[system] a\nb</s>[assistant] </s>[assistant]"
+
+
+def test_a_role_that_the_template_would_skip_is_refused(render):
+    template = (
+        "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m | length }}{% endfor %}"
+    )
+    message = {"role": "ipython", "content": "a", "tool_calls": [], "refusal": None}
+    assert render([message], chat_template=template) == "2"
+    with pytest.raises(RequestError, match=r"messages\[0\].role is 'User'"):
+        render([message | {"role": "User"}], chat_template=template)
 
 
 def test_a_template_cannot_reach_python(render):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -37,8 +38,8 @@ def serve(
     """
     from jaxllm.cli.bench import client, report
 
-    if output_json and (output_json.is_dir() or not output_json.parent.is_dir()):
-        raise JaxllmError(f"--output-json {output_json} is not a file in an existing folder")
+    if output_json and (output_json.is_dir() or not os.access(output_json.parent, os.W_OK)):
+        raise JaxllmError(f"--output-json {output_json} is not a file in a writable folder")
     run = asyncio.run(client.measure(base_url, workload, model, api_key))
     summary = report.summarize(run)
     report.show(summary)
