@@ -153,6 +153,7 @@ def test_nan_logits_are_an_error_and_poison_no_prefix(tmp_path):
 
 
 def test_ctrl_c_in_mid_step_leaves_the_engine_usable(start, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     llm = start()
     forwards = llm._engine.runner.forwards
     forward = forwards[1]
