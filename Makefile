@@ -3,8 +3,10 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
 STAGE := build/stage
+# Installs leave bytecode to be written on first use; without it, every start would take seconds more.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-checkpoints check-install check-all
+.PHONY: serve test lint test-checkpoints check-gpu check-install check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -12,14 +14,14 @@ serve: $(READY)
 
 # ARGS goes to pytest.
 test: $(READY)
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" -n 2 --dist loadfile $(ARGS)
 
 # mypy and import-linter see the package as it is installed, with its folders in their places.
 lint: $(READY)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	rm -rf $(STAGE) && mkdir -p $(STAGE)
-	cp -R jaxllm $(STAGE) && cp -R api cpu_kernels $(STAGE)/jaxllm
+	cp -R jaxllm $(STAGE) && cp -R api cpu_kernels pallas_kernels $(STAGE)/jaxllm
 	cd $(STAGE) && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p jaxllm
 	cd $(STAGE) && "$(BIN)/python" -S -c "$$LINT_IMPORTS" "$(BIN)"/../lib/python*/site-packages
 
@@ -31,15 +33,25 @@ export LINT_IMPORTS = import sys; sys.path.append(sys.argv[1]); from importlinte
 test-checkpoints: $(READY)
 	"$(BIN)/pytest" -m checkpoints -rP $(ARGS)
 
+# Compiles the GPU kernels to machine code, and interprets what only the newest jax can. Needs no GPU.
+check-gpu: .venv-gpu/ready
+	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
+
 # ARGS names the checks of .ci/check-install; by default, all.
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-checkpoints check-install
+check-all: lint test test-checkpoints check-gpu check-install
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
 	@echo "Installing into .venv and compiling the kernels, which takes a few minutes"
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+# The GPU checks use none of the C++ kernels.
+.venv-gpu/ready: pyproject.toml
+	test -x .venv-gpu/bin/pip || { python=$$(.ci/newer-python) && "$$python" -m venv .venv-gpu; }
+	.venv-gpu/bin/pip install --quiet --no-compile -C wheel.cmake=false --editable ".[check-gpu]"
 	touch $@

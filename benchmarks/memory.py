@@ -23,7 +23,7 @@ def measure(
     start = time.perf_counter()
     llm = jaxllm.LLM(model, backend=backend, dtype=dtype)
     seconds = time.perf_counter() - start
-    plan = llm._engine.runner.plan
+    plan = llm._engine.runner.sizes
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     sizes = {
         "weights": plan.weight_bytes,

@@ -17,6 +17,7 @@ from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight
 
 Array = jax.Array
 Ints = jax.Array | NDArray[np.int32]
+CACHE_DTYPES = (*DTYPES, jnp.float8_e5m2, jnp.float8_e4m3fn)
 
 
 def embed(table: PackedWeight, ids: Ints, live: Array) -> Array:
@@ -85,7 +86,11 @@ def paged_attention(
     query_starts: Ints,
     context_lens: Ints,
     block_tables: Ints,
+    *,
     scale: float,
+    window: int | None,
+    soft_cap: float | None,
+    slopes: Sequence[float] | None,
 ) -> Array:
     _, heads, head_dim = queries.shape
     seqs, _ = block_tables.shape
@@ -94,8 +99,16 @@ def paged_attention(
     _expect_blocks(blocks, blocks.shape[1], head_dim)
     if heads % blocks.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {blocks.shape[1]} KV heads")
-    operands = queries, blocks, query_starts, context_lens, block_tables
-    return _call("paged_attention", [queries], *operands, scale=np.float32(scale))[0]
+    alibi = jnp.asarray(() if slopes is None else slopes, jnp.float32)
+    _expect("slopes", alibi, 0 if slopes is None else heads)
+    return _call(
+        "paged_attention",
+        [queries],
+        *(queries, blocks, query_starts, context_lens, block_tables, alibi),
+        scale=np.float32(scale),
+        window=np.int64(window or 2**31),
+        soft_cap=np.float32(soft_cap or 0),
+    )[0]
 
 
 def sample(
@@ -137,5 +150,5 @@ def _expect(what: str, array: Ints, *shape: int) -> None:
 
 def _expect_blocks(blocks: Array, kv_heads: int, head_dim: int) -> None:
     _expect("the cache", blocks, len(blocks), *block_shape(blocks.shape[3], kv_heads, head_dim))
-    if blocks.dtype not in DTYPES:
+    if blocks.dtype not in CACHE_DTYPES:
         raise TypeError(f"the cpu kernels cannot read a cache of type {blocks.dtype}")

@@ -50,7 +50,10 @@ class Batch:
     def from_chunks(
         cls, chunks: Sequence[Chunk], *, block_size: int, tokens: int, seqs: int, max_blocks: int
     ) -> Self:
-        """Lays chunks out on the host, padded to `tokens` tokens and `seqs` sequences."""
+        """Lays chunks out on the host, padded to `tokens` tokens and `seqs` sequences.
+
+        Block tables are cut or padded to `max_blocks`.
+        """
         ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -64,7 +67,8 @@ class Batch:
             slots += [blocks[at // block_size] * block_size + at % block_size for at in span]
             query_starts[row + 1] = len(ids)
             context_lens[row] = span.stop
-            block_tables[row, : len(blocks)] = blocks
+            if max_blocks:
+                block_tables[row, : len(blocks)] = blocks[:max_blocks]
         query_starts[len(chunks) :] = len(ids)
         padded = np.zeros((3, tokens), np.int32)
         padded[:, : len(ids)] = ids, positions, slots

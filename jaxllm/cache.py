@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxllm.ops.backend import Backend, BlockSpec
 
@@ -22,13 +23,14 @@ class PagedKVCache:
     layers: tuple[jax.Array, ...]
     backend: Backend = field(metadata={"static": True})
     block_size: int = field(metadata={"static": True})
+    dtype: DTypeLike = field(metadata={"static": True})  # of its values, however they are stored
 
     @classmethod
     def create(cls, backend: Backend, specs: Sequence[BlockSpec], num_blocks: int) -> Self:
         """A cache of `num_blocks` blocks, the null block included. Its contents are undefined."""
         blocks = [backend.block_layout(spec) for spec in specs]
         layers = tuple(backend.allocate((num_blocks, *b.shape), b.dtype) for b in blocks)
-        return cls(layers, backend, specs[0].block_size)
+        return cls(layers, backend, specs[0].block_size, specs[0].dtype)
 
     @property
     def num_blocks(self) -> int:

@@ -1,16 +1,20 @@
 """The real models against what transformers computed for them in float32."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import openai
 import pytest
 from scipy.special import log_softmax
 
 from jaxllm import LLM, SamplingParams
 from tests.fixtures import cases
-from tests.helpers import all_logits, load
+from tests.helpers import all_logits, load, serving
 
-pytestmark = [pytest.mark.checkpoints, pytest.mark.parametrize("name", cases.MODELS)]
+pytestmark = pytest.mark.checkpoints
 
 
+@pytest.mark.parametrize("name", cases.MODELS)
 def test_greedy_chats_equal_transformers_in_float32(name):
     expected = cases.recorded(name)
     params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
@@ -20,7 +24,22 @@ def test_greedy_chats_equal_transformers_in_float32(name):
     assert [result.outputs[0].text for result in results] == expected["reply_texts"]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("name", cases.MODELS[:1])
+def test_the_interpreted_gpu_kernels_serve_the_same_replies(name):
+    with serving(name, "--backend", "pallas-interpret", "--dtype", "float32") as (_, url, log):
+        assert "Backend: pallas-interpret (triton" in log
+        create = openai.OpenAI(base_url=url, api_key="none").chat.completions.create
+        options = {"temperature": 0, "max_tokens": 24, "extra_body": {"ignore_eos": True}}
+        with ThreadPoolExecutor() as pool:
+            replies = pool.map(
+                lambda chat: create(model=name, messages=chat, **options), cases.CHATS
+            )
+            texts = [reply.choices[0].message.content for reply in replies]
+    assert texts == cases.recorded(name)["reply_texts"]
+
+
+@pytest.mark.parametrize("name", cases.MODELS)
+@pytest.mark.parametrize("backend", ["cpu", "xla", "pallas-interpret"])
 def test_logprobs_stay_close_in_the_checkpoints_own_type(name, backend):
     expected = cases.recorded(name)
     ids = expected["prose_ids"]

@@ -36,6 +36,16 @@ CONFIGS = {
     | {"attention_bias": True, "mlp_bias": True},
     "olmo2": BASE | {"model_type": "olmo2", "num_key_value_heads": 3, "rope_theta": 50_000},
 }
+LLAMA_3_8B = {  # for its shapes alone
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role not in ['system', 'user', 'assistant'] %}"

@@ -10,11 +10,12 @@ namespace {
 constexpr int kTaskRows = 96;       // rows that share each span while it is in the L2 cache
 constexpr int kMostSplitRows = 16;  // tasks this small are split by span when threads would idle
 
-// Some query rows of one sequence and one KV head, against the tokens from `first_key` to
-// `end_key`. A sequence's row i is query head i % group of its token i / group.
+// Some query rows of one sequence and one KV head, against the tokens from `first_key`, where a
+// span starts, to `end_key`. A sequence's row i is query head i % group of its token i / group.
 struct Task {
   int64_t seq, head, first_row, rows, first_key, end_key;
   int64_t partials;  // the row of the shared partials that a split task writes from, else -1
+  bool follows;      // whether it continues the task before it
 };
 
 template <class T>
@@ -37,13 +38,10 @@ class PagedAttention {
     parallel_for(count, [&](int64_t i) { attend(tasks[i], tasks + i + 1 < end); });
 
     for (const Task* task = tasks; task < end; ++task) {
-      if (task->partials < 0 || task->first_key > 0) continue;
+      if (task->partials < 0 || task->follows) continue;
       const Partial sums = shared_[task->partials];
-      for (const Task* part = task + 1; part < end && part->first_key > 0; ++part) {
-        for (int r = 0; r < task->rows; ++r) {
-          if (end_key(task->seq, task->first_row + r) <= part->first_key) continue;
-          sums[r].merge(shared_[part->partials + r]);
-        }
+      for (const Task* part = task + 1; part < end && part->follows; ++part) {
+        for (int r = 0; r < task->rows; ++r) sums[r].merge(shared_[part->partials + r]);
       }
       finish(*task, sums);
     }
@@ -60,12 +58,13 @@ class PagedAttention {
         for (int64_t row = 0; row < all_rows; row += kTaskRows) {
           const int64_t rows = lesser<int64_t>(kTaskRows, all_rows - row);
           const int64_t end = end_key(seq, row + rows - 1);
-          if (!split || rows > kMostSplitRows || end <= kSpan) {
-            emit(Task{seq, head, row, rows, 0, end, -1});
+          const int64_t first = first_key(seq, row) / kSpan * kSpan;
+          if (!split || rows > kMostSplitRows || end - first <= kSpan) {
+            emit(Task{seq, head, row, rows, first, end, -1, false});
             continue;
           }
-          for (int64_t key = 0; key < end; key += kSpan, split_rows += rows) {
-            emit(Task{seq, head, row, rows, key, lesser(key + kSpan, end), split_rows});
+          for (int64_t key = first; key < end; key += kSpan, split_rows += rows) {
+            emit(Task{seq, head, row, rows, key, lesser(key + kSpan, end), split_rows, key > first});
           }
         }
       }
@@ -73,7 +72,11 @@ class PagedAttention {
     return split_rows;
   }
 
-  // How many of its sequence's tokens a row sees.
+  // A row sees its sequence's tokens from first_key to end_key.
+  int64_t first_key(int64_t seq, int64_t row) const {
+    return greater<int64_t>(end_key(seq, row) - args_.window, 0);
+  }
+
   int64_t end_key(int64_t seq, int64_t row) const {
     const int64_t queries = args_.query_starts[seq + 1] - args_.query_starts[seq];
     return args_.context_lens[seq] - queries + row / group_ + 1;
@@ -86,9 +89,9 @@ class PagedAttention {
     return (token * args_.heads + task.head * group_ + row % group_) * args_.cache.head_dim;
   }
 
-  void locate(Span<T>& span, const Task& task, int64_t first_key) const {
-    span.locate(cache_, args_.block_tables + task.seq * args_.table_width, task.head, first_key,
-                task.end_key);
+  void locate(Span<T>& span, const Task& task, int64_t start) const {
+    span.locate(cache_, args_.block_tables + task.seq * args_.table_width, task.head, start,
+                first_key(task.seq, task.first_row), task.end_key);
   }
 
   void attend(const Task& task, bool has_next) const {
@@ -100,11 +103,14 @@ class PagedAttention {
     const Partial latest = local[kTaskRows];
 
     const Split tiles = Split::at_most(task.rows, kTileRows);
-    int ends[kTaskRows];
+    Sight sights[kTaskRows];
     for (int64_t t = 0; t < tiles.parts; ++t) {
       const int64_t first = tiles.start(t);
       for (int r = 0, rows = tiles.length(t); r < rows; ++r) {
-        ends[first + r] = static_cast<int>(end_key(task.seq, task.first_row + first + r));
+        const int64_t row = task.first_row + first + r;
+        sights[first + r] = {static_cast<int>(first_key(task.seq, row) - task.first_key),
+                             static_cast<int>(end_key(task.seq, row) - task.first_key),
+                             args_.slopes ? args_.slopes[task.head * group_ + row % group_] : 0};
         pack_row(args_.queries + offset(task, first + r), args_.cache.head_dim, width, args_.scale,
                  r, rows, queries + first * width);
       }
@@ -124,20 +130,19 @@ class PagedAttention {
       for (int64_t t = 0; t < tiles.parts; ++t) {
         const int64_t first = tiles.start(t);
         const int count = tiles.length(t);
-        int visible[kTileRows] = {};
-        for (int r = 0; r < count; ++r) visible[r] = lesser<int>(ends[first + r] - key, kSpan);
-        if (visible[count - 1] <= 0) continue;
-
         const bool opens = key == task.first_key;
+        if (sights[first].first >= kSpan || sights[first + count - 1].end <= 0) {
+          for (int r = 0; r < count && opens; ++r) sums[first + r].clear();
+          continue;
+        }
         with_rows(count, [&](auto rows) {
-          attend_span<rows>(queries + first * width, visible, cache_, span, to_prefetch,
-                            opens ? sums[first] : latest);
+          attend_span<rows>(queries + first * width, sights + first, args_.soft_cap, cache_, span,
+                            to_prefetch, opens ? sums[first] : latest);
         });
         to_prefetch = nullptr;
-        for (int r = 0; r < count && !opens; ++r) {
-          if (visible[r] > 0) sums[first + r].merge(latest[r]);
-        }
+        for (int r = 0; r < count && !opens; ++r) sums[first + r].merge(latest[r]);
       }
+      for (int r = 0; r < task.rows; ++r) sights[r].first -= kSpan, sights[r].end -= kSpan;
     }
     if (task.partials < 0) finish(task, sums);
   }
@@ -160,7 +165,8 @@ class PagedAttention {
 };
 
 void paged_attention(const Attention& args) {
-  with_type(args.cache.dtype, [&](auto type) { PagedAttention<decltype(type)>(args).run(); });
+  with_cache_type(args.cache.dtype,
+                  [&](auto type) { PagedAttention<decltype(type)>(args).run(); });
 }
 
 }  // namespace

@@ -17,19 +17,29 @@ constexpr int kStretch = 32;  // tokens that a tile reads together, when they co
 template <class T>
 struct Span {
   const T* keys[kSpan / kDepth];  // by group
-  int groups = 0;
+  int first_group = 0, groups = 0;
 
-  void locate(const CacheView<T>& cache, const int32_t* table, int64_t head, int64_t first,
-              int64_t end) {
-    groups = static_cast<int>(ceil_div(lesser<int64_t>(end - first, kSpan), kDepth));
-    int64_t block = first / cache.block_size, offset = first % cache.block_size;
-    for (int g = 0; g < groups; ++g) {
+  // The span from token `start` on. Only the blocks of tokens `first` to `end` are looked up.
+  void locate(const CacheView<T>& cache, const int32_t* table, int64_t head, int64_t start,
+              int64_t first, int64_t end) {
+    first_group = static_cast<int>(greater<int64_t>(first - start, 0) / kDepth);
+    groups = static_cast<int>(ceil_div(lesser<int64_t>(end - start, kSpan), kDepth));
+    const int64_t token = start + first_group * kDepth;
+    int64_t block = token / cache.block_size, offset = token % cache.block_size;
+    for (int g = first_group; g < groups; ++g) {
       keys[g] = cache.keys(table[block], head, offset);
       if ((offset += kDepth) == cache.block_size) ++block, offset = 0;
     }
-    // A tile may reach past the last group; those scores are masked.
-    for (int g = groups; g < kSpan / kDepth; ++g) keys[g] = keys[0];
+    // A tile may reach past either end; those scores are masked.
+    for (int g = 0; g < first_group; ++g) keys[g] = keys[first_group];
+    for (int g = groups; g < kSpan / kDepth; ++g) keys[g] = keys[first_group];
   }
+};
+
+// How one query row sees a span. Positions count from the span's start, and may lie outside it.
+struct Sight {
+  int first, end;  // the row's own token is the last before `end`
+  float slope;     // what a score loses for each token of distance
 };
 
 // Prefetches groups in the order that they will be read: a span's keys, its values, the next
@@ -45,10 +55,13 @@ class Lookahead {
   Lookahead(Order& order, const CacheView<T>& cache, const Span<T>& span, const Span<T>& next)
       : group_size_(kDepth * cache.width) {
     const T** end = order;
-    for (int g = 0; g < span.groups; ++g) *end++ = span.keys[g];
-    for (int g = 0; g < span.groups; ++g) *end++ = span.keys[g] + cache.to_values();
-    for (int g = 0; g < lesser(next.groups, kGroups); ++g) *end++ = next.keys[g];
-    group_ = order + lesser(span.groups, kGroups);
+    const int first = span.first_group;
+    for (int g = first; g < span.groups; ++g) *end++ = span.keys[g];
+    for (int g = first; g < span.groups; ++g) *end++ = span.keys[g] + cache.to_values();
+    for (int g = next.first_group; g < lesser(next.groups, next.first_group + kGroups); ++g) {
+      *end++ = next.keys[g];
+    }
+    group_ = order + lesser(span.groups - first, kGroups);
     end_ = end;
   }
 
@@ -75,6 +88,11 @@ struct Partial {
   float& top() const { return values[width]; }
   float& total() const { return values[width + 1]; }
 
+  void clear() const {
+    std::memset(values, 0, size(width) * sizeof(float));
+    top() = -__FLT_MAX__;
+  }
+
   void merge(Partial next) const {
     const float best = greater(top(), next.top());
     const Vec mine = exp(splat(top() - best)), theirs = exp(splat(next.top() - best));
@@ -87,10 +105,10 @@ struct Partial {
 };
 
 template <int Rows, class T>
-INLINE void score_keys(const float* queries, const Span<T>& span, int tokens, int64_t width,
-                       Lookahead<T>& ahead, float* scores) {
+INLINE void score_keys(const float* queries, const Span<T>& span, int from, int tokens,
+                       int64_t width, Lookahead<T>& ahead, float* scores) {
   constexpr int kColumns = tile_columns(Rows, kStretch / kLanes);
-  for (int first = 0; first < tokens; first += kColumns * kLanes) {
+  for (int first = from; first < tokens; first += kColumns * kLanes) {
     const T* const* groups = span.keys + first / kDepth;
     Tile<Rows, kColumns> tile;
     for (int64_t d = 0; d < width; d += kDepth) {
@@ -107,14 +125,22 @@ INLINE void score_keys(const float* queries, const Span<T>& span, int tokens, in
   }
 }
 
-// Turns a row's first `visible` scores into weights, and the rest, up to `tokens`, into zeros.
-inline void weigh_scores(float* scores, int visible, int tokens, Partial out) {
+// Turns a row's scores from `from` to `tokens` into weights, which are zero where it cannot see.
+inline void weigh_scores(float* scores, int from, int tokens, Sight sight, float soft_cap,
+                         Partial out) {
   const int end = static_cast<int>(round_up(tokens, kLanes));
-  for (int i = greater(visible, 0); i < end; ++i) scores[i] = -kInfinity;
+  for (int i = from; soft_cap > 0 && i < end; i += kLanes) {
+    store(scores + i, splat(soft_cap) * tanh(load(scores + i) / splat(soft_cap)));
+  }
+  if (sight.slope != 0) {
+    for (int i = from; i < end; ++i) scores[i] -= sight.slope * (sight.end - 1 - i);
+  }
+  for (int i = from; i < lesser(sight.first, end); ++i) scores[i] = -kInfinity;
+  for (int i = greater(sight.end, from); i < end; ++i) scores[i] = -kInfinity;
   Vec tops = splat(-__FLT_MAX__), totals = splat(0);
-  for (int i = 0; i < end; i += kLanes) tops = max(tops, load(scores + i));
+  for (int i = from; i < end; i += kLanes) tops = max(tops, load(scores + i));
   const float top = max_lanes(tops);
-  for (int i = 0; i < end; i += kLanes) {
+  for (int i = from; i < end; i += kLanes) {
     const Vec weights = exp(load(scores + i) - splat(top));
     store(scores + i, weights);
     totals = totals + weights;
@@ -125,12 +151,12 @@ inline void weigh_scores(float* scores, int visible, int tokens, Partial out) {
 
 // Adds the weighted values of the tokens from `first` to `end`, for the features from `d` on.
 template <int Rows, int Columns, class T>
-INLINE void mix_values(const float* weights, const Span<T>& span, int first, int end,
+INLINE void mix_values(const float* weights, const Span<T>& span, int first, int end, bool opens,
                        int64_t to_values, int64_t d, Lookahead<T>& ahead, Partial out) {
   for (; d + Columns * kLanes <= out.width; d += Columns * kLanes) {
     const auto place = [&](int r, int c) INLINE_LAMBDA { return out[r].values + d + c * kLanes; };
     Tile<Rows, Columns> tile;
-    if (first > 0) {
+    if (!opens) {
       tile.for_each([&](int r, int c, Vec& sum) INLINE_LAMBDA { sum = load(place(r, c)); });
     }
     const auto add_group = [&](int token, int depth) INLINE_LAMBDA {
@@ -148,26 +174,30 @@ INLINE void mix_values(const float* weights, const Span<T>& span, int first, int
     tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA { store(place(r, c), sum); });
   }
   if constexpr (Columns > 1) {
-    mix_values<Rows, 1>(weights, span, first, end, to_values, d, ahead, out);
+    mix_values<Rows, 1>(weights, span, first, end, opens, to_values, d, ahead, out);
   }
 }
 
-// Row r sees the span's first visible[r] tokens, and no row sees more than the last one does.
+// The rows are in the order of their positions, and at least one of them sees some of the span.
 // `next` is the span that follows, or null when earlier rows have done the prefetching.
 template <int Rows, class T>
-NOINLINE void attend_span(const float* queries, const int* visible, const CacheView<T>& cache,
-                 const Span<T>& span, const Span<T>* next, Partial out) {
+NOINLINE void attend_span(const float* queries, const Sight* sights, float soft_cap,
+                          const CacheView<T>& cache, const Span<T>& span, const Span<T>* next,
+                          Partial out) {
   alignas(kCacheLine) float scores[Rows * kSpan];
-  const int tokens = visible[Rows - 1];
+  const int seen = greater(sights[0].first, 0), tokens = lesser(sights[Rows - 1].end, kSpan);
+  const int keys_from = seen / kStretch * kStretch, values_from = seen / kDepth * kDepth;
   typename Lookahead<T>::Order order;
   Lookahead<T> ahead = next ? Lookahead<T>(order, cache, span, *next) : Lookahead<T>();
 
-  score_keys<Rows>(queries, span, tokens, cache.width, ahead, scores);
-  for (int r = 0; r < Rows; ++r) weigh_scores(scores + r * kSpan, visible[r], tokens, out[r]);
+  score_keys<Rows>(queries, span, keys_from, tokens, cache.width, ahead, scores);
+  for (int r = 0; r < Rows; ++r) {
+    weigh_scores(scores + r * kSpan, keys_from, tokens, sights[r], soft_cap, out[r]);
+  }
   const int stretch = next ? kStretch : kSpan;
-  for (int first = 0; first < tokens; first += stretch) {
+  for (int first = values_from; first < tokens; first += stretch) {
     mix_values<Rows, tile_columns(Rows, 4)>(scores, span, first, lesser(first + stretch, tokens),
-                                            cache.to_values(), 0, ahead, out);
+                                            first == values_from, cache.to_values(), 0, ahead, out);
   }
 }
 

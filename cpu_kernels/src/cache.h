@@ -34,7 +34,7 @@ struct CacheView {
 
 void reshape_and_cache(const float* keys, const float* values, const int32_t* slots, int64_t rows,
                        const Cache& cache) {
-  with_type(cache.dtype, [&](auto type) {
+  with_cache_type(cache.dtype, [&](auto type) {
     using T = decltype(type);
     const CacheView<T> view(cache);
     const int64_t head_dim = cache.head_dim;

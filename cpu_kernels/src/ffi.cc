@@ -23,8 +23,13 @@ using ffi::Error;
 using ffi::Result;
 
 Dtype dtype_of(const Any& buffer) {
-  if (buffer.element_type() == ffi::BF16) return Dtype::kBfloat16;
-  return buffer.element_type() == ffi::F16 ? Dtype::kFloat16 : Dtype::kFloat32;
+  switch (buffer.element_type()) {
+    case ffi::BF16: return Dtype::kBfloat16;
+    case ffi::F16: return Dtype::kFloat16;
+    case ffi::F8E5M2: return Dtype::kFloat8E5M2;
+    case ffi::F8E4M3FN: return Dtype::kFloat8E4M3;
+    default: return Dtype::kFloat32;
+  }
 }
 
 template <class Buffer>
@@ -138,12 +143,15 @@ Error CopyBlocks(Any, S32 sources, S32 targets, Result<Any> blocks) {
 }
 
 Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens, S32 block_tables,
-                     float scale, Result<F32> out) {
+                     F32 slopes, float scale, int64_t window, float soft_cap, Result<F32> out) {
+  const float* alibi = dim(slopes, 0) ? slopes.typed_data() : nullptr;
   const Attention args{queries.typed_data(),      cache_of(blocks, dim(queries, 2)),
                        query_starts.typed_data(), context_lens.typed_data(),
                        block_tables.typed_data(), dim(block_tables, 0),
                        dim(block_tables, 1),      dim(queries, 1),
-                       scale,                     out->typed_data()};
+                       scale,                     window,
+                       soft_cap,                  alibi,
+                       out->typed_data()};
   RETURN_IF_ERROR(check_range("query start", args.query_starts, args.seqs + 1, dim(queries, 0) + 1));
   for (int64_t seq = 0; seq < args.seqs; ++seq) {
     const int64_t count = args.query_starts[seq + 1] - args.query_starts[seq];
@@ -190,7 +198,8 @@ HANDLER(reshape_and_cache, ReshapeAndCache,
         .Arg<Any>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<Any>())
 HANDLER(copy_blocks, CopyBlocks, .Arg<Any>().Arg<S32>().Arg<S32>().Ret<Any>())
 HANDLER(paged_attention, PagedAttention,
-        .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Attr<float>("scale").Ret<F32>())
+        .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
+        .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("soft_cap").Ret<F32>())
 HANDLER(sample, Sample,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>().Ret<F32>())
 

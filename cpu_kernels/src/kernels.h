@@ -7,8 +7,8 @@
 
 namespace jaxllm {
 
-// How weights and cached keys and values are stored.
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+// How weights and cached keys and values are stored. Only a cache has the 8-bit types.
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8E5M2, kFloat8E4M3 };
 
 constexpr int kLanes = 16;   // floats in a Vec, on every instruction set
 constexpr int kDepth = 8;    // terms of a dot product that one unrolled pass adds
@@ -46,7 +46,10 @@ struct Attention {
   const int32_t* block_tables;  // [seqs, table_width]
   int64_t seqs, table_width, heads;
   float scale;
-  float* out;  // [tokens, heads, head_dim]
+  int64_t window;       // how many keys a query sees, its own included
+  float soft_cap;       // 0 for none
+  const float* slopes;  // [heads] for ALiBi, or null
+  float* out;           // [tokens, heads, head_dim]
 };
 
 struct Sampling {

@@ -14,15 +14,29 @@ namespace {
 
 struct Float16 { uint16_t bits; };
 struct Bfloat16 { uint16_t bits; };
+struct Float8E5M2 { uint8_t bits; };
+struct Float8E4M3 { uint8_t bits; };
 
 // Calls `f` with a value of the type that `dtype` names.
 template <class F>
 INLINE void with_type(Dtype dtype, F f) {
-  switch (dtype) {
-    case Dtype::kFloat32: return f(float{});
-    case Dtype::kFloat16: return f(Float16{});
-    case Dtype::kBfloat16: return f(Bfloat16{});
-  }
+  if (dtype == Dtype::kFloat16) return f(Float16{});
+  if (dtype == Dtype::kBfloat16) return f(Bfloat16{});
+  f(float{});
+}
+
+template <class F>
+INLINE void with_cache_type(Dtype dtype, F f) {
+  if (dtype == Dtype::kFloat8E5M2) return f(Float8E5M2{});
+  if (dtype == Dtype::kFloat8E4M3) return f(Float8E4M3{});
+  with_type(dtype, f);
+}
+
+// With its sign in float16's place and one spare exponent bit, e4m3 reads as 1/256 of its value.
+INLINE Floats widen_e4m3(Bytes raw) {
+  const Shorts bits = sign_extend(raw) << 7 & 0xbfff;
+  const Shorts nan = (bits + 0x80) & 0x4000;  // only all ones carry into the spare bit
+  return widen_float16(bits | nan) * 256;
 }
 
 template <class T, int Width>
@@ -39,7 +53,8 @@ INLINE Vec load_row(int k, const T* low, const T* high = nullptr) {
   UNROLL for (int i = 0; i < kParts; ++i) {
     const int column = i * kWidth;
     const int64_t at = panel_index<T, Width>(kPaired ? k & ~1 : k, column % Width);
-    std::conditional_t<std::is_same_v<T, Float16>, Shorts, Words> raw;
+    using Wide = std::conditional_t<std::is_same_v<T, Float16>, Shorts, Words>;
+    std::conditional_t<sizeof(T) == 1, Bytes, Wide> raw;
     if constexpr (kWidth > Width) {
       read_halves(low + at, high + at, raw);
     } else {
@@ -47,6 +62,10 @@ INLINE Vec load_row(int k, const T* low, const T* high = nullptr) {
     }
     if constexpr (std::is_same_v<T, Float16>) {
       out.part[i] = widen_float16(raw);
+    } else if constexpr (std::is_same_v<T, Float8E5M2>) {
+      out.part[i] = widen_float16(sign_extend(raw) << 8);
+    } else if constexpr (std::is_same_v<T, Float8E4M3>) {
+      out.part[i] = widen_e4m3(raw);
     } else if constexpr (kPaired) {
       out.part[i] = (Floats)(k & 1 ? raw & 0xffff0000 : raw << 16);
     } else {
@@ -71,20 +90,28 @@ INLINE void narrow(float x, Bfloat16& to) {
   to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-INLINE void narrow(float x, Float16& to) {
+// The bits of a small float that is nearest to `x`. Sizes beyond it get the magnitude `most`.
+template <int Exponent, int Mantissa>
+INLINE uint32_t small_float(float x, uint32_t most) {
+  constexpr uint32_t kSign = 1 << (Exponent + Mantissa), kDropped = 23 - Mantissa;
+  constexpr uint32_t kRebias = 128 - (1 << (Exponent - 1));
   const uint32_t bits = read<uint32_t>(&x) & 0x7fffffff;
-  const float size = read<float>(&bits);
   uint32_t magnitude;
-  if (size < 0x1p-14f) {
-    const float aligned = size + 0.5f;  // the last bit of 0.5 is worth one float16 subnormal
-    magnitude = read<uint32_t>(&aligned) & 0x7ff;
-  } else if (size < 65520.f) {
-    magnitude = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  if (bits < (kRebias + 1) << 23) {
+    const uint32_t anchor = (kRebias + 1 + kDropped) << 23;  // its last bit is worth one subnormal
+    const float aligned = read<float>(&bits) + read<float>(&anchor);
+    magnitude = read<uint32_t>(&aligned) - anchor;
   } else {
-    magnitude = x != x ? 0x7e00 : 0x7c00;
+    const uint32_t half = (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+    magnitude = x != x ? kSign - 1 : lesser((bits - (kRebias << 23) + half) >> kDropped, most);
   }
-  to.bits = (read<uint32_t>(&x) >> 16 & 0x8000) | magnitude;
+  return (read<uint32_t>(&x) >> 31) * kSign | magnitude;
 }
+
+// float16 overflows to infinity, and the 8-bit types stop at their largest number.
+INLINE void narrow(float x, Float16& to) { to.bits = small_float<5, 10>(x, 0x7c00); }
+INLINE void narrow(float x, Float8E5M2& to) { to.bits = small_float<5, 2>(x, 0x7b); }
+INLINE void narrow(float x, Float8E4M3& to) { to.bits = small_float<4, 3>(x, 0x7e); }
 
 }  // namespace
 }  // namespace jaxllm

@@ -39,6 +39,7 @@ constexpr int kParts = kLanes / kWidth;
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
+using Bytes = int8_t __attribute__((vector_size(kWidth)));
 
 template <class To>
 INLINE To read(const void* from) {
@@ -65,13 +66,22 @@ INLINE void read_halves(const void* low, const void* high, Words& to) {
 INLINE void read_halves(const void* low, const void* high, Shorts& to) {
   to = (Shorts)_mm256_set_m128i(read<__m128i>(high), read<__m128i>(low));
 }
+INLINE void read_halves(const void* low, const void* high, Bytes& to) {
+  to = (Bytes)_mm_set_epi64x(read<int64_t>(high), read<int64_t>(low));
+}
+INLINE Shorts sign_extend(Bytes b) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)b); }
 #elif defined(JAXLLM_AVX2)
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen_float16(Shorts h) { return _mm256_cvtph_ps((__m128i)h); }
+INLINE Shorts sign_extend(Bytes b) {
+  return (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)b));
+}
 #elif defined(JAXLLM_NEON)
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen_float16(Shorts h) { return vcvt_f32_f16((float16x4_t)h); }
+INLINE Shorts sign_extend(Bytes b) { return __builtin_convertvector(b, Shorts); }
 #else
+INLINE Shorts sign_extend(Bytes b) { return __builtin_convertvector(b, Shorts); }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats widen_float16(Shorts h) {
   const Words bits = __builtin_convertvector(h, Words);
@@ -190,6 +200,16 @@ INLINE Vec exp(const Vec& v) {
         return x < -87.f ? Floats{} : series * (Floats)((Words)biased << 23);
       },
       v);
+}
+
+INLINE Vec tanh(const Vec& x) {
+  const Vec zero = splat(0), one = splat(1), size = max(zero - x, x);
+  const Vec decay = exp(splat(-2) * size), far = (one - decay) / (one + decay);
+  // Near zero that difference cancels, and the Taylor series takes over.
+  constexpr float kTaylor[] = {62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+  Vec series = splat(-1382 / 155925.f);
+  UNROLL for (float term : kTaylor) series = fma(series, x * x, splat(term));
+  return if_at_most(size, splat(0.4f), x * series, if_at_most(x, zero, zero - far, far));
 }
 
 }  // namespace

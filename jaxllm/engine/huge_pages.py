@@ -16,14 +16,13 @@ REGION_BYTES = 256 << 20  # only the part that is written costs memory
 
 
 class HugePages:
-    def __init__(self) -> None:
+    def __init__(self, platform: str) -> None:
+        self._helps = platform == "cpu" and hasattr(mmap, "MADV_HUGEPAGE")
         self._rest = np.empty(0, np.uint8)
 
     def adopt(self, tree: Any) -> Any:
         """The same arrays, moved if that helps here. They last as long as any array needs them."""
-        if jax.default_backend() != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return tree
-        return jax.tree.map(self._move, tree)
+        return jax.tree.map(self._move, tree) if self._helps else tree
 
     def _move(self, array: jax.Array) -> jax.Array:
         size = array.nbytes + -array.nbytes % ALIGNMENT

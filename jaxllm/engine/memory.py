@@ -2,17 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxllm import host
 from jaxllm.cache import bytes_per_block
+from jaxllm.engine.device import Device
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.ops.backend import BlockSpec
 
 log = logging.getLogger(__name__)
 
@@ -21,61 +20,49 @@ log = logging.getLogger(__name__)
 IDLE_SHARE = 0.1
 # What the compiler, its programs and the server add to the process after the plan is made.
 RUNTIME_BYTES = 300 * 10**6
+# On an accelerator: libraries' workspaces, and the gaps that the allocator leaves.
+SLACK_BYTES = 256 * 10**6
 
 
 @dataclass(frozen=True)
-class Device:
-    is_cpu: bool
-    free_bytes: int
-
-    @classmethod
-    def measure(cls) -> Self:
-        device = jax.devices()[0]
-        stats = device.memory_stats() or {}
-        if device.platform != "cpu" and "bytes_limit" in stats:
-            return cls(False, stats["bytes_limit"] - stats.get("bytes_in_use", 0))
-        return cls(device.platform == "cpu", host.available_memory())
-
-
-@dataclass(frozen=True)
-class Plan:
+class Plan(Sizes):
     """The engine's sizes, with every default resolved."""
 
-    block_specs: list[BlockSpec]
-    num_blocks: int  # not counting the null block
     max_idle_blocks: int
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
     weight_bytes: int
     block_bytes: int
-
-    @property
-    def block_size(self) -> int:
-        return self.block_specs[0].block_size
 
 
 def plan_memory(
     model: Decoder, shapes: Params, dtype: str, options: EngineOptions, device: Device
 ) -> Plan:
     """Call it before the weights are loaded. `shapes` is the model's parameter tree."""
-    block_size = options.block_size
-    budget = options.max_num_batched_tokens or (512 if device.is_cpu else 2048)
+    block_size, usable = options.block_size, device.usable_bytes
+    # The interpreter compiles slowly, and copies the pool in every step.
+    interpreted = model.backend.name == "pallas-interpret"
+    budget = options.max_num_batched_tokens or (
+        32 if interpreted else 512 if device.is_cpu else 2048
+    )
     seqs = min(options.max_num_seqs, budget)
-    kv_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    specs = model.block_specs(block_size, jnp.dtype(kv_dtype))
+    specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
     block_bytes = bytes_per_block(model.backend, specs)
     weight_bytes = sum(leaf.size for leaf in jax.tree.leaves(shapes)) * jnp.dtype(dtype).itemsize
 
-    usable = int(device.free_bytes * options.gpu_memory_utilization)
-    fixed = weight_bytes + _step_bytes(shapes, model.config.vocab_size, budget, seqs)
-    fixed += RUNTIME_BYTES if device.is_cpu else 0
+    fixed = weight_bytes
+    if device.is_cpu:
+        fixed += _step_bytes(shapes, model.config.vocab_size, budget, seqs) + RUNTIME_BYTES
+    elif fixed < usable:  # or there is no need to compile
+        context = min(options.max_model_len or 2**31, model.config.context_length)
+        stored = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), shapes)
+        params = jax.eval_shape(lambda tree: jax.tree.map(model.backend.prepare, tree), stored)
+        programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget))
+        fixed += programs.working_bytes() + SLACK_BYTES
     fitting = (usable - fixed) // block_bytes - 1
     if fitting < 1:
         raise JaxllmError(
             f"the model needs {gigabytes(fixed)} in {dtype} before any cache, and "
-            f"{gigabytes(usable)} is available ({options.gpu_memory_utilization:.0%} of the free "
-            "memory); free some, or use a smaller model or --dtype"
+            f"{gigabytes(usable)} is available at --gpu-memory-utilization "
+            f"{options.gpu_memory_utilization}; free some, or use a smaller model or --dtype"
         )
     if options.num_blocks and options.num_blocks > fitting:
         raise JaxllmError(
@@ -87,11 +74,12 @@ def plan_memory(
     capacity = (options.num_blocks or (fitting if options.max_model_len else steady)) * block_size
     max_model_len = _context(options.max_model_len, model.config.context_length, capacity)
     per_sequence = -(-max_model_len // block_size)
-    num_blocks = options.num_blocks or min(max(steady, per_sequence), seqs * per_sequence)
+    useful = per_sequence * (1 if interpreted else seqs)
+    num_blocks = options.num_blocks or min(max(steady, per_sequence), useful)
     max_idle = num_blocks
     if device.is_cpu and not options.num_blocks:
         max_idle = max(int(usable * IDLE_SHARE) // block_bytes, per_sequence)
-    return Plan(specs, num_blocks, max_idle, max_model_len, seqs, budget, weight_bytes, block_bytes)
+    return Plan(specs, num_blocks, max_model_len, seqs, budget, max_idle, weight_bytes, block_bytes)
 
 
 def gigabytes(count: int) -> str:

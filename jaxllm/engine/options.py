@@ -15,7 +15,7 @@ class EngineOptions:
     """A file that holds a Hugging Face token. By default, HF_TOKEN or the token saved by login."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto is the checkpoint's own."""
-    kv_cache_dtype: Literal["auto", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3"] = "auto"
     """The type that keys and values are kept in. auto is the weights' type."""
     max_model_len: int | None = None
     """The most tokens in a prompt and its output. By default, the model's limit or what fits."""
@@ -28,15 +28,15 @@ class EngineOptions:
     num_blocks: int | None = None
     """Blocks in the cache. By default, what max-num-seqs full contexts need, or what fits."""
     gpu_memory_utilization: float = 0.9
-    """The share of the device's free memory (on a CPU, of available RAM) that may be used."""
+    """The share of the GPU's memory (on a CPU, of the available RAM) that may be used."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the checkpoint's chat template."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes sampling defaults from generation_config.json; vllm leaves them neutral."""
-    backend: Literal["auto", "cpu", "xla"] = "auto"
-    """cpu is the C++ kernels, and xla is plain JAX for any device. auto takes the fastest."""
+    backend: Literal["auto", "cpu", "pallas", "pallas-interpret", "xla"] = "auto"
+    """cpu is the C++ kernels, pallas the NVIDIA kernels, xla plain JAX. auto takes the fastest."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -53,6 +53,11 @@ class EngineOptions:
             self._refuse("block_size", "a multiple of 8")
         if not 0 < self.gpu_memory_utilization <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+
+    def cache_dtype(self, weight_dtype: str) -> str:
+        """The cache's type, by the name that numpy knows."""
+        names = {"auto": weight_dtype, "fp8_e5m2": "float8_e5m2", "fp8_e4m3": "float8_e4m3fn"}
+        return names.get(self.kv_cache_dtype, self.kv_cache_dtype)
 
     def _refuse(self, name: str, expected: str) -> None:
         flag = name.replace("_", "-")

@@ -1,137 +1,87 @@
 """Runs steps on the device. It owns the cache, and is the only code that donates it.
 
-A step is two programs: the forward pass, compiled for each token bucket, then the head and the
-sampler, compiled for each row bucket. All are compiled ahead of time, so serving cannot compile.
+All programs are compiled ahead of time, so serving cannot compile. A step costs one transfer to
+each of its two programs, and one back.
 """
 
-import bisect
-import functools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from jaxllm import host
-from jaxllm.batch import Batch, Ints
-from jaxllm.cache import PagedKVCache
-from jaxllm.engine.memory import Plan
+from jaxllm.engine.programs import Programs, Sizes, fit
+from jaxllm.engine.step_inputs import forward_inputs, head_inputs, pack
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.progress import progress
-from jaxllm.sampling import RowSettings, sample
 from jaxllm.scheduler.sequence import Chunk
 
 COMPILE_THREADS = 4  # each holds a whole program in memory
 
 
 class Runner:
-    def __init__(self, model: Decoder, params: Params, plan: Plan) -> None:
-        # Flattened once: walking the tree on every call would cost a small model dearly.
-        self._weights, self._tree = jax.tree.flatten(params)
+    def __init__(self, model: Decoder, params: Params, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._weights = jax.tree.leaves(params)
         self._head_params = {model.head_name: params[model.head_name]}
-        self.plan = plan
-        self.cache = PagedKVCache.create(model.backend, plan.block_specs, plan.num_blocks + 1)
-        growth = 4 if model.backend.skips_padding else 2
-        self.token_buckets = buckets(plan.max_num_batched_tokens, growth)
-        self.row_buckets = buckets(plan.max_num_seqs, growth)
-        self.forwards: dict[int, jax.stages.Compiled] = {}
-        self.samplers: dict[int, jax.stages.Compiled] = {}
-        self._warm_up(model)
+        self._programs = Programs(model, params, sizes)
+        # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
+        self._compile()
+        self.state = self._programs.new_state()
+        for tokens in self.forwards:
+            self._forward([], tokens)
+        for rows in self.heads:
+            self._sample([], rows)
 
     def run(self, chunks: Sequence[Chunk]) -> tuple[list[int], list[float]]:
         """Computes a step. Returns a token and its logprob for each chunk that samples."""
-        tokens = _fit(self.token_buckets, sum(len(chunk.tokens) for chunk in chunks))
-        hidden, self.cache = self.forwards[tokens](
-            self._weights, self.cache, *self._forward_inputs(chunks, tokens)
-        )
+        for chunk in chunks:
+            if chunk.start and chunk.sequence.table_is_new:
+                self._send_table(chunk)
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        self._forward(chunks, fit(self._programs.token_buckets, tokens))
         sampling = [chunk for chunk in chunks if chunk.samples]
         if not sampling:
-            jax.block_until_ready(hidden)
+            jax.block_until_ready(self.state.hidden)
             return [], []
-        live, rows = len(sampling), _fit(self.row_buckets, len(sampling))
-        ids, logprobs = self.samplers[rows](
-            self._head_params, hidden[rows], _row_settings(sampling, rows), np.int32(live)
-        )
-        return np.asarray(ids)[:live].tolist(), np.asarray(logprobs)[:live].tolist()
+        return self._sample(sampling, fit(self._programs.row_buckets, len(sampling)))
 
-    def _forward_inputs(self, chunks: Sequence[Chunk], tokens: int) -> tuple[Batch, Ints]:
-        """The batch, and the rows of it whose next token is wanted."""
-        plan = self.plan
-        seqs = _fit(self.row_buckets, min(tokens, plan.max_num_seqs))
-        max_blocks = -(-plan.max_model_len // plan.block_size)
-        batch = Batch.from_chunks(
-            chunks, block_size=plan.block_size, tokens=tokens, seqs=seqs, max_blocks=max_blocks
-        )
-        wanted = [batch.query_starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.samples]
-        rows = np.zeros(seqs, np.int32)
-        rows[: len(wanted)] = wanted
-        return batch, rows
+    def _send_table(self, chunk: Chunk) -> None:
+        """Gives the device the blocks that a sequence starts with, which no step of its wrote."""
+        row = np.zeros(1 + self.sizes.max_blocks, np.int32)
+        row[: 1 + len(chunk.blocks)] = chunk.sequence.table_row, *chunk.blocks
+        self.state = self.state._replace(tables=self._set_table(self.state.tables, row))
 
-    def _warm_up(self, model: Decoder) -> None:
-        """Compiles the buckets side by side, and runs each program once on an empty batch."""
-        bound = functools.partial(_forward, model, self._tree, self.row_buckets)
-        forward = jax.jit(bound, donate_argnums=1)
-        head = jax.jit(functools.partial(_head, model))
-        inputs = {tokens: self._forward_inputs([], tokens) for tokens in self.token_buckets}
-        pool = ThreadPoolExecutor(min(host.available_cores(), COMPILE_THREADS))
+    def _forward(self, chunks: Sequence[Chunk], tokens: int) -> None:
+        seqs = self._programs.seqs_for(tokens)
+        inputs = pack(forward_inputs(chunks, self.sizes.block_size, tokens, seqs))
+        self.state = self.forwards[tokens](self._weights, self.state, inputs)
+
+    def _sample(self, chunks: Sequence[Chunk], rows: int) -> tuple[list[int], list[float]]:
+        inputs = pack(head_inputs(chunks, rows))
+        result = np.asarray(self.heads[rows](self._head_params, self.state.hidden, inputs))
+        tokens, logprobs = result[:, : len(chunks)]
+        return tokens.tolist(), logprobs.view(np.float32).tolist()
+
+    def _compile(self) -> None:
+        """Traces on this thread while others compile."""
+        programs = self._programs
+        wanted = [
+            *map(programs.forward, programs.token_buckets),
+            *map(programs.head, programs.row_buckets),
+            programs.set_table(),
+        ]
+        threads = min(host.available_cores(), COMPILE_THREADS)
+        pool, jobs = ThreadPoolExecutor(threads), list[Future[jax.stages.Compiled]]()
         try:
-            compiling = {
-                tokens: pool.submit(forward.lower(self._weights, self.cache, *empty).compile)
-                for tokens, empty in inputs.items()
-            }
-            for tokens in progress(self.token_buckets, "Warming up"):
-                run = self.forwards[tokens] = compiling[tokens].result()
-                hidden, self.cache = run(self._weights, self.cache, *inputs[tokens])
-                for rows in hidden.keys() - self.samplers.keys():
-                    empty = self._head_params, hidden[rows], _row_settings([], rows), np.int32(0)
-                    self.samplers[rows] = head.lower(*empty).compile()
-                    jax.block_until_ready(self.samplers[rows](*empty))
+            for index in progress(range(len(wanted)), "Warming up"):
+                ahead = wanted[len(jobs) : index + threads + 1]
+                jobs += [pool.submit(program.lower().compile) for program in ahead]
+                jobs[index].result()
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def buckets(largest: int, growth: int) -> list[int]:
-    """The powers of `growth` below `largest`, and `largest` itself."""
-    sizes = [1]
-    while sizes[-1] < largest:
-        sizes.append(min(sizes[-1] * growth, largest))
-    return sizes
-
-
-def _fit(sizes: list[int], count: int) -> int:
-    return sizes[bisect.bisect_left(sizes, count)]
-
-
-def _forward(
-    model: Decoder,
-    tree: Any,
-    row_buckets: list[int],
-    weights: list[jax.Array],
-    cache: PagedKVCache,
-    batch: Batch,
-    rows: jax.Array,
-) -> tuple[dict[int, jax.Array], PagedKVCache]:
-    """Gives the wanted hidden states cut to each row bucket, so that any head can follow."""
-    outputs: Any = model.apply({"params": tree.unflatten(weights)}, batch, cache)
-    hidden, cache = outputs
-    wanted = hidden[rows]
-    return {size: wanted[:size] for size in row_buckets if size <= len(rows)}, cache
-
-
-def _head(
-    model: Decoder, params: Params, hidden: jax.Array, settings: RowSettings, live: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    logits: Any = model.apply({"params": params}, hidden, live, method=Decoder.logits)
-    return sample(model.backend, logits, settings, live)
-
-
-def _row_settings(chunks: Sequence[Chunk], rows: int) -> RowSettings:
-    floats, ints = np.zeros((2, rows), np.float32), np.zeros((2, rows), np.int32)
-    seeds = np.zeros((rows, 2), np.uint32)
-    for row, chunk in enumerate(chunks):
-        sampler = chunk.sequence.sampler
-        floats[:, row] = sampler.temperature, sampler.top_p
-        ints[:, row] = sampler.top_k, chunk.start + len(chunk.tokens)
-        seeds[row] = divmod(sampler.seed, 2**32)
-    return RowSettings(floats[0], ints[0], floats[1], seeds, ints[1])
+        compiled = (job.result() for job in jobs)
+        self.forwards = {tokens: next(compiled) for tokens in programs.token_buckets}
+        self.heads = {rows: next(compiled) for rows in programs.row_buckets}
+        self._set_table = next(compiled)

@@ -2,19 +2,24 @@
 
 import logging
 
+import jax
+import jax.numpy as jnp
+
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import open_source
 from jaxllm.engine.compile_cache import persistent_compile_cache
+from jaxllm.engine.device import Device, start_jax
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.huge_pages import HugePages
-from jaxllm.engine.memory import Device, Plan, gigabytes, plan_memory
+from jaxllm.engine.memory import Plan, gigabytes, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import RequestFactory
 from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.models.families import build_model
 from jaxllm.ops.select import select_backend
+from jaxllm.ops.xla import XlaBackend
 from jaxllm.scheduler.block_pool import BlockPool
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.scheduler import Scheduler
@@ -26,8 +31,8 @@ log = logging.getLogger(__name__)
 def start_engine(name: str, options: EngineOptions) -> Engine:
     source = open_source(name, options.revision, options.hf_token_path)
     settings = Settings.read(source)
-    backend = select_backend(options.backend)
-    model = build_model(settings.config, backend)
+    reserved = start_jax(options.gpu_memory_utilization)
+    model = build_model(settings.config, XlaBackend())  # until its shapes have chosen a backend
     for file in FILES:
         source.fetch(file)
     tokenizer = Tokenizer(source.folder, options.chat_template)
@@ -38,17 +43,23 @@ def start_engine(name: str, options: EngineOptions) -> Engine:
     shapes = model.param_shapes()
     dtype = settings.dtype if options.dtype == "auto" else options.dtype
     dtype = dtype or weights.stored_dtype(weights.find_tensors(source, shapes))
-    plan = plan_memory(model, shapes, dtype, options, Device.measure())
-    tensors = weights.find_tensors(source, shapes)
-    log.info("Backend: %s", backend.describe())
-    _log_plan(plan, dtype)
-
+    dtypes = jnp.dtype(options.cache_dtype(dtype)), jnp.dtype(dtype)
     with persistent_compile_cache():
-        pages = HugePages()
-        params = weights.load_params(tensors, dtype, lambda w: pages.adopt(backend.prepare(w)))
-        runner = Runner(model, params, plan)
+        backend = select_backend(
+            options.backend, model.attention_shapes(options.block_size, *dtypes)
+        )
+        log.info("Backend: %s", backend.describe())
+        model, platform = model.clone(backend=backend), backend.platform
+        with jax.default_device(jax.devices(platform)[0]):
+            share = 1 if reserved and platform == "gpu" else options.gpu_memory_utilization
+            plan = plan_memory(model, shapes, dtype, options, Device.measure(platform, share))
+            tensors = weights.find_tensors(source, shapes)
+            _log_plan(plan, dtype)
+            pages = HugePages(platform)
+            params = weights.load_params(tensors, dtype, lambda w: pages.adopt(backend.prepare(w)))
+            runner = Runner(model, params, plan)
     scheduler = Scheduler(
-        BlockPool(runner.cache.num_blocks, plan.max_idle_blocks),
+        BlockPool(plan.num_blocks + 1, plan.max_idle_blocks),
         plan.block_size,
         plan.max_num_seqs,
         plan.max_num_batched_tokens,

@@ -8,6 +8,7 @@ import msgspec
 
 from jaxllm.errors import JaxllmError
 from jaxllm.models.rope import LinearRope, Rope, rope_fields
+from jaxllm.ops.backend import Scoring
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -52,6 +53,10 @@ class Config:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.head_size**-0.5)
 
 
 # Settings that change a model's output, with the only values that the layers implement.

@@ -14,7 +14,8 @@ from jaxllm.cache import PagedKVCache
 from jaxllm.models.config import Config
 from jaxllm.models.layers import Linear, RMSNorm, parameter
 from jaxllm.models.step import PagedAttention, State, Step
-from jaxllm.ops.backend import Backend, BlockSpec
+from jaxllm.ops.backend import AttentionShape, Backend, BlockSpec
+from jaxllm.ops.xla import XlaBackend
 
 Params = dict[str, Any]
 
@@ -46,7 +47,8 @@ class Decoder(nn.Module):
     def __call__(self, batch: Batch, cache: PagedKVCache) -> tuple[jax.Array, PagedKVCache]:
         c, backend = self.config, self.backend
         cos, sin = c.rope.cos_sin(batch.positions, c.head_size)
-        step = Step(backend, batch.num_tokens, cos, sin, PagedAttention(backend, batch))
+        attend = PagedAttention(backend, cache.dtype, batch)
+        step = Step(backend, batch.num_tokens, cos, sin, attend)
         x = backend.embed(self.embed_tokens.weights()[0], batch.tokens, step.live)
 
         layer, states = self.layer(c, parent=None), []
@@ -60,7 +62,7 @@ class Decoder(nn.Module):
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
         """float32 [rows, vocab] for the hidden states that need them."""
         head: Linear = getattr(self, self.head_name)
-        return self.backend.linear(hidden, [head.weights()[0]], live)[0]
+        return self.backend.linear(hidden.astype(jnp.float32), [head.weights()[0]], live)[0]
 
     @property
     def head_name(self) -> str:
@@ -74,6 +76,15 @@ class Decoder(nn.Module):
         return [BlockSpec(block_size, c.kv_heads, c.head_size, dtype)] * c.num_hidden_layers
 
     @nn.nowrap
+    def attention_shapes(
+        self, block_size: int, kv_dtype: DTypeLike, weight_dtype: DTypeLike
+    ) -> set[AttentionShape]:
+        """The kinds of attention that a backend must have kernels for."""
+        heads, scoring = self.config.num_attention_heads, self.config.scoring
+        specs = self.block_specs(block_size, kv_dtype)
+        return {AttentionShape(heads, spec, weight_dtype, scoring) for spec in specs}
+
+    @nn.nowrap
     def param_shapes(self) -> Params:
         """The parameter tree with a ShapeDtypeStruct at each leaf. Allocates nothing."""
 
@@ -82,7 +93,8 @@ class Decoder(nn.Module):
             cache = PagedKVCache.create(model.backend, model.block_specs(16, jnp.float32), 1)
             model.logits(model(batch, cache)[0], batch.num_tokens)
 
-        variables = jax.eval_shape(lambda: self.init(jax.random.key(0), method=touch_everything))
+        plain = self.clone(backend=XlaBackend())  # whose operations take any shape and type
+        variables = jax.eval_shape(lambda: plain.init(jax.random.key(0), method=touch_everything))
         return dict(variables["params"])
 
 

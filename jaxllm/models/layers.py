@@ -91,6 +91,6 @@ class SelfAttention(nn.Module):
             k = RMSNorm(c.rms_norm_eps, name="k_norm")(k, step)
         q, k, v = (y.reshape(len(x), -1, c.head_size) for y in (q, k, v))
         q, k = step.backend.rotate(q, k, step.cos, step.sin, step.live)
-        mixed, state = step.attend(q, k, v, state, c.head_size**-0.5)
+        mixed, state = step.attend(q, k, v, state, c.scoring)
         output = Linear(q_width, c.hidden_size, c.attention_bias, name="o_proj")
         return output(mixed.reshape(len(x), q_width), step), state

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch
-from jaxllm.ops.backend import Backend
+from jaxllm.ops.backend import Backend, Scoring
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
 
@@ -15,7 +16,7 @@ class Attend(Protocol):
     """A pytree that does a layer's attention, so that the layers need not know about paging."""
 
     def __call__(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, state: State, scale: float
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, state: State, scoring: Scoring
     ) -> tuple[jax.Array, State]: ...
 
 
@@ -25,14 +26,17 @@ class PagedAttention:
     """Writes the step's keys and values to the layer's blocks, then attends over the blocks."""
 
     backend: Backend = field(metadata={"static": True})
+    dtype: DTypeLike = field(metadata={"static": True})
     batch: Batch
 
     def __call__(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, state: State, scale: float
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, state: State, scoring: Scoring
     ) -> tuple[jax.Array, State]:
-        batch = self.batch
-        blocks = self.backend.reshape_and_cache(state, keys, values, batch.slots, batch.num_tokens)
-        return self.backend.paged_attention(queries, blocks, batch, scale), blocks
+        backend, dtype, batch = self.backend, self.dtype, self.batch
+        blocks = backend.reshape_and_cache(
+            state, dtype, keys, values, batch.slots, batch.num_tokens
+        )
+        return backend.paged_attention(queries, blocks, dtype, batch, scoring), blocks
 
 
 @jax.tree_util.register_dataclass

@@ -23,6 +23,34 @@ class BlockSpec:
     dtype: DTypeLike
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """A key's score is soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance."""
+
+    scale: float
+    window: int | None = None  # how many keys a query sees, its own included
+    soft_cap: float | None = None
+    slopes: tuple[float, ...] | None = None  # ALiBi's, by query head
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """All that decides whether a backend has a kernel for a layer, and which."""
+
+    heads: int
+    block: BlockSpec
+    weight_dtype: DTypeLike
+    scoring: Scoring
+
+
+def powers(base: int, largest: int) -> list[int]:
+    """The powers of `base` below `largest`, and `largest` itself."""
+    sizes = [1]
+    while sizes[-1] < largest:
+        sizes.append(min(sizes[-1] * base, largest))
+    return sizes
+
+
 class Backend(Protocol):
     """Pure functions of arrays. A backend is hashable and holds no arrays, so it can be static.
 
@@ -34,11 +62,17 @@ class Backend(Protocol):
     def name(self) -> str: ...
 
     @property
-    def skips_padding(self) -> bool:
-        """Whether padding is nearly free, so that a few coarse buckets are enough."""
+    def platform(self) -> str:
+        """JAX's name for the kind of device that it runs on."""
+
+    def buckets(self, largest: int) -> list[int]:
+        """The sizes to compile for, ending with `largest`. Fewer, where padding costs less."""
 
     def describe(self) -> str:
         """The name and the hardware in use, for the log."""
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        """The type that `embed` gives. The other operations keep their input's type."""
 
     def prepare(self, weight: Weight) -> Weight:
         """A parameter in the form that this backend reads fastest. Pure and idempotent."""
@@ -70,20 +104,35 @@ class Backend(Protocol):
         """An array with undefined contents. On a CPU its pages cost memory once written."""
 
     def reshape_and_cache(
-        self, blocks: jax.Array, keys: jax.Array, values: jax.Array, slots: Ints, live: jax.Array
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        keys: jax.Array,
+        values: jax.Array,
+        slots: Ints,
+        live: jax.Array,
     ) -> jax.Array:
-        """`blocks` with keys and values [rows, kv_heads, head_dim] written to their slots."""
+        """`blocks` with keys and values [rows, kv_heads, head_dim] written to their slots.
+
+        They are rounded to `dtype`, the BlockSpec's. An 8-bit type stops at its largest number.
+        """
 
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
         """`blocks` with targets[i] set to sources[i]. Pad with (0, 0); no other block is both."""
 
     def paged_attention(
-        self, queries: jax.Array, blocks: jax.Array, batch: Batch, scale: float
+        self,
+        queries: jax.Array,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        scoring: Scoring,
     ) -> jax.Array:
         """Causal attention of queries [tokens, heads, head_dim] over their sequences' blocks.
 
         The step's own keys and values are in `blocks` already. Slots past a sequence's context
-        may hold anything, NaN included. Padding rows come out as zeros.
+        may hold anything, NaN included, and so may blocks that lie wholly behind the window of its
+        first query. Padding rows come out as zeros.
         """
 
     def sample(

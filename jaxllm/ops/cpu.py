@@ -8,12 +8,13 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxllm import host
 from jaxllm.batch import Batch, Ints
 from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
-from jaxllm.ops.backend import BlockSpec, Weight
+from jaxllm.ops.backend import BlockSpec, Scoring, Weight, powers
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class CpuBackend:
     """A step is one chain of kernel calls, so XLA's own threads never compete with theirs."""
 
     name = "cpu"
-    skips_padding = True
+    platform = "cpu"
 
     @classmethod
     @functools.cache
@@ -42,6 +43,12 @@ class CpuBackend:
         kernels = library.load()
         return f"cpu ({kernels.isa}, {kernels.num_threads} threads)"
 
+    def buckets(self, largest: int) -> list[int]:
+        return powers(4, largest)  # the kernels skip padding
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        return jnp.float32
+
     def prepare(self, weight: Weight) -> Weight:
         if isinstance(weight, packing.PackedWeight):
             return weight
@@ -60,17 +67,31 @@ class CpuBackend:
         shape = calls.block_shape(spec.block_size, spec.kv_heads, spec.head_dim)
         return jax.ShapeDtypeStruct(shape, spec.dtype)
 
-    def paged_attention(
-        self, queries: jax.Array, blocks: jax.Array, batch: Batch, scale: float
+    def reshape_and_cache(
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        keys: jax.Array,
+        values: jax.Array,
+        slots: Ints,
+        live: jax.Array,
     ) -> jax.Array:
-        return calls.paged_attention(
-            queries, blocks, batch.query_starts, batch.context_lens, batch.block_tables, scale
-        )
+        return calls.reshape_and_cache(blocks, keys, values, slots, live)
+
+    def paged_attention(
+        self,
+        queries: jax.Array,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        scoring: Scoring,
+    ) -> jax.Array:
+        tables = batch.query_starts, batch.context_lens, batch.block_tables
+        return calls.paged_attention(queries, blocks, *tables, **vars(scoring))
 
     rotate = staticmethod(calls.rotate)
     swiglu = staticmethod(calls.swiglu)
     add = staticmethod(calls.add)
     allocate = staticmethod(calls.allocate)
-    reshape_and_cache = staticmethod(calls.reshape_and_cache)
     copy_blocks = staticmethod(calls.copy_blocks)
     sample = staticmethod(calls.sample)

@@ -11,69 +11,106 @@ from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
 from jaxllm.ops import xla_cache, xla_sampling
-from jaxllm.ops.backend import BlockSpec, Weight
+from jaxllm.ops.backend import AttentionShape, BlockSpec, Scoring, Weight, powers
 
 
 @dataclass(frozen=True)
 class XlaBackend:
-    """Activations are float32, and are rounded to the weights' type for a matrix product."""
+    """Sums and the arithmetic between matrix products are in float32, whatever the activations."""
 
-    name = "xla"
-    skips_padding = False
+    platform: str = "cpu"
+
+    @property
+    def name(self) -> str:
+        return "xla"
 
     def describe(self) -> str:
-        return f"xla ({jax.devices()[0].device_kind})"
+        return f"xla ({jax.devices(self.platform)[0].device_kind})"
+
+    def obstacle(self, shape: AttentionShape) -> str | None:
+        """Why there is no kernel for this shape, device and jax, or None if there is one."""
+        return None
+
+    def buckets(self, largest: int) -> list[int]:
+        sizes = powers(2, largest)
+        if self.platform != "cpu":  # up to about 128 rows, a product takes as long as its weights
+            sizes += [size * 3 // 2 for size in sizes if 128 <= size < largest * 2 / 3]
+        return sorted(sizes)
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        return jnp.float32 if self.platform == "cpu" else weight_dtype
 
     def prepare(self, weight: Weight) -> Weight:
         return jnp.asarray(weight)
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
-        return jnp.asarray(table)[ids].astype(jnp.float32)
+        return jnp.asarray(table)[ids].astype(self.activation_dtype(table.dtype))
 
     def linear(self, x: jax.Array, weights: Sequence[Weight], live: jax.Array) -> list[jax.Array]:
         rows = len(x)
-        if rows == 1:  # XLA:CPU would widen every 16-bit weight for a matrix-vector product
+        if rows == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
             x = jnp.concatenate([x, x])
-        return [xla_cache.matmul("ri,oi->ro", x.astype(w.dtype), w)[:rows] for w in weights]
+        products = (xla_cache.matmul("ri,oi->ro", x.astype(w.dtype), w) for w in weights)
+        return [product[:rows].astype(x.dtype) for product in products]
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, eps: float, live: jax.Array) -> jax.Array:
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain.astype(x.dtype)
+        wide = x.astype(jnp.float32)
+        scale = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+        return (wide * scale * gain.astype(jnp.float32)).astype(x.dtype)
 
     def rotate(
         self, queries: jax.Array, keys: jax.Array, cos: jax.Array, sin: jax.Array, live: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         def turn(x: jax.Array) -> jax.Array:
-            a, b = jnp.split(x, 2, axis=-1)
+            a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
             c, s = cos[:, None], sin[:, None]
-            return jnp.concatenate([a * c - b * s, b * c + a * s], axis=-1)
+            return jnp.concatenate([a * c - b * s, b * c + a * s], axis=-1).astype(x.dtype)
 
         return turn(queries), turn(keys)
 
     def swiglu(self, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
-        return gate * lax.logistic(gate) * up
+        wide = gate.astype(jnp.float32)
+        return (wide * lax.logistic(wide) * up.astype(jnp.float32)).astype(gate.dtype)
 
     def add(self, x: jax.Array, y: jax.Array, live: jax.Array) -> jax.Array:
         return x + y
 
     def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
-        return xla_cache.block_layout(spec)
+        layout = xla_cache.block_layout(spec)
+        if self.platform == "cpu" and layout.dtype == jnp.bfloat16:
+            # XLA:CPU converts a whole array to scatter one bfloat16 into it, so it is kept as bits.
+            return jax.ShapeDtypeStruct(layout.shape, jnp.uint16)
+        return layout
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        on_cpu = jax.default_backend() == "cpu"
-        return _untouched(shape, dtype) if on_cpu else jnp.zeros(shape, dtype)
+        return _untouched(shape, dtype) if self.platform == "cpu" else jnp.zeros(shape, dtype)
 
     def reshape_and_cache(
-        self, blocks: jax.Array, keys: jax.Array, values: jax.Array, slots: Ints, live: jax.Array
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        keys: jax.Array,
+        values: jax.Array,
+        slots: Ints,
+        live: jax.Array,
     ) -> jax.Array:
-        return xla_cache.write(blocks, keys, values, slots)
+        block, offset = jnp.divmod(slots, blocks.shape[1])
+        return blocks.at[block, offset].set(
+            xla_cache.encode(keys, values, dtype).view(blocks.dtype)
+        )
 
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
         return blocks.at[targets].set(blocks[sources])
 
     def paged_attention(
-        self, queries: jax.Array, blocks: jax.Array, batch: Batch, scale: float
+        self,
+        queries: jax.Array,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        scoring: Scoring,
     ) -> jax.Array:
-        return xla_cache.attend(queries * scale, blocks, jax.tree.map(jnp.asarray, batch))
+        return xla_cache.attend(queries, blocks, dtype, jax.tree.map(jnp.asarray, batch), scoring)
 
     sample = staticmethod(xla_sampling.sample)
 

@@ -1,16 +1,20 @@
-"""The `xla` backend's cache blocks: their layout, writing to them and attending over them.
+"""The `xla` backend's cache blocks: their layout, which the GPU kernels share, and attention.
 
 Attention loops over tiles of queries and spans of keys. The trip counts come from the batch, so
 its cost follows the blocks in use, and neither the pool's size nor the block tables' width.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from jaxllm.batch import Batch, Ints
-from jaxllm.ops.backend import BlockSpec
+from jaxllm.batch import Batch
+from jaxllm.ops.backend import BlockSpec, Scoring
 
 SPAN = 128  # keys per pass
 PREFILL_TILE = 64  # queries of one sequence per pass
@@ -21,44 +25,56 @@ Softmax = tuple[jax.Array, jax.Array, jax.Array]  # top score, sum of weights, w
 
 def matmul(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """An einsum that adds in float32, and does not round float32 inputs on any device."""
-    return jnp.einsum(
-        subscripts, a, b, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
-    )
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def block_layout(spec: BlockSpec) -> jax.ShapeDtypeStruct:
-    """[block_size, 2 * kv_heads, head_dim], with each head's key and value side by side."""
-    # bfloat16 is kept as its bits: XLA:CPU converts a whole array to scatter one bfloat16 into it.
-    dtype = jnp.uint16 if spec.dtype == jnp.bfloat16 else spec.dtype
-    return jax.ShapeDtypeStruct((spec.block_size, 2 * spec.kv_heads, spec.head_dim), dtype)
+    head = jax.ShapeDtypeStruct((spec.block_size, spec.kv_heads, spec.head_dim), jnp.float32)
+    layout = jax.eval_shape(functools.partial(encode, dtype=spec.dtype), head, head)
+    return jax.ShapeDtypeStruct(layout.shape, layout.dtype)
 
 
-def _value_dtype(blocks: jax.Array) -> jnp.dtype:
-    return jnp.dtype(jnp.bfloat16) if blocks.dtype == jnp.uint16 else blocks.dtype
+def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A slot for each row: [2 * kv_heads, head_dim], with a head's key and value side by side.
+
+    With an 8-bit type it is int16 [kv_heads, head_dim], with keys in the high bytes.
+    """
+    if jnp.dtype(dtype).itemsize > 1:
+        return jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2]).astype(dtype)
+    most = float(jnp.finfo(dtype).max)
+    k, v = (jnp.clip(x.astype(jnp.float32), -most, most).astype(dtype) for x in (keys, values))
+    return k.view(jnp.int8).astype(jnp.int16) << 8 | v.view(jnp.uint8).astype(jnp.int16)
 
 
-def write(blocks: jax.Array, keys: jax.Array, values: jax.Array, slots: Ints) -> jax.Array:
-    rows = jnp.stack([keys, values], axis=2).reshape(len(keys), *blocks.shape[2:])
-    block, offset = jnp.divmod(slots, blocks.shape[1])
-    return blocks.at[block, offset].set(rows.astype(_value_dtype(blocks)).view(blocks.dtype))
+def decode(slots: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """The float32 keys and values, each [..., kv_heads, head_dim]."""
+    if jnp.dtype(dtype).itemsize > 1:
+        k, v = slots[..., ::2, :], slots[..., 1::2, :]
+    else:
+        k, v = (slots >> 8).astype(jnp.int8), slots.astype(jnp.int8)
+    return k.view(dtype).astype(jnp.float32), v.view(dtype).astype(jnp.float32)
 
 
-def attend(queries: jax.Array, blocks: jax.Array, batch: Batch) -> jax.Array:
+def attend(
+    queries: jax.Array, blocks: jax.Array, dtype: DTypeLike, batch: Batch, scoring: Scoring
+) -> jax.Array:
     """Decodes go in groups and longer chunks in tiles, so that neither is mostly padding."""
+    spans = functools.partial(_attend_spans, blocks, dtype, scoring)
     counts = jnp.diff(batch.query_starts)
     out = jnp.zeros((len(queries) + 1, *queries.shape[1:]), queries.dtype)  # the last row is spare
     group = min(DECODE_GROUP, len(counts))
-    out = _attend_tiles(out, queries, blocks, batch, jnp.where(counts == 1, 1, 0), 1, group)
+    out = _attend_tiles(out, queries, spans, batch, jnp.where(counts == 1, 1, 0), 1, group)
     if len(queries) > 1:
         tile = min(PREFILL_TILE, len(queries))
-        out = _attend_tiles(out, queries, blocks, batch, jnp.where(counts > 1, counts, 0), tile, 1)
+        out = _attend_tiles(out, queries, spans, batch, jnp.where(counts > 1, counts, 0), tile, 1)
     return out[:-1]
 
 
 def _attend_tiles(
     out: jax.Array,
     queries: jax.Array,
-    blocks: jax.Array,
+    attend_spans: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
     batch: Batch,
     counts: jax.Array,
     tile: int,
@@ -74,8 +90,8 @@ def _attend_tiles(
         query = (index - ends[seq] + tiles[seq])[:, None] * tile + jnp.arange(tile)
         real = query < counts[seq, None]  # [group, tile]
         rows = jnp.where(real, batch.query_starts[seq, None] + query, 0)
-        visible = jnp.where(real, (batch.context_lens - counts)[seq, None] + query + 1, 0)
-        result = _attend_spans(queries[rows], blocks, batch.block_tables[seq], visible)
+        positions = jnp.where(real, (batch.context_lens - counts)[seq, None] + query, -1)
+        result = attend_spans(queries[rows], batch.block_tables[seq], positions)
         return out.at[jnp.where(real, rows, len(queries))].set(result)
 
     filled: jax.Array = lax.fori_loop(0, -(-ends[-1] // group), attend_group, out)
@@ -83,31 +99,43 @@ def _attend_tiles(
 
 
 def _attend_spans(
-    queries: jax.Array,  # [group, tile, heads, head_dim]
     blocks: jax.Array,
+    dtype: DTypeLike,
+    scoring: Scoring,
+    queries: jax.Array,  # [group, tile, heads, head_dim]
     tables: jax.Array,  # [group, max_blocks]
-    visible: jax.Array,  # [group, tile] how many keys each query sees
+    positions: jax.Array,  # [group, tile], and -1 for padding
 ) -> jax.Array:
-    """Online softmax, one span of keys at a time."""
+    """Online softmax, one span of keys at a time. Each tile starts at its window's first block."""
     group, tile, _, head_dim = queries.shape
-    block_size, kv_heads = blocks.shape[1], blocks.shape[2] // 2
+    block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype)[0].shape[2]
     span_blocks = max(SPAN // block_size, 1)
     span = span_blocks * block_size
+    window = scoring.window or 2**30
+    first_block = jnp.maximum(positions[:, :1] + 1 - window, 0) // block_size
+    positions -= first_block * block_size
     q = queries.reshape(group, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
+    q = q.astype(jnp.float32) * scoring.scale
 
     def add_span(index: jax.Array, state: Softmax) -> Softmax:
         top, total, mixed = state
-        columns = jnp.minimum(index * span_blocks + jnp.arange(span_blocks), tables.shape[1] - 1)
-        kv = blocks[tables[:, columns]].view(_value_dtype(blocks)).astype(jnp.float32)
-        kv = kv.reshape(group, span, kv_heads, 2, head_dim)
-        seen = index * span + jnp.arange(span) < visible[:, :, None]  # [group, tile, span]
+        columns = first_block + index * span_blocks + jnp.arange(span_blocks)
+        chosen = tables[jnp.arange(group)[:, None], jnp.minimum(columns, tables.shape[1] - 1)]
+        keys, values = decode(blocks[chosen].reshape(group, span, *blocks.shape[2:]), dtype)
+        distances = positions[:, :, None] - index * span - jnp.arange(span)  # [group, tile, span]
+        seen = (distances >= 0) & (distances < window)
 
-        scores = matmul("ghtqd,gshd->ghtqs", q, kv[:, :, :, 0])
+        scores = matmul("ghtqd,gshd->ghtqs", q, keys)
+        if scoring.soft_cap is not None:
+            scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+        if scoring.slopes is not None:
+            slopes = jnp.asarray(scoring.slopes, jnp.float32).reshape(kv_heads, 1, -1, 1)
+            scores -= slopes * distances[:, None, :, None].astype(jnp.float32)
         scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         # Unused slots may hold NaN, which a zero weight would not cancel.
-        values = jnp.where(seen.any(axis=1)[:, :, None, None], kv[:, :, :, 1], 0)
+        values = jnp.where(seen.any(axis=1)[:, :, None, None], values, 0)
         return (
             new_top,
             total * decay + weights.sum(axis=-1, keepdims=True),
@@ -116,6 +144,6 @@ def _attend_spans(
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = zeros + np.finfo(np.float32).min, zeros, jnp.zeros(q.shape, jnp.float32)
-    _, total, mixed = lax.fori_loop(0, -(-visible.max() // span), add_span, start)
+    _, total, mixed = lax.fori_loop(0, positions.max() // span + 1, add_span, start)
     result: jax.Array = mixed / jnp.where(total > 0, total, 1)
     return result.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)

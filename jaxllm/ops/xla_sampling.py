@@ -49,7 +49,8 @@ def _keep(
         enough = jnp.where(bits <= middle[:, None], masses, 0).sum(axis=-1) >= target
         return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
 
+    # The count of passes is fixed, so that a GPU need not ask the host after each one.
     everything = jnp.full(len(gaps), jnp.inf, jnp.float32).view(jnp.int32)
-    passes = jnp.where(wanted.any(), 31, 0)
-    _, limit = lax.fori_loop(0, passes, halve, (jnp.zeros_like(everything), everything))
+    bounds = jnp.zeros_like(everything), everything
+    _, limit = lax.cond(wanted.any(), lambda: lax.fori_loop(0, 31, halve, bounds), lambda: bounds)
     return jnp.where(wanted[:, None] & (bits > limit[:, None]), 0, weights)

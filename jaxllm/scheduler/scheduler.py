@@ -25,13 +25,19 @@ class Scheduler:
     waiting: deque[Sequence] = field(default_factory=deque)  # all younger than the running ones
     num_preemptions: int = 0
 
+    def __post_init__(self) -> None:
+        self._free_rows = list(range(self.max_num_seqs))
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence, whether it finished or was aborted."""
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self._release(sequence)
+        if sequence.blocks:
+            self.running.remove(sequence)
+            self._release(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -54,7 +60,7 @@ class Scheduler:
     def advance(self, chunks: list[Chunk]) -> None:
         """Records that a step has run. Only now are its blocks written, and fit to share."""
         for sequence, tokens, start, blocks, _ in chunks:
-            sequence.num_computed = start + len(tokens)
+            sequence.num_computed, sequence.table_is_new = start + len(tokens), False
             if self.prefix_caching:
                 filled = range(start // self.block_size, sequence.num_computed // self.block_size)
                 for index in filled:
@@ -62,7 +68,7 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Starts the oldest waiting sequence, if all of its tokens have room."""
-        if not self.waiting or len(self.running) == self.max_num_seqs:
+        if not self.waiting or not self._free_rows:
             return False
         sequence = self.waiting[0]
         # The last token is always computed, since its hidden state gives the next one.
@@ -73,6 +79,7 @@ class Scheduler:
             return False
         self.pool.share(prefix)
         sequence.blocks = prefix
+        sequence.table_row, sequence.table_is_new = self._free_rows.pop(), True
         sequence.num_computed = len(prefix) * self.block_size
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
@@ -96,6 +103,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        self._free_rows.append(sequence.table_row)
         sequence.blocks, sequence.num_computed = [], 0
 
     def _num_blocks(self, sequence: Sequence) -> int:

@@ -19,6 +19,8 @@ class Sequence:
     sampler: Sampler
     blocks: list[int] = field(default_factory=list)  # the block table
     keys: list[bytes] = field(default_factory=list)  # the prefix-cache keys of its full blocks
+    table_row: int = 0  # while it runs, the row of the device's block tables that is its own
+    table_is_new: bool = False  # whether no step has run since it was given that row
     num_computed: int = 0  # tokens whose keys and values are in the cache
     num_cached: int | None = None  # prompt tokens that the prefix cache had, once admitted
 

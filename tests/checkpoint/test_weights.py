@@ -36,7 +36,7 @@ def test_a_tied_model_may_still_store_its_head(tmp_path):
 def test_the_type_is_the_configs_or_else_the_tensors(tmp_path, stated, expected):
     tensors = {name: tensor.astype(jnp.bfloat16) for name, tensor in TENSORS.items()}
     tiny.write_checkpoint(tmp_path, tiny.BASE | {"torch_dtype": None} | stated, tensors)
-    assert LLM(tmp_path, max_num_batched_tokens=1)._engine.runner.cache.layers[0].dtype == expected
+    assert LLM(tmp_path, max_num_batched_tokens=1)._engine.runner.state.cache.dtype == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, JaxllmError, SamplingParams
+from jaxllm.ops.xla import XlaBackend
 from tests import tiny
 from tests.fixtures import cases
 
@@ -23,7 +24,13 @@ PARAMS = [
 
 @pytest.fixture(scope="module")
 def start(checkpoint):
-    return functools.cache(lambda **options: LLM(checkpoint, **options))
+    @functools.cache
+    def start(**options):
+        with pytest.MonkeyPatch.context() as patch:  # fewer programs to compile
+            patch.setattr(XlaBackend, "buckets", lambda _, largest: sorted({1, largest}))
+            return LLM(checkpoint, **options)
+
+    return start
 
 
 @pytest.fixture(scope="module", params=["cpu", "xla"])
@@ -80,21 +87,45 @@ def test_preempted_runs_equal_plain_ones(start, backend, plain, caching):
 def test_every_compiled_step_updates_the_cache_in_place(start, backend, dtype):
     llm = start(backend=backend, dtype=dtype, num_blocks=20_000, max_num_batched_tokens=4)
     runner = llm._engine.runner
-    layers = runner.cache.layers
+    layers = runner.state.cache.layers
     for step in runner.forwards.values():
         memory = step.memory_analysis()
-        assert memory.alias_size_in_bytes == sum(layer.nbytes for layer in layers)
+        assert memory.alias_size_in_bytes == sum(x.nbytes for x in jax.tree.leaves(runner.state))
         assert memory.temp_size_in_bytes < layers[0].nbytes / 10
     addresses = [layer.unsafe_buffer_pointer() for layer in layers]
     llm.generate(PROMPTS[0], GREEDY)
     assert layers[0].is_deleted()
-    assert [layer.unsafe_buffer_pointer() for layer in runner.cache.layers] == addresses
+    assert [layer.unsafe_buffer_pointer() for layer in runner.state.cache.layers] == addresses
+
+
+def test_the_interpreted_gpu_kernels_give_the_tokens_of_transformers(start):
+    llm = start(backend="pallas-interpret")
+    assert llm._engine.runner.state.cache.backend.name == "pallas-interpret"
+    expected = start().generate(PROMPTS, PARAMS)
+    assert expected[0].outputs[0].token_ids[:24] == cases.recorded("tiny")["llama"]
+    assert_same(llm.generate(PROMPTS, PARAMS), expected, "pallas-interpret")
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8_e5m2", "fp8_e4m3"])
+def test_an_8_bit_cache_is_a_quarter_the_size_and_rounds_alike_everywhere(start, kv_cache_dtype):
+    options = {"num_blocks": 8, "max_num_batched_tokens": 1}
+    exact, cpu, xla = (
+        start(backend=backend, kv_cache_dtype=dtype, **options)
+        for backend, dtype in (("cpu", "auto"), ("cpu", kv_cache_dtype), ("xla", kv_cache_dtype))
+    )
+    assert 4 * cpu._engine.runner.sizes.block_bytes == exact._engine.runner.sizes.block_bytes
+    exact, cpu, xla = (
+        llm.generate(PROMPTS[0], dataclasses.replace(GREEDY, max_tokens=1))[0].outputs[0]
+        for llm in (exact, cpu, xla)
+    )
+    assert cpu.cumulative_logprob == pytest.approx(xla.cumulative_logprob, abs=1e-3)
+    assert 1e-3 < abs(cpu.cumulative_logprob - exact.cumulative_logprob) < 1
 
 
 def test_nothing_compiles_after_start(checkpoint, backend):
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    llm = LLM(checkpoint, backend=backend, max_num_batched_tokens=50, max_num_seqs=5)
+    llm = LLM(checkpoint, backend=backend, max_num_batched_tokens=7, max_num_seqs=3)
     assert any("compile" in name for name in events), "the listener must be able to see one"
     events.clear()
     llm.generate(PROMPTS, PARAMS)

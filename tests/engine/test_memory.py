@@ -1,22 +1,15 @@
 import pytest
 
 from jaxllm import JaxllmError
-from jaxllm.engine.memory import Device, plan_memory
+from jaxllm.engine.device import Device
+from jaxllm.engine.memory import plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
+from tests import tiny
+from tests.tiny import LLAMA_3_8B
 
 GB = 10**9
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +17,7 @@ def plan():
     model = build_model(LLAMA_3_8B, XlaBackend())
     shapes = model.param_shapes()
     return lambda free, **options: plan_memory(
-        model, shapes, "bfloat16", EngineOptions(**options), Device(True, free)
+        model, shapes, "bfloat16", EngineOptions(**options), Device(True, int(0.9 * free))
     )
 
 
@@ -38,6 +31,19 @@ def test_sizes_come_from_the_real_shapes(plan):
         < 0.9 * 64 * GB
     )
     assert plan(64 * GB, kv_cache_dtype="float32").block_bytes == 2 * result.block_bytes
+    assert plan(64 * GB, kv_cache_dtype="fp8_e4m3").block_bytes == result.block_bytes // 2
+
+
+def test_an_accelerator_keeps_room_for_what_the_compiled_step_needs():
+    model = build_model(tiny.BASE | {"intermediate_size": 20_000}, XlaBackend())
+
+    def pool_bytes(tokens):
+        options = EngineOptions(max_num_batched_tokens=tokens, max_num_seqs=16_384)
+        plan = plan_memory(model, model.param_shapes(), "float32", options, Device(False, GB))
+        return plan.num_blocks * plan.block_bytes
+
+    activation = 1024 * 20_000 * 4
+    assert activation < pool_bytes(2048) - pool_bytes(3072) < 4 * activation
 
 
 def test_a_little_less_free_memory_gives_the_same_shapes_to_compile(plan):

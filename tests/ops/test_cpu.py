@@ -11,11 +11,11 @@ import pytest
 from jaxllm import JaxllmError
 from jaxllm.cpu_kernels import library
 from jaxllm.ops.cpu import CpuBackend
+from jaxllm.ops.problem import Problem
 from jaxllm.ops.select import select_backend
-from tests.ops.paged import Problem
+from tests.ops.conformance import shape
+from tests.ops.conftest import ISAS
 from tests.ops.test_dense import normal
-
-ISAS = library.load().isas
 
 
 @pytest.fixture
@@ -36,11 +36,18 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, k
 
 
 @pytest.mark.parametrize("isa", ISAS)
-def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa):
+@pytest.mark.parametrize("scoring", [{}, {"window": 253, "soft_cap": 9.0, "alibi": True}])
+def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, scoring):
     kernels.configure(isa, 1)
-    problem = Problem(cpu, [700], 6, 2, 64, 16, jnp.bfloat16)
+    problem = Problem(cpu, shape(6, 2, 64, 16, "bfloat16", **scoring), [700])
     whole = problem.attend([(0, 0, 700)])
-    for threads, start, end in [(1, 699, 700), (4, 699, 700), (4, 510, 515), (2, 101, 600)]:
+    for threads, start, end in [
+        (1, 699, 700),
+        (4, 699, 700),
+        (4, 506, 511),
+        (4, 510, 515),
+        (2, 101, 600),
+    ]:
         kernels.configure(isa, threads)
         np.testing.assert_array_equal(problem.attend([(0, start, end)]), whole[start:end])
 
@@ -55,14 +62,14 @@ def test_many_threads_may_call_the_kernels_at_once(cpu, kernels):
 
 
 def test_indices_out_of_range_are_errors_not_reads(cpu):
-    problem, bad = Problem(cpu, [5], 1, 1, 16, 8, jnp.float32), np.array([99], np.int32)
+    problem, bad = Problem(cpu, shape(1, 1, 16, 8, "float32"), [5]), np.array([99], np.int32)
     problem.tables = [bad]
     calls = {
         "token id 99": lambda: cpu.embed(normal(10, 4), bad, np.int32(1)),
         "block 99": lambda: problem.attend([(0, 0, 5)]),
         "block -1": lambda: cpu.copy_blocks(problem.blocks, bad * 0, bad - 100),
         "slot 99": lambda: cpu.reshape_and_cache(
-            problem.blocks, problem.k[0][:1], problem.v[0][:1], bad, np.int32(1)
+            problem.blocks, jnp.float32, problem.k[0][:1], problem.v[0][:1], bad, np.int32(1)
         ),
     }
     for message, call in calls.items():

@@ -1,4 +1,6 @@
-"""The kernels that touch the cache, against float64."""
+"""The kernels that touch the cache, against float64. Every backend passes the same tests."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -7,66 +9,93 @@ import pytest
 
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
-from jaxllm.ops.backend import BlockSpec
+from jaxllm.ops.backend import BlockSpec, Scoring
+from jaxllm.ops.problem import Problem
 from jaxllm.ops.select import select_backend
-from tests.ops.paged import Problem
+from jaxllm.pallas_kernels.card import Card
+from tests.ops import conformance
+from tests.ops.conformance import E4M3, E5M2, shape
+from tests.ops.conftest import BACKENDS
 
-LENGTHS = [1, 17, 256, 257, 531, 70, 9, 33, 40, 3, 5, 64]
-MIXED = [(4, 250, 390), (0, 0, 1), (1, 0, 17), (2, 255, 256), (3, 254, 257)]
-DECODES = [(seq, n - 1, n) for seq, n in enumerate(LENGTHS)]
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "block_size", "dtype"),
-    [
-        (9, 3, 64, 16, jnp.bfloat16),
-        (2, 2, 128, 32, jnp.float16),
-        (7, 1, 80, 8, jnp.bfloat16),
-        (4, 2, 10, 24, jnp.float32),
-        (5, 1, 256, 16, jnp.float32),
-        (19, 1, 112, 8, jnp.float16),
-    ],
-)
-def test_attention(backend, heads, kv_heads, head_dim, block_size, dtype):
-    problem = Problem(backend, LENGTHS, heads, kv_heads, head_dim, block_size, dtype)
-    for spans, padding in ((MIXED, 3), (DECODES, 1), ([(4, 530, 531)], 0), ([(4, 510, 514)], 0)):
-        expected = np.concatenate([problem.expected(*span) for span in spans])
-        result = problem.attend(spans, padding)
-        np.testing.assert_allclose(result[: len(expected)], expected, atol=1e-5)
-        assert not result[len(expected) :].any()
+every_backend = pytest.mark.parametrize("backend", [*BACKENDS, "pallas-interpret"], indirect=True)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@every_backend
+@pytest.mark.parametrize("shape", conformance.SHAPES, ids=conformance.name)
+def test_attention(backend, shape):
+    conformance.check_attention(backend, shape)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_large_card_splits_one_decode_into_more_parts_than_it_merges_at_once(tokens):
+    backend = dataclasses.replace(select_backend("pallas-interpret"), card=Card(80, 108))
+    problem = Problem(backend, shape(3, 1, 64, 16, "float32", E4M3), [9000])
+    assert problem.error([(0, 9000 - tokens, 9000)]) < 1e-5
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", E5M2, E4M3])
 def test_written_values_are_rounded_to_nearest_even(backend, dtype):
-    problem = Problem(backend, [1], 1, 1, 256, 8, dtype)
-    values = problem.v[0] * np.float32(2) ** np.linspace(-28, 13, 256, dtype=np.float32)
-    values[0, 0, :6] = 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 65519, 2**-25
-    problem.write(problem.k[0], values, problem.batch([(0, 0, 1)], 0).slots)
+    check_rounding(backend, dtype)
+
+
+def test_cards_before_ada_read_e4m3_without_an_instruction_for_it():
+    check_rounding(dataclasses.replace(select_backend("pallas-interpret"), card=Card(80, 8)), E4M3)
+
+
+def check_rounding(backend, dtype):
+    """Takes numbers of the type, the ties between neighbours and the floats next to those."""
+    size = jnp.dtype(dtype).itemsize
+    bits = np.arange(128) if size == 1 else np.r_[0:5, 1020:1026, 15360:15400, 31738:31744]
+    numbers = bits.astype(f"u{size}").view(dtype).astype(np.float32)
+    numbers = numbers[np.isfinite(numbers) & ((numbers == 0) | (numbers > 1e-30))]
+    ties = numbers[:-1] / 2 + numbers[1:] / 2
+    values = np.concatenate([numbers, ties, *(np.nextafter(ties, to) for to in (0, np.inf))])
+    values = np.concatenate([values, -values, [1e9, -np.inf] if size == 1 else [], [np.nan]])
+    values = np.resize(values.astype(np.float32), (1, 16, 64))
+
+    problem = Problem(backend, shape(16, 16, 64, 8, "float32", dtype), [1])
+    problem.write(problem.k[0], values, problem.batch([(0, 0, 1)]).slots, live=1)
+    most = float(jnp.finfo(dtype).max)
     # With one key, attention returns its value.
-    np.testing.assert_array_equal(problem.attend([(0, 0, 1)]), values.astype(dtype).astype("f"))
+    expected = values.clip(-most, most).astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(problem.attend([(0, 0, 1)]), expected)
 
 
-def test_copied_blocks_attend_like_their_sources(backend):
-    problem = Problem(backend, [40, 40], 4, 2, 32, 16, jnp.bfloat16)
-    before, old = problem.attend([(0, 30, 40)]), problem.blocks
+@every_backend
+def test_padding_writes_to_no_block_but_the_null_one(backend):
+    problem = Problem(backend, shape(2, 2, 80, 8, "float16"), [20])
+    before, batch = np.asarray(problem.blocks), problem.batch([(0, 17, 20)], tokens=8)
+    keys, values = (np.resize(x[0][17:], (8, 2, 80)) for x in (problem.k, problem.v))
+    problem.write(keys, values, batch.slots, live=3)
+    assert np.asarray(problem.blocks)[1:].tobytes() == before[1:].tobytes()
+
+
+@every_backend
+@pytest.mark.parametrize("cache", ["bfloat16", E5M2])
+def test_copied_blocks_attend_like_their_sources(backend, cache):
+    problem = Problem(backend, shape(6, 3, 80, 16, "bfloat16", cache), [40, 40, 40])
+    before, old = problem.attend([(0, 30, 40), (2, 30, 40)]), problem.blocks
     snapshot = np.asarray(old).tobytes()
-    sources, targets = (np.array([*table, 0], np.int32) for table in problem.tables)
-    (problem.blocks,) = PagedKVCache((old,), backend, 16).copy_blocks(sources, targets).layers
+    sources, targets = (np.array([*table, 0], np.int32) for table in problem.tables[:2])
+    (problem.blocks,) = (
+        PagedKVCache((old,), backend, 16, cache).copy_blocks(sources, targets).layers
+    )
     problem.q[1] = problem.q[0]
-    np.testing.assert_array_equal(problem.attend([(1, 30, 40)]), before)
-    np.testing.assert_array_equal(problem.attend([(0, 30, 40)]), before)
+    for seq in (0, 1):
+        assert problem.attend([(seq, 30, 40), (2, 30, 40)]).tobytes() == before.tobytes()
     assert np.asarray(old).tobytes() == snapshot, "an undonated cache must not change"
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn])
 def test_xla_does_the_same_work_whatever_the_size_of_the_pool(dtype):
     backend = select_backend("xla")
     layout = backend.block_layout(BlockSpec(16, 2, 64, dtype))
     batch = Batch.from_chunks([], block_size=16, tokens=32, seqs=4, max_blocks=64)
 
     def step(blocks, x, batch):
-        blocks = backend.reshape_and_cache(blocks, x, x, batch.slots, batch.num_tokens)
-        return backend.paged_attention(x, blocks, batch, 1.0), blocks
+        blocks = backend.reshape_and_cache(blocks, dtype, x, x, batch.slots, batch.num_tokens)
+        return backend.paged_attention(x, blocks, dtype, batch, Scoring(1.0)), blocks
 
     def cost(num_blocks):
         blocks = jax.ShapeDtypeStruct((num_blocks, *layout.shape), layout.dtype)

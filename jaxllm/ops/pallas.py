@@ -1,0 +1,101 @@
+"""The `pallas` backend: the `xla` backend, with the cache's three operations as GPU kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.batch import Batch, Ints
+from jaxllm.ops import xla_cache
+from jaxllm.ops.backend import AttentionShape, BlockSpec, Scoring, powers
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.pallas_kernels import attention, mosaic, tuning
+from jaxllm.pallas_kernels import blocks as block_kernels
+from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.tuning import Tuning
+
+Dialect = Literal["triton", "mosaic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PallasBackend(XlaBackend):
+    """On the platform "cpu" the kernels are interpreted, as if for `card`."""
+
+    card: Card
+    dialect: Dialect = "triton"  # Mosaic has only attention, and leaves the writes to XLA
+    tuning: Tuning | None = None  # in place of the tile shapes that suit the card
+
+    @property
+    def interpret(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def name(self) -> str:
+        return "pallas-interpret" if self.interpret else "pallas"
+
+    def describe(self) -> str:
+        return f"{self.name} ({self.dialect}, {jax.devices(self.platform)[0].device_kind})"
+
+    def obstacle(self, shape: AttentionShape) -> str | None:
+        spec = shape.block
+        if self.dialect == "mosaic":
+            dtypes = shape.weight_dtype, spec.dtype
+            return mosaic.obstacle(self.card, spec.head_dim, spec.block_size, *dtypes)
+        return attention.obstacle(self.card, spec.head_dim)
+
+    def buckets(self, largest: int) -> list[int]:
+        # An interpreted program takes far longer to compile than to run.
+        return powers(32, largest) if self.interpret else super().buckets(largest)
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        return weight_dtype
+
+    def reshape_and_cache(
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        keys: jax.Array,
+        values: jax.Array,
+        slots: Ints,
+        live: jax.Array,
+    ) -> jax.Array:
+        if self.dialect == "mosaic":
+            return super().reshape_and_cache(blocks, dtype, keys, values, slots, live)
+        rows = xla_cache.encode(keys, values, dtype).view(blocks.dtype)
+        indices = jnp.asarray(slots), jnp.asarray(live)
+        return block_kernels.reshape_and_cache(blocks, rows, *indices, interpret=self.interpret)
+
+    def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
+        if self.dialect == "mosaic":
+            return super().copy_blocks(blocks, sources, targets)
+        pairs = jnp.asarray(sources), jnp.asarray(targets)
+        return block_kernels.copy_blocks(blocks, *pairs, interpret=self.interpret)
+
+    def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
+        return xla_cache.block_layout(spec)
+
+    def paged_attention(
+        self,
+        queries: jax.Array,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        scoring: Scoring,
+    ) -> jax.Array:
+        tables = map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables))
+        if self.dialect == "mosaic":
+            return mosaic.paged_attention(
+                queries, blocks, *tables, scoring=scoring, card=self.card, interpret=self.interpret
+            )
+        return attention.paged_attention(
+            queries,
+            blocks,
+            *tables,
+            kv_dtype=dtype,
+            scoring=scoring,
+            card=self.card,
+            tuning=self.tuning or tuning.choose(self.card, queries.shape[2], queries.dtype, dtype),
+            interpret=self.interpret,
+        )

@@ -1,0 +1,126 @@
+"""A ragged attention problem on a scrambled pool, with its answer worked out in float64."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxllm.batch import Batch
+from jaxllm.ops.backend import AttentionShape, Backend
+
+Floats = NDArray[Any]
+Span = tuple[int, int, int]  # a sequence, and the positions where its queries start and end
+
+
+class _Chunk(NamedTuple):
+    tokens: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+
+
+class Problem:
+    """Sequences of random keys and values, written by the backend. All other slots hold NaN."""
+
+    def __init__(self, backend: Backend, shape: AttentionShape, lengths: Sequence[int]) -> None:
+        rng, spec = np.random.default_rng(0), shape.block
+        self.backend, self.shape = backend, shape
+        self.dtype = jnp.dtype(backend.activation_dtype(shape.weight_dtype))
+
+        def normal(heads: int, size: float) -> list[Floats]:
+            draws = (rng.standard_normal((n, heads, spec.head_dim), np.float32) for n in lengths)
+            return [(draw * size).astype(self.dtype) for draw in draws]
+
+        self.q = normal(shape.heads, 2)
+        self.k, self.v = normal(spec.kv_heads, 1), normal(spec.kv_heads, 1)
+        counts = [-(-n // spec.block_size) for n in lengths]
+        num_blocks = sum(counts) + 3
+        self.tables = np.split(1 + rng.permutation(num_blocks - 1), np.cumsum(counts))[:-1]
+
+        layout = backend.block_layout(spec)
+        self.blocks = jnp.zeros((num_blocks, *layout.shape), layout.dtype)
+        owned = self.batch([(seq, 0, n) for seq, n in enumerate(lengths)]).slots
+        rows = (2, num_blocks * spec.block_size, spec.kv_heads, spec.head_dim)
+        pool = np.full(rows, np.nan, self.dtype)
+        pool[:, owned] = np.concatenate(self.k), np.concatenate(self.v)
+        slots = rng.permutation(rows[1]).astype(np.int32)
+        self.write(pool[0, slots], pool[1, slots], slots, len(slots))
+
+    def write(self, keys: Floats, values: Floats, slots: Any, live: int) -> None:
+        operation = _jit(self.backend, "reshape_and_cache", 1)
+        dtype = self.shape.block.dtype
+        self.blocks = operation(self.blocks, dtype, keys, values, slots, np.int32(live))
+
+    def copy(self, source: int, target: int) -> None:
+        """Makes one sequence a copy of another of the same length."""
+        pairs = (np.array([*self.tables[seq], 0], np.int32) for seq in (source, target))
+        self.blocks = _jit(self.backend, "copy_blocks")(self.blocks, *pairs)
+        self.k[target], self.v[target] = self.k[source], self.v[source]
+
+    def batch(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> Batch:
+        """Blocks behind the window are replaced by the null block, as if they had been freed."""
+        size, window = self.shape.block.block_size, self.shape.scoring.window
+        chunks = []
+        for seq, start, end in spans:
+            table = self.tables[seq].tolist()
+            freed = max(start + 1 - window, 0) // size if window else 0
+            chunks.append(_Chunk([0] * (end - start), start, [0] * freed + table[freed:]))
+        return Batch.from_chunks(
+            chunks,
+            block_size=size,
+            tokens=tokens or sum(len(chunk.tokens) for chunk in chunks),
+            seqs=seqs or len(spans),
+            max_blocks=max(map(len, self.tables)),
+        )
+
+    def attend(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> Floats:
+        """The backend's output, for a batch padded to `tokens` and `seqs`."""
+        batch, queries = self.batch(spans, tokens, seqs), np.concatenate(self._queries(spans))
+        padded = np.full((len(batch.tokens), *queries.shape[1:]), np.nan, self.dtype)
+        padded[: len(queries)] = queries
+        operation, shape = _jit(self.backend, "paged_attention", 2, 4), self.shape
+        return np.asarray(operation(padded, self.blocks, shape.block.dtype, batch, shape.scoring))
+
+    def error(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> float:
+        """The backend's largest error beyond what 16-bit activations explain. NaN if it gave any.
+
+        A kernel may round the weights, a partial result and the output, by half an epsilon each.
+        """
+        result = self.attend(spans, tokens, seqs).astype(float)
+        expected, size = map(np.concatenate, zip(*map(self._expected, spans), strict=True))
+        padding = result[len(expected) :]
+        allowed = 1.5 * float(jnp.finfo(self.dtype).eps) * size if self.dtype.itemsize == 2 else 0
+        errors = np.abs(result[: len(expected)] - expected) - allowed
+        return float(np.concatenate([errors, np.abs(padding)]).max(initial=0))
+
+    def _queries(self, spans: Sequence[Span]) -> list[Floats]:
+        return [self.q[seq][start:end] for seq, start, end in spans]
+
+    def _expected(self, span: Span) -> tuple[Floats, Floats]:
+        """The weighted means of the values, and of their sizes."""
+        seq, start, end = span
+        spec, scoring = self.shape.block, self.shape.scoring
+        group = self.shape.heads // spec.kv_heads
+        q = self.q[seq][start:end].astype(float).swapaxes(0, 1)
+        k, v = (
+            x[seq][:end].astype(spec.dtype).astype(float).swapaxes(0, 1).repeat(group, axis=0)
+            for x in (self.k, self.v)
+        )
+        scores = q @ k.swapaxes(1, 2) * scoring.scale  # [heads, queries, keys]
+        distances = np.arange(start, end)[:, None] - np.arange(end)
+        if scoring.soft_cap:
+            scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
+        if scoring.slopes:
+            scores -= np.array(scoring.slopes)[:, None, None] * distances
+        scores[:, (distances < 0) | (distances >= (scoring.window or end))] = -np.inf
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        weights /= weights.sum(axis=-1, keepdims=True)
+        return (weights @ v).swapaxes(0, 1), (weights @ np.abs(v)).swapaxes(0, 1)
+
+
+@functools.cache
+def _jit(backend: Backend, operation: str, *static: int) -> Any:
+    return jax.jit(getattr(backend, operation), static_argnums=static)

@@ -1,0 +1,1 @@
+"""Pallas kernels for NVIDIA GPUs. They take and return plain arrays."""

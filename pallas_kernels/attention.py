@@ -1,0 +1,275 @@
+"""Ragged paged attention in Pallas-Triton.
+
+One kernel is launched with two tilings. Wide tiles take the prefills, and keep the tensor cores
+busy. Narrow tiles take the rest, which is bound by memory; they split long contexts so that even
+one sequence fills the chip, and a second kernel merges the parts.
+
+The output overwrites the queries. A row's queries are read by its own tasks only, and it is
+written by its one task or by the merge, so there is no race.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from jaxllm.pallas_kernels import plan, softmax, triton
+from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.plan import Tasks, Tiles
+from jaxllm.pallas_kernels.softmax import Scoring
+from jaxllm.pallas_kernels.tuning import Tiling, Tuning, product_dtype
+
+Array = jax.Array
+MERGED = 32  # partial results that the merge reads at once
+
+
+def obstacle(card: Card, head_dim: int) -> str | None:
+    """Why the kernel cannot be used, if it cannot."""
+    try:
+        triton.api()
+    except ImportError:
+        return f"jax {jax.__version__} has no Triton backend"
+    if card.capability < 80:
+        return f"it needs compute capability 8.0, and this card has {card.capability / 10}"
+    if head_dim > 256:
+        return f"it takes heads of up to 256, not {head_dim}"
+    return None
+
+
+def paged_attention(
+    queries: Array,  # [tokens, heads, head_dim]
+    blocks: Array,  # [blocks, block_size, 2 * kv_heads, head_dim]; see _read for 8-bit types
+    query_starts: Array,
+    context_lens: Array,
+    block_tables: Array,
+    *,
+    kv_dtype: DTypeLike,
+    scoring: Scoring,
+    card: Card,
+    tuning: Tuning,
+    interpret: bool = False,
+) -> Array:
+    tokens, heads, _ = queries.shape
+    kv_heads = blocks.shape[2] if jnp.dtype(kv_dtype).itemsize == 1 else blocks.shape[2] // 2
+    group, seqs = heads // kv_heads, min(len(context_lens), tokens)
+    narrow, wide = tuning.narrow, tuning.wide
+
+    slopes = None if scoring.slopes is None else jnp.asarray(scoring.slopes, jnp.float32)
+    shared = block_tables, slopes, blocks
+    attend = functools.partial(_attend, jnp.dtype(kv_dtype), scoring, group, card, interpret)
+    cut = functools.partial(
+        plan.cut_tiles, query_starts, context_lens, group=group, window=scoring.window
+    )
+    out = jnp.where(jnp.arange(tokens)[:, None, None] < query_starts[-1], queries, 0)
+
+    # Wide tiles pay when a sequence fills half of one, and there are enough to occupy the chip.
+    rows, least_rows = jnp.diff(query_starts) * group, card.cores // 4 * wide.rows // kv_heads
+    is_wide = jnp.zeros(len(rows), bool)
+    if tokens * group > least_rows:
+        is_wide = rows > wide.rows // 2
+        is_wide &= jnp.where(is_wide, rows, 0).sum() > least_rows
+        most = tokens * group // wide.rows + min(seqs, tokens * group // (wide.rows // 2))
+        tiles = cut(is_wide, rows=wide.rows, max_tiles=most)
+        # A prompt's last tiles are its longest, so they start first.
+        tasks = Tasks._make([*(field[::-1] for field in tiles), None])
+        (out,) = attend(wide, tasks, *shared, out, 0)
+
+    most = min(tokens * group, tokens * group // narrow.rows + seqs)
+    shares = pl.cdiv(tuning.programs_per_core * card.cores, kv_heads)
+    tiles = cut(~is_wide, rows=narrow.rows, max_tiles=most)
+    parts = plan.count_parts(tiles, shares=shares, least_keys=tuning.least_keys)
+    tasks = plan.split_tiles(tiles, parts, keys=narrow.keys, max_tasks=most + shares)
+    out, means, logs = attend(narrow, tasks, *shared, out, 2 * shares)
+    return _merge(tiles, parts, min(most, shares), means, logs, out, interpret)
+
+
+def _attend(
+    kv_dtype: jnp.dtype,
+    scoring: Scoring,
+    group: int,
+    card: Card,
+    interpret: bool,
+    tiling: Tiling,
+    tasks: Tasks,
+    block_tables: Array,
+    slopes: Array | None,
+    blocks: Array,
+    queries: Array,
+    num_partials: int,
+) -> list[Array]:
+    _, heads, head_dim = queries.shape
+    kv_heads, block_size = heads // group, blocks.shape[1]
+    width = max(pl.next_power_of_2(head_dim), 16)  # a shape that Triton can multiply
+    dtype = product_dtype(queries.dtype, kv_dtype)
+    dot, exp2 = functools.partial(_dot, interpret), jnp.exp2 if interpret else triton.exp2
+
+    def paged_attention(*refs: Any) -> None:
+        task, kv_head = _divmod(pl.program_id(0), kv_heads)
+        pl.when(refs[0].num_rows[task] > 0)(lambda: run_task(task, kv_head, *refs))
+
+    def run_task(
+        task: Array,
+        kv_head: Array,
+        tasks: Any,
+        tables_ref: Any,
+        slopes_ref: Any,
+        pool_ref: Any,
+        _: Any,
+        out_ref: Any,
+        *partial_refs: Any,
+    ) -> None:
+        seq, first_key, end_key = tasks.seq[task], tasks.first_key[task], tasks.end_key[task]
+        row, feature = _range(tiling.rows), _range(width)[None]
+        token, member = _divmod(tasks.first_row[task] + row, group)
+        head, position = kv_head * group + member, token + tasks.shift[task]
+        place = token[:, None], head[:, None], feature
+        real = (row < tasks.num_rows[task])[:, None] & (feature < head_dim)
+        q = triton.load(out_ref, place, real).astype(dtype)
+        row_slopes = None if slopes_ref is None else slopes_ref[head]
+
+        def add_pass(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            top, total, mixed = state
+            start = index * tiling.keys
+            key = start + _range(tiling.keys)
+            # Other slots may hold NaN, which a zero weight would not cancel: they read as zero.
+            wanted = (key >= first_key) & (key < end_key)
+            column, offset = _divmod(key, block_size)
+            slot = triton.load(tables_ref, (seq, column), wanted) * block_size + offset
+            mask = wanted[:, None] & (feature < head_dim)
+            k, v = _read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, card)
+            relative = (position - start)[:, None], _range(tiling.keys)[None]
+            scores = softmax.score(dot(q, k.astype(dtype).T), *relative, row_slopes, scoring)
+            weights, decay, top, total = softmax.weigh(scores, top, total, exp2)
+            return top, total, mixed * decay[:, None] + dot(weights.astype(dtype), v.astype(dtype))
+
+        zeros = jnp.zeros(tiling.rows, jnp.float32)
+        start = zeros + softmax.LOWEST, zeros, jnp.zeros(q.shape, jnp.float32)
+        passes = _divmod(first_key, tiling.keys)[0], _divmod(end_key - 1, tiling.keys)[0] + 1
+        top, total, mixed = lax.fori_loop(*passes, add_pass, start)
+        mean, log = softmax.finish(mixed, top, total)
+
+        if not partial_refs:
+            return triton.store(out_ref, place, mean, real)
+        partial, (means_ref, logs_ref) = tasks.partial[task], partial_refs
+        pl.when(partial < 0)(lambda: triton.store(out_ref, place, mean, real))
+
+        @pl.when(partial >= 0)
+        def _() -> None:
+            triton.store(means_ref, (partial, kv_head, row[:, None], feature), mean, real)
+            triton.store(logs_ref, (partial, kv_head, row), log, row < tasks.num_rows[task])
+
+    shape = num_partials, kv_heads, tiling.rows
+    partials = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((*shape, head_dim), shape)]
+    return triton.launch(
+        paged_attention,
+        (len(tasks.seq) * kv_heads,),
+        (tasks, block_tables, slopes, blocks.reshape(-1, *blocks.shape[2:])),
+        updates=[queries],
+        results=partials if num_partials else (),
+        warps=tiling.warps,
+        stages=tiling.stages,
+        interpret=interpret,
+    )
+
+
+def _read(
+    pool_ref: Any,
+    slot: Array,
+    kv_head: Array,
+    feature: Array,
+    mask: Array,
+    kv_dtype: jnp.dtype,
+    card: Card,
+) -> tuple[Array, Array]:
+    """Keys and values, each [keys, width].
+
+    An 8-bit key shares a 16-bit word with its value, the key in the high byte. Pallas indexes an
+    array of up to 4 GiB with signed 32-bit offsets, which would overflow if they counted bytes.
+    """
+    if kv_dtype.itemsize > 1:
+        k, v = (triton.load(pool_ref, (slot, 2 * kv_head + i, feature), mask) for i in (0, 1))
+        return k, v
+    words = triton.load(pool_ref, (slot, kv_head, feature), mask)
+    if kv_dtype == jnp.float8_e4m3fn and card.capability >= 89:
+        k, v = (x.astype(jnp.int8).view(kv_dtype).astype(jnp.float16) for x in (words >> 8, words))
+        return k, v
+    k, v = words & ~0xFF, words << 8
+    if kv_dtype == jnp.float8_e5m2:  # the high byte of a float16
+        return k.view(jnp.float16), v.view(jnp.float16)
+    return _widen_e4m3(k), _widen_e4m3(v)
+
+
+def _widen_e4m3(high_byte: Array) -> Array:
+    """By way of its bits, since cards before Ada have no instruction for it."""
+    bits = high_byte >> 1 & ~0x4000  # as a float16, 1/256 of the value
+    nan = (bits + 0x80) & 0x4000  # only all ones carry into the spare exponent bit
+    return (bits | nan).view(jnp.float16) * 256
+
+
+def _merge(
+    tiles: Tiles,
+    parts: Array,
+    most: int,
+    means: Array,
+    logs: Array,
+    out: Array,
+    interpret: bool,
+) -> Array:
+    """Writes each row of the split tiles as the weighted mean of its partial results."""
+    _, kv_heads, rows, head_dim = means.shape
+    group = out.shape[1] // kv_heads
+    tile, _, real = plan.spread(jnp.where(parts > 1, 1, 0), most)
+    num_rows = jnp.where(real, tiles.num_rows[tile], 0)
+    splits = num_rows, tiles.first_row[tile], plan.first_partials(parts)[tile], parts[tile]
+
+    def merge_parts(splits: Any, means_ref: Any, logs_ref: Any, _: Any, out_ref: Any) -> None:
+        split, kv_head, row = map(pl.program_id, range(3))
+        num_rows, first_row, first, count = (ref[split] for ref in splits)
+        feature = _range(pl.next_power_of_2(head_dim))
+
+        def add_parts(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            top, total, mixed = state
+            part = index * MERGED + _range(MERGED)
+            log = triton.load(logs_ref, (first + part, kv_head, row), part < count, -jnp.inf)
+            mask = (part < count)[:, None] & (feature < head_dim)[None]
+            place = (first + part)[:, None], kv_head, row, feature[None]
+            weights, decay, top, total = softmax.weigh(log[None], top, total)
+            added = (weights.T * triton.load(means_ref, place, mask)).sum(axis=0, keepdims=True)
+            return top, total, mixed * decay[:, None] + added
+
+        @pl.when(row < num_rows)
+        def _() -> None:
+            zero = jnp.zeros(1, jnp.float32)
+            start = zero + softmax.LOWEST, zero, jnp.zeros((1, len(feature)), jnp.float32)
+            top, total, mixed = lax.fori_loop(
+                0, _divmod(count - 1, MERGED)[0] + 1, add_parts, start
+            )
+            token, member = _divmod(first_row + row, group)
+            place = token, kv_head * group + member, feature[None]
+            mean, _ = softmax.finish(mixed, top, total)
+            triton.store(out_ref, place, mean, feature[None] < head_dim)
+
+    grid = most, kv_heads, min(rows, len(out) * group)
+    operands = splits, means, logs
+    return triton.launch(merge_parts, grid, operands, updates=[out], interpret=interpret)[0]
+
+
+def _dot(interpret: bool, a: Array, b: Array) -> Array:
+    """On tensor cores, float32 takes three TF32 products to keep its precision."""
+    precision: Any = None
+    if a.dtype == jnp.float32:
+        precision = lax.Precision.HIGHEST if interpret else lax.DotAlgorithmPreset.TF32_TF32_F32_X3
+    return lax.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _divmod(x: Array, y: int) -> tuple[Array, Array]:
+    """For x that is not negative, without the corrections of Python's rounding."""
+    return lax.div(x, jnp.int32(y)), lax.rem(x, jnp.int32(y))
+
+
+def _range(size: int) -> Array:
+    return jnp.arange(size, dtype=jnp.int32)

@@ -1,0 +1,51 @@
+"""Chooses the attention kernel's tile shapes for a card, within its registers and shared memory."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from jaxllm.pallas_kernels.card import Card
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How one launch of the kernel is shaped. None of it depends on the cache's block size."""
+
+    rows: int  # query rows in a tile
+    keys: int  # keys that a tile reads per pass
+    stages: int  # Triton's pipeline depth; the block table takes half, so 5 gives two buffers
+    warps: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    narrow: Tiling  # for decodes
+    wide: Tiling  # for prefills
+    programs_per_core: int = 2  # how finely long contexts are split
+    least_keys: int = 128  # no context this short is split
+
+
+def product_dtype(queries: DTypeLike, cache: DTypeLike) -> jnp.dtype:
+    """The type that both matrix products read. Either 8-bit type fits in float16 exactly."""
+    if jnp.float32 in (queries, cache):
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(jnp.float16 if jnp.dtype(cache).itemsize == 1 else cache)
+
+
+def choose(card: Card, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> Tuning:
+    """The largest tiles that compile without spills. `make check-gpu` holds them to that."""
+    width = pl.next_power_of_2(head_dim)
+    if product_dtype(queries, cache) == jnp.float32:
+        if width > 128:
+            return Tuning(Tiling(16, 16, 1, 8), Tiling(16, 16, 1, 8))
+        return Tuning(Tiling(16, 32, 3, 4), Tiling(32, 16, 3, 8))
+
+    # Data-centre cards have the shared memory for two buffers in each of two programs per core.
+    stages = 5 if card.capability in (80, 90, 100, 103) else 3
+    if width > 128:
+        return Tuning(Tiling(16, 32, stages, 4), Tiling(64, 32, 3, 8))
+    # Hopper's tensor cores read keys from shared memory, which leaves registers for more of them.
+    wide = Tiling(128, 64, 3, 8) if width <= 64 or card.capability == 90 else Tiling(128, 32, 5, 8)
+    return Tuning(Tiling(16, 64, stages, 4), wide)

@@ -1,0 +1,126 @@
+"""Compiles JAX functions to machine code for NVIDIA cards that are not there."""
+
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import jax
+from jax._src.pallas.triton import lowering as triton_lowering
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from jaxllm.pallas_kernels.card import Card
+
+LAUNCHES = "*thunk_sequence.txt"
+OURS = re.compile(r"\.entry \w*(paged_attention|merge_parts|write_slots|copy_pairs)")
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    name: str
+    card: Card
+    shared_bytes: int  # the most that one program may ask for
+
+    @functools.cached_property
+    def device(self):
+        major, minor = divmod(self.card.capability, 10)
+        extension = "feature_extension: ACCELERATED_FEATURES" if self.arch.endswith("a") else ""
+        config = f"""
+            gpu_device_info {{
+              threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+              shared_memory_per_block: 49152 shared_memory_per_block_optin: {self.shared_bytes}
+              shared_memory_per_core: {self.shared_bytes + 1024}
+              core_count: {self.card.cores} fpus_per_core: 128 clock_rate_ghz: 1.4
+              block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+              memory_bandwidth: 2000000000000 l2_cache_size: 41943040
+              device_memory_size: 80000000000
+              registers_per_core_limit: 65536 registers_per_block_limit: 65536
+              cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
+            }}
+            platform_name: "CUDA" device_description_str: "{self.name}"
+            dnn_version_info {{ major: 9 minor: 12 }} runtime_version {{ major: 13 }}"""
+        topology = topologies.get_topology_desc("t", "cuda", target_config=config, topology="1x1x1")
+        return topology.devices[0]
+
+
+TARGETS = [
+    Target("sm_80", "NVIDIA A100-SXM4-80GB", Card(80, 108), 166_912),
+    Target("sm_89", "NVIDIA GeForce RTX 4090", Card(89, 128), 101_376),
+    Target("sm_90a", "NVIDIA H100 80GB HBM3", Card(90, 132), 232_448),
+]
+
+
+class Kernel:
+    """One of our kernels, assembled by ptxas and disassembled again."""
+
+    def __init__(self, target, path):
+        binary = path.with_suffix(".cubin")
+        report = run("ptxas", "-v", f"-arch={target.arch}", path, "-o", binary).stderr
+        self.name = re.search(r"entry function '(\w+)'", report)[1]
+        self.registers = int(re.search(r"Used (\d+) registers", report)[1])
+        self.spilled_bytes = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))
+        self.sass = run("nvdisasm", "--print-code", binary).stdout
+        texts = "".join(file.read_text() for file in path.parent.glob(LAUNCHES))
+        pattern = rf"kernel={self.name},.* shmem_bytes=(\d+)"
+        if "mosaic" in self.name:
+            texts = path.with_suffix(".after_layout_inference.txt").read_text()
+            pattern = r"dynamic_shared_memory_size %c(\d+)"
+        self.shared_bytes = int(re.search(pattern, texts)[1])
+
+    @property
+    def loop(self):
+        """The instructions of the longest loop that multiplies matrices."""
+        jumps = re.finditer(r"BRA.*`\((\.L_\w+)\)", self.sass)
+        bodies = [self.sass[self.sass.index(f"{jump[1]}:") : jump.start()] for jump in jumps]
+        body = max((body for body in bodies if "MMA" in body), key=len)
+        return re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]+)", body)
+
+
+@dataclass(frozen=True)
+class Program:
+    compiled: jax.stages.Compiled
+    kernels: list[Kernel]
+    launches: list[str]  # XLA's line for each, in order
+    triton_modules: list[str]  # as Pallas wrote them
+
+
+def run(name, *arguments):
+    """Runs a CUDA program that its own PyPI package installed."""
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    path = next(path for folder in folders for path in Path(folder).glob(f"*/bin/{name}"))
+    return subprocess.run([path, *arguments], check=True, capture_output=True, text=True)
+
+
+def build(target, function, arguments, donated=(), options=None):
+    sharding = jax.sharding.make_single_device_sharding(target.device)
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
+    )
+    device = AbstractDevice(device_kind=target.name, num_cores=None, platform="gpu")
+    modules, lower_kernel = [], triton_lowering.lower_jaxpr_to_triton_module
+
+    def record(*args, **kwargs):
+        result = lower_kernel(*args, **kwargs)
+        modules.append(str(result.module))
+        return result
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+        mock.patch.object(triton_lowering, "lower_jaxpr_to_triton_module", record),
+        use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+    ):
+        traced = jax.jit(function, donate_argnums=donated).trace(*arguments)
+        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_autotune_level": 0}
+        compiled = traced.lower(lowering_platforms=("cuda",)).compile((options or {}) | dump)
+        files = [path for path in Path(folder).glob("*.ptx") if OURS.search(path.read_text())]
+        (launches,) = Path(folder).glob(LAUNCHES)
+        kernels = [Kernel(target, path) for path in sorted(files)]
+        return Program(compiled, kernels, launches.read_text().splitlines(), modules)

@@ -1,0 +1,54 @@
+"""What every backend's attention must get right, as cases that its tests share."""
+
+import jax.numpy as jnp
+
+from jaxllm.ops.backend import AttentionShape, BlockSpec, Scoring
+from jaxllm.ops.problem import Problem
+
+E5M2, E4M3 = "float8_e5m2", "float8_e4m3fn"
+
+
+def shape(heads, kv_heads, head_dim, block_size, dtype, cache=None, alibi=False, **scoring):
+    block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache or dtype))
+    slopes = tuple(2 ** (-8 * (head + 1) / heads) for head in range(heads)) if alibi else None
+    scoring = Scoring(head_dim**-0.5, slopes=slopes, **scoring)
+    return AttentionShape(heads, block, jnp.dtype(dtype), scoring)
+
+
+def name(shape):
+    block, scoring = shape.block, shape.scoring
+    sizes = f"{shape.heads}q{block.kv_heads}kv-{block.head_dim}-block{block.block_size}"
+    features = [key for key in ("window", "soft_cap", "slopes") if getattr(scoring, key)]
+    return "-".join([sizes, *dict.fromkeys((shape.weight_dtype.name, block.dtype.name)), *features])
+
+
+SHAPES = [
+    shape(9, 3, 64, 16, "bfloat16"),
+    shape(2, 2, 128, 32, "float16", window=300),
+    shape(7, 1, 80, 8, "bfloat16", alibi=True),
+    shape(8, 2, 96, 16, "float32", soft_cap=3.0),
+    shape(19, 1, 112, 8, "float16", window=37),
+    shape(4, 2, 256, 32, "bfloat16", window=129, soft_cap=50.0),
+    shape(2, 1, 256, 16, "float32", alibi=True),
+    shape(14, 2, 128, 16, "bfloat16", E4M3),
+    shape(6, 2, 80, 32, "float16", E5M2, soft_cap=5.0),
+    shape(3, 3, 64, 8, "float32", E4M3, window=100, soft_cap=4.0, alibi=True),
+    shape(4, 1, 96, 8, "bfloat16", "float32", window=1),
+    shape(4, 2, 10, 24, "float32", E5M2, window=256),
+]
+
+LENGTHS = [1, 17, 256, 257, 1100, 70, 9, 33, 40, 3, 5, 64]
+BATCHES = {
+    "mixed": [(4, 250, 530), (0, 0, 1), (1, 0, 17), (2, 255, 256), (3, 254, 257), (5, 0, 70)],
+    "decodes": [(seq, n - 1, n) for seq, n in enumerate(LENGTHS)],
+    "one long decode": [(4, 1099, 1100)],
+    "a few tokens after a long context": [(4, 1020, 1029)],
+    "no padding": [(4, 700, 1084)],
+}
+
+
+def check_attention(backend, shape, batches=BATCHES):
+    """All batches are padded alike, so one compiled program has to serve them."""
+    problem = Problem(backend, shape, LENGTHS)
+    errors = {batch: problem.error(BATCHES[batch], tokens=384, seqs=13) for batch in batches}
+    assert all(error < 1e-5 for error in errors.values()), errors

@@ -1,0 +1,120 @@
+"""Choosing a backend, with a stand-in for the GPU: its kernels run in the interpreter."""
+
+import sys
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxllm import JaxllmError
+from jaxllm.ops import problem, select
+from jaxllm.ops.pallas import PallasBackend
+from jaxllm.ops.select import select_backend
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.pallas_kernels import blocks, softmax
+from jaxllm.pallas_kernels.card import Card
+from tests.ops.conformance import shape
+
+SMALL = [shape(32, 1, 16, 16, "float32")]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def pretend(capability="8.9", platform="gpu"):
+        card = SimpleNamespace(
+            platform=platform, compute_capability=capability, core_count=8, device_kind="Some Card"
+        )
+        devices = jax.devices
+        monkeypatch.setattr(
+            jax, "devices", lambda kind=None: devices() if kind == "cpu" else [card]
+        )
+        monkeypatch.setattr(PallasBackend, "interpret", True)
+
+    problem._jit.cache_clear()
+    yield pretend
+    problem._jit.cache_clear()
+
+
+def test_an_nvidia_card_gets_the_triton_kernels_once_they_pass_the_self_check(pretend, caplog):
+    pretend()
+    assert select_backend("auto", SMALL) == PallasBackend("gpu", card=Card(89, 8), dialect="triton")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("capability", "platform"), [("gfx942", "gpu"), (None, "tpu")])
+def test_other_accelerators_get_xla(pretend, capability, platform):
+    pretend(capability, platform)
+    assert select_backend("auto") == XlaBackend(platform)
+
+
+def test_mosaic_can_be_asked_for(pretend, monkeypatch):
+    pretend("9.0")
+    monkeypatch.setenv("JAXLLM_GPU_KERNEL", "mosaic")
+    assert select_backend("auto").dialect == "mosaic"
+    monkeypatch.setenv("JAXLLM_GPU_KERNEL", "cuda")
+    with pytest.raises(JaxllmError, match="must be triton or mosaic"):
+        select_backend("auto")
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "triton", "reason"),
+    [
+        ("7.5", 64, True, "needs compute capability 8.0, and this card has 7.5"),
+        ("8.0", 320, True, "heads of up to 256, not 320"),
+        ("8.0", 64, False, "has no Triton backend"),
+    ],
+)
+def test_what_no_kernel_covers_falls_back_to_xla_and_says_why(
+    pretend, monkeypatch, caplog, capability, head_dim, triton, reason
+):
+    pretend(capability)
+    monkeypatch.setattr(select, "find_fault", lambda *_: None)
+    if not triton:
+        monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    assert select_backend("auto", [shape(1, 1, head_dim, 16, "bfloat16")]) == XlaBackend("gpu")
+    assert reason in caplog.text
+
+
+def refuse(*_, **__):
+    raise RuntimeError("ptxas exited with 255\nand a long trace")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken", "report"),
+    [
+        (softmax, "LOG2_E", 1.44, "paged_attention over what reshape_and_cache wrote was off by"),
+        (blocks, "reshape_and_cache", lambda pool, *_, **__: pool + jnp.nan, "wrote gave NaN"),
+        (blocks, "copy_blocks", lambda pool, *_, **__: pool, "copy_blocks was off by"),
+        (blocks, "reshape_and_cache", refuse, "in reshape_and_cache: ptxas exited with 255\n"),
+    ],
+)
+def test_a_faulty_kernel_is_named_and_not_used(
+    pretend, monkeypatch, caplog, module, name, broken, report
+):
+    pretend()
+    monkeypatch.setattr(module, name, broken)
+    jax.clear_caches()
+    assert select_backend("auto", SMALL) == XlaBackend("gpu")
+    assert report in caplog.text
+    jax.clear_caches()
+
+
+def test_an_accelerator_on_which_nothing_works_leaves_the_cpu(pretend, monkeypatch, caplog):
+    pretend(None, "tpu")
+    monkeypatch.setattr(XlaBackend, "paged_attention", refuse)
+    assert select_backend("auto", SMALL).name == "cpu"
+    assert "No backend works on the Some Card" in caplog.text
+
+
+def test_a_card_without_jaxs_plugin_gets_a_hint(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(select, "NVIDIA_DRIVER", tmp_path / "absent")
+    monkeypatch.setattr(select, "entry_points", lambda group: [])
+    assert select_backend("auto").name == "cpu"
+    assert not caplog.text
+    monkeypatch.setattr(select, "NVIDIA_DRIVER", tmp_path)
+    assert select_backend("auto").name == "cpu"
+    assert 'pip install "jax[cuda13]"' in caplog.text
+    with pytest.raises(JaxllmError, match=r"needs an NVIDIA GPU.*jax\[cuda13\]"):
+        select_backend("pallas")
