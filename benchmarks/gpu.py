@@ -32,6 +32,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.batch import Batch
+from jaxllm.engine.device import start_jax
 from jaxllm.engine.programs import Sizes
 from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, first_line
@@ -310,6 +311,7 @@ def main() -> None:
     scale, started = TINY if options.tiny else FULL, time.monotonic()
 
     results = {"peer": report("peer", transformers(scale, options.peer_python, options.tiny))}
+    start_jax(0.9)
     try:
         backend = select_backend("pallas-interpret" if options.tiny else "pallas")
     except JaxllmError as error:

@@ -158,7 +158,7 @@ def _attend(
         pl.when(partial < 0)(lambda: triton.store(out_ref, place, mean, real))
 
         @pl.when(partial >= 0)
-        def _() -> None:
+        def store_partial() -> None:
             triton.store(means_ref, (partial, kv_head, row[:, None], feature), mean, real)
             triton.store(logs_ref, (partial, kv_head, row), log, row < tasks.num_rows[task])
 
@@ -242,7 +242,7 @@ def _merge(
             return top, total, mixed * decay[:, None] + added
 
         @pl.when(row < num_rows)
-        def _() -> None:
+        def merge_row() -> None:
             zero = jnp.zeros(1, jnp.float32)
             start = zero + softmax.LOWEST, zero, jnp.zeros((1, len(feature)), jnp.float32)
             top, total, mixed = lax.fori_loop(

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jaxllm.pallas_kernels import triton
 
 Array = jax.Array
-PIECE = 2048  # elements that one program moves: two 16-byte accesses per thread, at 16 bits
+PIECE = 2048  # the most elements that a program of four warps moves
 
 
 def reshape_and_cache(
@@ -25,7 +25,7 @@ def reshape_and_cache(
         row, columns = pl.program_id(0), _columns(width)
 
         @pl.when(row < live_ref[0])
-        def _() -> None:
+        def write() -> None:
             _move(rows_ref, row, pool_ref, slots_ref[row], columns)
 
     operands = live.reshape(1), slots, rows.reshape(-1, width)
@@ -49,13 +49,19 @@ def _in_place(
 ) -> Array:
     pool = blocks.reshape(-1, width)
     grid = rows, pl.cdiv(width, PIECE)
-    (pool,) = triton.launch(kernel, grid, operands, updates=[pool], interpret=interpret)
+    warps = max(_piece(width) * 4 // PIECE, 1)
+    (pool,) = triton.launch(
+        kernel, grid, operands, updates=[pool], warps=warps, interpret=interpret
+    )
     return pool.reshape(blocks.shape)
 
 
+def _piece(width: int) -> int:
+    return min(PIECE, pl.next_power_of_2(width))
+
+
 def _columns(width: int) -> Array:
-    size = min(PIECE, pl.next_power_of_2(width))
-    return pl.program_id(1) * size + jnp.arange(size, dtype=jnp.int32)
+    return pl.program_id(1) * PIECE + jnp.arange(_piece(width), dtype=jnp.int32)
 
 
 def _move(from_ref: Any, source: Array, to_ref: Any, target: Array, columns: Array) -> None:

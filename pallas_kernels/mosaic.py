@@ -151,11 +151,12 @@ def _attend(
             stage, start = index % STAGES, (first_pass + index) * KEYS
             plgpu.barrier_wait(arrived.at[stage])
 
-            @pl.when(start + KEYS > own.end_key)
+            @pl.when((start < own.first_key) | (start + KEYS > own.end_key))
             def _() -> None:
-                # Slots past the end may hold NaN, which a zero weight would not cancel.
-                written = iota((KEYS, head_dim), 0) < own.end_key - start
-                v_ring[stage] = jnp.where(written, v_ring[stage], 0)
+                # Other slots may hold NaN, which a zero weight would not cancel.
+                key = start + iota((KEYS, head_dim), 0)
+                wanted = (key >= own.first_key) & (key < own.end_key)
+                v_ring[stage] = jnp.where(wanted, v_ring[stage], 0)
                 plgpu.commit_smem()
 
             def multiply_keys(products: Any) -> Any:

@@ -27,17 +27,17 @@ class Tuning:
     least_keys: int = 128  # no context this short is split
 
 
-def product_dtype(queries: DTypeLike, cache: DTypeLike) -> jnp.dtype:
+def product_dtype(queries: DTypeLike, cache: DTypeLike) -> DTypeLike:
     """The type that both matrix products read. Either 8-bit type fits in float16 exactly."""
     if jnp.float32 in (queries, cache):
-        return jnp.dtype(jnp.float32)
-    return jnp.dtype(jnp.float16 if jnp.dtype(cache).itemsize == 1 else cache)
+        return "float32"
+    return "float16" if jnp.dtype(cache).itemsize == 1 else cache
 
 
 def choose(card: Card, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> Tuning:
     """The largest tiles that compile without spills. `make check-gpu` holds them to that."""
     width = pl.next_power_of_2(head_dim)
-    if product_dtype(queries, cache) == jnp.float32:
+    if product_dtype(queries, cache) == "float32":
         if width > 128:
             return Tuning(Tiling(16, 16, 1, 8), Tiling(16, 16, 1, 8))
         return Tuning(Tiling(16, 32, 3, 4), Tiling(32, 16, 3, 8))

@@ -86,7 +86,8 @@ class Programs:
         empty = forward_inputs([], self._sizes.block_size, tokens, self.seqs_for(tokens))
 
         def forward(weights: list[jax.Array], state: State, packed: jax.Array) -> State:
-            return _forward(self._model, tree.unflatten(weights), state, unpack(packed, empty))
+            params = jax.tree.unflatten(tree, weights)
+            return _forward(self._model, params, state, unpack(packed, empty))
 
         return Program(forward, (weights, self._state, pack(empty)), donated=(1,))
 
@@ -137,5 +138,5 @@ def _forward(model: Decoder, params: Params, state: State, inputs: ForwardInputs
     batch = replace(batch, block_tables=tables[inputs.table_rows])
     outputs: Any = model.apply({"params": params}, batch, state.cache)
     hidden, cache = outputs
-    wanted = hidden[inputs.wanted].astype(jnp.float32)
+    wanted = hidden[inputs.wanted]
     return State(cache, tables, jax.lax.dynamic_update_slice(state.hidden, wanted, (0, 0)))

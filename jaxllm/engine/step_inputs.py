@@ -55,12 +55,13 @@ def pack(inputs: Any) -> NDArray[np.int32]:
 
 
 def unpack(packed: jax.Array, like: T) -> T:
-    leaves, tree = jax.tree.flatten(like)
+    leaves = jax.tree.leaves(like)
     ends = np.cumsum([leaf.size for leaf in leaves])
-    inputs: T = tree.unflatten(
+    parts = [
         packed[end - leaf.size : end].view(leaf.dtype).reshape(leaf.shape)
         for leaf, end in zip(leaves, ends, strict=True)
-    )
+    ]
+    inputs: T = jax.tree.unflatten(jax.tree.structure(like), parts)
     return inputs
 
 

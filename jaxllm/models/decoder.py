@@ -62,7 +62,7 @@ class Decoder(nn.Module):
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
         """float32 [rows, vocab] for the hidden states that need them."""
         head: Linear = getattr(self, self.head_name)
-        return self.backend.linear(hidden.astype(jnp.float32), [head.weights()[0]], live)[0]
+        return self.backend.logits(hidden, head.weights()[0], live)
 
     @property
     def head_name(self) -> str:

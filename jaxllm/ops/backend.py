@@ -58,6 +58,8 @@ class Backend(Protocol):
     others, but leaves finite values in them.
     """
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str: ...
 
@@ -72,7 +74,7 @@ class Backend(Protocol):
         """The name and the hardware in use, for the log."""
 
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
-        """The type that `embed` gives. The other operations keep their input's type."""
+        """The type that `linear` gives. The residual stream, from `embed` on, is float32."""
 
     def prepare(self, weight: Weight) -> Weight:
         """A parameter in the form that this backend reads fastest. Pure and idempotent."""
@@ -82,6 +84,9 @@ class Backend(Protocol):
 
     def linear(self, x: jax.Array, weights: Sequence[Weight], live: jax.Array) -> list[jax.Array]:
         """x @ weight.T for each weight. Projections that share an input are one operation."""
+
+    def logits(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        """Like `linear`, and always in float32."""
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, eps: float, live: jax.Array) -> jax.Array:
         """Each row of x [rows, width] over its root mean square, times gain [width]."""

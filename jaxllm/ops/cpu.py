@@ -47,7 +47,7 @@ class CpuBackend:
         return powers(4, largest)  # the kernels skip padding
 
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
-        return jnp.float32
+        return "float32"
 
     def prepare(self, weight: Weight) -> Weight:
         if isinstance(weight, packing.PackedWeight):
@@ -59,6 +59,9 @@ class CpuBackend:
 
     def linear(self, x: jax.Array, weights: Sequence[Weight], live: jax.Array) -> list[jax.Array]:
         return calls.linear(x, [self.prepare(weight) for weight in weights], live)
+
+    def logits(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        return self.linear(x, [weight], live)[0]
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, eps: float, live: jax.Array) -> jax.Array:
         return calls.rms_norm(x, self.prepare(gain), eps, live)

@@ -44,14 +44,16 @@ class XlaBackend:
         return jnp.asarray(weight)
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
-        return jnp.asarray(table)[ids].astype(self.activation_dtype(table.dtype))
+        return jnp.asarray(table)[ids].astype(jnp.float32)
 
     def linear(self, x: jax.Array, weights: Sequence[Weight], live: jax.Array) -> list[jax.Array]:
+        return [self.logits(x, w, live).astype(self.activation_dtype(w.dtype)) for w in weights]
+
+    def logits(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
         rows = len(x)
         if rows == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
             x = jnp.concatenate([x, x])
-        products = (xla_cache.matmul("ri,oi->ro", x.astype(w.dtype), w) for w in weights)
-        return [product[:rows].astype(x.dtype) for product in products]
+        return xla_cache.matmul("ri,oi->ro", x.astype(weight.dtype), weight)[:rows]
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, eps: float, live: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)

@@ -28,6 +28,11 @@ def test_attention(shape):
     conformance.check_attention(MOSAIC, shape, ["mixed", "decodes"])  # the others add minutes
 
 
+def test_a_window_inside_a_half_written_block():
+    short = problem.Problem(MOSAIC, shape(1, 1, 64, 16, "bfloat16", window=3), [40])
+    assert short.error([(0, 39, 40)]) < 1e-5
+
+
 def test_one_long_decode_is_split_and_merged():
     assert problem.Problem(MOSAIC, SHAPES[1], [1500]).error([(0, 1499, 1500)]) < 1e-5
 
