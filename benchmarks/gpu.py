@@ -122,8 +122,8 @@ def _normal(key: jax.Array, shape: tuple[int, ...], size: float) -> jax.Array:
 class Benchmark:
     def __init__(self, scale: Scale, backend: PallasBackend, started: float) -> None:
         self.scale, self.backend, self.started = scale, backend, started
-        self.model = build_model(scale.config, backend)
-        (self.shape,) = self.model.attention_shapes(BLOCK, jnp.bfloat16, jnp.bfloat16)
+        self.model = build_model(scale.config, backend).clone(dtype="bfloat16")
+        (self.shape,) = self.model.attention_shapes(BLOCK, jnp.bfloat16)
         self.dialects = [dataclasses.replace(backend, dialect=d) for d in ("triton", "mosaic")]
         self.gb_per_s = self.tflop_per_s = float("nan")
 
@@ -275,7 +275,7 @@ def throughput(engine: str, case: tuple[int, int, int], taken: float) -> Row:
 
 def transformers(scale: Scale, python: str, tiny: bool) -> Iterator[Row]:
     """In a process of its own, which ends before JAX takes the card's memory."""
-    job = json.dumps([scale.config, scale.engine, "cpu" if tiny else "cuda"])
+    job = json.dumps([scale.config, scale.engine, "cpu" if tiny else "cuda", "bfloat16"])
     command = [python, Path(__file__).with_name("transformers_generate.py"), job]
     done = subprocess.run(command, capture_output=True, text=True, timeout=150)
     if done.returncode:

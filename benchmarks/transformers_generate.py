@@ -1,7 +1,7 @@
 """Times transformers' greedy `generate` with random weights, for the other benchmarks.
 
-Its argument is JSON: a config, a list of (sequences, tokens in, tokens out), and a device. It
-prints the seconds of each, the best of two runs.
+Its argument is JSON: a config, a list of (sequences, tokens in, tokens out), a device and a
+type. It prints the seconds of each, the best of two runs.
 """
 
 import json
@@ -21,8 +21,8 @@ def seconds(model: torch.nn.Module, seqs: int, given: int, made: int) -> float:
 
 
 if __name__ == "__main__":
-    fields, cases, device = json.loads(sys.argv[1])
+    fields, cases, device, dtype = json.loads(sys.argv[1])
     with torch.device(device):
         config = AutoConfig.for_model(**fields)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     print(json.dumps([min(seconds(model, *case) for _ in range(2)) for case in cases]))

@@ -135,7 +135,9 @@ def _call(
     """Calls a handler whose results have the shapes and types of `like`."""
     results = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in like]
     aliases = {0: 0} if in_place else None
-    handler = jax.ffi.ffi_call(f"jaxllm_{name}", results, input_output_aliases=aliases)
+    handler = jax.ffi.ffi_call(
+        f"jaxllm_{name}", results, input_output_aliases=aliases, vmap_method="sequential"
+    )
     return list(handler(*operands, **attributes))
 
 

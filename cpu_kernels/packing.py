@@ -19,6 +19,10 @@ class PackedWeight:
     panels: jax.Array  # [panels, padded in_features * LANES]
     shape: tuple[int, int] = field(metadata={"static": True})  # (out_features, in_features)
 
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.panels.dtype
+
 
 @jax.jit
 def pack(weight: jax.Array) -> PackedWeight:

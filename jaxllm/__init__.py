@@ -4,18 +4,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxllm.batch import Batch
+    from jaxllm.cache import PagedKVCache
     from jaxllm.engine.llm import LLM, CompletionOutput, RequestOutput
     from jaxllm.errors import JaxllmError
+    from jaxllm.functional.generating import Generation, generate
+    from jaxllm.functional.loading import load
+    from jaxllm.functional.params import prepare
+    from jaxllm.functional.saving import save
+    from jaxllm.functional.scoring import score
     from jaxllm.scheduler.params import SamplingParams
 
-__all__ = ["LLM", "CompletionOutput", "JaxllmError", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "Batch",
+    "CompletionOutput",
+    "Generation",
+    "JaxllmError",
+    "PagedKVCache",
+    "RequestOutput",
+    "SamplingParams",
+    "generate",
+    "load",
+    "prepare",
+    "save",
+    "score",
+]
 
 _HOMES = {
     "LLM": "engine.llm",
+    "Batch": "batch",
     "CompletionOutput": "engine.llm",
+    "Generation": "functional.generating",
     "JaxllmError": "errors",
+    "PagedKVCache": "cache",
     "RequestOutput": "engine.llm",
     "SamplingParams": "scheduler.params",
+    "generate": "functional.generating",
+    "load": "functional.loading",
+    "prepare": "functional.params",
+    "save": "functional.saving",
+    "score": "functional.scoring",
 }
 
 if not TYPE_CHECKING:

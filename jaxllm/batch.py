@@ -1,12 +1,16 @@
 """Batch: the tokens of one step, flat and ragged, and where each belongs in the cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpy.typing import NDArray
+
+from jaxllm.errors import ArgumentError
 
 Ints = jax.Array | NDArray[np.int32]
 
@@ -26,6 +30,14 @@ class Chunk(Protocol):
         """The sequence's block table, at least as far as the last token."""
 
 
+class Pool(Protocol):
+    @property
+    def num_blocks(self) -> int: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
@@ -40,11 +52,68 @@ class Batch:
     query_starts: Ints  # [seqs + 1] sequence s owns tokens query_starts[s] : query_starts[s + 1]
     context_lens: Ints  # [seqs] tokens in the cache once this step's are written
     block_tables: Ints  # [seqs, max_blocks]
+    block_size: int = field(metadata={"static": True})
 
     @property
     def num_tokens(self) -> Any:
         """How many tokens are not padding, as a scalar array."""
         return self.query_starts[-1]
+
+    @property
+    def last(self) -> jax.Array:
+        """[seqs] where each sequence's last token lies, to index the hidden states with."""
+        return jnp.maximum(self.query_starts[1:] - 1, 0)
+
+    @classmethod
+    def start(cls, cache: Pool, seqs: int) -> Self:
+        """Sequences with no tokens yet, which divide the cache's blocks evenly among them."""
+        if not 0 < seqs < cache.num_blocks:
+            raise ArgumentError(
+                f"{seqs} sequences cannot share {cache.num_blocks} blocks, of which one is for padding"
+            )
+        each = (cache.num_blocks - 1) // seqs
+        return cls.over(1 + np.arange(seqs * each).reshape(seqs, each), cache.block_size)
+
+    @classmethod
+    def over(cls, block_tables: ArrayLike, block_size: int) -> Self:
+        """Sequences with no tokens yet, and these block tables [seqs, max_blocks]."""
+        tables = jnp.asarray(block_tables, jnp.int32)
+        none, zeros = jnp.zeros(0, jnp.int32), jnp.zeros(len(tables) + 1, jnp.int32)
+        return cls(none, none, none, zeros, zeros[1:], tables, block_size)
+
+    def extend(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> Self:
+        """The step after this one, in which each sequence gets its row of `tokens`.
+
+        They are [seqs], or [seqs, width] with `lengths` [seqs] of them real. It can be traced;
+        that the sequences fit their block tables is checked only when it is not.
+        """
+        ids, (seqs, max_blocks) = jnp.asarray(tokens), self.block_tables.shape
+        if ids.ndim not in (1, 2) or len(ids) != seqs or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ArgumentError(
+                f"tokens is {ids.dtype}{list(ids.shape)}; expected integers, [{seqs}] or [{seqs}, L]"
+            )
+        ids = ids.reshape(seqs, -1).astype(jnp.int32)
+        counts = jnp.asarray([ids.shape[1]] * seqs if lengths is None else lengths, jnp.int32)
+        if counts.shape != (seqs,):
+            raise ArgumentError(f"lengths has shape {counts.shape}; expected ({seqs},)")
+        counts = counts.clip(0, ids.shape[1])
+        context_lens, room = self.context_lens + counts, max_blocks * self.block_size
+        if not isinstance(context_lens, jax.core.Tracer) and context_lens.max() > room:
+            raise ArgumentError(
+                f"a sequence has {context_lens.max()} tokens, and its blocks hold {room}; use a "
+                "larger cache"
+            )
+
+        query_starts = jnp.pad(jnp.cumsum(counts), (1, 0))
+        index = jnp.arange(ids.size, dtype=jnp.int32)
+        seq = (query_starts[1:-1] <= index[:, None]).sum(axis=1)
+        column = index - query_starts[seq]
+        positions = jnp.asarray(self.context_lens)[seq] + column
+        blocks = jnp.asarray(self.block_tables)[seq, positions // self.block_size]
+        slots = blocks * self.block_size + positions % self.block_size
+        flat = jnp.where(index < query_starts[-1], jnp.stack([ids[seq, column], positions, slots]), 0)
+        layout = query_starts, context_lens, self.block_tables, self.block_size
+        return type(self)(flat[0], flat[1], flat[2], *layout)
 
     @classmethod
     def from_chunks(
@@ -72,4 +141,5 @@ class Batch:
         query_starts[len(chunks) :] = len(ids)
         padded = np.zeros((3, tokens), np.int32)
         padded[:, : len(ids)] = ids, positions, slots
-        return cls(padded[0], padded[1], padded[2], query_starts, context_lens, block_tables)
+        layout = query_starts, context_lens, block_tables, block_size
+        return cls(padded[0], padded[1], padded[2], *layout)

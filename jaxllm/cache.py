@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import jax
-from jax.typing import DTypeLike
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxllm.ops.backend import Backend, BlockSpec
 
@@ -26,19 +27,26 @@ class PagedKVCache:
     dtype: DTypeLike = field(metadata={"static": True})  # of its values, however they are stored
 
     @classmethod
-    def create(cls, backend: Backend, specs: Sequence[BlockSpec], num_blocks: int) -> Self:
-        """A cache of `num_blocks` blocks, the null block included. Its contents are undefined."""
+    def create(
+        cls, backend: Backend, specs: Sequence[BlockSpec], num_blocks: int, lazy: bool = False
+    ) -> Self:
+        """A cache of `num_blocks` blocks, the null block included.
+
+        A lazy one has undefined contents, and on a CPU takes memory only as it is written.
+        """
         blocks = [backend.block_layout(spec) for spec in specs]
-        layers = tuple(backend.allocate((num_blocks, *b.shape), b.dtype) for b in blocks)
+        allocate: Any = backend.allocate if lazy else jnp.zeros
+        layers = tuple(allocate((num_blocks, *block.shape), block.dtype) for block in blocks)
         return cls(layers, backend, specs[0].block_size, specs[0].dtype)
 
     @property
     def num_blocks(self) -> int:
         return self.layers[0].shape[0]
 
-    def copy_blocks(self, sources: jax.Array, targets: jax.Array) -> Self:
+    def copy_blocks(self, sources: ArrayLike, targets: ArrayLike) -> Self:
         """The cache with block targets[i] holding what sources[i] held, in every layer."""
-        layers = tuple(self.backend.copy_blocks(layer, sources, targets) for layer in self.layers)
+        pairs = jnp.asarray(sources, jnp.int32), jnp.asarray(targets, jnp.int32)
+        layers = tuple(self.backend.copy_blocks(layer, *pairs) for layer in self.layers)
         return replace(self, layers=layers)
 
 

@@ -14,6 +14,10 @@ class RequestError(JaxllmError, ValueError):
         self.code = code
 
 
+class ArgumentError(JaxllmError, ValueError):
+    """An argument of a function has the wrong shape, type or value."""
+
+
 class EngineError(JaxllmError):
     """The engine failed on a valid request."""
 

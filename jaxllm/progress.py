@@ -11,4 +11,5 @@ T = TypeVar("T")
 
 def progress(items: Sequence[T], description: str) -> Iterable[T]:
     """Yields the items under a bar on stderr."""
-    return track(items, description=description.ljust(15), console=Console(stderr=True))
+    console = Console(stderr=True, force_jupyter=False)  # a notebook's live bar needs widgets
+    return track(items, description=description.ljust(15), console=console)

@@ -1,7 +1,7 @@
 """Logits and per-row settings in, tokens and logprobs out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,40 @@ class RowSettings:
     top_p: Column  # float32 [rows]; 1 is off
     seeds: Column  # uint32 [rows, 2], a threefry key each
     positions: Column  # int32 [rows], of the token being drawn
+
+
+class Penalties(NamedTuple):
+    """Each is float32 [rows]."""
+
+    repetition: jax.Array  # divides the logits of tokens in the prompt or the output; 1 is off
+    presence: jax.Array  # is taken from those of tokens in the output
+    frequency: jax.Array  # is taken from them once for each time
+
+
+def penalize(
+    logits: jax.Array, penalties: Penalties, counts: jax.Array, in_prompt: jax.Array
+) -> jax.Array:
+    """`counts` [rows, vocab] is how often each token is in the output so far."""
+    repetition, presence, frequency = (penalty[:, None] for penalty in penalties)
+    lowered = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where(in_prompt | (counts > 0), lowered, logits)
+    return logits - presence * (counts > 0) - frequency * counts.astype(logits.dtype)
+
+
+def drop_unlikely(logits: jax.Array, min_p: jax.Array, temperature: jax.Array) -> jax.Array:
+    """Rules out the tokens that are less than `min_p` times as likely as the best."""
+    gaps = logits.max(axis=-1, keepdims=True) - logits
+    return jnp.where(gaps > (-temperature * jnp.log(min_p))[:, None], -jnp.inf, logits)
+
+
+def logprobs_of(
+    backend: Backend, logits: jax.Array, tokens: jax.Array, live: jax.Array
+) -> jax.Array:
+    """What `sample` would report for these tokens."""
+    zeros = jnp.zeros(len(logits), jnp.float32)
+    best, logprobs = backend.sample(logits, zeros, zeros.astype(jnp.int32), zeros + 1, zeros, live)
+    rows = jnp.arange(len(logits))
+    return logprobs - (logits[rows, best] - logits[rows, tokens])
 
 
 def sample(

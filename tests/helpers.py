@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxllm
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
 from jaxllm.checkpoint import weights
@@ -22,10 +23,8 @@ JAXLLM = str(Path(sys.executable).with_name("jaxllm"))
 
 
 def load(name, backend="cpu", dtype="float32"):
-    source = open_source(str(name))
-    model = build_model(Settings.read(source).config, select_backend(backend))
-    tensors = weights.find_tensors(source, model.param_shapes())
-    return model, weights.load_params(tensors, dtype, model.backend.prepare)
+    model, params, _ = jaxllm.load(name, dtype=dtype, backend=backend)
+    return model, jaxllm.prepare(model, params)
 
 
 def chunk(tokens, start, blocks):

@@ -43,7 +43,7 @@ def find_tensors(source: Source, shapes: Params) -> dict[tuple[str, ...], Tensor
     }
     tensors = {}
     for path, expected in traverse_util.flatten_dict(shapes).items():
-        name = re.sub(r"_(\d+)\.", r".\1.", ".".join(path))  # layers_0 is stored as layers.0
+        name = tensor_name(path)
         tensor = stored.get(name)
         if tensor is None:
             raise JaxllmError(
@@ -59,6 +59,11 @@ def find_tensors(source: Source, shapes: Params) -> dict[tuple[str, ...], Tensor
             )
         tensors[path] = tensor
     return tensors
+
+
+def tensor_name(path: tuple[str, ...]) -> str:
+    """Without any "model." before it. layers_0 is stored as layers.0."""
+    return re.sub(r"_(\d+)\.", r".\1.", ".".join(path))
 
 
 def stored_dtype(tensors: dict[tuple[str, ...], Tensor]) -> str:

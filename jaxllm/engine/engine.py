@@ -2,6 +2,8 @@
 
 from jaxllm.engine.request import Delta, Request, RequestFactory
 from jaxllm.engine.runner import Runner
+from jaxllm.functional.params import adopt_params
+from jaxllm.models.decoder import Params
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 
@@ -27,6 +29,11 @@ class Engine:
         """Frees a request's blocks. Does nothing if it has ended already."""
         if self._owners.pop(request.sequence, None):
             self.scheduler.remove(request.sequence)
+
+    def update_params(self, params: Params) -> None:
+        """Only between requests. What the old weights computed is no longer reused."""
+        self.runner.set_params(adopt_params(self.runner.model, params))
+        self.scheduler.pool.forget_idle()
 
     def step(self) -> list[Delta]:
         chunks = self.scheduler.schedule()

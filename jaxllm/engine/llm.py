@@ -11,10 +11,12 @@ from typing import Any
 
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import NAN_MESSAGE, Delta, Request
-from jaxllm.engine.startup import start_engine
-from jaxllm.errors import EngineError, RequestError
+from jaxllm.engine.startup import start_engine, start_loaded_engine
+from jaxllm.errors import ArgumentError, EngineError, RequestError
+from jaxllm.models.decoder import Decoder, Params
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.text.chat_template import Messages
+from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -41,14 +43,34 @@ class RequestOutput:
 
 
 class LLM:
-    """Loads a model from a hub id or a folder.
+    """Serves a hub id or a folder, or what `jaxllm.load` gave: `LLM(model, params, tokenizer)`.
 
     `options` are those of `jaxllm serve`, spelt with underscores: `LLM(name, dtype="float32")`.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = start_engine(os.fspath(model), EngineOptions(**options))
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Decoder,
+        params: Params | None = None,
+        tokenizer: Tokenizer | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(model, str | os.PathLike) and params is None and tokenizer is None:
+            self._engine = start_engine(os.fspath(model), EngineOptions(**options))
+        elif isinstance(model, Decoder) and params is not None:
+            self._engine = start_loaded_engine(model, params, tokenizer, EngineOptions(**options))
+        else:
+            raise ArgumentError("LLM takes a hub id or a folder, or a loaded model with its params")
         self._lock = threading.Lock()
+
+    def update_params(self, params: Params) -> None:
+        """Serves these weights from now on, with no new compilation, and drops the prefix cache.
+
+        They are plain or prepared, and plain ones are rounded to the engine's type. If the tree is
+        not the model's, nothing changes.
+        """
+        with self._lock:
+            self._engine.update_params(params)
 
     def generate(
         self,

@@ -70,7 +70,8 @@ class Programs:
 
     def new_state(self) -> State:
         sizes = self._sizes
-        cache = PagedKVCache.create(self._model.backend, sizes.block_specs, sizes.num_blocks + 1)
+        blocks = sizes.num_blocks + 1
+        cache = PagedKVCache.create(self._model.backend, sizes.block_specs, blocks, lazy=True)
         tables = jnp.zeros((sizes.max_num_seqs + 1, sizes.max_blocks), jnp.int32)
         hidden = jnp.zeros((sizes.max_num_seqs, self._model.config.hidden_size), jnp.float32)
         return State(cache, tables, hidden)

@@ -23,8 +23,8 @@ COMPILE_THREADS = 4  # each holds a whole program in memory
 class Runner:
     def __init__(self, model: Decoder, params: Params, sizes: Sizes) -> None:
         self.sizes = sizes
-        self._weights = jax.tree.leaves(params)
-        self._head_params = {model.head_name: params[model.head_name]}
+        self.model = model
+        self.set_params(params)
         self._programs = Programs(model, params, sizes)
         # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
         self._compile()
@@ -33,6 +33,11 @@ class Runner:
             self._forward([], tokens)
         for rows in self.heads:
             self._sample([], rows)
+
+    def set_params(self, params: Params) -> None:
+        """They must be prepared, and like the ones that the programs were compiled for."""
+        self._weights = jax.tree.leaves(params)
+        self._head_params = {self.model.head_name: params[self.model.head_name]}
 
     def run(self, chunks: Sequence[Chunk]) -> tuple[list[int], list[float]]:
         """Computes a step. Returns a token and its logprob for each chunk that samples."""

@@ -1,63 +1,86 @@
-"""From a model's name and the options to a warm engine. What can fail cheaply is tried first."""
+"""From a model and the options to a warm engine. What can fail cheaply is tried first."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.settings import Settings
-from jaxllm.checkpoint.source import open_source
+from jaxllm.checkpoint.source import FolderSource
 from jaxllm.engine.compile_cache import persistent_compile_cache
 from jaxllm.engine.device import Device, start_jax
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.huge_pages import HugePages
 from jaxllm.engine.memory import Plan, gigabytes, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import RequestFactory
 from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, RequestError
-from jaxllm.models.families import build_model
+from jaxllm.functional.loading import Checkpoint
+from jaxllm.functional.params import Preparer, adopt_params, check_params, weight_dtype
+from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.select import select_backend
-from jaxllm.ops.xla import XlaBackend
 from jaxllm.scheduler.block_pool import BlockPool
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.text.tokenizer import FILES, Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def start_engine(name: str, options: EngineOptions) -> Engine:
-    source = open_source(name, options.revision, options.hf_token_path)
-    settings = Settings.read(source)
-    reserved = start_jax(options.gpu_memory_utilization)
-    model = build_model(settings.config, XlaBackend())  # until its shapes have chosen a backend
-    for file in FILES:
-        source.fetch(file)
-    tokenizer = Tokenizer(source.folder, options.chat_template)
-    eos_ids = frozenset(i for i in (*settings.eos_ids, tokenizer.eos_id) if i is not None)
-    defaults = _sampling_defaults(settings, options)
+    """For a hub id or a folder."""
+    found = Checkpoint.open(
+        name, options.dtype, options.revision, options.hf_token_path, options.chat_template
+    )
 
-    # The plan comes before the download, unless only the tensors can tell their type.
-    shapes = model.param_shapes()
-    dtype = settings.dtype if options.dtype == "auto" else options.dtype
-    dtype = dtype or weights.stored_dtype(weights.find_tensors(source, shapes))
-    dtypes = jnp.dtype(options.cache_dtype(dtype)), jnp.dtype(dtype)
+    def read_params(model: Decoder) -> Params:
+        return weights.load_params(found.tensors(), model.dtype, Preparer(model.backend))
+
+    return _start(found.model, read_params, found.tokenizer, options)
+
+
+def start_loaded_engine(
+    model: Decoder, params: Params, tokenizer: Tokenizer | None, options: EngineOptions
+) -> Engine:
+    """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type."""
+    check_params(model, params)
+    model = model.clone(dtype=weight_dtype(model, params) if options.dtype == "auto" else options.dtype)
+    if options.backend == "auto":
+        options = replace(options, backend=model.backend.name)  # type: ignore[arg-type]
+    if tokenizer is None or options.chat_template:
+        tokenizer = Tokenizer(model.origin(), options.chat_template)
+    # On an accelerator, the engine reads the caller's own arrays.
+    usable = (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array) and x.dtype == model.dtype)
+    resident = sum(x.nbytes for x in usable)
+    return _start(model, lambda model: adopt_params(model, params), tokenizer, options, resident)
+
+
+def _start(
+    model: Decoder,
+    get_params: Callable[[Decoder], Params],
+    tokenizer: Tokenizer,
+    options: EngineOptions,
+    resident_bytes: int = 0,
+) -> Engine:
+    defaults = _sampling_defaults(model, options)
+    reserved = start_jax(options.gpu_memory_utilization)
+    cache_dtype = jnp.dtype(options.cache_dtype(model.dtype))
     with persistent_compile_cache():
-        backend = select_backend(
-            options.backend, model.attention_shapes(options.block_size, *dtypes)
-        )
-        log.info("Backend: %s", backend.describe())
-        model, platform = model.clone(backend=backend), backend.platform
+        shapes = model.attention_shapes(options.block_size, cache_dtype)
+        model = model.clone(backend=select_backend(options.backend, shapes))
+        log.info("Backend: %s", model.backend.describe())
+        platform = model.backend.platform
         with jax.default_device(jax.devices(platform)[0]):
             share = 1 if reserved and platform == "gpu" else options.gpu_memory_utilization
-            plan = plan_memory(model, shapes, dtype, options, Device.measure(platform, share))
-            tensors = weights.find_tensors(source, shapes)
-            _log_plan(plan, dtype)
-            pages = HugePages(platform)
-            params = weights.load_params(tensors, dtype, lambda w: pages.adopt(backend.prepare(w)))
-            runner = Runner(model, params, plan)
+            device = Device.measure(platform, share)
+            if not device.is_cpu:
+                device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
+            plan = plan_memory(model, model.param_shapes(), model.dtype, options, device)
+            _log_plan(plan, model.dtype)
+            runner = Runner(model, get_params(model), plan)
     scheduler = Scheduler(
         BlockPool(plan.num_blocks + 1, plan.max_idle_blocks),
         plan.block_size,
@@ -65,13 +88,15 @@ def start_engine(name: str, options: EngineOptions) -> Engine:
         plan.max_num_batched_tokens,
         options.enable_prefix_caching,
     )
-    vocab_size = model.config.vocab_size
+    vocab_size, eos_ids = model.config.vocab_size, frozenset(model.eos_ids)
     requests = RequestFactory(tokenizer, vocab_size, plan.max_model_len, eos_ids, defaults)
     return Engine(requests, scheduler, runner)
 
 
-def _sampling_defaults(settings: Settings, options: EngineOptions) -> SamplingParams:
-    defaults = settings.sampling_defaults if options.generation_config == "auto" else {}
+def _sampling_defaults(model: Decoder, options: EngineOptions) -> SamplingParams:
+    if options.generation_config != "auto":
+        return SamplingParams()
+    defaults = Settings.read(FolderSource("", model.origin())).sampling_defaults
     if defaults:
         listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
         log.info("Sampling defaults: %s (--generation-config vllm turns them off)", listed)

@@ -1,7 +1,9 @@
 """The one decoder: embeddings, a stack of some family's layers, a norm and the output head."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -9,15 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm.batch import Batch
+from jaxllm.batch import Batch, Ints
 from jaxllm.cache import PagedKVCache
+from jaxllm.errors import JaxllmError
 from jaxllm.models.config import Config
 from jaxllm.models.layers import Linear, RMSNorm, parameter
-from jaxllm.models.step import PagedAttention, State, Step
+from jaxllm.models.step import Attend, PagedAttention, State, Step
 from jaxllm.ops.backend import AttentionShape, Backend, BlockSpec
 from jaxllm.ops.xla import XlaBackend
 
 Params = dict[str, Any]
+Tap = Callable[[int, jax.Array], jax.Array]  # a layer, and the residual stream after it
+BLOCK_SIZE = 16
 
 
 class DecoderLayer(nn.Module):
@@ -35,6 +40,9 @@ class Decoder(nn.Module):
     config: Config
     layer: type[DecoderLayer]
     backend: Backend
+    dtype: str = "float32"  # that its weights were loaded in
+    eos_ids: tuple[int, ...] = ()
+    folder: Path | None = None  # holds its config and its tokenizer
 
     def setup(self) -> None:
         c = self.config
@@ -43,26 +51,66 @@ class Decoder(nn.Module):
         if not c.tie_word_embeddings:
             self.lm_head = Linear(c.hidden_size, c.vocab_size)
 
-    @nn.compact
-    def __call__(self, batch: Batch, cache: PagedKVCache) -> tuple[jax.Array, PagedKVCache]:
-        c, backend = self.config, self.backend
-        cos, sin = c.rope.cos_sin(batch.positions, c.head_size)
-        attend = PagedAttention(backend, cache.dtype, batch)
-        step = Step(backend, batch.num_tokens, cos, sin, attend)
-        x = backend.embed(self.embed_tokens.weights()[0], batch.tokens, step.live)
+    def __call__(
+        self, batch: Batch, cache: PagedKVCache, tap: Tap | None = None
+    ) -> tuple[jax.Array, PagedKVCache]:
+        """`tap` sees the residual stream [tokens, hidden] after each layer, and may replace it."""
+        attend = PagedAttention(self.backend, cache.dtype, batch)
+        flat = batch.tokens, batch.positions, batch.num_tokens
+        hidden, states = self.run(*flat, attend, cache.layers, tap)
+        return hidden, replace(cache, layers=tuple(states))
 
-        layer, states = self.layer(c, parent=None), []
-        for index, state in enumerate(cache.layers):
+    @nn.compact
+    def run(
+        self,
+        tokens: Ints,
+        positions: Ints,
+        live: jax.Array,
+        attend: Attend,
+        states: Sequence[State],
+        tap: Tap | None = None,
+        remat: bool = False,
+    ) -> tuple[jax.Array, list[State]]:
+        """The forward pass, with any way to attend."""
+        c, backend = self.config, self.backend
+        step = Step(backend, live, *c.rope.cos_sin(positions, c.head_size), attend)
+        x = backend.embed(self.embed_tokens.weights()[0], tokens, live)
+
+        layer, new_states = self.layer(c, parent=None), []
+        apply = _recompute_layer if remat else _apply_layer
+        for index, state in enumerate(states):
             init = functools.partial(_init_layer, layer)
             params = parameter(self, f"layers_{index}", init, x, state, step)
-            x, state = _apply_layer(layer, params, x, state, step)
-            states.append(state)
-        return self.norm(x, step), replace(cache, layers=tuple(states))
+            x, state = apply(layer, params, x, state, step)
+            x = tap(index, x) if tap else x
+            new_states.append(state)
+        return self.norm(x, step), new_states
 
-    def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
+    def logits(self, hidden: jax.Array, live: jax.Array | None = None) -> jax.Array:
         """float32 [rows, vocab] for the hidden states that need them."""
         head: Linear = getattr(self, self.head_name)
+        live = jnp.int32(len(hidden)) if live is None else live
         return self.backend.logits(hidden, head.weights()[0], live)
+
+    def lens(self, residual: jax.Array) -> jax.Array:
+        """The logits [..., vocab] of a residual stream [..., hidden], as if no layer followed."""
+        x = jnp.reshape(residual, (-1, self.config.hidden_size))
+        step = Step(self.backend, jnp.int32(len(x)), None, None, None)  # type: ignore[arg-type]
+        return self.logits(self.norm(x, step)).reshape(*residual.shape[:-1], -1)
+
+    @nn.nowrap
+    def new_cache(
+        self, num_blocks: int, block_size: int = BLOCK_SIZE, dtype: DTypeLike | None = None
+    ) -> PagedKVCache:
+        """An empty cache, by default in the type that the weights were loaded in."""
+        specs = self.block_specs(block_size, jnp.dtype(dtype or self.dtype))
+        return PagedKVCache.create(self.backend, specs, num_blocks)
+
+    @nn.nowrap
+    def origin(self) -> Path:
+        if self.folder is None or not (self.folder / "config.json").is_file():
+            raise JaxllmError(f"the folder that the model was loaded from is gone: {self.folder}")
+        return self.folder
 
     @property
     def head_name(self) -> str:
@@ -76,32 +124,36 @@ class Decoder(nn.Module):
         return [BlockSpec(block_size, c.kv_heads, c.head_size, dtype)] * c.num_hidden_layers
 
     @nn.nowrap
-    def attention_shapes(
-        self, block_size: int, kv_dtype: DTypeLike, weight_dtype: DTypeLike
-    ) -> set[AttentionShape]:
+    def attention_shapes(self, block_size: int, kv_dtype: DTypeLike) -> set[AttentionShape]:
         """The kinds of attention that a backend must have kernels for."""
         heads, scoring = self.config.num_attention_heads, self.config.scoring
-        specs = self.block_specs(block_size, kv_dtype)
-        return {AttentionShape(heads, spec, weight_dtype, scoring) for spec in specs}
+        specs = self.block_specs(block_size, jnp.dtype(kv_dtype))
+        return {AttentionShape(heads, spec, jnp.dtype(self.dtype), scoring) for spec in specs}
 
     @nn.nowrap
     def param_shapes(self) -> Params:
         """The parameter tree with a ShapeDtypeStruct at each leaf. Allocates nothing."""
+        return _param_shapes(self.config, self.layer)
 
-        def touch_everything(model: Decoder) -> None:
-            batch = Batch.from_chunks([], block_size=16, tokens=1, seqs=1, max_blocks=1)
-            cache = PagedKVCache.create(model.backend, model.block_specs(16, jnp.float32), 1)
-            model.logits(model(batch, cache)[0], batch.num_tokens)
 
-        plain = self.clone(backend=XlaBackend())  # whose operations take any shape and type
-        variables = jax.eval_shape(lambda: plain.init(jax.random.key(0), method=touch_everything))
-        return dict(variables["params"])
+@functools.cache
+def _param_shapes(config: Config, layer: type[DecoderLayer]) -> Params:
+    def touch_everything(model: Decoder) -> None:
+        batch = Batch.from_chunks([], block_size=BLOCK_SIZE, tokens=1, seqs=1, max_blocks=1)
+        model.logits(model(batch, model.new_cache(1))[0])
+
+    model = Decoder(config, layer, XlaBackend(), parent=None)  # which takes any shape and type
+    variables = jax.eval_shape(lambda: model.init(jax.random.key(0), method=touch_everything))
+    return dict(variables["params"])
 
 
 # The layers are unrolled, but under their own jit they are traced once rather than once each.
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layer(layer: DecoderLayer, params: Params, *args: Any) -> Any:
     return layer.apply({"params": params}, *args)
+
+
+_recompute_layer = jax.checkpoint(_apply_layer, static_argnums=(0,))
 
 
 @functools.partial(jax.jit, static_argnums=0)

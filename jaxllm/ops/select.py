@@ -20,6 +20,7 @@ from jaxllm.pallas_kernels.card import Card
 
 log = logging.getLogger(__name__)
 
+NAMES = ("auto", "cpu", "pallas", "pallas-interpret", "xla")
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 CUDA_HINT = 'jax has no CUDA plugin; install one with: pip install "jax[cuda13]"'
 
@@ -29,6 +30,8 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
 
     An accelerator's backend must first have kernels for `shapes`, and pass its self-check on them.
     """
+    if name not in NAMES:
+        raise JaxllmError(f"the backend is {name!r}; it must be one of {', '.join(NAMES)}")
     if name == "cpu":
         return _on_cpu(required=True)
     device = jax.devices()[0]

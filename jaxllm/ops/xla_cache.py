@@ -18,6 +18,7 @@ from jaxllm.ops.backend import BlockSpec, Scoring
 
 SPAN = 128  # keys per pass
 PREFILL_TILE = 64  # queries of one sequence per pass
+NO_WINDOW = 2**30
 DECODE_GROUP = 8  # single-token sequences per pass
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # top score, sum of weights, weighted values
@@ -71,6 +72,21 @@ def attend(
     return out[:-1]
 
 
+def adjust_scores(
+    scores: jax.Array,  # [seqs, kv_heads, queries, heads of a KV head, keys], scaled
+    distances: jax.Array,  # [seqs, queries, keys]
+    scoring: Scoring,
+) -> tuple[jax.Array, jax.Array]:
+    """Caps, biases and masks them. Also returns which keys each query sees."""
+    if scoring.soft_cap is not None:
+        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+    if scoring.slopes is not None:
+        slopes = jnp.asarray(scoring.slopes, jnp.float32).reshape(scores.shape[1], 1, -1, 1)
+        scores -= slopes * distances[:, None, :, None].astype(jnp.float32)
+    seen = (distances >= 0) & (distances < (scoring.window or NO_WINDOW))
+    return jnp.where(seen[:, None, :, None], scores, -jnp.inf), seen
+
+
 def _attend_tiles(
     out: jax.Array,
     queries: jax.Array,
@@ -111,7 +127,7 @@ def _attend_spans(
     block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype)[0].shape[2]
     span_blocks = max(SPAN // block_size, 1)
     span = span_blocks * block_size
-    window = scoring.window or 2**30
+    window = scoring.window or NO_WINDOW
     first_block = jnp.maximum(positions[:, :1] + 1 - window, 0) // block_size
     positions -= first_block * block_size
     q = queries.reshape(group, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
@@ -123,15 +139,7 @@ def _attend_spans(
         chosen = tables[jnp.arange(group)[:, None], jnp.minimum(columns, tables.shape[1] - 1)]
         keys, values = decode(blocks[chosen].reshape(group, span, *blocks.shape[2:]), dtype)
         distances = positions[:, :, None] - index * span - jnp.arange(span)  # [group, tile, span]
-        seen = (distances >= 0) & (distances < window)
-
-        scores = matmul("ghtqd,gshd->ghtqs", q, keys)
-        if scoring.soft_cap is not None:
-            scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
-        if scoring.slopes is not None:
-            slopes = jnp.asarray(scoring.slopes, jnp.float32).reshape(kv_heads, 1, -1, 1)
-            scores -= slopes * distances[:, None, :, None].astype(jnp.float32)
-        scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
+        scores, seen = adjust_scores(matmul("ghtqd,gshd->ghtqs", q, keys), distances, scoring)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         # Unused slots may hold NaN, which a zero weight would not cancel.

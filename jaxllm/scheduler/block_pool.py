@@ -69,10 +69,16 @@ class BlockPool:
             self._key_of[block] = key
 
     def forget(self, blocks: Iterable[int]) -> None:
-        """Withdraws blocks from reuse. They must not be idle."""
+        """Withdraws blocks from reuse. They must not stay idle."""
         for block in blocks:
             if block in self._key_of:
                 del self._block_of[self._key_of.pop(block)]
+
+    def forget_idle(self) -> None:
+        """Frees every block that is kept only for its prefix."""
+        self.forget(self._idle)
+        self._free += self._idle
+        self._idle.clear()
 
     def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks for as many leading keys as are known."""

@@ -1,0 +1,1 @@
+"""The server's model, cache and kernels as ordinary JAX functions."""

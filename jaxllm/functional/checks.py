@@ -1,0 +1,83 @@
+"""Checks the arguments of `generate` and `score`: shapes always, and values unless traced."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.errors import ArgumentError
+from jaxllm.models.decoder import Decoder
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def model(value: Any) -> None:
+    if not isinstance(value, Decoder):
+        raise ArgumentError(f"model is a {type(value).__name__}; expected one from jaxllm.load")
+
+
+def array(name: str, value: Any, integers: bool) -> Any:
+    """A numpy array where that is possible, so that checking it starts no computation."""
+    try:
+        result = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{name} is not a rectangular array of numbers") from None
+    kinds = (jnp.integer,) if integers else (jnp.integer, jnp.floating)
+    if result.size and not any(jnp.issubdtype(result.dtype, kind) for kind in kinds):
+        wanted = "integers (tokenizer.batch makes them from text)" if name == "ids" else "integers"
+        raise ArgumentError(
+            f"{name} has type {result.dtype}; expected {wanted if integers else 'numbers'}"
+        )
+    return result
+
+
+def require(name: str, values: Any, valid: Callable[[Any], Any], expected: str) -> None:
+    if is_traced(values) or (good := np.asarray(valid(values))).all():
+        return
+    place = np.unravel_index(good.argmin(), good.shape)
+    where = f"[{', '.join(map(str, place))}]" if place else ""
+    raise ArgumentError(f"{name}{where} is {values[place]}; it must be {expected}")
+
+
+def count(name: str, value: Any) -> int:
+    """An argument that decides a shape."""
+    if is_traced(value):
+        raise ArgumentError(f"{name} decides a shape, so it cannot be traced; make it static")
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ArgumentError(f"{name} is {value!r}; it must be a positive integer")
+    return int(value)
+
+
+def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> tuple[Any, Any]:
+    """int32 ids [..., L] and lengths [...]. Padding may hold any id."""
+    ids, lengths = array("ids", ids, True), array("lengths", lengths, True)
+    if ids.ndim == 0 or ids.size == 0 or lengths.shape != ids.shape[:-1]:
+        raise ArgumentError(
+            f"ids has shape {ids.shape} and lengths {lengths.shape}; expected [B, L] and [B], with "
+            "at least one token"
+        )
+    width, vocab, context = ids.shape[-1], model.config.vocab_size, model.config.context_length
+    if width + max_tokens > context:
+        more = f" and max_tokens is {max_tokens:,}" if max_tokens else ""
+        raise ArgumentError(f"ids has {width:,} positions{more}; the model's context is {context:,}")
+    require("lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
+    if not is_traced(lengths):
+        padding = np.arange(width) >= lengths[..., None]
+        require("ids", ids, lambda i: padding | (i >= 0) & (i < vocab), f"from 0 to {vocab - 1}")
+    return ids.astype(np.int32), lengths.astype(np.int32)
+
+
+def layers(model: Decoder, chosen: Sequence[int]) -> tuple[int, ...]:
+    """Layer indices, with negative ones counted from the end."""
+    depth = model.config.num_hidden_layers
+    try:
+        return tuple(range(depth)[operator.index(layer)] for layer in chosen)
+    except (TypeError, IndexError):
+        raise ArgumentError(
+            f"layers is {chosen!r}; expected a list of integers from {-depth} to {depth - 1}"
+        ) from None

@@ -1,0 +1,82 @@
+"""From a hub id or a folder to a model, its parameters and its tokenizer."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.checkpoint import weights
+from jaxllm.checkpoint.settings import DTYPES, Settings
+from jaxllm.checkpoint.source import Source, open_source
+from jaxllm.errors import ArgumentError
+from jaxllm.functional.tokenizer import ArrayTokenizer
+from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
+from jaxllm.models.families import build_model
+from jaxllm.ops.select import select_backend
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.text.tokenizer import FILES
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All but the weights, so that what can fail cheaply does so before they are downloaded."""
+
+    source: Source
+    model: Decoder  # on the `xla` backend, until its shapes have chosen one
+    tokenizer: ArrayTokenizer
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        dtype: str,
+        revision: str | None,
+        token_path: Path | None,
+        chat_template: Path | None = None,
+    ) -> Self:
+        source = open_source(name, revision, token_path)
+        settings = Settings.read(source)
+        model = build_model(settings.config, XlaBackend())
+        for file in FILES:
+            source.fetch(file)
+        tokenizer = ArrayTokenizer(source.folder, chat_template)
+        eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
+        if dtype == "auto":
+            dtype = settings.dtype or weights.stored_dtype(cls(source, model, tokenizer).tensors())
+        model = model.clone(dtype=dtype, eos_ids=tuple(eos_ids), folder=source.folder.absolute())
+        return cls(source, model, tokenizer)
+
+    def tensors(self) -> dict[tuple[str, ...], weights.Tensor]:
+        """Downloads the weights, and checks their shapes."""
+        return weights.find_tensors(self.source, self.model.param_shapes())
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    dtype: str = "auto",
+    backend: str = "auto",
+    revision: str | None = None,
+    hf_token_path: str | os.PathLike[str] | None = None,
+) -> tuple[Decoder, Params, ArrayTokenizer]:
+    """A model, its parameters as a nested dict of plain arrays, and its tokenizer.
+
+    The model is a Flax module that holds no arrays. It is hashable, so it can be a static argument.
+    The options are those of `jaxllm serve`.
+    """
+    dtype = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if dtype not in ("auto", *DTYPES):
+        raise ArgumentError(f"dtype is {dtype!r}; it must be auto or one of {', '.join(DTYPES)}")
+    token_path = Path(hf_token_path).expanduser() if hf_token_path else None
+    checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
+    model = checkpoint.model
+    chosen = select_backend(backend, model.attention_shapes(BLOCK_SIZE, model.dtype))
+    # Parameters are tied to a device only where computations would not go there by themselves.
+    device = None if chosen.platform == jax.default_backend() else jax.devices(chosen.platform)[0]
+    params = weights.load_params(
+        checkpoint.tensors(), model.dtype, lambda array: jax.device_put(array, device)
+    )
+    return model.clone(backend=chosen), params, checkpoint.tokenizer

@@ -1,0 +1,206 @@
+"""The computation behind `generate`: a prefill in chunks, a fork, and the decode loop."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import Partial
+
+from jaxllm import sampling
+from jaxllm.batch import Batch
+from jaxllm.cache import PagedKVCache
+from jaxllm.functional.hooks import Tap
+from jaxllm.functional.params import weight_dtype
+from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
+
+Array = jax.Array
+
+
+class Shared(NamedTuple):
+    params: Params
+    steers: list[Partial]
+    logits_fn: Partial | None
+
+
+class Rows(NamedTuple):
+    """Axis 0 of every array is the prompt. What is None costs nothing."""
+
+    ids: Array
+    lengths: Array
+    seeds: Array  # [prompts, samples, 2]
+    stop_ids: Array  # [prompts, stops]
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    min_p: Array | None
+    penalties: sampling.Penalties | None
+
+
+class Outputs(NamedTuple):
+    tokens: Array  # [sequences, max_tokens]
+    lengths: Array
+    logprobs: Array
+    activations: Array  # [sequences, max_tokens, layers, hidden]
+
+
+class Last(NamedTuple):
+    """What the model computed at each sequence's last token."""
+
+    hidden: Array
+    activations: Array
+
+
+class State(NamedTuple):
+    step: Array
+    running: Array  # [sequences]
+    batch: Batch
+    cache: PagedKVCache
+    last: Last
+    counts: Array | None  # [sequences, vocab] of the output's tokens, for penalties
+    outputs: Outputs
+
+
+@dataclass(frozen=True)
+class Loop:
+    model: Decoder
+    max_tokens: int
+    layers: tuple[int, ...]
+
+    def __call__(self, shared: Shared, rows: Rows) -> Outputs:
+        """The results have axes [prompts, samples, ...]."""
+        prompts, samples, _ = rows.seeds.shape
+        rows = rows._replace(lengths=rows.lengths.clip(0, rows.ids.shape[1]))
+        batch, cache, last = self._prefill(shared, rows)
+        each = jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), (rows, last))
+        rows, last = each[0]._replace(seeds=rows.seeds.reshape(-1, 2)), each[1]
+        outputs = self._decode(shared, rows, batch, cache, last)
+        return Outputs(*(x.reshape(prompts, samples, *x.shape[1:]) for x in outputs))
+
+    def _prefill(self, shared: Shared, rows: Rows) -> tuple[Batch, PagedKVCache, Last]:
+        """Computes each prompt once, and gives the batch that its samples go on from."""
+        (prompts, width), samples = rows.ids.shape, rows.seeds.shape[1]
+        given, own = -(-width // BLOCK_SIZE), -(-(self.max_tokens - 1) // BLOCK_SIZE) + 1
+        blocks = 1 + jnp.arange(prompts * (given + samples * own), dtype=jnp.int32)
+        prompt_tables = blocks[: prompts * given].reshape(prompts, given)
+        own_blocks = blocks[prompts * given :].reshape(prompts * samples, own)
+        cache = self.model.new_cache(1 + len(blocks), dtype=weight_dtype(self.model, shared.params))
+        whole = Batch.over(prompt_tables, BLOCK_SIZE).extend(rows.ids, rows.lengths)
+
+        # Chunks bound the activations' memory, and padding at the end is never reached.
+        size = min(prompts * width, 512 if self.model.backend.platform == "cpu" else 4096)
+
+        def add_chunk(index: Array, state: tuple[PagedKVCache, Last]) -> tuple[PagedKVCache, Last]:
+            cache, last = state
+            batch = _chunk(whole, index * size, size)
+            cache, latest = self._forward(shared, batch, cache)
+            return cache, _where(jnp.diff(batch.query_starts) > 0, latest, last)
+
+        hidden = self.model.config.hidden_size
+        shapes = (prompts, hidden), (prompts, len(self.layers), hidden)
+        start = cache, Last(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
+        cache, last = lax.fori_loop(0, -(-whole.num_tokens // size), add_chunk, start)
+
+        # Samples share their prompt's full blocks, and each gets a copy of its last, partial one.
+        lengths, tables = (jnp.repeat(x, samples, axis=0) for x in (rows.lengths, prompt_tables))
+        full, columns = lengths[:, None] // BLOCK_SIZE, jnp.arange(given + own)
+        partial = jnp.take_along_axis(tables, full, axis=1, mode="clip")[:, 0]
+        cache = cache.copy_blocks(partial, own_blocks[:, 0])
+        columns = jnp.where(columns < full, columns, given + columns - full)
+        tables = jnp.take_along_axis(jnp.hstack([tables, own_blocks]), columns, axis=1, mode="clip")
+        batch = replace(Batch.over(tables, BLOCK_SIZE), context_lens=lengths)
+        return batch.extend(lengths, jnp.zeros_like(lengths)), cache, last
+
+    def _decode(
+        self, shared: Shared, rows: Rows, batch: Batch, cache: PagedKVCache, last: Last
+    ) -> Outputs:
+        count, vocab = len(rows.ids), self.model.config.vocab_size
+        counts = in_prompt = None
+        if rows.penalties is not None:
+            ids = jnp.where(jnp.arange(rows.ids.shape[1]) < rows.lengths[:, None], rows.ids, vocab)
+            counts = jnp.zeros((count, vocab), jnp.int32)
+            in_prompt = counts.at[jnp.arange(count)[:, None], ids].set(1, mode="drop") > 0
+
+        def add_token(state: State) -> State:
+            step, running, batch, cache, last, counts, outputs = state
+            # Running sequences go first, so that the kernels can skip those that have ended.
+            rank = jnp.where(running, jnp.cumsum(running), count + 1 - jnp.cumsum(~running)) - 1
+            order = jnp.zeros(count, jnp.int32).at[rank].set(jnp.arange(count, dtype=jnp.int32))
+            inputs = rows, last.hidden, outputs.tokens, counts, in_prompt
+            live = running.sum(dtype=jnp.int32)
+            drawn = self._draw(shared, step, live, *jax.tree.map(lambda x: x[order], inputs))
+            new = *(x[rank] for x in drawn), last.activations
+            token, logprob, activations = _where(running, new, jax.tree.map(jnp.zeros_like, new))
+            outputs = Outputs(
+                outputs.tokens.at[:, step].set(token),
+                outputs.lengths + running,
+                outputs.logprobs.at[:, step].set(logprob),
+                outputs.activations.at[:, step].set(activations),
+            )
+            if counts is not None:
+                counts = counts.at[jnp.arange(count), token].add(1)
+            running &= (token[:, None] != rows.stop_ids).all(axis=1) & (step + 1 < self.max_tokens)
+            batch = batch.extend(token, running.astype(jnp.int32))
+            cache, last = self._forward(shared, batch, cache)
+            return State(step + 1, running, batch, cache, last, counts, outputs)
+
+        shape = count, self.max_tokens
+        outputs = Outputs(
+            jnp.zeros(shape, jnp.int32),
+            jnp.zeros(count, jnp.int32),
+            jnp.zeros(shape, jnp.float32),
+            jnp.zeros((*shape, *last.activations.shape[1:]), jnp.float32),
+        )
+        start = State(jnp.int32(0), rows.lengths > 0, batch, cache, last, counts, outputs)
+        return lax.while_loop(lambda state: state.running.any(), add_token, start).outputs
+
+    def _forward(
+        self, shared: Shared, batch: Batch, cache: PagedKVCache
+    ) -> tuple[PagedKVCache, Last]:
+        tap = Tap(shared.steers, self.layers, batch.positions)
+        outputs: Any = self.model.apply({"params": shared.params}, batch, cache, tap)
+        hidden, cache = outputs
+        return cache, Last(hidden[batch.last], tap.activations()[batch.last])
+
+    def _draw(
+        self,
+        shared: Shared,
+        step: Array,
+        live: Array,
+        rows: Rows,
+        hidden: Array,
+        tokens: Array,
+        counts: Array,
+        in_prompt: Array,
+    ) -> tuple[Array, Array]:
+        raw: Any = self.model.apply({"params": shared.params}, hidden, live, method="logits")
+        logits = raw
+        if shared.logits_fn is not None:
+            logits = jax.vmap(shared.logits_fn, (0, 0, None))(logits, tokens, step)
+        if rows.penalties is not None:
+            logits = sampling.penalize(logits, rows.penalties, counts, in_prompt)
+        if rows.min_p is not None:
+            logits = sampling.drop_unlikely(logits, rows.min_p, rows.temperature)
+        filters = rows.temperature, rows.top_k, rows.top_p
+        settings = sampling.RowSettings(*filters, rows.seeds, rows.lengths + step)
+        token, logprob = sampling.sample(self.model.backend, logits, settings, live)
+        if logits is not raw:
+            logprob = sampling.logprobs_of(self.model.backend, raw, token, live)
+        return token, logprob
+
+
+def _chunk(batch: Batch, start: Array, size: int) -> Batch:
+    """Tokens `start` to `start + size` of a batch whose sequences all start at position 0."""
+    flat = batch.tokens, batch.positions, batch.slots
+    tokens, positions, slots = (
+        lax.dynamic_slice_in_dim(jnp.pad(x, (0, -len(x) % size)), start, size) for x in flat
+    )
+    query_starts = jnp.clip(batch.query_starts - start, 0, size)
+    context_lens = jnp.clip(start + size - batch.query_starts[:-1], 0, batch.context_lens)
+    return Batch(tokens, positions, slots, query_starts, context_lens, batch.block_tables, BLOCK_SIZE)
+
+
+def _where(rows: Array, yes: Any, no: Any) -> Any:
+    """Chooses along axis 0, in two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no)

@@ -1,0 +1,61 @@
+"""The tokenizer that `load` returns: texts and chats to padded arrays, and arrays back to text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
+
+from jaxllm.errors import ArgumentError
+from jaxllm.text.chat_template import Messages
+from jaxllm.text.tokenizer import Tokenizer
+
+
+class ArrayTokenizer(Tokenizer):
+    def batch(
+        self, prompts: str | Sequence[str | Messages], length: int | None = None
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Token ids [prompts, length], padded on the right with zeros, and their lengths.
+
+        A prompt is a text, or a list of messages for the chat template. `length` is by default
+        the longest prompt's; a fixed one lets every batch use the same compiled program.
+        """
+        rows = [self._ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        if not rows:
+            raise ArgumentError("there are no prompts")
+        lengths = np.array(list(map(len, rows)), np.int32)
+        if length is not None and length < lengths.max():
+            raise ArgumentError(
+                f"prompt {lengths.argmax()} has {lengths.max()} tokens, and length is {length}"
+            )
+        ids = np.zeros((len(rows), length or lengths.max()), np.int32)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        return ids, lengths
+
+    def decode(self, tokens: ArrayLike | Sequence[int], lengths: ArrayLike | None = None) -> Any:
+        """The text of each row of tokens [..., T], in nested lists. One row gives a string.
+
+        Tokens past `lengths` [...] are left out, and so are special ones. The text continues its
+        prompt, so it keeps any leading space.
+        """
+        rows = np.asarray(tokens)
+        if rows.ndim == 0 or (lengths is not None and np.shape(lengths) != rows.shape[:-1]):
+            raise ArgumentError(
+                f"tokens has shape {rows.shape}; expected [..., T], with lengths of shape [...]"
+            )
+        ends: Any = np.broadcast_to(rows.shape[-1] if lengths is None else lengths, rows.shape[:-1])
+        if rows.ndim > 1:
+            return list(map(self.decode, rows, ends))
+        return b"".join(map(self.token_bytes, rows[:ends].tolist())).decode(errors="replace")
+
+    def _ids(self, prompt: str | Messages) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode(prompt)
+        if not isinstance(prompt, list | tuple):
+            raise ArgumentError(
+                f"a prompt is a text or a list of messages, not a {type(prompt).__name__}; "
+                "pass one chat as [messages]"
+            )
+        return self.encode(self.chat_template.render(prompt), add_special_tokens=False)
