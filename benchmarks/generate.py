@@ -9,7 +9,7 @@ import argparse
 import json
 import statistics
 import subprocess
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import numpy as np
 
 import jaxllm
 
-GIVEN, MADE, BATCH = 32, 64, 16
+GIVEN, MADE, BATCH = 32, 128, 16
 RATIOS = [
     ("generate, 1", "engine, 1"),
     ("generate, 16", "engine, 16"),
@@ -28,9 +28,10 @@ RATIOS = [
 
 
 def rate(rows: int, call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(call())
-    return rows * MADE / (time.perf_counter() - start)
+    """The better of two runs, as for transformers."""
+    return (
+        rows * MADE / min(timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=2))
+    )
 
 
 def transformers_rate(python: str, config: Path, dtype: str) -> float:
@@ -65,8 +66,6 @@ def main() -> None:
         "engine, 16": lambda: rate(BATCH, lambda: llm.generate(ids.tolist(), greedy)),
         "vmap, 16": lambda: rate(BATCH, lambda: mapped(params, ids[:, None], lengths[:, None])),
     }
-    for run in runs.values():
-        run()
     if options.peer_python:
         peer = options.peer_python, model.origin() / "config.json"
         best = max(("bfloat16", "float32"), key=lambda dtype: transformers_rate(*peer, dtype))

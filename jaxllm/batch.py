@@ -69,7 +69,7 @@ class Batch:
         """Sequences with no tokens yet, which divide the cache's blocks evenly among them."""
         if not 0 < seqs < cache.num_blocks:
             raise ArgumentError(
-                f"{seqs} sequences cannot share {cache.num_blocks} blocks, of which one is for padding"
+                f"{seqs} sequences cannot share {cache.num_blocks} blocks, less the null one"
             )
         each = (cache.num_blocks - 1) // seqs
         return cls.over(1 + np.arange(seqs * each).reshape(seqs, each), cache.block_size)
@@ -90,7 +90,7 @@ class Batch:
         ids, (seqs, max_blocks) = jnp.asarray(tokens), self.block_tables.shape
         if ids.ndim not in (1, 2) or len(ids) != seqs or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ArgumentError(
-                f"tokens is {ids.dtype}{list(ids.shape)}; expected integers, [{seqs}] or [{seqs}, L]"
+                f"tokens is {ids.dtype}{list(ids.shape)}; expected int[{seqs}] or int[{seqs}, L]"
             )
         ids = ids.reshape(seqs, -1).astype(jnp.int32)
         counts = jnp.asarray([ids.shape[1]] * seqs if lengths is None else lengths, jnp.int32)
@@ -111,7 +111,9 @@ class Batch:
         positions = jnp.asarray(self.context_lens)[seq] + column
         blocks = jnp.asarray(self.block_tables)[seq, positions // self.block_size]
         slots = blocks * self.block_size + positions % self.block_size
-        flat = jnp.where(index < query_starts[-1], jnp.stack([ids[seq, column], positions, slots]), 0)
+        flat = jnp.where(
+            index < query_starts[-1], jnp.stack([ids[seq, column], positions, slots]), 0
+        )
         layout = query_starts, context_lens, self.block_tables, self.block_size
         return type(self)(flat[0], flat[1], flat[2], *layout)
 

@@ -12,11 +12,6 @@ import numpy as np
 import jaxllm
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
-from jaxllm.checkpoint import weights
-from jaxllm.checkpoint.settings import Settings
-from jaxllm.checkpoint.source import open_source
-from jaxllm.models.families import build_model
-from jaxllm.ops.select import select_backend
 from jaxllm.scheduler.sequence import Chunk
 
 JAXLLM = str(Path(sys.executable).with_name("jaxllm"))
@@ -29,6 +24,11 @@ def load(name, backend="cpu", dtype="float32"):
 
 def chunk(tokens, start, blocks):
     return Chunk(None, list(tokens), start, list(blocks), False)
+
+
+def padded(rows, fill=0):
+    lengths = np.array(list(map(len, rows)), np.int32)
+    return np.int32([row + [fill] * (lengths.max() - len(row)) for row in rows]), lengths
 
 
 def all_logits(model, params, tokens, dtype="float32", step=128):

@@ -7,6 +7,7 @@ import openai
 import pytest
 from scipy.special import log_softmax
 
+import jaxllm
 from jaxllm import LLM, SamplingParams
 from tests.fixtures import cases
 from tests.helpers import all_logits, load, serving
@@ -22,6 +23,25 @@ def test_greedy_chats_equal_transformers_in_float32(name):
     assert [result.prompt_token_ids for result in results] == expected["prompts"]
     assert [result.outputs[0].token_ids for result in results] == expected["replies"]
     assert [result.outputs[0].text for result in results] == expected["reply_texts"]
+
+
+@pytest.mark.parametrize("name", cases.MODELS)
+def test_generate_and_score_equal_transformers_in_float32(name):
+    expected = cases.recorded(name)
+    model, params, tokenizer = jaxllm.load(name, dtype="float32")
+    ids, lengths = tokenizer.batch(cases.CHATS)
+    out = jaxllm.generate(model, params, ids, lengths, max_tokens=24, stop_ids=())
+    assert out.tokens.tolist() == expected["replies"]
+    assert tokenizer.decode(out.tokens, out.lengths) == expected["reply_texts"]
+
+    scores = jaxllm.score(model, params, out.sequences[:4, :96], out.sequence_lengths[:4])
+    replies = np.take_along_axis(np.asarray(scores), lengths[:4, None] + np.arange(24), axis=1)
+    print(
+        f"largest difference of generate and score: {np.abs(replies - out.logprobs[:4]).max():.1e}"
+    )
+    np.testing.assert_allclose(replies, out.logprobs[:4], atol=1e-3)
+    prose = jaxllm.score(model, params, [expected["prose_ids"]], [601])[0, 1:]
+    np.testing.assert_allclose(prose, expected["prose_logprobs"], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", cases.MODELS[:1])

@@ -47,13 +47,17 @@ def start_loaded_engine(
 ) -> Engine:
     """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type."""
     check_params(model, params)
-    model = model.clone(dtype=weight_dtype(model, params) if options.dtype == "auto" else options.dtype)
+    model = model.clone(
+        dtype=weight_dtype(model, params) if options.dtype == "auto" else options.dtype
+    )
     if options.backend == "auto":
         options = replace(options, backend=model.backend.name)  # type: ignore[arg-type]
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
     # On an accelerator, the engine reads the caller's own arrays.
-    usable = (x for x in jax.tree.leaves(params) if isinstance(x, jax.Array) and x.dtype == model.dtype)
+    usable = (
+        x for x in jax.tree.leaves(params) if isinstance(x, jax.Array) and x.dtype == model.dtype
+    )
     resident = sum(x.nbytes for x in usable)
     return _start(model, lambda model: adopt_params(model, params), tokenizer, options, resident)
 

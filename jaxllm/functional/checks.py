@@ -64,7 +64,9 @@ def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> tupl
     width, vocab, context = ids.shape[-1], model.config.vocab_size, model.config.context_length
     if width + max_tokens > context:
         more = f" and max_tokens is {max_tokens:,}" if max_tokens else ""
-        raise ArgumentError(f"ids has {width:,} positions{more}; the model's context is {context:,}")
+        raise ArgumentError(
+            f"ids has {width:,} positions{more}; the model's context is {context:,}"
+        )
     require("lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
     if not is_traced(lengths):
         padding = np.arange(width) >= lengths[..., None]

@@ -68,24 +68,29 @@ def generate(
     may be one for all or one for each prompt. A row ends at any of `stop_ids`, [S] or [B, S], which
     are the model's end-of-sequence ids unless given. The `n` samples of a prompt share its blocks.
 
-    `logits_fn(logits, tokens, count)` changes one row's logits, given its `count` new tokens so far.
+    `logits_fn(logits, tokens, count)` changes one row's logits, given its `count` new tokens.
     `steer(layer, residual, position)` changes one token's residual stream after a layer. The
     residual stream after each of `layers` is returned.
     """
-    max_tokens, samples = checks.count("max_tokens", max_tokens), checks.count("n", 1 if n is None else n)
+    max_tokens, samples = (
+        checks.count("max_tokens", max_tokens),
+        checks.count("n", 1 if n is None else n),
+    )
     checks.model(model)
     prompts, counts = checks.prompts(model, ids, lengths, max_tokens)
     setting = functools.partial(_setting, counts.shape)
     heat = setting("temperature", temperature, 0, lambda t: (t >= 0) & (t < np.inf), "at least 0")
     if key is None and (checks.is_traced(heat) or heat.any()):
         raise ArgumentError("sampling with a temperature needs a key, such as jax.random.key(0)")
-    share = lambda p: (p >= 0) & (p <= 1), "from 0 to 1"
+    share = (lambda p: (p >= 0) & (p <= 1)), "from 0 to 1"
     penalties = Penalties(
         setting("repetition_penalty", repetition_penalty, 1, lambda p: p > 0, "above 0"),
         setting("presence_penalty", presence_penalty, 0, np.isfinite, "finite"),
         setting("frequency_penalty", frequency_penalty, 0, np.isfinite, "finite"),
     )
-    penalized = any(p is not None for p in (repetition_penalty, presence_penalty, frequency_penalty))
+    penalized = any(
+        p is not None for p in (repetition_penalty, presence_penalty, frequency_penalty)
+    )
     rows = Rows(
         prompts,
         counts,
@@ -119,7 +124,11 @@ def _generate(
     )
 
     count = rows.lengths.size
-    keys = rows.seeds.reshape(count) if rows.seeds.shape == shape else jax.random.split(rows.seeds, count)
+    keys = (
+        rows.seeds.reshape(count)
+        if rows.seeds.shape == shape
+        else jax.random.split(rows.seeds, count)
+    )
     seeds = jax.vmap(lambda key: jax.random.bits(key, (n or 1, 2), jnp.uint32))(keys)
     flat = rows._replace(seeds=seeds.reshape(*shape, -1, 2))
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), flat)

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder
 
-# (layer, one token's residual [hidden] after it, the token's position) -> the residual to go on with
+# (layer, one token's residual [hidden] after it, the token's position) -> a new residual
 Steer = Callable[[int, jax.Array, jax.Array], jax.Array]
 # (one row's logits [vocab], its output so far [max_tokens], how many tokens that is) -> logits
 LogitsFunction = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]

@@ -198,9 +198,13 @@ def _chunk(batch: Batch, start: Array, size: int) -> Batch:
     )
     query_starts = jnp.clip(batch.query_starts - start, 0, size)
     context_lens = jnp.clip(start + size - batch.query_starts[:-1], 0, batch.context_lens)
-    return Batch(tokens, positions, slots, query_starts, context_lens, batch.block_tables, BLOCK_SIZE)
+    return Batch(
+        tokens, positions, slots, query_starts, context_lens, batch.block_tables, BLOCK_SIZE
+    )
 
 
 def _where(rows: Array, yes: Any, no: Any) -> Any:
     """Chooses along axis 0, in two pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no)
+    return jax.tree.map(
+        lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no
+    )

@@ -78,7 +78,9 @@ def _score(
         chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
         return chosen - jax.nn.logsumexp(logits, axis=1)
 
-    scores = _in_chunks(logprobs, LOGIT_ROWS, jnp.roll(hidden, 1, axis=0), tokens).reshape(ids.shape)
+    scores = _in_chunks(logprobs, LOGIT_ROWS, jnp.roll(hidden, 1, axis=0), tokens).reshape(
+        ids.shape
+    )
     activations = tap.activations().reshape(*ids.shape, len(layers), hidden.shape[1])
     scores = jnp.where(real & (jnp.arange(width) > 0), scores, 0)
     return scores, jnp.where(real[..., None, None], activations, 0)

@@ -21,7 +21,9 @@ class ArrayTokenizer(Tokenizer):
         A prompt is a text, or a list of messages for the chat template. `length` is by default
         the longest prompt's; a fixed one lets every batch use the same compiled program.
         """
-        rows = [self._ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        rows = [
+            self._ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
         if not rows:
             raise ArgumentError("there are no prompts")
         lengths = np.array(list(map(len, rows)), np.int32)

@@ -153,7 +153,24 @@ def _apply_layer(layer: DecoderLayer, params: Params, *args: Any) -> Any:
     return layer.apply({"params": params}, *args)
 
 
-_recompute_layer = jax.checkpoint(_apply_layer, static_argnums=(0,))
+# Like jax.checkpoint, under which XLA:CPU would recompute all layers early and save little.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _recompute_layer(layer: DecoderLayer, params: Params, x: jax.Array, *args: Any) -> Any:
+    return _apply_layer(layer, params, x, *args)
+
+
+def _keep_inputs(layer: DecoderLayer, *inputs: Any) -> Any:
+    return _apply_layer(layer, *inputs), inputs
+
+
+def _recompute(layer: DecoderLayer, inputs: Any, cotangents: Any) -> Any:
+    params, x, *args = inputs
+    x = jnp.where(jnp.isnan(cotangents[0]), cotangents[0], x)  # the same x, but not ready sooner
+    _, backward = jax.vjp(lambda params, x: _apply_layer(layer, params, x, *args), params, x)
+    return *backward(cotangents), *(None for _ in args)
+
+
+_recompute_layer.defvjp(_keep_inputs, _recompute)
 
 
 @functools.partial(jax.jit, static_argnums=0)
