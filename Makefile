@@ -6,7 +6,7 @@ STAGE := build/stage
 # Installs leave bytecode to be written on first use; without it, every start would take seconds more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-checkpoints check-gpu check-install check-all
+.PHONY: serve test lint test-checkpoints notebooks check-gpu check-install check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -33,6 +33,11 @@ export LINT_IMPORTS = import sys; sys.path.append(sys.argv[1]); from importlinte
 test-checkpoints: $(READY)
 	"$(BIN)/pytest" -m checkpoints -rP $(ARGS)
 
+# Runs the notebooks. ARGS=--inplace keeps their new outputs.
+NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+notebooks: $(READY)
+	PATH="$(BIN):$$PATH" jupyter execute $(ARGS) $(NOTEBOOKS)
+
 # Compiles the GPU kernels to machine code, and interprets what only the newest jax can. Needs no GPU.
 check-gpu: .venv-gpu/ready
 	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
@@ -41,7 +46,7 @@ check-gpu: .venv-gpu/ready
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-checkpoints check-gpu check-install
+check-all: lint test test-checkpoints notebooks check-gpu check-install
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
