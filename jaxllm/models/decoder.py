@@ -133,7 +133,8 @@ class Decoder(nn.Module):
     @nn.nowrap
     def param_shapes(self) -> Params:
         """The parameter tree with a ShapeDtypeStruct at each leaf. Allocates nothing."""
-        return _param_shapes(self.config, self.layer)
+        layer: Any = self.layer  # mypy does not know that a class is hashable
+        return _param_shapes(self.config, layer)
 
 
 @functools.cache
