@@ -34,12 +34,16 @@ test-checkpoints: $(READY)
 	"$(BIN)/pytest" -m checkpoints -rP $(ARGS)
 
 # Runs the notebooks. ARGS=--inplace keeps their new outputs.
+export NOTEBOOK_NEEDS = import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["notebooks"])
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 notebooks: $(READY)
+	"$(BIN)/pip" install --quiet --no-compile $$("$(BIN)/python" -c "$$NOTEBOOK_NEEDS")
 	PATH="$(BIN):$$PATH" jupyter execute $(ARGS) $(NOTEBOOKS)
 
-# Compiles the GPU kernels to machine code, and interprets what only the newest jax can. Needs no GPU.
-check-gpu: .venv-gpu/ready
+# Interprets the GPU kernels, and with the newest jax compiles them to machine code. Needs no GPU.
+check-gpu: $(READY) .venv-gpu/ready
+	"$(BIN)/pytest" -n 2 -m interpreted
 	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
 
 # ARGS names the checks of .ci/check-install; by default, all.

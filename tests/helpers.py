@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxllm
 from jaxllm.batch import Batch
@@ -15,6 +16,7 @@ from jaxllm.cache import PagedKVCache
 from jaxllm.scheduler.sequence import Chunk
 
 JAXLLM = str(Path(sys.executable).with_name("jaxllm"))
+INTERPRETED = pytest.param("pallas-interpret", marks=pytest.mark.interpreted)
 
 
 def load(name, backend="cpu", dtype="float32"):

@@ -98,6 +98,7 @@ def test_every_compiled_step_updates_the_cache_in_place(start, backend, dtype):
     assert [layer.unsafe_buffer_pointer() for layer in runner.state.cache.layers] == addresses
 
 
+@pytest.mark.interpreted
 def test_the_interpreted_gpu_kernels_give_the_tokens_of_transformers(start):
     llm = start(backend="pallas-interpret")
     assert llm._engine.runner.state.cache.backend.name == "pallas-interpret"

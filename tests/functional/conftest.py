@@ -2,6 +2,7 @@ import jax
 import pytest
 
 import jaxllm
+from tests.helpers import INTERPRETED
 
 
 @pytest.fixture(scope="session")
@@ -9,7 +10,7 @@ def cpu(checkpoint):
     return jaxllm.load(checkpoint, backend="cpu")[:2]
 
 
-@pytest.fixture(scope="session", params=["cpu", "xla", "pallas-interpret"])
+@pytest.fixture(scope="session", params=["cpu", "xla", INTERPRETED])
 def loaded(request, checkpoint):
     with pytest.MonkeyPatch.context() as patch:  # the self-check has tests of its own
         patch.setattr("jaxllm.ops.select.find_fault", lambda *_: None)

@@ -13,11 +13,12 @@ from jaxllm.ops.backend import BlockSpec, Scoring
 from jaxllm.ops.problem import Problem
 from jaxllm.ops.select import select_backend
 from jaxllm.pallas_kernels.card import Card
+from tests.helpers import INTERPRETED
 from tests.ops import conformance
 from tests.ops.conformance import E4M3, E5M2, shape
 from tests.ops.conftest import BACKENDS
 
-every_backend = pytest.mark.parametrize("backend", [*BACKENDS, "pallas-interpret"], indirect=True)
+every_backend = pytest.mark.parametrize("backend", [*BACKENDS, INTERPRETED], indirect=True)
 
 
 @every_backend
@@ -26,6 +27,7 @@ def test_attention(backend, shape):
     conformance.check_attention(backend, shape)
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_a_large_card_splits_one_decode_into_more_parts_than_it_merges_at_once(tokens):
     backend = dataclasses.replace(select_backend("pallas-interpret"), card=Card(80, 108))
@@ -39,6 +41,7 @@ def test_written_values_are_rounded_to_nearest_even(backend, dtype):
     check_rounding(backend, dtype)
 
 
+@pytest.mark.interpreted
 def test_cards_before_ada_read_e4m3_without_an_instruction_for_it():
     check_rounding(dataclasses.replace(select_backend("pallas-interpret"), card=Card(80, 8)), E4M3)
 

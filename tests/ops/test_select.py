@@ -36,6 +36,7 @@ def pretend(monkeypatch):
     problem._jit.cache_clear()
 
 
+@pytest.mark.interpreted
 def test_an_nvidia_card_gets_the_triton_kernels_once_they_pass_the_self_check(pretend, caplog):
     pretend()
     assert select_backend("auto", SMALL) == PallasBackend("gpu", card=Card(89, 8), dialect="triton")
@@ -80,6 +81,7 @@ def refuse(*_, **__):
     raise RuntimeError("ptxas exited with 255\nand a long trace")
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("module", "name", "broken", "report"),
     [
