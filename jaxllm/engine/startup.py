@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +37,10 @@ def start_engine(name: str, options: EngineOptions) -> Engine:
         name, options.dtype, options.revision, options.hf_token_path, options.chat_template
     )
 
-    def read_params(model: Decoder) -> Params:
-        return weights.load_params(found.tensors(), model.dtype, Preparer(model.backend))
+    def find_params(model: Decoder) -> Callable[[], Params]:
+        return partial(weights.load_params, found.tensors(), model.dtype, Preparer(model.backend))
 
-    return _start(found.model, read_params, found.tokenizer, options)
+    return _start(found.model, find_params, found.tokenizer, options)
 
 
 def start_loaded_engine(
@@ -59,23 +60,25 @@ def start_loaded_engine(
         x for x in jax.tree.leaves(params) if isinstance(x, jax.Array) and x.dtype == model.dtype
     )
     resident = sum(x.nbytes for x in usable)
-    return _start(model, lambda model: adopt_params(model, params), tokenizer, options, resident)
+    return _start(
+        model, lambda model: partial(adopt_params, model, params), tokenizer, options, resident
+    )
 
 
 def _start(
     model: Decoder,
-    get_params: Callable[[Decoder], Params],
+    find_params: Callable[[Decoder], Callable[[], Params]],
     tokenizer: Tokenizer,
     options: EngineOptions,
     resident_bytes: int = 0,
 ) -> Engine:
+    """`find_params` downloads and checks the weights, and returns what reads them."""
     defaults = _sampling_defaults(model, options)
     reserved = start_jax(options.gpu_memory_utilization)
     cache_dtype = jnp.dtype(options.cache_dtype(model.dtype))
     with persistent_compile_cache():
         shapes = model.attention_shapes(options.block_size, cache_dtype)
         model = model.clone(backend=select_backend(options.backend, shapes))
-        log.info("Backend: %s", model.backend.describe())
         platform = model.backend.platform
         with jax.default_device(jax.devices(platform)[0]):
             share = 1 if reserved and platform == "gpu" else options.gpu_memory_utilization
@@ -83,8 +86,10 @@ def _start(
             if not device.is_cpu:
                 device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
             plan = plan_memory(model, model.param_shapes(), model.dtype, options, device)
+            read_params = find_params(model)
+            log.info("Backend: %s", model.backend.describe())
             _log_plan(plan, model.dtype)
-            runner = Runner(model, get_params(model), plan)
+            runner = Runner(model, read_params(), plan)
     scheduler = Scheduler(
         BlockPool(plan.num_blocks + 1, plan.max_idle_blocks),
         plan.block_size,
