@@ -164,14 +164,21 @@ def paged_attention(
 
 
 def sample(
-    logits: Array, temperature: Array, top_k: Array, top_p: Array, uniform: Array, live: Array
+    logits: Array,
+    temperature: Array,
+    top_k: Array,
+    top_p: Array,
+    uniform: Array,
+    live: Array,
+    allowed: Array | None = None,
 ) -> tuple[Array, Array]:
-    rows, _ = logits.shape
+    rows, vocab = logits.shape
     settings = temperature, top_k, top_p, uniform
     for setting in settings:
         _expect("a sampling setting", setting, rows)
     outs = [jax.ShapeDtypeStruct((rows,), jnp.int32), _floats(rows)]
-    tokens, logprobs = _call("sample", outs, live, logits, *settings)
+    mask = _optional("allowed", allowed, rows, -(-vocab // 32), absent=NO_INTS)
+    tokens, logprobs = _call("sample", outs, live, logits, *settings, mask)
     return tokens, logprobs
 
 

@@ -79,7 +79,11 @@ def likeliest(logprobs: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def sample(
-    backend: Backend, logits: jax.Array, settings: RowSettings, live: jax.Array
+    backend: Backend,
+    logits: jax.Array,
+    settings: RowSettings,
+    live: jax.Array,
+    allowed: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Tokens [rows], and their logprobs under the unfiltered logits [rows, vocab].
 
@@ -89,7 +93,7 @@ def sample(
     uniform = jax.vmap(_uniform)(settings.seeds, settings.positions)
     filters = map(jnp.asarray, (settings.temperature, settings.top_k, settings.top_p))
     temperature, top_k, top_p = filters
-    return backend.sample(logits, temperature, top_k, top_p, uniform, live)
+    return backend.sample(logits, temperature, top_k, top_p, uniform, live, allowed)
 
 
 def _uniform(seed: Any, position: Any) -> jax.Array:

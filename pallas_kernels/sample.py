@@ -27,39 +27,45 @@ def sample(
     top_k: Array,
     top_p: Array,
     uniform: Array,
+    allowed: Array | None = None,
     *,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
     rows, vocab = logits.shape
     piece = min(PIECE, pl.next_power_of_2(vocab))
 
-    def sample_row(logits_ref: Any, settings: Any, tokens_ref: Any, logprobs_ref: Any) -> None:
+    def sample_row(
+        logits_ref: Any, settings: Any, allowed_ref: Any, tokens_ref: Any, logprobs_ref: Any
+    ) -> None:
         index = pl.program_id(0)
-        temperature, top_k, top_p, uniform = (ref[index] for ref in settings)
-        row = _Row(logits_ref, index, piece)
-        total = row.sum(lambda gaps: jnp.exp(-gaps))
+        whole = _Row(logits_ref, None, index, piece)
+        total = whole.sum(lambda gaps: jnp.exp(-gaps))
 
-        def draw() -> Array:
-            def weigh(gaps: Array) -> Array:
-                return jnp.exp(-gaps / temperature)
+        def choose(row: _Row) -> Array:
+            draws = (settings[0][index] > 0) & (total == total) & (row.top > -jnp.inf)
+            token: Array = lax.cond(
+                draws, lambda: row.draw(*(ref[index] for ref in settings)), lambda: row.best
+            )
+            return token
 
-            def nucleus(limit: Array) -> Array:
-                mass = row.sum(lambda gaps: jnp.where(gaps <= limit, weigh(gaps), 0))
-                return row.least_gap(weigh, top_p * mass, jnp.zeros_like(limit), limit)
-
-            low = (top_k == 0).astype(jnp.float32) * HIGHEST  # which leaves nothing to search
-            limit = row.least_gap(jnp.ones_like, top_k.astype(jnp.float32), low, HIGHEST)
-            limit = lax.cond(top_p < 1, nucleus, lambda limit: limit, limit)
-            return row.invert(lambda gaps: jnp.where(gaps <= limit, weigh(gaps), 0), uniform)
-
-        token = lax.cond((temperature > 0) & (total == total), draw, lambda: row.best)
+        if allowed_ref is None:
+            token = choose(whole)
+        else:  # a row that allows everything pays for one look at its mask
+            count = allowed_ref.shape[1]
+            words = jnp.arange(max(pl.next_power_of_2(count), 2), dtype=jnp.int32)
+            closed = triton.load(allowed_ref, (index, words), words < count, -1) != -1
+            token = lax.cond(
+                closed.astype(jnp.int32).max() > 0,
+                lambda: choose(_Row(logits_ref, allowed_ref, index, piece)),
+                lambda: choose(whole),
+            )
         tokens_ref[index] = token
-        logprobs_ref[index] = logits_ref[index, token] - row.top - jnp.log(total)
+        logprobs_ref[index] = logits_ref[index, token] - whole.top - jnp.log(total)
 
     tokens, logprobs = triton.launch(
         sample_row,
         (rows,),
-        (logits, (temperature, top_k, top_p, uniform)),
+        (logits, (temperature, top_k, top_p, uniform), allowed),
         results=[jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)],
         warps=max(piece * WARPS // PIECE, 1),
         interpret=interpret,
@@ -70,8 +76,9 @@ def sample(
 class _Row:
     """Passes over a row, piece by piece. Lanes keep their own results until a pass ends."""
 
-    def __init__(self, ref: Any, index: Array, piece: int) -> None:
-        self._ref, self._index, self._lanes = ref, index, jnp.arange(piece, dtype=jnp.int32)
+    def __init__(self, ref: Any, allowed_ref: Any, index: Array, piece: int) -> None:
+        self._ref, self._allowed_ref, self._index = ref, allowed_ref, index
+        self._lanes = jnp.arange(piece, dtype=jnp.int32)
         self._vocab, self._pieces = ref.shape[1], pl.cdiv(ref.shape[1], piece)
         self._zeros = jnp.zeros(piece, jnp.float32)
 
@@ -82,6 +89,19 @@ class _Row:
         tops, homes = self._fold(keep_best, (self._zeros - jnp.inf, self._lanes * 0))
         self.top = tops.max()
         self.best = jnp.where(tops == self.top, homes * piece + self._lanes, self._vocab - 1).min()
+
+    def draw(self, temperature: Array, top_k: Array, top_p: Array, uniform: Array) -> Array:
+        def weigh(gaps: Array) -> Array:
+            return jnp.exp(-gaps / temperature)
+
+        def nucleus(limit: Array) -> Array:
+            mass = self.sum(lambda gaps: jnp.where(gaps <= limit, weigh(gaps), 0))
+            return self.least_gap(weigh, top_p * mass, jnp.zeros_like(limit), limit)
+
+        low = (top_k == 0).astype(jnp.float32) * HIGHEST  # which leaves nothing to search
+        limit = self.least_gap(jnp.ones_like, top_k.astype(jnp.float32), low, HIGHEST)
+        limit = lax.cond(top_p < 1, nucleus, lambda limit: limit, limit)
+        return self.invert(lambda gaps: jnp.where(gaps <= limit, weigh(gaps), 0), uniform)
 
     def sum(self, weigh: Callable[[Array], Array]) -> Array:
         return self._fold(lambda piece, sums: sums + weigh(self._gaps(piece)), self._zeros).sum()
@@ -135,7 +155,11 @@ class _Row:
 
     def _logits(self, piece: Array) -> Array:
         tokens = piece * len(self._lanes) + self._lanes
-        return triton.load(self._ref, (self._index, tokens), tokens < self._vocab, -jnp.inf)
+        wanted = tokens < self._vocab
+        if self._allowed_ref is not None:
+            words = triton.load(self._allowed_ref, (self._index, tokens >> 5), wanted, 0)
+            wanted = ((words >> (tokens & 31)) & 1) > 0
+        return triton.load(self._ref, (self._index, tokens), wanted, -jnp.inf)
 
     def _gaps(self, piece: Array) -> Array:
         return jnp.abs(self.top - self._logits(piece))  # never -0, whose bits are negative

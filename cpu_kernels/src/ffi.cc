@@ -212,11 +212,12 @@ Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens
 }
 
 Error Sample(S32 live, F32 logits, F32 temperature, S32 top_k, F32 top_p, F32 uniform,
-             Result<S32> tokens, Result<F32> logprobs) {
+             S32 allowed, Result<S32> tokens, Result<F32> logprobs) {
   pad(logprobs, scalar(live));
   kernels().sample({logits.typed_data(), temperature.typed_data(), top_k.typed_data(),
-                    top_p.typed_data(), uniform.typed_data(), pad(tokens, scalar(live)),
-                    dim(logits, 1), tokens->typed_data(), logprobs->typed_data()});
+                    top_p.typed_data(), uniform.typed_data(), optional(allowed),
+                    pad(tokens, scalar(live)), dim(logits, 1), tokens->typed_data(),
+                    logprobs->typed_data()});
   return Error::Success();
 }
 
@@ -248,7 +249,8 @@ HANDLER(paged_attention, PagedAttention,
         .Arg<S32>().Arg<S32>().Arg<F32>()
         .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("soft_cap").Ret<F32>())
 HANDLER(sample, Sample,
-        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Ret<S32>().Ret<F32>())
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>()
+        .Ret<S32>().Ret<F32>())
 
 JAXLLM_EXPORT int jaxllm_ffi_major() { return XLA_FFI_API_MAJOR; }
 JAXLLM_EXPORT int jaxllm_ffi_minor() { return XLA_FFI_API_MINOR; }

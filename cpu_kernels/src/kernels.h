@@ -75,6 +75,7 @@ struct Sampling {
   const int32_t* top_k;
   const float* top_p;
   const float* uniform;
+  const int32_t* allowed;  // [rows, ceil(vocab / 32)], a bit for each token; or null
   int64_t rows, vocab;
   int32_t* tokens;
   float* logprobs;

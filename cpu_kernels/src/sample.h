@@ -1,4 +1,4 @@
-// Draws one token per row: temperature, top-k and top-p, with no sort.
+// Draws one token per row: a grammar's mask, temperature, top-k and top-p, with no sort.
 //
 // A token's gap is how far its logit lies below the row's best. Both filters keep the tokens up
 // to some gap, which bisection finds; the draw then inverts the cumulative weights.
@@ -72,8 +72,32 @@ inline int64_t draw(const Sampling& args, int64_t row, const float* gaps, float*
   return token;
 }
 
+// Measures the gaps from the best of the allowed tokens, and makes the others' infinite. False if
+// no token is left.
+inline bool keep_allowed(const int32_t* allowed, const float* logits, int64_t vocab, float* gaps) {
+  int32_t all = -1;
+  for (int64_t i = 0; i < (vocab + 31) / 32; ++i) all &= allowed[i];
+  if (all == -1) return true;
+
+  Words bits[kParts];
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane / kWidth][lane % kWidth] = 1u << lane;
+  const auto kept = [&](int64_t i) INLINE_LAMBDA {
+    const uint32_t word = static_cast<uint32_t>(allowed[i / 32]) >> i % 32;
+    Vec v = load(logits + i, vocab - i, -kInfinity);
+    UNROLL for (int j = 0; j < kParts; ++j) {
+      v.part[j] = (bits[j] & word) != 0 ? v.part[j] : broadcast(-kInfinity);
+    }
+    return v;
+  };
+  Vec tops = splat(-kInfinity);
+  for (int64_t i = 0; i < vocab; i += kLanes) tops = max(tops, kept(i));
+  const float top = max_lanes(tops) + 0.f;
+  for (int64_t i = 0; i < vocab; i += kLanes) store(gaps + i, splat(top) - kept(i));
+  return top > -kInfinity;
+}
+
 void sample(const Sampling& args) {
-  const int64_t vocab = args.vocab, size = round_up(vocab, kRun);
+  const int64_t vocab = args.vocab, size = round_up(vocab, kRun), words = (vocab + 31) / 32;
   parallel_for(args.rows, [&](int64_t row) {
     const float* logits = args.logits + row * vocab;
     float* gaps = scratch<float>(Scratch::kTask, 2 * size);
@@ -90,14 +114,16 @@ void sample(const Sampling& args) {
     }
     const float total = sum_lanes(totals);
 
+    const bool open = total == total && (!args.allowed || keep_allowed(args.allowed + row * words,
+                                                                       logits, vocab, gaps));
     int64_t token = 0;  // a row with NaN in it gets token 0, and NaN as its logprob
-    if (total == total && args.temperature[row] > 0) {
+    if (open && args.temperature[row] > 0) {
       token = draw(args, row, gaps, gaps + size, size);
-    } else if (total == total) {
+    } else if (open) {
       while (gaps[token] > 0) ++token;
     }
     args.tokens[row] = static_cast<int32_t>(token);
-    args.logprobs[row] = -gaps[token] - __builtin_logf(total);
+    args.logprobs[row] = -(top - logits[token]) - __builtin_logf(total);
   });
 }
 

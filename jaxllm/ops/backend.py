@@ -214,8 +214,12 @@ class Backend(Protocol):
         top_p: jax.Array,
         uniform: jax.Array,
         live: jax.Array,
+        allowed: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """A token for each row of logits [rows, vocab], and its logprob before any filter.
+
+        `allowed` is int32 [rows, ceil(vocab / 32)]. Token t can be taken only if bit t % 32 of word
+        t // 32 is set; a row with no such token gets any valid id.
 
         Temperature 0 takes the first of the best tokens. Otherwise top-k (0 is off) and then top-p
         keep the likeliest tokens, ties included, and the token drawn is the one at which their

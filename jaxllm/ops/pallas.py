@@ -87,11 +87,12 @@ class PallasBackend(XlaBackend):
         top_p: jax.Array,
         uniform: jax.Array,
         live: jax.Array,
+        allowed: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         settings = temperature, top_k, top_p, uniform
         if self.dialect == "mosaic":
-            return super().sample(logits, *settings, live)
-        return sample.sample(logits, *settings, interpret=self.interpret)
+            return super().sample(logits, *settings, live, allowed)
+        return sample.sample(logits, *settings, allowed, interpret=self.interpret)
 
     def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
         return xla_cache.block_layout(spec)

@@ -54,14 +54,16 @@ def _experts_error(backend: Backend, dtype: DTypeLike) -> float:
 
 
 def _sampling_error(backend: Backend) -> float:
-    """Three tokens have 0.2, 0.5 and 0.3, and each filter changes which one its row draws."""
+    """Three tokens have 0.2, 0.5 and 0.3, and each filter or mask changes which its row draws."""
     places, probs = np.array([5, 9_000, 19_999]), np.array([0.2, 0.5, 0.3])
-    logits = np.full((4, 20_000), -40, np.float32)
+    logits = np.full((5, 20_000), -40, np.float32)
     logits[:, places] = np.log(probs)
     temperature, top_p, uniform = np.array(
-        [[0, 1, 1, 1], [1, 1, 1, 0.4], [0.1, 0.1, 0.66, 0.1]], np.float32
+        [[0, 1, 1, 1, 0], [1, 1, 1, 0.4, 1], [0.1, 0.1, 0.66, 0.1, 0]], np.float32
     )
-    top_k, live = np.array([0, 0, 2, 0], np.int32), np.int32(4)
-    tokens, logprobs = jax.jit(backend.sample)(logits, temperature, top_k, top_p, uniform, live)
-    expected = [1, 0, 2, 1]
+    top_k, allowed = np.array([0, 0, 2, 0, 0], np.int32), np.full((5, 20_000 // 32), -1, np.int32)
+    allowed[4, 9_000 // 32] ^= 1 << 9_000 % 32
+    settings = temperature, top_k, top_p, uniform
+    tokens, logprobs = jax.jit(backend.sample)(logits, *settings, np.int32(5), allowed)
+    expected = [1, 0, 2, 1, 2]
     return float(np.abs([tokens - places[expected], logprobs - np.log(probs[expected])]).max())

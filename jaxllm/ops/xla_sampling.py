@@ -18,9 +18,11 @@ def sample(
     top_p: jax.Array,
     uniform: jax.Array,
     live: jax.Array,
+    allowed: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    gaps = logits.max(axis=-1, keepdims=True) - logits
-    best = logits.argmax(axis=-1).astype(jnp.int32)
+    kept = logits if allowed is None else keep_allowed(logits, allowed)
+    gaps, own_gaps = (x.max(axis=-1, keepdims=True) - x for x in (kept, logits))
+    best = kept.argmax(axis=-1).astype(jnp.int32)
     random = temperature > 0
 
     def draw() -> jax.Array:
@@ -33,8 +35,14 @@ def sample(
         return jnp.where(random & passed.any(axis=-1), passed.argmax(axis=-1), best)
 
     tokens = lax.cond(random.any(), draw, lambda: best)
-    chosen = jnp.take_along_axis(gaps, tokens[:, None], axis=-1)[:, 0]
-    return tokens, -chosen - jnp.log(jnp.exp(-gaps).sum(axis=-1))
+    chosen = jnp.take_along_axis(own_gaps, tokens[:, None], axis=-1)[:, 0]
+    return tokens, -chosen - jnp.log(jnp.exp(-own_gaps).sum(axis=-1))
+
+
+def keep_allowed(logits: jax.Array, allowed: jax.Array) -> jax.Array:
+    """Rules out the tokens whose bits are not set."""
+    bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.int32)) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] > 0, logits, -jnp.inf)
 
 
 def _keep(

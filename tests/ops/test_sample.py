@@ -21,7 +21,7 @@ def backend(request):
 def distribution(logits, temperature, top_k, top_p):
     order = np.argsort(-logits)[: top_k or None]
     probs = softmax(logits[order].astype(float) / temperature)
-    count = min(np.searchsorted(np.cumsum(probs), top_p) + 1, len(order))
+    count = np.searchsorted(np.cumsum(probs), top_p) + 1 if top_p < 1 else len(order)
     result = np.zeros(len(logits))
     result[order[:count]] = probs[:count] / probs[:count].sum()
     return result
@@ -32,22 +32,29 @@ def columns(settings):
     return temperature, top_k.astype(np.int32), top_p
 
 
-def draw(backend, logits, settings, uniform):
+def draw(backend, logits, settings, uniform, allowed=None):
     uniform, live = np.asarray(uniform, np.float32), np.int32(len(logits))
-    return map(np.asarray, jax.jit(backend.sample)(logits, *columns(settings), uniform, live))
+    if allowed is not None:
+        bits = np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % 32)), constant_values=True)
+        allowed = np.packbits(bits, axis=1, bitorder="little").view(np.int32)
+    sample = jax.jit(backend.sample)
+    return map(np.asarray, sample(logits, *columns(settings), uniform, live, allowed))
 
 
-@pytest.mark.parametrize("vocab", [1, 37, 17_003])
-def test_each_row_inverts_its_own_filtered_distribution(backend, vocab):
+@pytest.mark.parametrize(("vocab", "masked"), [(1, False), (37, False), (37, True), (17_003, True)])
+def test_each_row_inverts_its_own_filtered_distribution(backend, vocab, masked):
     rng = np.random.default_rng(vocab)
     settings = SETTINGS * 12
     logits = 3 * rng.standard_normal((len(settings), vocab), np.float32)
     logits[:, 1::5] = -np.inf
     uniform = rng.random(len(settings), np.float32)
     uniform[:7], uniform[7:14] = 0, 1 - 2**-24
-    tokens, logprobs = draw(backend, logits, settings, uniform)
+    shares = rng.choice([0.001, 0.5, 1] if masked else [1], (len(settings), 1))
+    allowed = rng.random(logits.shape) < shares
+    allowed[:, 0] = True
+    tokens, logprobs = draw(backend, logits, settings, uniform, allowed if masked else None)
     for row, token in enumerate(tokens):
-        probs = distribution(logits[row], *settings[row])
+        probs = distribution(np.where(allowed[row], logits[row], -np.inf), *settings[row])
         assert probs[token] > 0
         assert probs[:token].sum() - 1e-5 <= uniform[row] <= probs[: token + 1].sum() + 1e-5
     expected = log_softmax(logits.astype(float), axis=-1)[np.arange(len(tokens)), tokens]
@@ -69,6 +76,15 @@ def test_a_row_that_is_not_finite_is_flagged_alone(backend, temperature):
     tokens, logprobs = draw(backend, logits, [(temperature, 3, 0.9)] * 4, [0.5] * 4)
     assert np.isnan(logprobs).tolist() == [True, True, True, False]
     assert ((tokens >= 0) & (tokens < 50)).all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_mask_may_leave_only_a_most_unlikely_token_or_none(backend, temperature):
+    logits, allowed = np.zeros((2, 50), np.float32), np.zeros((2, 50), bool)
+    logits[:, 49], allowed[0, 49] = -500, True
+    tokens, logprobs = draw(backend, logits, [(temperature, 3, 0.9)] * 2, [0.5] * 2, allowed)
+    assert (tokens[0], logprobs[0]) == (49, pytest.approx(-500 - np.log(49)))
+    assert 0 <= tokens[1] < 50
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
