@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's protocol over the engine, on Litestar and uvicorn."""
+"""The HTTP server: OpenAI's and Anthropic's protocols over the engine, on Litestar and uvicorn."""

@@ -1,39 +1,62 @@
-"""Every failure as an error body in OpenAI's shape."""
+"""Every failure as an error body, in the shape that the route's clients read."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
-from litestar import Response
+from litestar import Request, Response
 from litestar.exceptions import HTTPException
 
 from jaxllm.errors import EngineError, OverloadError, RequestError
 
 log = logging.getLogger(__name__)
 
+KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+ANTHROPIC_KINDS = KINDS | {404: "not_found_error", 413: "request_too_large"}
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
-    param = code = None
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = KINDS.get(self.status, "invalid_request_error")
+        kind = "server_error" if self.status >= 500 else kind
+        fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        kind = "api_error" if self.status >= 500 else kind
+        # Agents shorten their history when they read these words.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
+
+
+def describe(error: Exception) -> Failure:
     if isinstance(error, RequestError):
-        message, param, code = str(error), error.param, error.code
-        status = 404 if code == "model_not_found" else 400
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, OverloadError):
-        status, message, code = 429, str(error), "rate_limit_exceeded"
-    elif isinstance(error, EngineError):
-        status, message = 500, str(error)
-    else:
-        log.error("A request failed unexpectedly", exc_info=error)
-        status, message = 500, "internal error; the server's log has the details"
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    kind = "rate_limit_error" if status == 429 else kind
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        status = 404 if error.code == "model_not_found" else 400
+        return Failure(status, str(error), error.param, error.code)
+    if isinstance(error, HTTPException):
+        code = "invalid_api_key" if error.status_code == 401 else None
+        return Failure(error.status_code, error.detail, code=code)
+    if isinstance(error, OverloadError):
+        return Failure(429, str(error), code="rate_limit_exceeded")
+    if isinstance(error, EngineError):
+        return Failure(500, str(error))
+    log.error("A request failed unexpectedly", exc_info=error)
+    return Failure(500, "internal error; the server's log has the details")
 
 
-def error_response(_: object, error: Exception) -> Response[Any]:
-    status, body = describe(error)
+def is_anthropic(request: Request[Any, Any, Any]) -> bool:
+    return "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
+
+
+def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
+    failure = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
-    if status == 429:
+    if failure.status == 429:
         headers = {"Retry-After": "1"}
-    return Response(body, status_code=status, headers=headers)
+    body = failure.for_anthropic() if is_anthropic(request) else failure.for_openai()
+    return Response(body, status_code=failure.status, headers=headers)

@@ -1,8 +1,15 @@
 """The options of `jaxllm serve` that are the server's, and not the engine's."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from jaxllm.errors import JaxllmError
+
+SEVERAL = Parameter(consume_multiple=True, negative=(), show_default=False)
+KEY_FROM_ENVIRONMENT = Parameter(env_var="JAXLLM_API_KEY")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +20,14 @@ class ServerOptions:
     """The port to listen on. 0 takes any free one."""
     served_model_name: str | None = None
     """The name that clients ask for. By default, MODEL."""
+    api_key: Annotated[tuple[str, ...], SEVERAL, KEY_FROM_ENVIRONMENT] = field(
+        default=(), repr=False
+    )
+    """Clients must send one of these keys, as a Bearer token or in x-api-key."""
+    allowed_origins: Annotated[tuple[str, ...], SEVERAL] = ()
+    """The origins whose pages may call the server, or *. By default, none but its own."""
+    log_requests: bool = False
+    """Write each prompt to the log."""
     timeout_keep_alive: int = 120
     """Seconds for which an idle connection is kept open."""
     max_num_queued_reqs: int = 8192
@@ -21,6 +36,8 @@ class ServerOptions:
     """Seconds for which running requests may go on after SIGTERM."""
 
     def __post_init__(self) -> None:
+        if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
+            raise JaxllmError("--api-key must be printable ASCII, with no spaces, and not empty")
         for name, least in (
             ("timeout_keep_alive", 0),
             ("max_num_queued_reqs", 1),

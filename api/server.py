@@ -45,13 +45,14 @@ class Server(uvicorn.Server):
         self, engine: Engine, model_name: str, listener: socket.socket, options: ServerOptions
     ) -> None:
         self._engine = BackgroundEngine(engine, options.max_num_queued_reqs)
+        engine.requests.grammars  # noqa: B018  (made now, since making it would stall all streams)
         self._status = StatusLog(engine)
         self._model_name = model_name
         self._listener = listener
         self._out_of_time = EngineError("the server is shutting down")
         self._drain_seconds = options.shutdown_timeout
         config = uvicorn.Config(
-            create_app(self._engine, model_name),
+            create_app(self._engine, model_name, options),
             backlog=BACKLOG,
             timeout_keep_alive=options.timeout_keep_alive,
             log_config=None,
@@ -66,6 +67,7 @@ class Server(uvicorn.Server):
         with _explained(host, port):
             self._listener.listen(BACKLOG)
         host = f"[{host}]" if ":" in host else host
+        log.info("Chat page: http://%s:%d/", host, port)
         log.info("Serving %s at http://%s:%d/v1", self._model_name, host, port)
         self.run([self._listener])
         if self._engine.failure and self._engine.failure is not self._out_of_time:

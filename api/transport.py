@@ -9,22 +9,21 @@ from litestar import Request, Response
 from litestar.background_tasks import BackgroundTask
 from litestar.response import Stream
 
-from jaxllm.api.errors import describe
-
 HttpRequest = Request[Any, Any, Any]
 CLIENT_LEFT = 499
 
 
-def event_stream(chunks: AsyncIterator[Any], on_close: Callable[[], None]) -> Response[Any]:
+def event_stream(
+    batches: AsyncIterator[list[Any]], named: bool, on_close: Callable[[], None]
+) -> Response[Any]:
     """Litestar's own ServerSentEvent ends lines with CRLF, which some clients never parse."""
 
     async def events() -> AsyncIterator[bytes]:
-        try:
-            async for chunk in chunks:
-                yield _event(chunk)
-        except Exception as error:  # the status has been sent, so only an event can tell
-            yield _event(describe(error)[1])
-        yield b"data: [DONE]\n\n"
+        async for payloads in batches:
+            if payloads:
+                yield b"".join([_event(payload, named) for payload in payloads])
+        if not named:
+            yield b"data: [DONE]\n\n"
 
     # A stream that is cut off while it writes is dropped, not closed, so it cannot clean up.
     async def close() -> None:
@@ -52,5 +51,6 @@ async def _disconnect(request: HttpRequest) -> None:
         pass
 
 
-def _event(payload: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+def _event(payload: Any, named: bool) -> bytes:
+    data = b"data: " + msgspec.json.encode(payload) + b"\n\n"
+    return f"event: {payload['type']}\n".encode() + data if named else data

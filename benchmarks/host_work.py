@@ -71,7 +71,7 @@ def stand_in(engine: Engine) -> Engine:
         if name == "forward":
             compiled[name, size] = Timed(lambda _, state, packed: (state, sound))
         elif name == "plain":
-            compiled[name, size] = Timed(lambda _, hidden, history, records: (history, drawn))
+            compiled[name, size] = Timed(lambda _, hidden, history, *rows: (history, drawn))
     pool = BlockPool(SEQS * sizes.max_blocks + 1)
     scheduler = Scheduler(pool, sizes.block_size, SEQS, sizes.max_num_batched_tokens)
     return Engine(engine.requests, scheduler, engine.runner, run_ahead=False)

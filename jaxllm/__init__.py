@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jaxllm.functional.params import prepare
     from jaxllm.functional.saving import save
     from jaxllm.functional.scoring import score
-    from jaxllm.scheduler.params import SamplingParams
+    from jaxllm.scheduler.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -26,6 +26,7 @@ __all__ = [
     "PagedKVCache",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "generate",
     "load",
     "prepare",
@@ -43,6 +44,7 @@ _HOMES = {
     "PagedKVCache": "cache",
     "RequestOutput": "engine.results",
     "SamplingParams": "scheduler.params",
+    "StructuredOutputsParams": "scheduler.params",
     "generate": "functional.generating",
     "load": "functional.loading",
     "prepare": "functional.params",

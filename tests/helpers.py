@@ -68,6 +68,7 @@ def reschedule(llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, r
     engine, sizes = llm._engine, llm._engine.runner.sizes
     assert not engine._outputs
     while engine.busy:
+        engine.launch()
         engine.collect()
     engine.run_ahead = run_ahead
     engine.scheduler = Scheduler(

@@ -6,11 +6,12 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError
 
-from jaxllm.cli import bench, serve, verify
+from jaxllm.cli import bench, chat, serve, verify
 from jaxllm.errors import JaxllmError
 
 app = App(name="jaxllm", help="LLM serving in pure JAX.", version=lambda: version("jaxllm"))
 app.command(serve.serve)
+app.command(chat.chat)
 app.command(bench.app)
 app.command(verify.verify)
 

@@ -16,7 +16,7 @@ def serve(
     server_options: Annotated[ServerOptions, Parameter(name="*")] = ServerOptions(),  # noqa: B008
     options: Annotated[EngineOptions, Parameter(name="*")] = EngineOptions(),  # noqa: B008
 ) -> None:
-    """Serve a model over OpenAI's API.
+    """Serve a model over OpenAI's and Anthropic's APIs, with a chat page.
 
     Parameters
     ----------

@@ -79,8 +79,8 @@ class BackgroundEngine:
             while mailbox.unread or mailbox.unfinished:
                 if mailbox.unread:
                     delta = mailbox.unread.popleft()
-                    if delta.finish_reason == "error":
-                        raise EngineError(delta.request.error)
+                    if delta.finish_reason == "error" and delta.request.error:
+                        raise delta.request.error
                     yield delta
                     if (count := count + 1) % TURN == 0:
                         await asyncio.sleep(0)

@@ -13,6 +13,7 @@ from jaxllm.engine.output import Delta, Output, Ranked
 from jaxllm.engine.request import Request, Roster
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.grammar import Guide
 
 
 class Candidate(NamedTuple):
@@ -24,8 +25,8 @@ class Candidate(NamedTuple):
 
 
 class BeamRequest(Request):
-    def begin(self, sequence: Sequence, detokenizer: Detokenizer) -> None:
-        super().begin(sequence, detokenizer)
+    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Guide | None) -> None:
+        super().begin(sequence, detokenizer, guide)
         self._width = self.params.best_of or 1
         self._reports: dict[Output, list[tuple[int, float]]] = {}
         self._finished: list[tuple[float, Output]] = []  # with their scores, the best first
@@ -111,11 +112,8 @@ class BeamRequest(Request):
         for parent in parents:
             if heir := heirs.get(parent):
                 parent.sequence.tokens.append(heir.sequence.tokens[-1])
-                parent.detokenizer, parent.logprob, parent.held = (
-                    heir.detokenizer,
-                    heir.logprob,
-                    heir.held,
-                )
+                parent.detokenizer, parent.guide = heir.detokenizer, heir.guide
+                parent.logprob, parent.held = heir.logprob, heir.held
             else:
                 roster.end(parent)
         # Ties go to the better parent, so the order must not depend on who inherited.

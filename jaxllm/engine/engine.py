@@ -11,7 +11,7 @@ from jaxllm.engine.output import Delta, Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.stats import Stats
-from jaxllm.errors import EngineError, first_line
+from jaxllm.errors import EngineError, JaxllmError, RequestError, first_line
 from jaxllm.functional.params import adopt_params
 from jaxllm.models.decoder import Params
 from jaxllm.scheduler.scheduler import Scheduler
@@ -37,6 +37,7 @@ class Engine:
         self.run_ahead = run_ahead
         self.stats = Stats()
         self._outputs: dict[Sequence, Output] = {}  # those that have not ended
+        self._guided: set[Request] = set()  # the requests among them that have a grammar
         self._flights: deque[Flight] = deque()
         self._launching: Step | None = None
         self._failures = 0
@@ -48,6 +49,7 @@ class Engine:
     def add(self, request: Request) -> None:
         """Queues a request that is new or paused."""
         self._outputs |= {output.sequence: output for output in request.outputs}
+        self._guided.update(output.request for output in request.outputs if output.guide)
         self.scheduler.add(*(output.sequence for output in request.outputs))
 
     def pause(self, request: Request) -> None:
@@ -71,6 +73,8 @@ class Engine:
     def end(self, output: Output) -> None:
         output.request.outputs.remove(output)
         self._outputs.pop(output.sequence, None)
+        if not output.request.outputs:
+            self._guided.discard(output.request)
         self.scheduler.remove(output.sequence)
 
     def update_params(self, params: Params) -> None:
@@ -81,6 +85,8 @@ class Engine:
     def launch(self) -> None:
         """Gives the device all the steps that it can have now."""
         flights = self._flights
+        if flights and flights[0].pieces is None:
+            self._draw(flights[0])
         # Beams cannot go on before the host has chosen among them.
         while not flights or (self.run_ahead and len(flights) < 2 and not flights[0].has_beams):
             step = self._launching = self.scheduler.schedule()
@@ -93,6 +99,7 @@ class Engine:
             self.runner.move_blocks(step)
             if step.chunks:
                 flights.append(self.runner.launch(step))
+                self._draw(flights[-1])
             self._launching = None
             if not step.chunks:
                 return
@@ -124,7 +131,7 @@ class Engine:
             request = output.request
             try:
                 if logprob != logprob:
-                    deltas += self._fail(request, NAN_MESSAGE)
+                    deltas += self._fail(request, EngineError(NAN_MESSAGE))
                 elif odds and position < len(request.prompt):
                     request.score(token, logprob, odds)
                 else:
@@ -133,9 +140,13 @@ class Engine:
                         served.append(request)
                     if not request.outputs:
                         ended.append(request)
+            except RequestError as error:  # its grammar has led nowhere
+                deltas += self._fail(request, error)
             except Exception as error:  # the cache is sound, so the others go on
                 log.exception("A request failed")
-                deltas += self._fail(request, f"the request failed: {first_line(error)}")
+                deltas += self._fail(
+                    request, EngineError(f"the request failed: {first_line(error)}")
+                )
         self.stats.step_tokens.add(flight.step.num_tokens)
         self.stats.generated(served, time.monotonic())
         for request in ended:
@@ -166,11 +177,30 @@ class Engine:
             raise EngineError(f"the engine has stopped: {first_line(cause)}") from cause
         return deltas
 
+    def _draw(self, flight: Flight) -> None:
+        """A mask depends on the token before, so it may have to wait for the last step's results.
+
+        Either way it is computed while the forward pass runs.
+        """
+        masks = {}
+        if self._guided:
+            guides = {
+                row: output.guide
+                for row, sequence in enumerate(flight.sequences)
+                if (output := self._outputs.get(sequence))
+                and output.guide
+                and flight.positions[row] >= len(output.request.prompt)
+            }
+            if guides and flight is not self._flights[0]:
+                return
+            masks = {row: guide.mask() for row, guide in guides.items()}
+        self.runner.draw(flight, masks)
+
     def _fail_owners(self, sequences: Iterable[Sequence], message: str) -> list[Delta]:
         outputs = filter(None, map(self._outputs.get, sequences))  # lazily, as each takes siblings
-        return [delta for output in outputs for delta in self._fail(output.request, message)]
+        return [d for output in outputs for d in self._fail(output.request, EngineError(message))]
 
-    def _fail(self, request: Request, message: str) -> list[Delta]:
-        request.error = message
+    def _fail(self, request: Request, error: JaxllmError) -> list[Delta]:
+        request.error = error
         self.abort(request)
         return request.closing("error")

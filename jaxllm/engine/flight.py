@@ -1,7 +1,7 @@
 """Flight: a step that the device has been given, and its results once they are back."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,8 +40,10 @@ class Flight:
     sequences: list[Sequence]  # of each row: first those that score prompts, then those that draw
     positions: list[int]  # of the token that each row predicts
     sound: jax.Array
-    pieces: list[tuple[jax.Array, int]]  # the heads' outputs, and how many rows of each are real
+    records: NDArray[Any]  # of the rows
     has_beams: bool
+    # The heads' outputs, and how many rows of each are real. None until the heads are launched.
+    pieces: list[tuple[jax.Array, int]] | None = None
 
     def wait(self) -> None:
         """Ctrl-C can interrupt this, and nothing is lost if it does."""
@@ -49,7 +51,7 @@ class Flight:
 
     def read(self) -> Results:
         results = Results(np.asarray(self.sound)[: len(self.step.chunks)].tolist(), [], [], [])
-        for piece, count in self.pieces:
+        for piece, count in self.pieces or ():
             rows = np.asarray(piece)[:count]
             results.tokens.extend(rows[:, 0].tolist())
             results.logprobs.extend(rows[:, 1].view(np.float32).tolist())

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jaxllm import sampling
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.ops.xla_sampling import keep_allowed
 from jaxllm.scheduler.params import MAX_BEAMS, MAX_BIASES, MAX_STOPS
 from jaxllm.scheduler.sequence import Detail, Sampler
 
@@ -64,11 +65,19 @@ def edits(detail: Detail) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
 
 
 def plain(
-    model: Decoder, params: Params, hidden: jax.Array, history: jax.Array, records: jax.Array
+    model: Decoder,
+    params: Params,
+    hidden: jax.Array,
+    history: jax.Array,
+    records: jax.Array,
+    allowed: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The new history, and for each row its token and the bits of that token's logprob."""
+    """The new history, and for each row its token and the bits of that token's logprob.
+
+    `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
+    """
     rows = _Rows(records)
-    tokens, logprobs = rows.draw(model, rows.logits(model, params, hidden))
+    tokens, logprobs = rows.draw(model, rows.logits(model, params, hidden), allowed)
     return rows.remember(history, tokens), jnp.stack([tokens, logprobs.view(jnp.int32)], axis=1)
 
 
@@ -79,6 +88,7 @@ def detailed(
     history: jax.Array,
     edits: Edits,
     records: jax.Array,
+    allowed: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Like `plain`, and then each token's rank, the likeliest tokens, and their logprobs' bits.
 
@@ -88,7 +98,8 @@ def detailed(
     logits, draws = rows.logits(model, params, hidden), rows["given"] == DRAW
     is_beam = (draws & (rows["is_beam"] > 0))[:, None]
     logprobs = sampling.log_softmax(model.backend, logits, rows.live)
-    adjusted = _adjust(jnp.where(is_beam, logprobs, logits), rows, history, edits)
+    kept = keep_allowed(jnp.where(is_beam, logprobs, logits), allowed)
+    adjusted = _adjust(kept, rows, history, edits)
     tokens = jnp.where(draws, rows.draw(model, adjusted)[0], rows["given"])
     chosen = sampling.pick(logprobs, tokens)[:, None]
     ranks = 1 + (logprobs > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
@@ -114,11 +125,13 @@ class _Rows:
         )
         return jnp.asarray(logits)
 
-    def draw(self, model: Decoder, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def draw(
+        self, model: Decoder, logits: jax.Array, allowed: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         seeds = jnp.stack([self["seed_high"], self["seed_low"]], axis=1)
         filters = self["temperature"], self["top_k"], self["top_p"]
         settings = sampling.RowSettings(*filters, seeds, self["position"])
-        return sampling.sample(model.backend, logits, settings, self.live)
+        return sampling.sample(model.backend, logits, settings, self.live, allowed)
 
     def remember(self, history: jax.Array, tokens: jax.Array) -> jax.Array:
         return history.at[self["row"], self["position"]].set(tokens)

@@ -3,17 +3,20 @@
 import functools
 import operator
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxllm.engine.beams import BeamRequest
 from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import MAX_STOPS, SamplingParams
+from jaxllm.scheduler.params import MAX_STOPS, SamplingParams, StructuredOutputsParams
 from jaxllm.scheduler.sequence import Biases, Detail, Sampler, Sequence
-from jaxllm.text.chat_template import Messages
+from jaxllm.text import grammar
+from jaxllm.text.chat_template import Chat, ChatTemplate
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.reply import PLAIN, ReplyForm
+from jaxllm.text.schemas import WHITESPACE
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int]
@@ -39,6 +42,17 @@ def _stop_ids(eos_ids: frozenset[int], own: tuple[int, ...]) -> Mapping[int, int
     return {**dict.fromkeys(eos_ids), **{token: token for token in own}}
 
 
+def _grammar(wanted: StructuredOutputsParams) -> grammar.Grammar:
+    if wanted.regex is not None:
+        return grammar.from_text("regex", wanted.regex)
+    if wanted.grammar is not None:
+        return grammar.from_text("grammar", wanted.grammar)
+    if wanted.choice is not None:
+        return grammar.from_choice(wanted.choice)
+    spaces = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or WHITESPACE
+    return grammar.from_schema({"type": "object"} if wanted.json is None else wanted.json, spaces)
+
+
 @dataclass(frozen=True)
 class RequestFactory:
     """Refuses bad requests before they are queued, where they could hurt others. Thread-safe."""
@@ -51,6 +65,20 @@ class RequestFactory:
     # An encoder-decoder's: the decoder's start token, and the most tokens before it.
     marker: int | None = None
     max_encoded: int = 0
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        return replace(
+            self.tokenizer.chat_template,
+            tool_call_parser=self.tool_call_parser,
+            reasoning_parser=self.reasoning_parser,
+        )
+
+    @functools.cached_property
+    def grammars(self) -> grammar.Compiler:
+        return grammar.Compiler(self.tokenizer, self.vocab_size, self.eos_ids)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that cannot possibly fit is refused without the cost of tokenizing it."""
@@ -59,14 +87,20 @@ class RequestFactory:
             raise self._too_long(f"at least {fewest}")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, messages: Messages, add_special_tokens: bool = False) -> list[int]:
-        """The template writes any special tokens itself, except the one that ends an encoder's."""
-        text = self.tokenizer.chat_template.render(messages)
-        return self.encode(text, add_special_tokens or self.marker is not None)
+    def encode_chat(
+        self, chat: Chat, add_special_tokens: bool | None = None, any_length: bool = False
+    ) -> tuple[list[int], ReplyForm]:
+        """A template writes any special tokens itself, except the one that ends an encoder's."""
+        text, form = self.chat_template.render(chat)
+        if add_special_tokens is None:
+            start = self.tokenizer.special_tokens.get("bos_token") or ()
+            add_special_tokens = isinstance(chat.messages, str) and not text.startswith(start)
+        encode = self.tokenizer.encode if any_length else self.encode
+        return encode(text, add_special_tokens=add_special_tokens or self.marker is not None), form
 
     def for_chat(self, params: SamplingParams) -> SamplingParams:
         """With what ends a turn, if the template is one that the model may not know."""
-        if not (stops := self.tokenizer.chat_template.stops):
+        if not (stops := self.chat_template.stops):
             return params
         # A stop that is a special token never shows in the text.
         spelt = [self.tokenizer.encode(stop, add_special_tokens=False) for stop in stops]
@@ -83,15 +117,30 @@ class RequestFactory:
         return self.create_all([prompt], params)[0]
 
     def create_all(
-        self, prompts: Iterable[Prompt], params: SamplingParams, add_special_tokens: bool = True
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        add_special_tokens: bool = True,
+        form: ReplyForm = PLAIN,
     ) -> list[Request]:
         """The settings are checked and converted once, however many prompts share them."""
         params = self._complete(params)
         biases = tuple((t, min(max(b, -100), 100)) for t, b in (params.logit_bias or {}).items())
-        return [self._create(prompt, params, biases, add_special_tokens) for prompt in prompts]
+        pieces = self.tokenizer.pieces_with(form.tags, params.skip_special_tokens)
+        guide = functools.cache(functools.partial(self._guide, params.structured_outputs, form))
+        return [
+            self._create(prompt, params, add_special_tokens, biases, pieces, guide)
+            for prompt in prompts
+        ]
 
     def _create(
-        self, prompt: Prompt, params: SamplingParams, biases: Biases, add_special_tokens: bool
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        add_special_tokens: bool,
+        biases: Biases,
+        pieces: Mapping[int, bytes],
+        guide: Callable[[bool], grammar.Guide | None],
     ) -> Request:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if text is None else self.encode(text, add_special_tokens)
@@ -110,14 +159,27 @@ class RequestFactory:
         sequence.planned, sequence.num_encoded = len(tokens), encoded
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
-        pieces = self.tokenizer.pieces(params.skip_special_tokens)
         keep_stop = params.include_stop_str_in_output
         request = (BeamRequest if beams else Request)(
             tokens, text, params, min_len, max_len, stop_ids
         )
         opens = 0 < encoded == len(tokens) - 1
-        request.begin(sequence, Detokenizer(pieces, tokens, params.stops, keep_stop, opens))
+        detokenizer, first = (
+            Detokenizer(pieces, tokens, params.stops, keep_stop, opens),
+            guide(opens),
+        )
+        request.begin(sequence, detokenizer, first and first.fork())
         return request
+
+    def _guide(
+        self, wanted: StructuredOutputsParams | None, form: ReplyForm, opens: bool
+    ) -> grammar.Guide | None:
+        """An output that `opens` a text starts with a space, which the detokenizer drops."""
+        if not (wanted or form.tools.restricted):
+            return None
+        return self.grammars.compile(
+            form, _grammar(wanted) if wanted else None, " " if opens else ""
+        )
 
     def _tokens(self, prompt: Iterable[Any], params: SamplingParams) -> tuple[list[int], int]:
         """All of them, and how many are an encoder's."""
@@ -141,10 +203,10 @@ class RequestFactory:
                 )
         if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
             raise self._too_long(len(tokens))
-        self._check_ids("prompt", tokens)
+        self.check_ids("prompt", tokens)
         return tokens, encoded
 
-    def _check_ids(self, name: str, tokens: Collection[int] | None) -> None:
+    def check_ids(self, name: str, tokens: Collection[int] | None) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.vocab_size:
                 known = f"0 to {self.vocab_size - 1}"
@@ -161,8 +223,8 @@ class RequestFactory:
 
     def _complete(self, params: SamplingParams) -> SamplingParams:
         """Each field from the request, or else from the checkpoint, or else with no effect."""
-        self._check_ids("logit_bias", params.logit_bias)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("logit_bias", params.logit_bias)
+        self.check_ids("stop_token_ids", params.stop_token_ids)
         defaults: dict[str, Any] = {**NEUTRAL, **self.defaults, "best_of": params.n}
         if "max_tokens" in defaults:
             defaults["max_tokens"] = max(defaults["max_tokens"], params.min_tokens or 0)

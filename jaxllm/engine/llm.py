@@ -3,22 +3,24 @@
 import contextlib
 import logging
 import os
-import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from jaxllm.engine import foreground
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.output import Delta
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import RequestOutput, gather
 from jaxllm.engine.startup import start_engine, start_loaded_engine
-from jaxllm.errors import ArgumentError, EngineError, RequestError, first_line
+from jaxllm.errors import ArgumentError, RequestError
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.scheduler.params import SamplingParams
-from jaxllm.text.chat_template import Messages
+from jaxllm.text.chat_template import Chat
+from jaxllm.text.messages import Messages
 from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tools.tool import ToolUse
 
 log = logging.getLogger(__name__)
 
@@ -83,62 +85,34 @@ class LLM:
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Replies to one conversation or many, through the model's chat template."""
+        """Replies to one conversation or many, through the model's chat template.
+
+        The keywords shape the prompt as they do in a request. The text is the model's, unparsed.
+        """
         chats: Sequence[Any] = messages
         if not messages or not isinstance(messages[0], list | tuple):
             chats = [messages]
         factory = self._engine.requests
         given = sampling_params or SamplingParams(max_tokens=factory.short_max_tokens)
-        prompts = list(map(factory.encode_chat, chats))
+        shared = ToolUse.parse(tools), chat_template_kwargs or {}
+        ending = add_generation_prompt, continue_final_message
+        prompts = [factory.encode_chat(Chat(chat, *shared, *ending))[0] for chat in chats]
         if isinstance(given, SamplingParams):
             return self.generate(prompts, factory.for_chat(given))
         return self.generate(prompts, list(map(factory.for_chat, given)))
 
     def _run(self, requests: list[Request]) -> list[list[Delta]]:
-        engine = self._engine
         deltas: dict[Request, list[Delta]] = {request: [] for request in requests}
-        try:
-            with _uninterrupted():
-                for request in requests:
-                    engine.add(request)
-            while engine.busy:
-                for delta in self._step():
-                    deltas[delta.request].append(delta)
-        finally:
-            with _uninterrupted():
-                for request in requests:
-                    engine.abort(request)
+        with contextlib.closing(foreground.run(self._engine, requests)) as stream:
+            for delta in stream:
+                deltas[delta.request].append(delta)
         for index, request in enumerate(requests):
             if request.error:
                 log.warning("Prompt %d failed: %s", index, request.error)
         return list(deltas.values())
-
-    def _step(self) -> list[Delta]:
-        try:
-            with _uninterrupted():
-                self._engine.launch()
-            self._engine.wait()
-            with _uninterrupted():
-                return self._engine.collect()
-        except Exception as error:
-            with _uninterrupted():
-                self._engine.recover(error)
-            raise EngineError(f"a step failed: {first_line(error)}") from error
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends. In mid-launch it would lose the donated cache."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])

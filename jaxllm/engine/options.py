@@ -38,6 +38,10 @@ class EngineOptions:
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None
     """In place of the checkpoint's: a Jinja file, or llama-2, chatml, vicuna, alpaca or plain."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "pythonic"] = "auto"
+    """How the model writes tool calls. auto finds out from the chat template."""
+    reasoning_parser: Literal["auto", "deepseek_r1", "qwen3", "none"] = "auto"
+    """Either name splits think tags from the text. auto does so if the model knows those tags."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes sampling defaults from generation_config.json; vllm leaves them neutral."""
     backend: Literal["auto", "cpu", "pallas", "pallas-interpret", "xla"] = "auto"

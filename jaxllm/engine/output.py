@@ -8,6 +8,7 @@ import msgspec
 
 from jaxllm.scheduler.sequence import Sampler, Sequence
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.grammar import Guide
 
 if TYPE_CHECKING:
     from jaxllm.engine.request import Request
@@ -43,6 +44,7 @@ class Output:
     index: int
     sequence: Sequence
     detokenizer: Detokenizer
+    guide: Guide | None
     logprob: float = 0
     held: list[Delta] = field(default_factory=list)  # while it may yet lose to another
 
@@ -55,6 +57,7 @@ class Output:
             tokens.append(token)
         self.logprob += logprob
         delta = Delta(request, self.index, token, logprob, "", ranked)
+        complete = self.guide is not None and self.guide.advance(token)
         if token in request.stop_ids:
             delta.finish_reason, delta.stop_reason = "stop", request.stop_ids[token]
             if request.params.include_stop_str_in_output:
@@ -63,6 +66,8 @@ class Output:
             delta.text = detokenizer.push(token, position >= request.min_len)
             if detokenizer.stopped_by:
                 delta.finish_reason, delta.stop_reason = "stop", detokenizer.stopped_by
+            elif complete:
+                delta.finish_reason = "stop"
             elif position + 1 == request.max_len:
                 delta.finish_reason = "length"
             else:
@@ -75,5 +80,5 @@ class Output:
         own = self.sequence
         sequence = Sequence(own.tokens[:length], sampler, own.max_len)
         sequence.planned, sequence.num_encoded = own.planned, own.num_encoded
-        detokenizer = copy.copy(self.detokenizer)
-        return Output(self.request, index, sequence, detokenizer, self.logprob, self.held.copy())
+        followers = copy.copy(self.detokenizer), self.guide and self.guide.fork()
+        return Output(self.request, index, sequence, *followers, self.logprob, self.held.copy())

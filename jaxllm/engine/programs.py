@@ -68,6 +68,7 @@ class Programs:
         """Only the shapes of `params` matter."""
         self._model, self._params, self._sizes = model, params, sizes
         self._head_params = {model.head_name: params[model.head_name]}
+        self.mask_words = -(-model.config.vocab_size // 32)
         self.state = jax.eval_shape(self.new_state)
         self.token_buckets = model.backend.buckets(sizes.max_num_batched_tokens)
         self.row_buckets = model.backend.buckets(sizes.max_num_seqs)
@@ -116,12 +117,12 @@ class Programs:
         return Program(forward, (weights, self.state, pack(empty)), donated=(1,))
 
     def plain_head(self, rows: int) -> Program:
-        arguments = self._head_params, self.state.hidden, self.state.history, _records(rows)
+        arguments = self._head_params, self.state.hidden, self.state.history, *self._rows(rows)
         return Program(functools.partial(head.plain, self._model), arguments, donated=(2,))
 
     def detailed_head(self, rows: int) -> Program:
         state = self.state
-        arguments = self._head_params, state.hidden, state.history, state.edits, _records(rows)
+        arguments = self._head_params, state.hidden, state.history, state.edits, *self._rows(rows)
         return Program(functools.partial(head.detailed, self._model), arguments, donated=(2,))
 
     def set_table(self) -> Program:
@@ -159,6 +160,10 @@ class Programs:
         heads = self.plain_head(self.row_buckets[-1]), self.detailed_head(self.detailed_buckets[-1])
         # Both count, since the head is enqueued while the forward pass still runs.
         return int(kept) + needs(self.forward(self.token_buckets[-1])) + max(map(needs, heads))
+
+    def _rows(self, count: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """A head's records and masks."""
+        return _ints(count, len(head.FIELDS)), _ints(count, self.mask_words)
 
 
 def fit(buckets: list[int], count: int) -> int:
@@ -209,10 +214,6 @@ def _row_setter(tables: Any) -> Program:
 
     rows = jax.tree.map(lambda table: jax.ShapeDtypeStruct(table.shape[1:], table.dtype), tables)
     return Program(set_row, (tables, _ints(), rows), donated=(0,))
-
-
-def _records(rows: int) -> jax.ShapeDtypeStruct:
-    return _ints(rows, len(head.FIELDS))
 
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:

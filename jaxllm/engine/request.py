@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from jaxllm.engine.flight import Odds
 from jaxllm.engine.output import Delta, FinishReason, Output, Ranked
+from jaxllm.errors import JaxllmError
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.grammar import Guide
 
 
 class Roster(Protocol):
@@ -37,7 +39,7 @@ class Request:
     prompt_logprobs: list[Ranked] = field(default_factory=list)  # of the last tokens
     num_cached: int = 0  # prompt tokens that the prefix cache had
     num_generated: int = 0
-    error: str | None = None
+    error: JaxllmError | None = None
     finish_reason: str = ""  # of the output that ended last, or "abort"
     # When it arrived, was first scheduled, and got its first and its latest token.
     arrived: float = field(default_factory=time.monotonic)
@@ -47,8 +49,8 @@ class Request:
     _ended: list[Output] = field(default_factory=list)  # while the best are not yet known
     _streams: bool = True
 
-    def begin(self, sequence: Sequence, detokenizer: Detokenizer) -> None:
-        self.outputs.append(Output(self, 0, sequence, detokenizer))
+    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Guide | None) -> None:
+        self.outputs.append(Output(self, 0, sequence, detokenizer, guide))
         self._streams = self.params.best_of == self.params.n
 
     def score(self, token: int, logprob: float, odds: Odds) -> None:

@@ -4,6 +4,7 @@ All programs are compiled ahead of time, so serving cannot compile.
 """
 
 import contextlib
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
@@ -61,7 +62,7 @@ class Runner:
             self.state = self.state._replace(cache=self._mover.move(self.state.cache, step))
 
     def launch(self, step: Step) -> Flight:
-        """Its blocks must have been moved."""
+        """Launches the forward pass. The blocks must have been moved."""
         for chunk in step.seated:
             self._seat(chunk)
         chunks = step.chunks
@@ -83,23 +84,34 @@ class Runner:
         records["position"] = positions
         records["index"] = records["position"] - 1 + shifts[owners]
         records["given"][: len(given)] = given
+        return Flight(step, sequences, positions, sound, records, bool(records["is_beam"].any()))
 
-        size = self._programs.row_buckets[-1]
+    def draw(self, flight: Flight, masks: Mapping[int, bytes]) -> None:
+        """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
+        records, size = flight.records, self._programs.row_buckets[-1]
         if self._detailed[records["row"]].any():
             size = self._programs.detailed_buckets[-1]
-        pieces = [records[first : first + size] for first in range(0, len(records), size)]
-        outputs = [(self._head(piece), len(piece)) for piece in pieces]
-        return Flight(step, sequences, positions, sound, outputs, bool(records["is_beam"].any()))
+        flight.pieces = []
+        for first in range(0, len(records), size):
+            piece = records[first : first + size]
+            own = {row - first: masks[row] for row in masks if first <= row < first + size}
+            flight.pieces.append((self._head(piece, own), len(piece)))
 
     def _start(self) -> None:
         """Allocates the state, and runs every forward pass and every head once."""
         with jax.default_device(jax.devices(self.model.backend.platform)[0]):
-            self.state = self._programs.new_state()
+            programs = self._programs
+            self.state = programs.new_state()
+            # These stay on the device, so that a step with no grammar sends no masks.
+            self._allow_all = {
+                rows: jax.device_put(np.full((rows, programs.mask_words), -1, np.int32))
+                for rows in {*programs.row_buckets, *programs.detailed_buckets}
+            }
         for name, size in self.compiled:
             if name == "forward":
                 self._forward([], size)
             elif name in ("plain", "detailed"):
-                self._run_head(name, self._records[:0], size)
+                self._run_head(name, self._records[:0], size, {})
         jax.block_until_ready(self.state)
 
     def _seat(self, chunk: Chunk) -> None:
@@ -131,20 +143,27 @@ class Runner:
         sound.copy_to_host_async()
         return inputs, sound
 
-    def _head(self, records: NDArray[Any]) -> jax.Array:
+    def _head(self, records: NDArray[Any], masks: Mapping[int, bytes]) -> jax.Array:
         if self._detailed[records["row"]].any():
             name, buckets = "detailed", self._programs.detailed_buckets
         else:
             name, buckets = "plain", self._programs.row_buckets
-        return self._run_head(name, records, fit(buckets, len(records)))
+        return self._run_head(name, records, fit(buckets, len(records)), masks)
 
-    def _run_head(self, name: str, records: NDArray[Any], rows: int) -> jax.Array:
+    def _run_head(
+        self, name: str, records: NDArray[Any], rows: int, masks: Mapping[int, bytes]
+    ) -> jax.Array:
+        allowed: Any = self._allow_all[rows]
+        if masks:
+            allowed = np.full(allowed.shape, -1, np.int32)
+            for row, mask in masks.items():
+                allowed[row] = np.frombuffer(mask, np.int32, allowed.shape[1])
         table = np.empty((rows, len(head.FIELDS)), np.int32)
         table[: len(records)] = records.view(np.int32).reshape(-1, len(head.FIELDS))
         table[len(records) :] = self._records[-1:].view(np.int32)
         state, edits = self.state, [self.state.edits] if name == "detailed" else []
         history, output = self.compiled[name, rows](
-            self._head_params, state.hidden, state.history, *edits, table
+            self._head_params, state.hidden, state.history, *edits, table, allowed
         )
         self.state = state._replace(history=history)
         output.copy_to_host_async()

@@ -108,7 +108,8 @@ def _start(
     )
     limits = model.config.vocab_size, plan.max_model_len, frozenset(model.eos_ids)
     encoder = model.config.marker, plan.max_num_batched_tokens
-    requests = RequestFactory(tokenizer, *limits, defaults, *encoder)
+    parsers = options.tool_call_parser, options.reasoning_parser
+    requests = RequestFactory(tokenizer, *limits, defaults, *encoder, *parsers)
     return Engine(requests, scheduler, runner, options.async_scheduling)
 
 

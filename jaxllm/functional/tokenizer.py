@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jaxllm.errors import ArgumentError
-from jaxllm.text.chat_template import Messages
+from jaxllm.text.chat_template import Chat
+from jaxllm.text.messages import Messages
 from jaxllm.text.tokenizer import Tokenizer
 
 
@@ -61,4 +62,4 @@ class ArrayTokenizer(Tokenizer):
                 f"a prompt is a text or a list of messages, not a {type(prompt).__name__}; "
                 "pass one chat as [messages]"
             )
-        return self.encode(self.chat_template.render(prompt), add_special_tokens=False)
+        return self.encode(self.chat_template.render(Chat(prompt))[0], add_special_tokens=False)

@@ -17,6 +17,40 @@ MAX_STOP_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the text must be. Exactly one of the first five is given."""
+
+    json: str | dict[str, Any] | None = None
+    """Valid under this JSON schema."""
+    json_object: bool | None = None
+    """Any JSON object."""
+    regex: str | None = None
+    """A match of this regular expression, as a whole."""
+    choice: list[str] | None = None
+    """One of these."""
+    grammar: str | None = None
+    """A sentence of this grammar, in Lark or GBNF."""
+    whitespace_pattern: str | None = None
+    """What may stand between JSON's tokens. By default, a space, or a new line with its indent."""
+    disable_any_whitespace: bool | None = None
+    """Nothing may."""
+
+    def __post_init__(self) -> None:
+        kinds = {"json": (str, dict), "regex": str, "choice": (list, tuple), "grammar": str}
+        given = [name for name in kinds if getattr(self, name) is not None]
+        if len(given) + bool(self.json_object) != 1:
+            self._refuse("needs exactly one of json, json_object, regex, choice and grammar")
+        for name in given:
+            if not isinstance(value := getattr(self, name), kinds[name]):  # type: ignore[arg-type]
+                self._refuse(f"cannot take a {type(value).__name__} as {name}")
+        if self.choice is not None and not (self.choice and _holds(self.choice, Sequence, str)):
+            self._refuse("needs one or more strings as choice")
+
+    def _refuse(self, message: str) -> None:
+        raise RequestError(f"structured_outputs {message}", "structured_outputs")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """A setting left as None comes from the model's generation_config.json, or has no effect."""
 
@@ -48,6 +82,8 @@ class SamplingParams:
     """The penalties see only this many of the last tokens. -1 is all."""
     logit_bias: Mapping[int, float] | None = None
     """Is added to these tokens' logits, after being cut to the range -100 to 100."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """Only tokens that lead to such a text are drawn, and the output ends once it is complete."""
     use_beam_search: bool = False
     """Search instead of drawing. Temperature, the filters and the seed then play no part."""
     length_penalty: float | None = None
@@ -101,6 +137,9 @@ class SamplingParams:
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             message = f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}"
             raise RequestError(message, "min_tokens")
+        self._check(
+            "structured_outputs", StructuredOutputsParams, bool, "a StructuredOutputsParams"
+        )
         self._check_collections()
 
     @property

@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates and incremental decoding."""
+"""Between text and tokens: the tokenizer, chat templates, decoding, parsers and grammars."""

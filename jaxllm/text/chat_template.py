@@ -1,23 +1,28 @@
-"""Finds a checkpoint's chat template, and renders it in the Jinja dialect of transformers."""
+"""Finds a checkpoint's chat template, and turns a chat into a prompt and the form of its reply."""
 
-import json
+import functools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jinja2
-import jinja2.ext
-from jinja2 import nodes
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxllm.errors import JaxllmError, RequestError, first_line
 from jaxllm.files import read_json, read_text
+from jaxllm.text import messages
+from jaxllm.text.habits import Habits, find_habits
+from jaxllm.text.jinja import ENVIRONMENT
+from jaxllm.text.messages import Messages
+from jaxllm.text.reply import END_THINK, THINK, ReplyForm, Thinking
+from jaxllm.text.tools.tool import ToolUse
 
-TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+)
 # The files in templates/, each with what a model writes when it goes on to another turn.
 BUILT_IN = {
     "llama-2": ("[INST]",),
@@ -26,17 +31,50 @@ BUILT_IN = {
     "alpaca": ("\n### Instruction:", "\n### Response:"),
     "plain": ("\nUser:", "\nAssistant:", "\nSystem:"),
 }
-ROLES = ("system", "user", "assistant", "tool")
+CUT = "\ue000cut\ue000"  # marks the end of a message that is to be continued
 
-Messages = Sequence[Mapping[str, Any]]
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Messages | str  # a string is the prompt itself
+    tools: ToolUse = field(default_factory=ToolUse)
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool | None = None  # by default, unless the final message goes on
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            message = "add_generation_prompt and continue_final_message cannot both be true"
+            raise RequestError(message, "continue_final_message")
+        for name in self.variables.keys() & {"messages", "tools"}:
+            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+
+
+class _Template:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source, self._special_tokens = source, special_tokens
+        self.quoted = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))  # its roles, and more
+        self._template = ENVIRONMENT.from_string(source)
+
+    def render(self, messages: Messages, /, **variables: Any) -> str:
+        try:
+            return self._template.render(
+                {**self._special_tokens, "documents": None, **variables, "messages": messages}
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RequestError(
+                f"the chat template refused the messages: {first_line(error)}", "messages"
+            ) from None
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    template: jinja2.Template | None
-    special_tokens: Mapping[str, str]
-    quoted: frozenset[str]  # the words that the template quotes, among them any roles of its own
+    default: _Template | None
+    for_tools: _Template | None
     stops: tuple[str, ...]  # those of a built-in template
+    has_token: Callable[[str], bool]
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
     @classmethod
     def find(
@@ -44,10 +82,11 @@ class ChatTemplate:
         folder: Path,
         tokenizer_config: Mapping[str, Any],
         special_tokens: Mapping[str, str],
+        has_token: Callable[[str], bool],
         override: Path | None = None,
     ) -> Self:
         """Takes `override`, else the .jinja file, else the template in either JSON file."""
-        jinja_file, json_file = (folder / name for name in TEMPLATE_FILES)
+        jinja_file, json_file, tool_file = (folder / name for name in TEMPLATE_FILES)
         source: Any
         stops: tuple[str, ...] = ()
         if override and not override.is_file():
@@ -63,89 +102,66 @@ class ChatTemplate:
             source = read_json(json_file, optional=True).get("chat_template")
             source = source or tokenizer_config.get("chat_template")
         try:
+            named = {"default": source}
             if isinstance(source, list):
-                source = {entry["name"]: entry["template"] for entry in source}.get("default")
-            template = _ENVIRONMENT.from_string(source) if source else None
-            quoted = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source or ""))
-            return cls(template, special_tokens, quoted, stops)
+                named = {entry["name"]: entry["template"] for entry in source}
+            elif not override and tool_file.exists():
+                named["tool_use"] = read_text(tool_file)
+            default, for_tools = (
+                _Template(named[name], special_tokens) if named.get(name) else None
+                for name in ("default", "tool_use")
+            )
+            return cls(default, for_tools or default, stops, has_token)
         except (jinja2.TemplateSyntaxError, KeyError, TypeError) as error:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise JaxllmError(
                 f"the chat template of {override or folder} is invalid{line}: {first_line(error)}"
             ) from None
 
-    def render(self, messages: Messages) -> str:
-        """The prompt for the assistant's next turn."""
-        if self.template is None:
-            raise RequestError(
-                "this model has no chat template; use completions, or give --chat-template a "
-                f"Jinja file or one of {', '.join(BUILT_IN)}"
-            )
-        if not messages:
-            raise RequestError("messages is empty; a chat needs at least one", "messages")
-        plain = [self._plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        try:
-            return self.template.render(
-                self.special_tokens,
-                messages=plain,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise RequestError(
-                f"the chat template refused the messages: {first_line(error)}", "messages"
-            ) from None
+    def render(self, chat: Chat) -> tuple[str, ReplyForm]:
+        tools = chat.tools.offered
+        if isinstance(chat.messages, str):
+            prompt, reply_so_far = chat.messages, ""
+        else:
+            template = self.require(bool(tools))
+            habits = self._habits(template)
+            plain = messages.fit(messages.check(chat.messages, template.quoted), tools, habits)
+            reply_so_far = plain[-1]["content"] if chat.continue_final_message else ""
+            if chat.continue_final_message:
+                plain[-1] = plain[-1] | {"content": reply_so_far + CUT}
+            opens = chat.add_generation_prompt is not False and not chat.continue_final_message
+            shown = [tool.definition for tool in tools] if tools and habits.shows_tools else None
+            variables = {"add_generation_prompt": opens, **chat.variables}
+            prompt = template.render(plain, tools=shown, **variables)
+            if chat.continue_final_message:
+                prompt, found, _ = prompt.rpartition(CUT)
+                if not found:
+                    message = "the chat template does not show the final message's text"
+                    raise RequestError(message, "continue_final_message")
+        calls = self._habits(self.require(True)).calls if tools else None
+        return prompt, ReplyForm(self._thinking(prompt, reply_so_far), chat.tools, calls)
 
-    def _plain(self, message: Any, where: str) -> dict[str, Any]:
-        """A message as templates expect it: its content is a string, and it has no empty fields."""
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"{where} must be an object with a role", where)
-        role = message["role"]
-        if role == "developer" and role not in self.quoted:
-            role = "system"
-        if role not in ROLES and role not in self.quoted:  # many templates would skip the message
-            raise RequestError(f"{where}.role is {role!r}; use one of {', '.join(ROLES)}", where)
-        fields = {name: value for name, value in message.items() if value not in (None, [])}
-        return fields | {"role": role, "content": _text(fields.get("content", ""), where)}
+    def require(self, with_tools: bool = False) -> _Template:
+        if template := self.for_tools if with_tools else self.default:
+            return template
+        raise RequestError(
+            "this model has no chat template; use completions, or give --chat-template a "
+            f"Jinja file or one of {', '.join(BUILT_IN)}"
+        )
 
+    @functools.cached_property
+    def _habits(self) -> Callable[[_Template], Habits]:
+        return functools.cache(lambda t: find_habits(t.render, self._knows, self.tool_call_parser))
 
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise RequestError(
-        f"{where}.content must be a string or a list of text parts; this model reads only text",
-        f"{where}.content",
-    )
+    def _knows(self, tag: str) -> bool:
+        return self.has_token(tag) or bool(self.for_tools and tag in self.for_tools.source)
 
-
-class _Generation(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-)
-_ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception
-_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    def _thinking(self, prompt: str, reply_so_far: str) -> Thinking:
+        if self.reasoning_parser == "none":
+            return "never"
+        if self.reasoning_parser == "auto" and not self._knows(END_THINK):
+            return "never"
+        ending = prompt.rstrip()
+        if ending.endswith(THINK) or reply_so_far.rfind(THINK) > reply_so_far.rfind(END_THINK):
+            return "begun"
+        return "never" if reply_so_far or ending.endswith(END_THINK) else "maybe"

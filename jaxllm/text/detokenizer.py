@@ -56,7 +56,7 @@ class Detokenizer:
             at, length = min(matches)
             self.stopped_by, self._held = text[at : at + length], ""
             return text[: at + length if self._keep_stop else at]
-        starts = [_start_of_partial(text, stop, start) for stop, start in searches]
+        starts = [start_of_partial(text, stop, start) for stop, start in searches]
         safe = min(starts)
         self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
@@ -66,7 +66,7 @@ class Detokenizer:
         return "" if self.stopped_by else self._held + self._partial.decode(errors="replace")
 
 
-def _start_of_partial(text: str, stop: str, earliest: int) -> int:
+def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest ending of `text` that begins `stop` starts; len(text) if there is none."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, earliest))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 
@@ -29,7 +30,11 @@ class Tokenizer:
         specials = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
         specials |= _special_tokens(config)
         self.eos_id: int | None = self._core.token_to_id(specials.get("eos_token", ""))
-        self.chat_template = ChatTemplate.find(folder, config, specials, chat_template)
+        #: bos_token, eos_token and the like.
+        self.special_tokens = specials
+        self.chat_template = ChatTemplate.find(
+            folder, config, specials, lambda t: self._core.token_to_id(t) is not None, chat_template
+        )
         #: No token stands for more characters than this.
         self.longest_token: int = max(map(len, self._core.get_vocab()))
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -48,6 +53,24 @@ class Tokenizer:
     def pieces(self, skip_special_tokens: bool = True) -> Mapping[int, bytes]:
         """What each token adds to the middle of a text. An unknown id adds nothing."""
         return self._pieces[bool(skip_special_tokens)]
+
+    def pieces_with(self, tags: Iterable[str], skip_special_tokens: bool) -> Mapping[int, bytes]:
+        """Like `pieces`, but those of the tags that are special tokens are never skipped."""
+        pieces = self.pieces(skip_special_tokens)
+        shown = {token: tag.encode() for tag in tags if (token := self.special_id(tag)) is not None}
+        return ChainMap(shown, cast(dict[int, bytes], pieces)) if shown else pieces
+
+    def special_id(self, text: str) -> int | None:
+        token: int | None = self._core.token_to_id(text)
+        return None if token is None or self.pieces()[token] else token
+
+    def decode_all(self, tokens: list[int]) -> str:
+        """A whole text, with its special tokens."""
+        return str(self._core.decode(tokens, skip_special_tokens=False))
+
+    def entry(self, token: int) -> str:
+        """A token as the vocabulary lists it."""
+        return str(self._core.id_to_token(token))
 
     def spell(self, token: int) -> str:
         """A token on its own. Part of a character is written as OpenAI does, so none look alike."""

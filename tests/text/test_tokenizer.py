@@ -6,6 +6,7 @@ import pytest
 from jaxllm import SamplingParams
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import JaxllmError, RequestError
+from jaxllm.text.chat_template import Chat
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.fixtures import cases
@@ -17,7 +18,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def render(tmp_path):
     def run(messages=HELLO, override=None, **config):
         tiny.write_tokenizer(tmp_path, **config)
-        return Tokenizer(tmp_path, override).chat_template.render(messages)
+        return Tokenizer(tmp_path, override).chat_template.render(Chat(messages))[0]
 
     return run
 
@@ -28,7 +29,7 @@ def test_ids_equal_transformers_with_one_start_token(tmp_path, style):
     tokenizer, expected = Tokenizer(tmp_path), cases.recorded("tiny")[style]
     assert [tokenizer.encode(text) for text in cases.TEXTS] == expected["texts"]
     requests = RequestFactory(tokenizer, 300, 512, frozenset(), {})
-    assert requests.encode_chat(cases.CHATS[3]) == expected["chat"]
+    assert requests.encode_chat(Chat(cases.CHATS[3]))[0] == expected["chat"]
 
 
 def test_truncation_and_padding_saved_in_the_file_are_off(tmp_path):

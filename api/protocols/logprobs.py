@@ -2,29 +2,36 @@
 
 import codecs
 from collections.abc import Iterable
-from typing import Any
 
+from jaxllm.api.job import Json
 from jaxllm.engine import results
 from jaxllm.engine.output import Ranked
 from jaxllm.engine.request import Request
+from jaxllm.errors import RequestError
+from jaxllm.scheduler.params import MAX_LOGPROBS
 from jaxllm.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 FLOOR = -9999.0  # JSON has no minus infinity
 
 
-def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> Json:
+def check(top_logprobs: int | None) -> int:
+    if not 0 <= (top_logprobs or 0) <= MAX_LOGPROBS:
+        message = f"top_logprobs is {top_logprobs}; it must be from 0 to {MAX_LOGPROBS}"
+        raise RequestError(message, "top_logprobs")
+    return top_logprobs or 0
+
+
+def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> list[Json]:
     pieces = tokenizer.pieces(skip_special_tokens=False)
 
     def entry(token: int, logprob: float) -> Json:
         spelling, data = tokenizer.spell(token), list(pieces[token])
         return {"token": spelling, "logprob": max(logprob, FLOOR), "bytes": data}
 
-    content = [
+    return [
         entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in likeliest]}
         for token, logprob, _, likeliest in tokens
     ]
-    return {"content": content, "refusal": None}
 
 
 def for_prompt(tokenizer: Tokenizer, request: Request) -> list[Json | None]:

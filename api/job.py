@@ -1,0 +1,111 @@
+"""What every protocol comes down to: a Job goes in, events come out, and a Reply writes them."""
+
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from jaxllm.api import errors
+from jaxllm.engine.intake import Prompt, RequestFactory
+from jaxllm.engine.output import Delta
+from jaxllm.engine.request import Request
+from jaxllm.scheduler.params import SamplingParams
+from jaxllm.text.chat_template import Chat
+from jaxllm.text.parts import Part, Text, Thought
+from jaxllm.text.reply import PLAIN, ReplyForm, ReplyParser
+from jaxllm.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+FEW_PROMPTS = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: Chat | list[Prompt]
+    params: SamplingParams
+    add_special_tokens: bool | None = None
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether `admit` may take long, however short the body was."""
+        if self.params.structured_outputs:
+            return True
+        if isinstance(self.prompts, Chat):
+            return self.prompts.tools.restricted
+        return len(self.prompts) > FEW_PROMPTS
+
+    def admit(self, factory: RequestFactory, model: str) -> "Run":
+        """Renders, tokenizes, checks and compiles."""
+        prompts, params, form = self.prompts, self.params, PLAIN
+        if isinstance(prompts, Chat):
+            tokens, form = factory.encode_chat(prompts, self.add_special_tokens)
+            prompts, params = [tokens], factory.for_chat(params)
+        requests = factory.create_all(prompts, params, self.add_special_tokens is not False, form)
+        return Run(model, factory.tokenizer, requests, form)
+
+
+class Event(msgspec.Struct):
+    """What one token adds to one choice."""
+
+    choice: int
+    delta: Delta
+    parts: list[Part]
+
+
+class Run:
+    """A job's requests, with `n` choices for each. It makes events of their deltas, and counts."""
+
+    def __init__(
+        self, model: str, tokenizer: Tokenizer, requests: list[Request], form: ReplyForm
+    ) -> None:
+        self.model, self.tokenizer, self.requests, self.form = model, tokenizer, requests, form
+        self.key, self.created = uuid.uuid4().hex, int(time.time())
+        self.num_prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.num_generated = self.num_thought = 0
+        self._first_choice = {r: index * r.params.n for index, r in enumerate(requests)}
+        count = requests[0].params.n if form.tags or form.calls else 0
+        self._parsers = [ReplyParser(form) for _ in range(count)]
+
+    @property
+    def num_cached(self) -> int:
+        return sum(request.num_cached for request in self.requests)
+
+    def event(self, delta: Delta) -> Event:
+        choice = self._first_choice[delta.request] + delta.index
+        self.num_generated += delta.token is not None
+        if not self._parsers:
+            return Event(choice, delta, [Text(delta.text)] if delta.text else [])
+        parser = self._parsers[choice]
+        thought = parser.thinking
+        parts = parser.push(delta.text, last=delta.finish_reason is not None)
+        self.num_thought += thought or parser.thinking or Thought in map(type, parts)
+        return Event(choice, delta, parts)
+
+
+class Reply:
+    """Writes a run in one protocol: by `whole`, or by `add` for each event and then `end`."""
+
+    names_events: ClassVar[bool] = False  # if so, by their types, and no [DONE] follows the last
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def whole(self, events: list[Event]) -> Json:
+        raise NotImplementedError
+
+    def add(self, event: Event) -> list[Json]:
+        """The first payload waits for the first token, since clients time it."""
+        raise NotImplementedError
+
+    def end(self) -> list[Json]:
+        return []
+
+    def failure(self, error: Exception) -> list[Json]:
+        """Takes the place of `end`, since the status has been sent."""
+        return [errors.describe(error).for_openai()]
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"

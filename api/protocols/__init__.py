@@ -1,0 +1,1 @@
+"""One adapter for each protocol: a body that becomes a Job, and a Reply that writes its events."""

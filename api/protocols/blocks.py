@@ -1,0 +1,77 @@
+"""What Responses and Messages share: one choice, as blocks that open, grow and close in turn."""
+
+from dataclasses import dataclass, field
+
+from jaxllm.api.job import Event, Json, Reply, Run
+from jaxllm.engine.output import Delta
+from jaxllm.text.parts import Arguments, Call, Text, Thought
+
+
+@dataclass
+class Block:
+    index: int
+    kind: type[Text] | type[Thought] | type[Arguments]
+    id: str
+    name: str  # of the tool
+    pieces: list[str] = field(default_factory=list)
+    cut_short: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply(Reply):
+    """A subclass says what each turn of events means in its protocol."""
+
+    names_events = True
+    last: Delta  # once it has ended
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.blocks: list[Block] = []
+        self.started = False
+
+    def whole(self, events: list[Event]) -> Json:
+        for event in events:
+            self.add(event)
+        return self.result()
+
+    def add(self, event: Event) -> list[Json]:
+        payloads = [] if self.started else self.began()
+        self.started = True
+        for part in event.parts:
+            if isinstance(part, Call):
+                payloads += self._open(Arguments, part.name)
+                continue
+            if not self.blocks or self.blocks[-1].kind is not type(part):
+                payloads += self._open(type(part))
+            self.blocks[-1].pieces.append(part.text)
+            payloads += self.grew(self.blocks[-1], part.text)
+        if event.delta.finish_reason:
+            self.last = event.delta
+            payloads += [] if self.blocks else self._open(Text)
+            self.blocks[-1].cut_short = self.last.finish_reason == "length"
+            payloads += self.closed(self.blocks[-1])
+        return payloads
+
+    def _open(self, kind: type[Text | Thought | Arguments], name: str = "") -> list[Json]:
+        payloads = self.closed(self.blocks[-1]) if self.blocks else []
+        index = len(self.blocks)
+        self.blocks.append(Block(index, kind, f"{self.run.key[:24]}{index:x}", name))
+        return payloads + self.opened(self.blocks[-1])
+
+    def began(self) -> list[Json]:
+        raise NotImplementedError
+
+    def opened(self, block: Block) -> list[Json]:
+        raise NotImplementedError
+
+    def grew(self, block: Block, text: str) -> list[Json]:
+        raise NotImplementedError
+
+    def closed(self, block: Block) -> list[Json]:
+        raise NotImplementedError
+
+    def result(self) -> Json:
+        raise NotImplementedError

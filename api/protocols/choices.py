@@ -1,0 +1,149 @@
+"""What OpenAI's chats and completions share: their settings, and a reply made of choices."""
+
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from jaxllm.api.bodies import Format, GeneratingBody
+from jaxllm.api.job import Event, Json, Reply, Run
+from jaxllm.api.protocols import logprobs
+from jaxllm.engine.output import Ranked
+from jaxllm.engine.request import Request
+from jaxllm.errors import RequestError
+from jaxllm.scheduler.params import SamplingParams
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class ChoicesBody(GeneratingBody, kw_only=True):
+    max_completion_tokens: int | None = None
+    n: int | None = None
+    best_of: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | str | None = None
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+    stream_options: StreamOptions | None = None
+    # vLLM's older names for the fields of structured_outputs.
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def params(self, default_max_tokens: int | None) -> SamplingParams:
+        kinds = "json", "regex", "choice", "grammar", "whitespace_pattern"
+        guided, wanted = {kind: getattr(self, f"guided_{kind}") for kind in kinds}, None
+        if given := self.response_format:
+            named = given.json_schema or NamedSchema()
+            wanted = Format(type=given.type, schema=named.schema, strict=named.strict).structured()
+        # Chats say `logprobs: true, top_logprobs: 5`, and completions `logprobs: 5`.
+        if self.logprobs is False:
+            self.logprobs = None
+        if self.top_logprobs and self.logprobs is None:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        count = logprobs.check(self.top_logprobs) or (0 if self.logprobs is True else self.logprobs)
+        own = {"max_tokens": self.max_completion_tokens, "logprobs": count}
+        return self.sampling_params(default_max_tokens, wanted, guided, **own)
+
+
+class ChoicesReply(Reply):
+    """A stream has one chunk for each token."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, run: Run, body: ChoicesBody) -> None:
+        super().__init__(run)
+        self.gives_ids = bool(body.return_token_ids)
+        self._options = body.stream_options or StreamOptions()
+        self._started: set[int] = set()
+        self._header = {
+            "id": f"{self.id_prefix}-{run.key}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": run.created,
+            "model": run.model,
+        }
+
+    def whole(self, events: list[Event]) -> Json:
+        each: dict[int, list[Event]] = {}
+        for event in events:
+            each.setdefault(event.choice, []).append(event)
+        choices = [self._choice(each[index], True, False) for index in sorted(each)]
+        return self._header | {"choices": choices, "usage": self._usage()} | self._opening()
+
+    def add(self, event: Event) -> list[Json]:
+        first = event.choice not in self._started
+        chunk = self._header | {"choices": [self._choice([event], first, True)]}
+        if not self._started:
+            chunk |= self._opening()
+        self._started.add(event.choice)
+        if self._options.include_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return [chunk]
+
+    def end(self) -> list[Json]:
+        wanted = self._options.include_usage
+        return [self._header | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _choice(self, events: list[Event], first: bool, streamed: bool) -> Json:
+        index, last = events[-1].choice, events[-1].delta
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": last.finish_reason}
+        choice |= self._content(events, first, streamed)
+        if last.request.params.logprobs is not None:
+            ranked = [event.delta.ranked for event in events if event.delta.ranked]
+            choice["logprobs"] = self._logprobs(index, last.request, ranked)
+        if self.gives_ids:
+            choice["token_ids"] = [e.delta.token for e in events if e.delta.token is not None]
+        if last.finish_reason:
+            choice["stop_reason"] = last.stop_reason
+        return choice
+
+    def _usage(self) -> Json:
+        run = self.run
+        usage = {
+            "prompt_tokens": run.num_prompt_tokens,
+            "completion_tokens": run.num_generated,
+            "total_tokens": run.num_prompt_tokens + run.num_generated,
+            "prompt_tokens_details": {"cached_tokens": run.num_cached},
+        }
+        if run.form.thinking != "never":
+            usage["completion_tokens_details"] = {"reasoning_tokens": run.num_thought}
+        return usage
+
+    def _about_prompt(self, request: Request) -> Json:
+        about: Json = {"prompt_token_ids": request.prompt} if self.gives_ids else {}
+        if request.params.prompt_logprobs is not None:
+            entries = logprobs.for_prompt(self.run.tokenizer, request)
+            about["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(entries))
+        return about
+
+    def _opening(self) -> Json:
+        """Fields that only the whole reply and the first chunk have."""
+        return {}
+
+    def _content(self, events: list[Event], first: bool, streamed: bool) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, index: int, request: Request, tokens: list[Ranked]) -> Json:
+        raise NotImplementedError

@@ -1,0 +1,106 @@
+"""/v1/completions, and /generate, which is its simplest case."""
+
+import functools
+from typing import Any
+
+from jaxllm.api.job import Event, Job, Json, Reply, Run
+from jaxllm.api.protocols import logprobs
+from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
+from jaxllm.engine import results
+from jaxllm.engine.intake import RequestFactory
+from jaxllm.engine.output import Ranked
+from jaxllm.engine.request import Request
+from jaxllm.errors import RequestError
+
+MAX_PROMPTS = 1024
+MAX_SEQUENCES = 4096  # over all of a request's prompts
+MAX_REPEATED = 1_000_000  # prompt tokens and their logprobs, in all but the first choice of each
+ANSWER_TOKENS = 256
+
+
+class CompletionBody(ChoicesBody):
+    """`prompt` is a text, a list of token ids, or a list of either."""
+
+    unsupported = ChoicesBody.unsupported | {"suffix": ("",), "tools": ([],)}
+
+    prompt: str | list[str | int | list[int]]
+
+    def job(self, factory: RequestFactory) -> Job:
+        prompts: list[Any] = [self.prompt]
+        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+            prompts = self.prompt
+        if len(prompts) > MAX_PROMPTS:
+            message = f"the request has {len(prompts):,} prompts; the limit is {MAX_PROMPTS:,}"
+            raise RequestError(message, "prompt")
+        params = self.params(factory.short_max_tokens)
+        if (count := len(prompts) * (params.best_of or params.n)) > MAX_SEQUENCES:
+            message = f"the request needs {count:,} sequences; the limit is {MAX_SEQUENCES:,}"
+            raise RequestError(message, "n")
+        return Job(prompts, params, self.add_special_tokens)
+
+    def reply(self, run: Run) -> Reply:
+        return CompletionReply(run, self)
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, run: Run, body: ChoicesBody) -> None:
+        super().__init__(run, body)
+        params = run.requests[0].params
+        if params.echo or params.scores_prompt or self.gives_ids:
+            each = 1 + (params.prompt_logprobs or 0) + ((params.echo and params.logprobs) or 0)
+            if (repeated := (params.n - 1) * each * run.num_prompt_tokens) > MAX_REPEATED:
+                raise RequestError(
+                    f"the choices would repeat {repeated:,} of the prompt's tokens and logprobs; "
+                    f"the limit is {MAX_REPEATED:,}, so lower n",
+                    "n",
+                )
+        self._writers: dict[int, logprobs.ForCompletion] = {}
+        # What a prompt's choices have in common is worked out once.
+        self._echo = functools.cache(functools.partial(results.echo, run.tokenizer))
+        self._scored = functools.cache(functools.partial(logprobs.for_echo, run.tokenizer))
+        self._about = functools.cache(self._about_prompt)
+
+    def _content(self, events: list[Event], first: bool, streamed: bool) -> Json:
+        request, text = events[0].delta.request, "".join([event.delta.text for event in events])
+        if not first:
+            return {"text": text}
+        return {"text": self._echo(request) + text, **self._about(request)}
+
+    def _logprobs(self, index: int, request: Request, tokens: list[Ranked]) -> Json:
+        if index in self._writers:
+            return self._writers[index].write(tokens)
+        writer = logprobs.ForCompletion(self.run.tokenizer, request, len(self._echo(request)))
+        self._writers[index], own = writer, writer.write(tokens)
+        if not request.params.echo:
+            return own
+        return {key: values + own[key] for key, values in self._scored(request).items()}
+
+
+class GenerateBody(ChoicesBody):
+    """Unless the request or the model says otherwise, it is greedy."""
+
+    unsupported = CompletionBody.unsupported
+
+    prompt: str
+
+    def job(self, factory: RequestFactory) -> Job:
+        for name in ("n", "stream", "logprobs", "prompt_logprobs"):
+            value = getattr(self, name)
+            if value is not None and value is not False and (name, value) != ("n", 1):
+                raise RequestError(f"/generate gives one text; for {name}, use /v1/completions")
+        if self.temperature is None and "temperature" not in factory.defaults:
+            self.temperature = 0
+        params = self.params(factory.defaults.get("max_tokens", ANSWER_TOKENS))
+        return Job([self.prompt], params, self.add_special_tokens)
+
+    def reply(self, run: Run) -> Reply:
+        return AnswerReply(run)
+
+
+class AnswerReply(Reply):
+    def whole(self, events: list[Event]) -> Json:
+        echoed = results.echo(self.run.tokenizer, self.run.requests[0])
+        return {"answer": echoed + "".join(event.delta.text for event in events)}

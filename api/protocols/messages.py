@@ -1,0 +1,201 @@
+"""Anthropic's /v1/messages."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from jaxllm.api import errors
+from jaxllm.api.bodies import Format, GeneratingBody
+from jaxllm.api.job import Job, Json, Reply, Run
+from jaxllm.api.protocols.blocks import Block, BlockReply
+from jaxllm.engine.intake import RequestFactory
+from jaxllm.errors import RequestError
+from jaxllm.text.chat_template import Chat
+from jaxllm.text.messages import text_of
+from jaxllm.text.parts import Arguments, Text, Thought
+from jaxllm.text.tools import json_call
+from jaxllm.text.tools.tool import ToolUse
+
+# Claude Code opens the system prompt with this block. It is no instruction, and it changes with
+# every request, so that nothing after it would ever be found in the prefix cache.
+BILLING = "x-anthropic-billing-header:"
+
+
+class Content(msgspec.Struct):
+    """A block of type text, thinking, tool_use or tool_result."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
+    content: str | list[Json] | None = None
+    is_error: bool | None = None
+
+
+class Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Content]
+
+
+class InputTool(msgspec.Struct):
+    name: str | None = None
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+    def for_chat(self) -> Json:
+        function = {"name": self.name, "description": self.description, "strict": self.strict}
+        kind = "function" if self.type in (None, "custom") else self.type
+        return {"type": kind, "function": function | {"parameters": self.input_schema}}
+
+
+class ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(msgspec.Struct):
+    type: str
+
+
+class OutputConfig(msgspec.Struct):
+    format: Format | None = None
+
+
+class MessagesBody(GeneratingBody):
+    """A final turn of the assistant's is continued."""
+
+    unsupported = GeneratingBody.unsupported | {"container": (), "mcp_servers": ([],)}
+
+    messages: list[Turn]
+    system: str | list[Content] | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[InputTool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Format | None = None
+    chat_template_kwargs: Json | None = None
+
+    def job(self, factory: RequestFactory) -> Job:
+        wanted = (self.output_config and self.output_config.format) or self.output_format
+        structured = wanted.structured() if wanted else None
+        return Job(self.chat(), self.sampling_params(None, structured, stop=self.stop_sequences))
+
+    def reply(self, run: Run) -> Reply:
+        return MessageReply(run, self.stop_sequences or [])
+
+    def chat(self) -> Chat:
+        messages = list(_messages(Turn("system", self.system or []), "system"))
+        for index, turn in enumerate(self.messages):
+            messages += _messages(turn, f"messages[{index}].content")
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
+        variables = {"enable_thinking": thinks} | (self.chat_template_kwargs or {})
+        last = messages[-1] if messages else {}
+        goes_on = last.get("role") == "assistant" and not last.get("tool_calls")
+        return Chat(messages, self._tool_use(), variables, continue_final_message=goes_on)
+
+    def _tool_use(self) -> ToolUse:
+        tools = [tool.for_chat() for tool in self.tools or ()]
+        choice = self.tool_choice or ToolChoice("auto")
+        if choice.type == "tool":
+            return ToolUse.parse(tools, "required", [choice.name or ""], parallel=False)
+        mode = "required" if choice.type == "any" else choice.type
+        return ToolUse.parse(tools, mode, None, not choice.disable_parallel_tool_use)
+
+
+def _messages(turn: Turn, where: str) -> Iterator[Json]:
+    """A turn in the form of a chat, where each result of a tool is a message of its own."""
+    texts, thoughts, calls = [], [], []
+    for block in [Content("text", turn.content)] if isinstance(turn.content, str) else turn.content:
+        if block.type == "text":
+            if not (turn.role == "system" and (block.text or "").startswith(BILLING)):
+                texts.append(block.text or "")
+            elif rest := (block.text or "").partition("\n")[2]:
+                texts.append(rest)
+        elif block.type == "thinking":
+            thoughts.append(block.thinking or "")
+        elif block.type == "tool_use":
+            function = {"name": block.name, "arguments": block.input}
+            calls.append({"id": block.id, "function": function})
+        elif block.type == "tool_result":
+            result = ("Error: " if block.is_error else "") + text_of(block.content or "", where)
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
+        elif block.type != "redacted_thinking":
+            message = f"{where} has a block of type {block.type!r}; this model reads only text"
+            raise RequestError(message, where)
+    if texts or thoughts or calls:
+        message_fields = {"reasoning": "\n".join(thoughts) or None, "tool_calls": calls}
+        yield {"role": turn.role, "content": "\n".join(texts), **message_fields}
+
+
+class MessageReply(BlockReply):
+    def __init__(self, run: Run, stops: list[str]) -> None:
+        super().__init__(run)
+        self._stops = stops
+
+    def began(self) -> list[Json]:
+        message = self._message([], {"stop_reason": None, "stop_sequence": None})
+        return [{"type": "message_start", "message": message}]
+
+    def opened(self, block: Block) -> list[Json]:
+        content = _content(block)
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+
+    def grew(self, block: Block, text: str) -> list[Json]:
+        kind, key = {
+            Text: ("text_delta", "text"),
+            Thought: ("thinking_delta", "thinking"),
+            Arguments: ("input_json_delta", "partial_json"),
+        }[block.kind]
+        delta = {"type": kind, key: text}
+        return [{"type": "content_block_delta", "index": block.index, "delta": delta}]
+
+    def closed(self, block: Block) -> list[Json]:
+        return [{"type": "content_block_stop", "index": block.index}]
+
+    def end(self) -> list[Json]:
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        return [ending, {"type": "message_stop"}]
+
+    def failure(self, error: Exception) -> list[Json]:
+        return [errors.describe(error).for_anthropic()]
+
+    def result(self) -> Json:
+        return self._message(list(map(_content, self.blocks)), self._ending())
+
+    def _message(self, content: list[Json], ending: Json) -> Json:
+        header = {"id": f"msg_{self.run.key}", "type": "message", "model": self.run.model}
+        return header | {"role": "assistant", "content": content, **ending, "usage": self._usage()}
+
+    def _ending(self) -> Json:
+        if self.last.stop_reason in self._stops:
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_reason}
+        reason = "tool_use" if any(block.name for block in self.blocks) else "end_turn"
+        reason = "max_tokens" if self.last.finish_reason == "length" else reason
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Here the input is what remains after the cached tokens."""
+        return {
+            "input_tokens": self.run.num_prompt_tokens - self.run.num_cached,
+            "cache_read_input_tokens": self.run.num_cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.run.num_generated,
+        }
+
+
+def _content(block: Block) -> Json:
+    if block.kind is Text:
+        return {"type": "text", "text": block.text}
+    if block.kind is Thought:
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    arguments: Any = json_call.loads(block.text)
+    arguments = arguments if isinstance(arguments, dict) else {}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}

@@ -1,0 +1,137 @@
+"""The reply of /v1/responses: its items, and the typed events that announce them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+from jaxllm.api import errors
+from jaxllm.api.job import Event, Json, Run
+from jaxllm.api.protocols import logprobs
+from jaxllm.api.protocols.blocks import Block, BlockReply
+from jaxllm.text.parts import Arguments, Text, Thought
+from jaxllm.text.tools import json_call
+
+
+class ResponseReply(BlockReply):
+    def __init__(self, run: Run, repeated: Json, custom: Container[str]) -> None:
+        """`repeated` has the fields of the request, and `custom` the names of its custom tools."""
+        super().__init__(run)
+        self._repeated, self._custom, self._numbers = repeated, custom, itertools.count()
+        self._unsent: list[Json] = []  # logprobs of the tokens whose text is still held back
+        self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)
+
+    def add(self, event: Event) -> list[Json]:
+        if event.delta.ranked:
+            self._unsent += logprobs.for_chat(self.run.tokenizer, [event.delta.ranked])
+        return super().add(event)
+
+    def began(self) -> list[Json]:
+        response = self._response("in_progress")
+        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def opened(self, block: Block) -> list[Json]:
+        item = self._item(block, "in_progress")
+        added = self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind is Arguments:
+            return [added]
+        return [added, self._about(block, "content_part.added", part=self._part(block))]
+
+    def grew(self, block: Block, text: str) -> list[Json]:
+        unsent, self._unsent = self._unsent, []
+        if block.kind is Text:
+            self._logprobs[block.index] += unsent
+            return [self._about(block, "output_text.delta", delta=text, logprobs=unsent)]
+        if block.kind is Thought:
+            return [self._about(block, "reasoning_text.delta", delta=text)]
+        if block.name in self._custom:  # its input is known once the JSON around it is whole
+            return []
+        return [self._about(block, "function_call_arguments.delta", delta=text)]
+
+    def closed(self, block: Block) -> list[Json]:
+        item, text = self._item(block), block.text
+        endings: list[tuple[str, Json]]
+        if block.kind is Text:
+            endings = [
+                ("output_text.done", {"text": text, "logprobs": self._logprobs[block.index]})
+            ]
+        elif block.kind is Thought:
+            endings = [("reasoning_text.done", {"text": text})]
+        elif block.name in self._custom:
+            endings = [
+                ("custom_tool_call_input.delta", {"delta": item["input"]}),
+                ("custom_tool_call_input.done", {"input": item["input"]}),
+            ]
+        else:
+            endings = [("function_call_arguments.done", {"name": block.name, "arguments": text})]
+        if block.kind is not Arguments:
+            endings.append(("content_part.done", {"part": self._part(block)}))
+        events = [self._about(block, kind, **fields) for kind, fields in endings]
+        return [*events, self._event("output_item.done", output_index=block.index, item=item)]
+
+    def end(self) -> list[Json]:
+        response = self.result()
+        return [self._event(response["status"], response=response)]
+
+    def failure(self, error: Exception) -> list[Json]:
+        failure, events = errors.describe(error), [] if self.started else self.began()
+        code = "server_error" if failure.status >= 500 else "invalid_prompt"
+        response = self._response("failed") | {"error": {"code": code, "message": failure.message}}
+        return [*events, self._event("failed", response=response)]
+
+    def result(self) -> Json:
+        run, cut_short = self.run, self.last.finish_reason == "length"
+        return self._response("incomplete" if cut_short else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "output": list(map(self._item, self.blocks)),
+            "usage": {
+                "input_tokens": run.num_prompt_tokens,
+                "input_tokens_details": {"cached_tokens": run.num_cached, "cache_write_tokens": 0},
+                "output_tokens": run.num_generated,
+                "output_tokens_details": {"reasoning_tokens": run.num_thought},
+                "total_tokens": run.num_prompt_tokens + run.num_generated,
+            },
+        }
+
+    def _response(self, status: str) -> Json:
+        run, params = self.run, self.run.requests[0].params
+        return self._repeated | {
+            **{"id": f"resp_{run.key}", "object": "response", "created_at": run.created},
+            **{"model": run.model, "temperature": params.temperature, "top_p": params.top_p},
+            **{"status": status, "output": [], "store": False},
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def _item(self, block: Block, status: str | None = None) -> Json:
+        """One that is only announced has no content yet."""
+        item: Json = {"id": _id(block)}
+        item["status"] = status or ("incomplete" if block.cut_short else "completed")
+        content = [] if status else [self._part(block)]
+        if block.kind is Text:
+            return item | {"type": "message", "role": "assistant", "content": content}
+        if block.kind is Thought:
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        item |= {"call_id": f"call_{block.id}", "name": block.name}
+        if block.name not in self._custom:
+            return item | {"type": "function_call", "arguments": block.text}
+        arguments = json_call.loads(block.text)
+        text = arguments.get("input") if isinstance(arguments, dict) else None
+        return item | {"type": "custom_tool_call", "input": text or ""}
+
+    def _part(self, block: Block) -> Json:
+        if block.kind is Thought:
+            return {"type": "reasoning_text", "text": block.text}
+        entries = self._logprobs[block.index].copy()
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": entries}
+
+    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+        fields |= {} if block.kind is Arguments else {"content_index": 0}
+        return self._event(kind, item_id=_id(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _id(block: Block) -> str:
+    prefixes = {Text: "msg", Thought: "rs", Arguments: "fc"}
+    return f"{prefixes[block.kind]}_{block.id}"

@@ -1,0 +1,136 @@
+"""Grammars, by way of llguidance: which tokens may come next in an output."""
+
+import json
+from collections.abc import Collection
+from typing import Any, Self
+
+import llguidance
+from llguidance import LLMatcher
+
+from jaxllm.errors import RequestError
+from jaxllm.text import schemas
+from jaxllm.text.reply import ReplyForm
+from jaxllm.text.rules import Rules, quoted
+from jaxllm.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_BYTES = 2 << 20
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # those would quote the output
+
+Grammar = dict[str, Any]  # as llguidance takes it: a JSON schema, or Lark
+
+
+def from_schema(schema: Any, whitespace: str | None) -> Grammar:
+    if isinstance(schema, str):
+        try:
+            schema = json.loads(schema)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"the JSON schema is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise RequestError(f"a JSON schema must be an object, not {type(schema).__name__}")
+    return {"json_schema": schemas.prepare(schema, False, whitespace)}
+
+
+def from_choice(choices: Collection[str]) -> Grammar:
+    # As one terminal, since the parser limits how many alternatives a rule may have.
+    return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, choices))}"}
+
+
+def from_text(kind: llguidance.GrammarFormat, text: str) -> Grammar:
+    """`kind` is "regex", or "grammar" for Lark and GBNF."""
+    _check_size(text)
+    try:
+        grammar: Grammar = json.loads(llguidance.grammar_from(kind, text))["grammars"][0]
+    except ValueError as error:
+        raise RequestError(f"the {kind} is invalid: {_brief(str(error))}") from None
+    return grammar
+
+
+class Guide:
+    """Follows one output through a grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, the lowest first."""
+        return self._matcher.compute_bitmask()
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the output is complete."""
+        if not self._matcher.consume_token(token):
+            reason = _brief(self._matcher.get_error())
+            raise RequestError(f"the output cannot follow the grammar: {reason}")
+        return self._matcher.is_stopped()
+
+    def fork(self) -> Self:
+        return type(self)(self._matcher.deep_copy())
+
+
+class Compiler:
+    """Holds the interpreter's lock while it indexes the vocabulary, but not while it compiles."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        eos = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        vocabulary = _Vocabulary(tokenizer, vocab_size, eos)
+        wrapper = llguidance.TokenizerWrapper(vocabulary)
+        self._index = vocabulary.index = llguidance.LLTokenizer(wrapper, eos_token=eos or None)
+
+    def compile(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> Guide:
+        """A guide to a reply of this form, which starts with `lead` and whose text is `answer`."""
+        rules = Rules(self._tokenizer.special_id)
+        start = form.rule(rules, "@answer" if answer else None)
+        grammars = [{"lark_grammar": rules.source(f"{quoted(lead)} {start}" if lead else start)}]
+        grammars += [answer | {"name": "answer"}] if answer else []
+        try:
+            source = json.dumps({"grammars": grammars}, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"the JSON schema is not JSON: {error}") from None
+        _check_size(source)
+        matcher = LLMatcher(self._index, source, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # the first is the dearest, and may show that nothing matches
+        if matcher.is_error():
+            what = "the tools' schemas" if not answer else "the structured output"
+            raise RequestError(f"cannot enforce {what}: {_brief(matcher.get_error())}")
+        return Guide(matcher)
+
+
+class _Vocabulary:
+    """What llguidance asks of a tokenizer. Its tokens are the bytes that the detokenizer writes."""
+
+    bos_token_id = None
+    index: llguidance.LLTokenizer | None = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = eos[0] if eos else None
+        self.tokens = [tokenizer.pieces()[token] for token in range(size)]
+        self.special_token_ids = [t for t in range(size) if t in eos or not self.tokens[t]]
+        for token in self.special_token_ids:
+            self.tokens[token] = tokenizer.spell(token).encode() or b"<[%d]>" % token
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Where a grammar leaves no choice of text, the model gets these tokens for it."""
+        pieces = self._tokenizer.pieces()
+        # Some tokenizers put a space before a text. After a control character they do not.
+        for before in ("", "\x02"):
+            ids = self._tokenizer.encode(before + data.decode(), add_special_tokens=False)
+            first, length = len(ids), 0
+            while first and length < len(data):
+                first -= 1
+                length += len(pieces[ids[first]])
+            own = ids[first:]
+            known = all(token < len(self.tokens) and pieces[token] for token in own)
+            if known and b"".join(pieces[token] for token in own) == data:
+                return own
+        return self.index.greedy_tokenize(data.decode()) if self.index else []
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"the grammar is over {MAX_GRAMMAR_BYTES >> 20} MiB")
+
+
+def _brief(message: str) -> str:
+    """llguidance's errors go on to quote the grammar."""
+    return message.strip().partition("\n")[0][:300]

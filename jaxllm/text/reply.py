@@ -1,0 +1,91 @@
+"""The form of a chat's reply: reasoning, then text or tool calls. It is parsed, and enforced."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.parts import Part, Text, Thought
+from jaxllm.text.rules import ANYTHING, Rules
+from jaxllm.text.tools.format import ToolFormat
+from jaxllm.text.tools.tool import ToolUse
+
+THINK, END_THINK = "<think>", "</think>"
+
+Thinking = Literal["never", "maybe", "begun"]  # "begun" if the prompt has opened the tag
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    thinking: Thinking = "never"
+    tools: ToolUse = field(default_factory=ToolUse)
+    calls: ToolFormat | None = None  # if there are tools
+
+    @property
+    def tags(self) -> frozenset[str]:
+        """The text that the parser must see, even if it is a special token."""
+        tags = [] if self.thinking == "never" else [THINK, END_THINK]
+        tags += [self.calls.marker or "", *self.calls.tags] if self.calls else []
+        return frozenset(filter(None, tags))
+
+    def rule(self, rules: Rules, answer: str | None) -> str:
+        """`answer` is what the text must match, if anything."""
+        choices = [] if self.tools.required or not answer else [answer]
+        if form := self.calls:
+            calls = rules.define(form.rule(rules, self.tools.allowed, self.tools.parallel))
+            free = not (answer or self.tools.required)
+            if form.bare:
+                choices += [f"{rules.tag(form.marker)}? {calls}" if form.marker else calls]
+                choices += [rf"/\s*[^\s\{form.bare}](?s:.*)/"] if free else []
+            elif form.marker and free:
+                choices += [f"{rules.through(form.marker)} {calls}", ANYTHING]
+            elif form.marker:
+                choices += [f"{rules.tag(form.marker)} {calls}"]
+        body = rules.define(" | ".join(choices))
+        if self.thinking == "never":
+            return body
+        thought = rules.through(END_THINK) + r" /\n{1,2}/?"
+        if self.thinking == "maybe":
+            thought = "({} {})?".format(rules.through(THINK, r"/\n?/"), thought)
+        return f"{thought} {body}"
+
+
+PLAIN = ReplyForm()
+
+
+class ReplyParser:
+    """Splits one reply into its parts. Space beside a tag is dropped, and all else is kept."""
+
+    def __init__(self, form: ReplyForm) -> None:
+        self.thinking = False
+        self._form, self._cursor = form, Cursor()
+        self._reading = self._read()
+
+    def push(self, text: str, last: bool) -> list[Part]:
+        cursor = self._cursor
+        cursor.rest += text
+        cursor.ended = last
+        next(self._reading, None)
+        parts, cursor.parts = cursor.parts, []
+        return parts
+
+    def _read(self) -> Reading[None]:
+        form, cursor = self._form, self._cursor
+        if form.thinking != "never" and (
+            (yield from cursor.accept(THINK)) or form.thinking == "begun"
+        ):
+            self.thinking = True
+            yield from cursor.run(SPACE)
+            yield from cursor.prose(Thought, END_THINK)
+            self.thinking = False
+            yield from cursor.run(SPACE)
+        if not (calls := form.calls):
+            yield from cursor.prose(Text, None)
+            return
+        names = {tool.name for tool in form.tools.allowed}
+        if calls.bare and (yield from cursor.attempt(calls.read(cursor, names))):
+            yield from cursor.run(SPACE)
+        while marker := (yield from cursor.prose(Text, calls.marker)):
+            if (yield from cursor.attempt(calls.read(cursor, None))):
+                yield from cursor.run(SPACE)
+            else:
+                cursor.say(Text, marker)

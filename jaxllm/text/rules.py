@@ -1,0 +1,52 @@
+"""Rules: a grammar under construction, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.text import schemas
+
+if TYPE_CHECKING:
+    from jaxllm.text.tools.tool import Tool
+
+ANYTHING = "/(?s:.*)/"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text)
+
+
+class Rules:
+    """Each method returns an expression that other rules can use."""
+
+    def __init__(self, special_id: Callable[[str], int | None]) -> None:
+        self._special_id = special_id
+        self._names: dict[tuple[str, str], str] = {}
+
+    def source(self, start: str) -> str:
+        rules = (f"{name}{how}: {body}" for (body, how), name in self._names.items())
+        return "\n".join([f"start: {start}", *rules])
+
+    def define(self, body: str, how: str = "") -> str:
+        return self._names.setdefault((body, how), f"rule{len(self._names)}")
+
+    def tag(self, text: str) -> str:
+        """A special token cannot be spelt out in a grammar, so it goes by its id."""
+        token = self._special_id(text)
+        return quoted(text) if token is None else f"<[{token}]>"
+
+    def through(self, text: str, before: str = ANYTHING) -> str:
+        """What matches `before`, up to and including the first such tag."""
+        if self._special_id(text) is None:
+            return self.define(f"{before} {quoted(text)}", "[lazy]")
+        return self.define(f"{before} {self.tag(text)}")
+
+    def json(self, schema: Mapping[str, Any], lenient: bool) -> str:
+        prepared = schemas.prepare(schema, lenient, schemas.WHITESPACE)
+        return self.define(f"%json {json.dumps(prepared)}")
+
+    def arguments(self, tool: "Tool") -> str:
+        schema = {"type": "object", **tool.parameters}
+        if not schema.get("properties") and schema.keys() <= {"type", "properties", *schemas.NOTES}:
+            schema["additionalProperties"] = False  # a function with no parameters
+        return self.json(schema, lenient=not tool.strict)

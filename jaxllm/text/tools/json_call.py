@@ -1,0 +1,84 @@
+"""A call as one JSON object, {"name": ..., "arguments": {...}}, which three formats share."""
+
+import functools
+import json
+from collections.abc import Container, Sequence
+from typing import Any
+
+from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.parts import Arguments, Call
+from jaxllm.text.rules import Rules, quoted
+from jaxllm.text.tools.format import PastCall
+from jaxllm.text.tools.tool import Tool
+
+ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
+    """Arguments that follow the name are passed on as they arrive."""
+    if not (yield from cursor.accept("{")):
+        return False
+    name, arguments, called = None, "{}", False
+    while True:
+        key = loads((yield from cursor.whole_value()))
+        if not isinstance(key, str) or not (yield from cursor.accept(":")):
+            break
+        if names is not None and not called and key not in ("name", "type", *ARGUMENT_KEYS):
+            return False  # JSON that is meant for the reader
+        yield from cursor.run(SPACE)
+        if key in ARGUMENT_KEYS and name and not called and (yield from cursor.sees("{")):
+            yield from stream(cursor, name)
+            called = True
+        else:
+            source = yield from cursor.whole_value()
+            value = loads(source)
+            if key == "name" and not called:
+                if not isinstance(value, str) or (names is not None and value not in names):
+                    return False
+                name = value
+            elif key in ARGUMENT_KEYS and value:
+                arguments = value if isinstance(value, str) else source
+        if not (yield from cursor.accept(",")):
+            break
+    closed = yield from cursor.accept("}")
+    if name and closed and not called:
+        cursor.emit(Call(name))
+        cursor.emit(Arguments(arguments))
+    return called or bool(name and closed)
+
+
+def read_more(cursor: Cursor, names: Container[str] | None, separator: str) -> Reading[bool]:
+    """Another call, after a separator that may be missing."""
+    yield from cursor.accept(separator)
+    return (yield from read(cursor, names))
+
+
+def stream(cursor: Cursor, name: str) -> Reading[None]:
+    """Emits a call whose arguments are next."""
+    cursor.emit(Call(name))
+    yield from cursor.value(functools.partial(cursor.say, Arguments))
+
+
+def write(call: PastCall, key: str = "arguments") -> str:
+    return dumps({"name": call.name, key: call.arguments})
+
+
+def rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
+    """A call of any of them. It has JSON's own lexemes, so that it can stand beside a schema."""
+    after = f'"," " " {quoted(dumps(key))} ":" " "'
+    calls = (f"{quoted(dumps(t.name))} {after} {rules.arguments(t)}" for t in tools)
+    return rules.define(f'"{{" "\\"name\\"" ":" " " ({" | ".join(calls)}) "}}"')
+
+
+def loads(source: str) -> Any:
+    """None if it is not JSON, or holds half a character."""
+    try:
+        value = json.loads(source)
+        dumps(value).encode()
+    except (ValueError, RecursionError):
+        return None
+    return value
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

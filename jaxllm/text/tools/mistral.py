@@ -1,0 +1,61 @@
+"""Mistral: [TOOL_CALLS] and a JSON list of calls, or in newer models [TOOL_CALLS]f[ARGS]{...}."""
+
+import hashlib
+from collections.abc import Container, Sequence
+
+from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.rules import Rules, quoted
+from jaxllm.text.tools import json_call
+from jaxllm.text.tools.format import PastCall, ToolFormat
+from jaxllm.text.tools.tool import NAME, Tool
+
+CALLS, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+
+
+class Mistral(ToolFormat):
+    """Either variant reads both forms. The one whose sign is [ARGS] writes the newer."""
+
+    marker = CALLS
+    tags = (ID, ARGS)
+
+    def __init__(self, sign: str | None = None) -> None:
+        self.sign = sign
+
+    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
+        if (yield from cursor.accept("[")):
+            called = yield from json_call.read(cursor, names)
+            while called and (yield from cursor.attempt(json_call.read_more(cursor, names, ","))):
+                pass
+            yield from cursor.accept("]")
+            return called
+        yield from cursor.run(SPACE)
+        name = yield from cursor.run(NAME)
+        if (yield from cursor.accept(ID)):
+            yield from cursor.run(NAME)
+        yield from cursor.accept(ARGS)
+        yield from cursor.run(SPACE)
+        if not name or not (yield from cursor.sees("{")):
+            return False
+        yield from json_call.stream(cursor, name)
+        return True
+
+    def write(self, calls: Sequence[PastCall]) -> str:
+        if self.sign:
+            return "".join(f"{CALLS}{c.name}{ARGS}{json_call.dumps(c.arguments)}" for c in calls)
+        return f"{CALLS}[{', '.join(map(json_call.write, calls))}]"
+
+    def rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        if not self.sign:
+            call = json_call.rule(rules, tools)
+            return f'" "? "[" {call} (", " {call})* "]"' if parallel else f'" "? "[" {call} "]"'
+        between = rules.define(f"({rules.tag(ID)} /[A-Za-z0-9]{{9}}/)? {rules.tag(ARGS)}")
+        call = rules.define(
+            " | ".join(f"{quoted(tool.name)} {between} {rules.arguments(tool)}" for tool in tools)
+        )
+        return f"{call} ({rules.tag(CALLS)} {call})*" if parallel else call
+
+    def call_id(self, given: str) -> str:
+        """Its templates refuse any but nine letters and digits."""
+        if len(given) == 9 and given.isalnum():
+            return given
+        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]

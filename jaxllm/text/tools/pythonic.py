@@ -1,0 +1,119 @@
+"""Calls as Python writes them, [f(x=1), g()]: LFM2, Olmo 3, and some templates for Llama."""
+
+import ast
+import json
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from jaxllm.text import schemas
+from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.parts import Arguments, Call
+from jaxllm.text.rules import Rules, quoted
+from jaxllm.text.tools import json_call
+from jaxllm.text.tools.format import PastCall, ToolFormat
+from jaxllm.text.tools.tool import NAME, Tool
+
+JSON_WORDS = {"true": True, "false": False, "null": None}
+KEYWORD = re.compile(r"[\w-]*")
+
+
+class Pythonic(ToolFormat):
+    def __init__(self, marker: str | None = None, closer: str = "", listed: bool = True) -> None:
+        """Calls that are not `listed` have no brackets, and a line each."""
+        self.marker, self.bare = marker, None if marker else "["
+        self.tags, self._closer, self._listed = (closer,) if closer else (), closer, listed
+
+    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
+        listed = yield from cursor.accept("[")
+        if not (listed or self.marker) or not (yield from _read_call(cursor, names)):
+            return False
+        while (yield from cursor.attempt(_read_call(cursor, names))):
+            pass
+        for ending in (",", "]", *self.tags):
+            yield from cursor.accept(ending)
+        return True
+
+    def write(self, calls: Sequence[PastCall]) -> str:
+        each = [f"{call.name}({_write_arguments(call.arguments)})" for call in calls]
+        body = f"[{', '.join(each)}]" if self._listed else "\n".join(each)
+        return f"{self.marker or ''}{body}{self._closer}"
+
+    def rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        call = rules.define(
+            " | ".join(f'{quoted(t.name + "(")} {_arguments_rule(rules, t)} ")"' for t in tools)
+        )
+        separator = quoted(", " if self._listed else "\n")
+        calls = f"{call} ({separator} {call})*" if parallel else call
+        calls = f'"[" {calls} "]"' if self._listed else calls
+        return " ".join([calls, *map(rules.tag, self.tags)])
+
+
+def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
+    """Emits the arguments one by one, as JSON. If the text ends early, so does that."""
+    yield from cursor.accept(",")
+    yield from cursor.run(SPACE)
+    name = yield from cursor.run(NAME)
+    if not name or (names is not None and name not in names) or not (yield from cursor.accept("(")):
+        return False
+    cursor.emit(Call(name))
+    opening = "{"
+    while not (yield from cursor.accept(")")):
+        yield from cursor.run(SPACE)
+        if (yield from cursor.accept("**")):
+            found = _evaluate((yield from cursor.whole_value("\"'")))
+        else:
+            keyword = yield from cursor.run(KEYWORD)
+            if not keyword or not (yield from cursor.accept("=")):
+                cursor.say(Arguments, opening + keyword)  # not JSON, so the client will notice
+                return True
+            found = {keyword: _evaluate((yield from cursor.whole_value("\"'")))}
+        yield from cursor.run(SPACE)
+        if not cursor.rest:  # the value may be cut short
+            return True
+        if found and isinstance(found, dict):
+            cursor.say(Arguments, opening + json_call.dumps(found)[1:-1])
+            opening = ", "
+        yield from cursor.accept(",")
+    cursor.say(Arguments, "{}" if opening == "{" else "}")
+    return True
+
+
+def _evaluate(source: str) -> Any:
+    """A literal of JSON or Python, or a mix of them. Anything else stays a text."""
+    if (value := json_call.loads(source)) is not None:
+        return value
+    try:
+        value = ast.literal_eval(_JsonWords().visit(ast.parse(source, mode="eval")))
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return source
+    return value
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(JSON_WORDS[node.id]) if node.id in JSON_WORDS else node
+
+
+def _write_arguments(arguments: Any) -> str:
+    if not isinstance(arguments, Mapping):
+        return str(arguments)
+    return ", ".join(f"{key}={json_call.dumps(value)}" for key, value in arguments.items())
+
+
+def _arguments_rule(rules: Rules, tool: Tool) -> str:
+    """Keywords with JSON values. A schema that is more than its properties is passed with **."""
+    properties = schemas.separate(tool.parameters)
+    if properties is None or not all(name and KEYWORD.fullmatch(name) for name in properties):
+        return f'"**" {rules.arguments(tool)}'
+    first = rest = '""'  # the arguments from here on: with none before them, and with some
+    for name, schema in reversed(properties.items()):
+        argument = f"{quoted(name + '=')} {rules.json(schema, lenient=not tool.strict)}"
+        if name in tool.parameters.get("required", ()):
+            first = rules.define(f"{argument} {rest}")
+            rest = rules.define(f'", " {first}')
+        else:
+            first = rules.define(f"{argument} {rest} | {first}")
+            rest = rules.define(f'(", " {argument})? {rest}')
+    return first

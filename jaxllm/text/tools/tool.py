@@ -1,0 +1,82 @@
+"""The tools that a request offers, and what it asks the model to do with them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from jaxllm.errors import RequestError
+
+MAX_TOOLS = 1024
+NAME = re.compile(r"[\w.:/-]*")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]  # a JSON schema
+    strict: bool
+    definition: Mapping[str, Any]  # what a template gets, with the keys in the client's order
+
+    @classmethod
+    def parse(cls, given: Any, where: str) -> Self:
+        """From OpenAI's form for chats."""
+        kind = given.get("type", "function") if isinstance(given, Mapping) else "function"
+        if kind != "function":
+            raise RequestError(f"{where} has type {kind!r}; only functions are supported", where)
+        function = given.get("function") if isinstance(given, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not (function and isinstance(name, str) and 0 < len(name) <= 256):
+            raise RequestError(f"{where} needs a name of 1 to 256 characters", where)
+        if not NAME.fullmatch(name):
+            raise RequestError(f"{where} is named {name!r}; use letters, digits and _-.:/", where)
+        shown = {key: value for key, value in function.items() if value is not None}
+        strict = shown.pop("strict", False)
+        shown.setdefault("description", "")
+        parameters = shown.setdefault("parameters", {"type": "object", "properties": {}})
+        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+            raise RequestError(f"{where} must take a JSON schema of type object", where)
+        return cls(name, parameters, strict is True, {"type": "function", "function": shown})
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    offered: tuple[Tool, ...] = ()  # in the prompt
+    allowed: tuple[Tool, ...] = ()  # those of them that may be called
+    required: bool = False
+    parallel: bool = True
+
+    @classmethod
+    def parse(
+        cls,
+        tools: Sequence[Any] | None,
+        mode: str = "auto",
+        names: Sequence[str] | None = None,
+        parallel: bool = True,
+    ) -> Self:
+        """`mode` is auto, none or required. With `names`, only those may be called."""
+        if len(tools or ()) > MAX_TOOLS:
+            raise RequestError(f"there are more than {MAX_TOOLS:,} tools", "tools")
+        by_name: dict[str, Tool] = {}
+        for index, given in enumerate(tools or ()):
+            tool = Tool.parse(given, f"tools[{index}]")
+            if by_name.setdefault(tool.name, tool) is not tool:
+                raise RequestError(f"two tools are named {tool.name!r}", "tools")
+        for name in names or ():
+            if name not in by_name:
+                message = f"tool_choice names {name!r}, which is not among the tools"
+                raise RequestError(message, "tool_choice")
+        allowed = tuple(
+            by_name[name] for name in dict.fromkeys(by_name if names is None else names)
+        )
+        if mode == "required" and not allowed:
+            raise RequestError("tool_choice asks for a call, and there is no tool", "tool_choice")
+        if mode == "none" or not allowed:
+            return cls()
+        return cls(tuple(by_name.values()), allowed, mode == "required", parallel)
+
+    @property
+    def restricted(self) -> bool:
+        """Whether it asks for something that only a grammar can ensure."""
+        narrowed = len(self.allowed) < len(self.offered) or not self.parallel
+        return self.required or narrowed or any(tool.strict for tool in self.allowed)
