@@ -70,7 +70,9 @@ class GeneratingBody(Body, kw_only=True):
         self, default_max_tokens: int | None, *formats: dict[str, Any] | None, **own: Any
     ) -> SamplingParams:
         """`own` has the protocol's names for settings, and `formats` its structured outputs."""
-        given = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
+        given: dict[str, Any] = {
+            f.name: getattr(self, f.name, None) for f in fields(SamplingParams)
+        }
         given["structured_outputs"] = _structured(self.structured_outputs, *formats)
         given = {name: v for name, v in [*given.items(), *own.items()] if v is not None}
         if default_max_tokens is not None:

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from jaxllm.errors import JaxllmError
 
-SEVERAL = Parameter(consume_multiple=True, negative=(), show_default=False)
+SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
 KEY_FROM_ENVIRONMENT = Parameter(env_var="JAXLLM_API_KEY")
 
 

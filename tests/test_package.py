@@ -10,8 +10,12 @@ def run(code):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_command_line_loads_without_jax_or_a_web_framework():
-    run("import sys, jaxllm.cli; assert not {'jax', 'litestar', 'uvicorn'} & set(sys.modules)")
+def test_help_answers_without_jax_or_a_web_framework():
+    run(
+        "import sys; from jaxllm.cli import app\n"
+        "for command in ([], ['serve'], ['chat']): app.help_print(command)\n"
+        "assert not {'jax', 'litestar', 'uvicorn'} & set(sys.modules)"
+    )
 
 
 def test_importing_every_public_name_starts_no_backend_and_changes_no_setting():

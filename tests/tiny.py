@@ -89,7 +89,7 @@ def weights(config):
     }
 
 
-def tokenizer_json(style="byte-level"):
+def tokenizer_json(style="byte-level", specials=()):
     """Either kind has <s>, </s>, all bytes and a few words, and starts a text with <s>."""
     if style == "byte-level":
         kept = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -112,13 +112,14 @@ def tokenizer_json(style="byte-level"):
             "pre_tokenizer": {"type": "Metaspace", **space},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
-    pieces = ["<s>", "</s>", *pieces, *map("".join, merges)]
+    pieces = ["<s>", "</s>", *pieces, *map("".join, merges), *specials]
+    added = [0, 1, *range(len(pieces) - len(specials), len(pieces))]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
     a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return parts | {
         "version": "1.0",
-        "added_tokens": [{"id": i, "content": pieces[i], "special": True, **flags} for i in (0, 1)],
+        "added_tokens": [{"id": i, "content": pieces[i], "special": True, **flags} for i in added],
         "post_processor": {
             "type": "TemplateProcessing",
             "single": [start, a],
@@ -138,8 +139,8 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=1))
 
 
-def write_tokenizer(folder, style="byte-level", **config):
-    write_json(folder / "tokenizer.json", tokenizer_json(style))
+def write_tokenizer(folder, style="byte-level", specials=(), **config):
+    write_json(folder / "tokenizer.json", tokenizer_json(style, specials))
     defaults = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     write_json(folder / "tokenizer_config.json", defaults | config)
 

@@ -44,9 +44,9 @@ def _stop_ids(eos_ids: frozenset[int], own: tuple[int, ...]) -> Mapping[int, int
 
 def _grammar(wanted: StructuredOutputsParams) -> grammar.Grammar:
     if wanted.regex is not None:
-        return grammar.from_text("regex", wanted.regex)
+        return grammar.from_regex(wanted.regex)
     if wanted.grammar is not None:
-        return grammar.from_text("grammar", wanted.grammar)
+        return grammar.from_source(wanted.grammar)
     if wanted.choice is not None:
         return grammar.from_choice(wanted.choice)
     spaces = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or WHITESPACE

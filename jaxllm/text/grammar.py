@@ -8,13 +8,15 @@ import llguidance
 from llguidance import LLMatcher
 
 from jaxllm.errors import RequestError
-from jaxllm.text import schemas
+from jaxllm.text import schemas, trial
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.rules import Rules, quoted
 from jaxllm.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 2 << 20
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # those would quote the output
+SMALL_BYTES = 4 << 10  # no longer grammar is compiled here before it has passed a trial
+# Verbose errors would quote the output. A row has a few items for each tool or optional property.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=8192, verbose_errors=False)
 
 Grammar = dict[str, Any]  # as llguidance takes it: a JSON schema, or Lark
 
@@ -35,14 +37,18 @@ def from_choice(choices: Collection[str]) -> Grammar:
     return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, choices))}"}
 
 
-def from_text(kind: llguidance.GrammarFormat, text: str) -> Grammar:
-    """`kind` is "regex", or "grammar" for Lark and GBNF."""
-    _check_size(text)
-    try:
-        grammar: Grammar = json.loads(llguidance.grammar_from(kind, text))["grammars"][0]
-    except ValueError as error:
-        raise RequestError(f"the {kind} is invalid: {_brief(str(error))}") from None
-    return grammar
+def from_regex(regex: str) -> Grammar:
+    _check_size(regex)
+    return {"lark_grammar": f"start: /{llguidance.regex_to_lark(regex, 'dw')}/"}
+
+
+def from_source(source: str) -> Grammar:
+    """Lark or GBNF."""
+    _check_size(source)
+    done = trial.run("convert", source) if len(source) > SMALL_BYTES else trial.convert(source)
+    if "error" in done:
+        raise RequestError(f"the grammar is invalid: {_brief(done['error'])}")
+    return {"lark_grammar": done["result"]}
 
 
 class Guide:
@@ -73,6 +79,7 @@ class Compiler:
         self._tokenizer = tokenizer
         eos = sorted(token for token in eos_ids if 0 <= token < vocab_size)
         vocabulary = _Vocabulary(tokenizer, vocab_size, eos)
+        self._specials = tuple((t, tokenizer.spell(t)) for t in vocabulary.special_token_ids)
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         self._index = vocabulary.index = llguidance.LLTokenizer(wrapper, eos_token=eos or None)
 
@@ -87,12 +94,17 @@ class Compiler:
         except (TypeError, ValueError) as error:
             raise RequestError(f"the JSON schema is not JSON: {error}") from None
         _check_size(source)
+        refusal = "cannot enforce " + ("the structured output" if answer else "the tools' schemas")
+        if len(source) > SMALL_BYTES and (error := self._try(source)):
+            raise RequestError(f"{refusal}: {error}")
         matcher = LLMatcher(self._index, source, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # the first is the dearest, and may show that nothing matches
         if matcher.is_error():
-            what = "the tools' schemas" if not answer else "the structured output"
-            raise RequestError(f"cannot enforce {what}: {_brief(matcher.get_error())}")
+            raise RequestError(f"{refusal}: {_brief(matcher.get_error())}")
         return Guide(matcher)
+
+    def _try(self, source: str) -> str | None:
+        return trial.run("compile", source, self._index.vocab_size, self._specials).get("error")
 
 
 class _Vocabulary:
@@ -132,5 +144,7 @@ def _check_size(text: str) -> None:
 
 
 def _brief(message: str) -> str:
-    """llguidance's errors go on to quote the grammar."""
-    return message.strip().partition("\n")[0][:300]
+    """Without the lines that quote the grammar, which may be ours and not the client's."""
+    lines = [line[:200] for line in message.splitlines() if not line.startswith(" ")]
+    text = " ".join(lines[:3]).replace("<non-verbose/>", "").strip()
+    return text.replace("NoExtensionBias", "no text that this model can write would fit")

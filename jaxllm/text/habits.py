@@ -3,6 +3,7 @@
 Templates drop what they do not know without a word, and their source is no reliable guide.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,9 +34,12 @@ RESULT = {"role": "tool", "content": "Returned.", "tool_call_id": "probe0001", "
 
 @dataclass(frozen=True)
 class Habits:
-    calls: ToolFormat
+    """By default it knows nothing of tools, and the model is asked for calls as Hermes writes."""
+
+    refuses_system: bool
     shows_system: bool
     shows_later_system: bool  # in its place
+    calls: ToolFormat = FORMATS["hermes"][0]
     shows_tools: bool = False
     shows_results: bool = False
     most_calls: float = 0  # that it shows of one message
@@ -45,33 +49,31 @@ class Habits:
 def find_habits(render: Render, knows: Callable[[str], bool], parser: str) -> Habits:
     """`knows` says whether the template or the vocabulary has a tag. `parser` is a key or auto."""
     trial = _Trial(render)
-    systems = (
-        SYSTEM["content"] in trial.text([SYSTEM, USER]),
-        SYSTEM["content"] in trial.text([USER, ANSWER, SYSTEM, USER]).partition("Answered.")[2],
-    )
+    needs_tools = not trial.text([USER])
+    first = trial.text([SYSTEM, USER], needs_tools)
+    later = trial.text([USER, ANSWER, SYSTEM, USER], needs_tools).partition("Answered.")[2]
+    plain = Habits(not first, "Told." in first, "Told." in later)
+
     candidates = FORMATS.get(parser) or [form for forms in FORMATS.values() for form in forms]
     signed = [form for form in candidates if (sign := form.sign or form.marker) and knows(sign)]
-    shows_tools = "Shown?" in trial.text([USER], with_tools=True)
-    # Both kinds of template write a call as the model does, so the right format reads it back.
+    habits = replace(plain, shows_tools="Shown?" in trial.text([USER], with_tools=True))
+    # A template writes a past call as the model does, so the right format reads it back.
     for arguments in (ARGUMENTS, json_call.dumps(ARGUMENTS)):
         written = trial.reply(_calling(arguments))
         unsigned = [form for form in candidates if not form.sign]
-        if calls := next((f for f in [*signed, *unsigned] if _reads(f, written)), None):
-            twice = trial.reply(_calling(arguments, 2)).count("given") == 2
-            habits = Habits(calls, *systems, most_calls=float("inf") if twice else 1)
-            habits = replace(habits, wants_strings=isinstance(arguments, str))
+        if calls := next((form for form in signed + unsigned if _reads(form, written)), None):
+            most = math.inf if trial.reply(_calling(arguments, 2)).count("given") == 2 else 1
+            habits = replace(habits, most_calls=most, wants_strings=isinstance(arguments, str))
             break
     else:
         arguments = ARGUMENTS
         foreign = "given" in trial.reply(_calling(arguments))
-        if parser == "auto" and (foreign or not signed or not shows_tools):
-            return Habits(FORMATS["hermes"][0], *systems)
-        habits = Habits((signed or [candidates[-1]])[0], *systems)
-    results = trial.text([USER, _calling(arguments), RESULT], with_tools=True)
-    knows_tools = shows_tools or habits.most_calls > 0
-    return replace(
-        habits, shows_tools=shows_tools, shows_results=knows_tools and "Returned." in results
-    )
+        if parser == "auto" and (foreign or not signed):
+            return plain
+        calls = signed[0] if signed else candidates[-1]
+    result = trial.text([USER, _calling(arguments), RESULT], with_tools=True)
+    knows_tools = habits.shows_tools or habits.most_calls > 0
+    return replace(habits, calls=calls, shows_results=knows_tools and "Returned." in result)
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,12 @@ def fit(messages: list[Message], tools: Sequence[Tool], habits: Habits) -> list[
             message = name | message | {"tool_call_id": habits.calls.call_id(given)}
         elif role == "tool":
             moved = f"<tool_response>\n{message['content']}\n</tool_response>"
-        elif role == "system" and index and not habits.shows_later_system:
-            moved = message["content"]
+        elif role == "system":
+            # If a template refuses the first, its own words tell the client best.
+            kept = (
+                habits.shows_later_system if index else habits.shows_system or habits.refuses_system
+            )
+            moved = None if kept else message["content"]
         if moved is not None:
             message = {"role": "user", "content": moved}
         both_users = fitted and fitted[-1]["role"] == message["role"] == "user"

@@ -2,12 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxllm.text import schemas
-
-if TYPE_CHECKING:
-    from jaxllm.text.tools.tool import Tool
 
 ANYTHING = "/(?s:.*)/"
 
@@ -44,9 +41,3 @@ class Rules:
     def json(self, schema: Mapping[str, Any], lenient: bool) -> str:
         prepared = schemas.prepare(schema, lenient, schemas.WHITESPACE)
         return self.define(f"%json {json.dumps(prepared)}")
-
-    def arguments(self, tool: "Tool") -> str:
-        schema = {"type": "object", **tool.parameters}
-        if not schema.get("properties") and schema.keys() <= {"type", "properties", *schemas.NOTES}:
-            schema["additionalProperties"] = False  # a function with no parameters
-        return self.json(schema, lenient=not tool.strict)

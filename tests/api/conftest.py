@@ -4,13 +4,34 @@ import json
 import threading
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 
 from jaxllm import LLM, JaxllmError
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.server import Server, bind
+from jaxllm.text import grammar
+from jaxllm.text.reply import PLAIN
+from jaxllm.text.tokenizer import Tokenizer
+from tests import tiny
 from tests.helpers import reschedule, wait_until
+from tests.text import templates
+from tests.text.schemas import record, text
+
+CITY = record(city=text())
+WEATHER = {"name": "weather", "parameters": CITY}
+TWO_CALLS = (
+    "<think>\nTwo é.\n</think>\n\nWait.\n"
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call>'
+)
+CITIES = [{"city": "Oslo"}, {"city": "北京"}]
+HISTORY = (
+    '[assistant]Wait.<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call></s>'
+    "[tool]cold</s>[tool]warm</s>[assistant]"
+)
 
 
 @contextlib.contextmanager
@@ -30,12 +51,17 @@ def in_thread(llm, **options):
     try:
         wait_until(lambda: server.started)
         port = listener.getsockname()[1]
-        url = f"http://127.0.0.1:{port}/v1"
-        client = openai.OpenAI(base_url=url, api_key="-", max_retries=0, timeout=60)
+        url, strict = f"http://127.0.0.1:{port}", {"_strict_response_validation": True}
+        shared = {"api_key": "-", "max_retries": 0, "timeout": 60}
         yield SimpleNamespace(
             server=server,
             port=port,
-            client=client,
+            url=url,
+            client=openai.OpenAI(base_url=f"{url}/v1", **shared, **strict),
+            # The client's types for completions forbid the nulls that the protocol has: in
+            # finish_reason before the last chunk, and in the logprobs of a prompt's first token.
+            lenient=openai.OpenAI(base_url=f"{url}/v1", **shared),
+            anthropic=anthropic.Anthropic(base_url=url, **shared, **strict),
             engine=llm._engine,
             thread=thread,
             failures=failures,
@@ -57,8 +83,36 @@ def server(_served):
         yield running
 
 
-def send(server, path, body=None, method="POST"):
+@pytest.fixture
+def script(server, monkeypatch, tmp_path):
+    """Gives the model a template with tools and reasoning. Calling it dictates the next replies."""
+    factory = server.engine.requests
+    tiny.write_tokenizer(tmp_path, chat_template=templates.THINKING)
+    monkeypatch.setitem(vars(factory), "chat_template", Tokenizer(tmp_path).chat_template)
+
+    def dictate(text):
+        guide = factory.grammars.compile(PLAIN, grammar.from_choice([text]))
+        monkeypatch.setitem(vars(factory), "_guide", lambda *_: guide)
+
+    return dictate
+
+
+@pytest.fixture
+def prompts(server, monkeypatch):
+    """The texts that the engine is given."""
+    seen, submit = [], server.server._engine.submit
+
+    def record(requests):
+        seen.extend(server.engine.requests.tokenizer.decode_all(r.prompt) for r in requests)
+        return submit(requests)
+
+    monkeypatch.setattr(server.server._engine, "submit", record)
+    return seen
+
+
+def send(server, path, body=None, method="POST", headers=None):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request(method, path, data, headers or {})
     response = connection.getresponse()
     return response, response.read()

@@ -7,6 +7,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 
@@ -120,6 +121,20 @@ def test_a_failed_step_fails_its_own_requests_and_the_others_go_on(llm, monkeypa
             doomed.result()
         assert send(server, "/health", method="GET")[0].status == 200
     assert_empty(scheduler)
+
+
+def test_each_protocol_reports_a_failure_in_its_stream_in_its_own_way(llm, monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(llm._engine.runner, "launch", fail)
+    monkeypatch.setattr(llm._engine, "_failures", 0)
+    with in_thread(llm) as server:
+        *_, last = server.client.responses.create(model="tiny", input="a", stream=True)
+        assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+        options = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9, "stream": True}
+        with pytest.raises(anthropic.APIStatusError, match=r"api_error.*no room"):
+            list(server.anthropic.messages.create(model="tiny", **options))
 
 
 @pytest.mark.parametrize("broken", [["launch"], ["launch", "restart"]], ids="+".join)

@@ -61,6 +61,19 @@ def test_streamed_text_equals_whole_text_at_every_length(server):
         assert len({(chunk.id, chunk.created, chunk.usage) for chunk in chunks}) == 1
 
 
+def test_a_streamed_completions_last_chunk_passes_strict_validation(server):
+    options = {"max_tokens": 1, "logprobs": 1, "stream_options": {"include_usage": True}}
+    last, usage = server.client.completions.create(prompt="a", stream=True, **options, **GREEDY)
+    assert (last.choices[0].finish_reason, usage.usage.total_tokens) == ("length", 3)
+
+
+def test_the_page_loads_nothing_from_elsewhere(server):
+    response, html = send(server, "/", method="GET")
+    assert response.headers["Content-Security-Policy"].startswith("default-src 'none'")
+    assert b"<title>jaxllm" in html
+    assert b"://" not in html
+
+
 def test_the_stream_on_the_wire(server):
     options = {"stream": True, "stream_options": {"include_usage": True}}
     body = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True, **options}
@@ -96,7 +109,7 @@ def test_a_stop_string_over_several_tokens_ends_the_text(server, llm):
     stop = text[20:24]
     options = {"prompt": "the", "max_tokens": 60, "stop": stop, **GREEDY}
     (whole,) = server.client.completions.create(**options).choices
-    pieces = [c.choices[0] for c in server.client.completions.create(stream=True, **options)]
+    pieces = [c.choices[0] for c in server.lenient.completions.create(stream=True, **options)]
     assert whole.text == "".join(piece.text for piece in pieces) == text[: text.index(stop)]
     assert whole.finish_reason == pieces[-1].finish_reason == "stop"
 

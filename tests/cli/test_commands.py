@@ -3,19 +3,22 @@ import json
 import signal
 import socket
 import subprocess
+from unicodedata import category
 
 import openai
 import pytest
 
-from jaxllm import JaxllmError, cli
+from jaxllm import JaxllmError, SamplingParams, cli
 from tests import tiny
+from tests.fixtures import cases
 from tests.helpers import JAXLLM, serving
 
 SMALL = ["--max-num-batched-tokens", 16]
 
 
-def run(*arguments):
-    return subprocess.run([JAXLLM, *map(str, arguments)], capture_output=True, text=True)
+def run(*arguments, typed=None):
+    command = [JAXLLM, *map(str, arguments)]
+    return subprocess.run(command, input=typed, capture_output=True, text=True)
 
 
 def assert_one_line(result, message):
@@ -37,6 +40,19 @@ def test_verify_is_in_float32_whatever_else_is_given_and_names_its_extra(monkeyp
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(JaxllmError, match=r"jaxllm\[verify\]"):
         command("model")
+
+
+def test_chat_remembers_its_turns_until_it_is_cleared(checkpoint, llm):
+    def reply(*texts):
+        messages = cases.turns("S", *texts, first="system")
+        return llm.chat(messages, SamplingParams(temperature=0, max_tokens=30))[0].outputs[0].text
+
+    flags = ["--system-prompt", "S", "--temperature", 0, "--max-tokens", 30, *SMALL]
+    result = run("chat", checkpoint, *flags, typed="a\\\nb\n\nc\n/clear\nc\n/exit\nd\n")
+    replies = [reply("a\nb"), reply("a\nb", reply("a\nb"), "c"), reply("c"), ""]
+    printable = [char for char in "\n".join(replies) if category(char) != "Cc" or char in "\t\n"]
+    assert len(printable) < len("\n".join(replies)), "this model writes control characters"
+    assert (result.returncode, result.stdout) == (0, "".join(printable))
 
 
 def test_bench_measures_a_server(url, tmp_path):

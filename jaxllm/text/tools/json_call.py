@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxllm.text.cursor import SPACE, Cursor, Reading
 from jaxllm.text.parts import Arguments, Call
-from jaxllm.text.rules import Rules, quoted
+from jaxllm.text.rules import Rules
 from jaxllm.text.tools.format import PastCall
 from jaxllm.text.tools.tool import Tool
 
@@ -64,10 +64,16 @@ def write(call: PastCall, key: str = "arguments") -> str:
 
 
 def rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
-    """A call of any of them. It has JSON's own lexemes, so that it can stand beside a schema."""
-    after = f'"," " " {quoted(dumps(key))} ":" " "'
-    calls = (f"{quoted(dumps(t.name))} {after} {rules.arguments(t)}" for t in tools)
-    return rules.define(f'"{{" "\\"name\\"" ":" " " ({" | ".join(calls)}) "}}"')
+    """A call of any of them. Only as a schema can it share its "{" with a JSON answer."""
+
+    def call(tool: Tool) -> str:
+        # With an id of its own, the tool's references still lead into its own schema.
+        arguments = {"$id": "urn:tool", **tool.schema}
+        fields: dict[str, Any] = {"properties": {"name": {"const": tool.name}, key: arguments}}
+        fields |= {"required": ["name", key], "additionalProperties": False}
+        return rules.json({"type": "object", **fields}, lenient=not tool.strict)
+
+    return rules.define(" | ".join(map(call, tools)))
 
 
 def loads(source: str) -> Any:

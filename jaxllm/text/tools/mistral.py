@@ -50,7 +50,9 @@ class Mistral(ToolFormat):
             return f'" "? "[" {call} (", " {call})* "]"' if parallel else f'" "? "[" {call} "]"'
         between = rules.define(f"({rules.tag(ID)} /[A-Za-z0-9]{{9}}/)? {rules.tag(ARGS)}")
         call = rules.define(
-            " | ".join(f"{quoted(tool.name)} {between} {rules.arguments(tool)}" for tool in tools)
+            " | ".join(
+                f"{quoted(t.name)} {between} {rules.json(t.schema, not t.strict)}" for t in tools
+            )
         )
         return f"{call} ({rules.tag(CALLS)} {call})*" if parallel else call
 

@@ -106,7 +106,7 @@ def _arguments_rule(rules: Rules, tool: Tool) -> str:
     """Keywords with JSON values. A schema that is more than its properties is passed with **."""
     properties = schemas.separate(tool.parameters)
     if properties is None or not all(name and KEYWORD.fullmatch(name) for name in properties):
-        return f'"**" {rules.arguments(tool)}'
+        return f'"**" {rules.json(tool.schema, lenient=not tool.strict)}'
     first = rest = '""'  # the arguments from here on: with none before them, and with some
     for name, schema in reversed(properties.items()):
         argument = f"{quoted(name + '=')} {rules.json(schema, lenient=not tool.strict)}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from jaxllm.errors import RequestError
+from jaxllm.text.schemas import NOTES
 
 MAX_TOOLS = 1024
 NAME = re.compile(r"[\w.:/-]*")
@@ -37,6 +38,20 @@ class Tool:
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise RequestError(f"{where} must take a JSON schema of type object", where)
         return cls(name, parameters, strict is True, {"type": "function", "function": shown})
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """What its arguments are held to. A function that names no parameter gets none."""
+        schema = {"type": "object", **self.parameters}
+        schema.pop("$schema", None)  # it will be part of another
+        if not schema.get("properties") and schema.keys() <= {
+            "type",
+            "properties",
+            "required",
+            *NOTES,
+        }:
+            schema["additionalProperties"] = bool(schema.get("required"))
+        return schema
 
 
 @dataclass(frozen=True)

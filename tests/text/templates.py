@@ -1,0 +1,41 @@
+"""Small chat templates, one for each way in which real ones treat tools."""
+
+TOOLS = "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
+END = "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+
+
+def template(call="", before="", after="", check=""):
+    calls = (
+        "{% if m.tool_calls %}" + check + before + "{% for c in m.tool_calls %}"
+        "{% set f = c.function %}" + call + "{% endfor %}" + after + "{% endif %}"
+    )
+    turn = "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    return TOOLS + turn + (calls if call else "") + "</s>" + END
+
+
+OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+COMMA = "{{ ', ' if not loop.last }}"
+KEYWORDS = "{% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}" + COMMA + "{% endfor %}"
+
+HERMES = template(f"<tool_call>\n{OBJECT}\n</tool_call>")
+STRINGS = HERMES.replace("f.arguments | tojson", "'' + f.arguments")
+LLAMA = template(
+    OBJECT.replace('"arguments"', '"parameters"'),
+    check="{{ raise_exception('one call at a time') if m.tool_calls | length > 1 }}",
+)
+MISTRAL = template(
+    OBJECT[:-1] + ', "id": "{{ c.id }}"}' + COMMA,
+    "[TOOL_CALLS] [",
+    "]",
+    check="{{ raise_exception('a bad id') if m.tool_calls[0].id | length != 9 }}",
+)
+NEW_MISTRAL = template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
+PYTHON = template("{{ f.name }}(" + KEYWORDS + ")" + COMMA, "[", "]")
+NO_HISTORY = template().replace("[tools]", "Call them in <tool_call> tags: ")
+FOREIGN = template(
+    "<tool_call><function={{ f.name }}>{{ f.arguments.values() | join }}</tool_call>"
+)
+THINKING = HERMES.replace(
+    "[assistant]{% endif %}",
+    "[assistant]{{ '<think></think>' if enable_thinking is false }}{% endif %}",
+)

@@ -1,0 +1,153 @@
+"""What reaches the prompt of a conversation with tools, under each kind of template."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from jaxllm.errors import RequestError
+from jaxllm.text.chat_template import Chat
+from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tools import FORMATS
+from jaxllm.text.tools.tool import ToolUse
+from tests import tiny
+from tests.text import templates
+
+(HERMES,), (NEW_MISTRAL, MISTRAL), (LFM, _, PYTHON), (LLAMA,) = FORMATS.values()
+WEATHER = {"name": "weather", "description": "<°C> it's 天气", "parameters": {"z": 1, "a": 2}}
+TOOLS = ToolUse.parse([{"type": "function", "function": WEATHER}])
+
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def calling(*arguments):
+    calls = [
+        {"id": f"call_{index}", "function": {"name": "weather", "arguments": each}}
+        for index, each in enumerate(arguments)
+    ]
+    return turn("assistant", None, refusal=None, tool_calls=calls)
+
+
+ASKED = [turn("user", "Q")]
+HISTORY = [
+    *ASKED,
+    calling('{"city": "Oslo"}', '{"city": "Rome"}'),
+    turn("tool", "cold", tool_call_id="call_0"),
+    turn("tool", "warm", tool_call_id="call_1"),
+]
+
+
+@pytest.fixture
+def render(tmp_path):
+    def run(source, *chat, tokens=(), parsers=None, **options):
+        tiny.write_tokenizer(tmp_path, chat_template=source, specials=tokens)
+        template = replace(Tokenizer(tmp_path).chat_template, **parsers or {})
+        return template.render(Chat(*chat, **options))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("source", "tokens", "calls", "shown", "own"),
+    [
+        (templates.HERMES, (), HERMES, '"arguments": {"city": "Rome"}', True),
+        (templates.STRINGS, (), HERMES, '"arguments": {"city": "Rome"}', True),
+        (templates.LLAMA, (), LLAMA, '"parameters": {"city": "Rome"}', True),
+        (templates.MISTRAL, (), MISTRAL, '{"city": "Rome"}, "id": "', True),
+        (templates.NEW_MISTRAL, (), NEW_MISTRAL, 'weather[ARGS]{"city": "Rome"}', True),
+        (templates.PYTHON, (), PYTHON, 'weather(city="Rome")]', True),
+        (templates.template(), [LFM.marker], LFM, '"Rome")]<|tool_call_end|>', True),
+        (templates.NO_HISTORY, (), HERMES, '{"city": "Rome"}}\n</tool_call>', True),
+        (templates.FOREIGN, (), HERMES, '{"city": "Rome"}}\n</tool_call>', False),
+        (tiny.TEMPLATE, (), HERMES, "[user] <tool_response>\ncold\n</tool_response>\n\n<", False),
+    ],
+    ids=lambda value: "",
+)
+def test_the_format_comes_from_the_template_and_no_history_is_lost(
+    render, source, tokens, calls, shown, own
+):
+    prompt, form = render(source, HISTORY, TOOLS, tokens=tokens)
+    assert form.calls is calls
+    assert shown in prompt
+    places = [prompt.index(word) for word in ("Q", "Oslo", "Rome", "cold", "warm")]
+    assert places == sorted(places)
+    assert prompt.count(json.dumps(WEATHER, ensure_ascii=False)) == 1
+    assert ("You can call these functions" not in prompt) == own
+    assert "None" not in prompt
+
+
+def test_a_flag_overrides_the_format(render):
+    prompt, form = render(tiny.TEMPLATE, ASKED, TOOLS, parsers={"tool_call_parser": "pythonic"})
+    assert form.calls is PYTHON
+    assert '[function_name(parameter="value")]' in prompt
+
+
+def test_no_tools_and_no_choice_of_them_give_the_plain_prompt(render):
+    source = templates.HERMES.replace("if tools", "if tools is not none")
+    for tools in (ToolUse.parse([]), ToolUse.parse([{"function": WEATHER}], "none")):
+        assert render(source, ASKED, tools) == render(source, ASKED)
+    assert render(source, ASKED)[0] == "[user]Q</s>[assistant]"
+
+
+def test_a_template_for_tools_is_used_only_with_tools(render, tmp_path):
+    listed = [
+        {"name": "tool_use", "template": templates.LLAMA},
+        {"name": "default", "template": "a"},
+    ]
+    assert render(listed, ASKED)[0] == "a"
+    assert render(listed, ASKED, TOOLS)[1].calls is LLAMA
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(templates.PYTHON)
+    assert render("a", ASKED, TOOLS)[1].calls is PYTHON
+
+
+@pytest.mark.parametrize(("given", "shown"), [("", "{}"), (None, "{}"), ('{"a', r'"{\"a"')])
+def test_empty_or_broken_arguments_in_the_history_are_no_error(render, given, shown):
+    assert f'"arguments": {shown}}}' in render(templates.HERMES, [*ASKED, calling(given)])[0]
+
+
+def test_leading_system_turns_are_merged_and_later_ones_stay_in_place(render):
+    chat = [turn("system", "A"), turn("developer", "B"), *ASKED, turn("system", "C")]
+    start = "[system]A\n\nB</s>[user]Q"
+    assert render(templates.HERMES, chat)[0] == f"{start}</s>[system]C</s>[assistant]"
+    only_first = templates.HERMES.replace(
+        "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+    )
+    assert render(only_first, chat)[0] == f"{start}\n\nC</s>[assistant]"
+    never = templates.HERMES.replace("in messages", "in messages if m.role != 'system'")
+    assert render(never, chat[:3])[0] == "[user]A\n\nB\n\nQ</s>[assistant]"
+
+
+def test_a_template_that_refuses_a_system_turn_says_so_and_still_gets_tools(render):
+    source = tiny.TEMPLATE.replace("'system', ", "")
+    with pytest.raises(RequestError, match="unknown role system"):
+        render(source, [turn("system", "A"), *ASKED])
+    assert render(source, ASKED, TOOLS)[0].startswith("<s>[user] You can call")
+
+
+def test_the_final_message_can_be_continued_or_left_closed(render):
+    chat, trimming = (
+        [*ASKED, turn("assistant", "It is ")],
+        tiny.TEMPLATE.replace("nt }}", "nt|trim}}"),
+    )
+    assert render(trimming, chat, continue_final_message=True)[0].endswith("[assistant] It is ")
+    assert render(trimming, chat, add_generation_prompt=False)[0].endswith("It is</s>")
+    with pytest.raises(RequestError, match="both"):
+        render(trimming, chat, add_generation_prompt=True, continue_final_message=True)
+
+
+def test_the_prompt_tells_whether_reasoning_may_follow(render):
+    def thinking(source, *chat, **options):
+        return render(source, *chat or [ASKED], **options)[1].thinking
+
+    assert thinking(templates.HERMES) == "never"
+    assert thinking(templates.HERMES, tokens=["</think>"]) == "maybe"
+    assert thinking(templates.HERMES, parsers={"reasoning_parser": "qwen3"}) == "maybe"
+    assert thinking(templates.THINKING, [turn("user", "<think>")]) == "maybe"
+    assert thinking(templates.THINKING, parsers={"reasoning_parser": "none"}) == "never"
+    assert thinking(templates.THINKING, variables={"enable_thinking": False}) == "never"
+    assert thinking(templates.THINKING + "<think>\n") == "begun"
+    begun = [*ASKED, turn("assistant", "<think>Hm")]
+    assert thinking(templates.THINKING, begun, continue_final_message=True) == "begun"

@@ -1,0 +1,138 @@
+"""Which texts a grammar lets through, and that all of them parse and validate."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from jaxllm.errors import RequestError
+from jaxllm.text import grammar
+from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.reply import PLAIN, ReplyForm
+from jaxllm.text.schemas import WHITESPACE
+from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tools.format import PastCall
+from jaxllm.text.tools.tool import ToolUse
+from tests import tiny
+from tests.text.schemas import SCHEMAS
+from tests.text.test_reply import VARIANTS, parse
+
+OBJECTS = {f"tool{i}": s for i, s in enumerate(SCHEMAS) if s.get("type") == "object"}
+CITY = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+TAGS = sorted({tag for calls in VARIANTS for tag in ReplyForm("maybe", calls=calls).tags})
+
+
+class Walker:
+    def __init__(self, folder, style, specials):
+        tiny.write_tokenizer(folder, style, specials=specials)
+        self.tokenizer = Tokenizer(folder)
+        self.compiler = grammar.Compiler(self.tokenizer, 300, [1])
+        self.pieces = self.tokenizer.pieces_with(TAGS, True)
+
+    def allowed(self, guide):
+        bits = int.from_bytes(guide.mask(), "little")
+        return [token for token in range(300) if bits >> token & 1]
+
+    def accepts(self, guide, text):
+        guide, rest = guide.fork(), text.encode()
+        while rest:
+            fitting = [
+                t for t in self.allowed(guide) if self.pieces[t] and rest.startswith(self.pieces[t])
+            ]
+            if not fitting:
+                return False
+            token = max(fitting, key=lambda t: len(self.pieces[t]))
+            guide.advance(token)
+            rest = rest.removeprefix(self.pieces[token])
+        return 1 in self.allowed(guide)
+
+    def wander(self, guide, rng):
+        """Any allowed token, but more often one that closes something."""
+        guide, detokenizer, text = guide.fork(), Detokenizer(self.pieces, []), ""
+        while True:
+            tokens = self.allowed(guide)
+            weights = [30 if self.pieces[t] in b'" } ] ) , ' else 1 for t in tokens]
+            (token,) = rng.choices(tokens, weights)
+            text += detokenizer.push(token)
+            if guide.advance(token):
+                return text + detokenizer.flush()
+
+
+@pytest.fixture(
+    scope="module", params=[("byte-level", ()), ("sentencepiece", TAGS)], ids=["text", "special"]
+)
+def walker(request, tmp_path_factory):
+    return Walker(tmp_path_factory.mktemp("vocabulary"), *request.param)
+
+
+def tools(schemas, *options, strict=False):
+    functions = [{"name": name, "parameters": s, "strict": strict} for name, s in schemas.items()]
+    return ToolUse.parse([{"function": function} for function in functions], *options)
+
+
+@pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
+def test_every_required_call_parses_and_has_valid_arguments(walker, calls):
+    form, rng = ReplyForm("never", tools(OBJECTS, "required"), calls), random.Random(0)
+    guide, counts = walker.compiler.compile(form, None), set()
+    for _ in range(40):
+        found = parse(form, [walker.wander(guide, rng)])
+        assert [kind for kind, _ in found] == ["Call", "Arguments"] * max(len(found) // 2, 1)
+        for (_, name), (_, source) in zip(found[::2], found[1::2], strict=True):
+            jsonschema.validate(json.loads(source), OBJECTS[name])
+        counts.add(len(found) // 2)
+    assert 1 in counts
+
+
+@pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
+@pytest.mark.parametrize(
+    ("mode", "parallel", "answer", "expected"),
+    [
+        ("auto", True, None, "good two prose"),
+        ("auto", False, None, "good prose"),
+        ("auto", True, CITY, "good two answer"),
+        ("required", True, CITY, "good two"),
+    ],
+)
+def test_what_each_choice_of_tools_lets_through(walker, calls, mode, parallel, answer, expected):
+    good = PastCall("f", {"name": "Oslo"})
+    texts = {
+        "good": calls.write([good]),
+        "two": calls.write([good, good]),
+        "bad": calls.write([PastCall("f", {"name": 5})]),
+        "unknown": calls.write([PastCall("g", good.arguments)]),
+        "prose": "No need <for> a [call].",
+    } | ({"answer": '{"name": "fine"}'} if answer else {})
+    thought = "<think>\nNot <yet>: {}.\n</think>\n\n"
+    for thinking, openings in (("never", [""]), ("maybe", ["", thought]), ("begun", [thought[7:]])):
+        form = ReplyForm(thinking, tools({"f": CITY}, mode, None, parallel, strict=True), calls)
+        guide = walker.compiler.compile(form, answer and grammar.from_schema(answer, WHITESPACE))
+        for opening in openings:
+            passed = [name for name, text in texts.items() if walker.accepts(guide, opening + text)]
+            assert passed == expected.split(), (thinking, opening)
+
+
+def test_an_object_ends_with_its_properties_unless_the_schema_says_otherwise(walker):
+    def accepts(schema, text):
+        guide = walker.compiler.compile(PLAIN, grammar.from_schema(schema, WHITESPACE))
+        return walker.accepts(guide, text)
+
+    more = '{"name": "a", "age": 1}'
+    assert not accepts(CITY, more)
+    assert accepts(CITY | {"additionalProperties": True}, more)
+    assert accepts({"allOf": [CITY, {"properties": {"age": {}}, "required": ["age"]}]}, more)
+    assert accepts(CITY, '{\n  "name": "a"\n}')
+    assert not accepts(CITY, '{\n\n"name": "a"}')
+
+
+def test_what_cannot_be_enforced_is_refused_unless_a_tool_is_not_strict(walker):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(RequestError, match="uniqueItems"):
+        walker.compiler.compile(PLAIN, grammar.from_schema(schema, None))
+    form = ReplyForm("never", tools({"f": schema}, "required"), VARIANTS[0])
+    guide = walker.compiler.compile(form, None)
+    assert walker.accepts(guide, form.calls.write([PastCall("f", {"a": [1]})]))
+    with pytest.raises(RequestError, match=r"tools' schemas.*uniqueItems"):
+        walker.compiler.compile(
+            ReplyForm("never", tools({"f": schema}, strict=True), form.calls), None
+        )
