@@ -6,7 +6,8 @@ STAGE := build/stage
 # Installs leave bytecode to be written on first use; without it, every start would take seconds more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-card check-install soak check-all
+.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-card check-clients \
+	check-install soak check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -59,6 +60,10 @@ check-card: $(READY)
 	JAXLLM_TEST_CARD=1 "$(BIN)/pytest" tests/card tests/models/test_families.py \
 		tests/ops/test_experts.py tests/ops/test_paged.py tests/ops/test_sample.py $(ARGS)
 
+# The examples of docs/server.md, the chat page in Chromium, and schemathesis.
+check-clients: $(READY) .venv-clients/ready
+	.venv-clients/bin/pytest -rP tests/clients $(ARGS)
+
 # 2,000 mixed requests against a pool that is too small. ARGS goes to benchmarks/soak.py.
 soak: $(READY)
 	"$(BIN)/python" benchmarks/soak.py $(ARGS)
@@ -67,7 +72,7 @@ soak: $(READY)
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-slow test-checkpoints notebooks check-gpu check-install soak
+check-all: lint test test-slow test-checkpoints notebooks check-gpu check-clients check-install soak
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
@@ -80,4 +85,10 @@ $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*
 .venv-gpu/ready: pyproject.toml
 	test -x .venv-gpu/bin/pip || { python=$$(.ci/newer-python) && "$$python" -m venv .venv-gpu; }
 	.venv-gpu/bin/pip install --quiet --no-compile -C wheel.cmake=false --editable ".[check-gpu]"
+	touch $@
+
+# The outside programs get an environment of their own, so that their pins leave .venv alone.
+.venv-clients/ready: $(READY)
+	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet --no-compile --editable ".[test,check-clients]"
 	touch $@

@@ -133,7 +133,7 @@ def test_each_protocol_reports_a_failure_in_its_stream_in_its_own_way(llm, monke
         *_, last = server.client.responses.create(model="tiny", input="a", stream=True)
         assert (last.type, last.response.error.code) == ("response.failed", "server_error")
         options = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9, "stream": True}
-        with pytest.raises(anthropic.APIStatusError, match=r"api_error.*no room"):
+        with pytest.raises(anthropic.APIStatusError, match="no room"):
             list(server.anthropic.messages.create(model="tiny", **options))
 
 

@@ -1,4 +1,4 @@
-"""JSON schemas of many kinds. Each bounds its output, so that even a random model reaches an end."""
+"""JSON schemas of many kinds. All are bounded, so that even a random model reaches an end."""
 
 
 def text(most=6, **more):

@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests import tiny
+from tests.helpers import serving
+from tests.text import templates
+
+
+def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "tiny")
+    tiny.write_tokenizer(folder, chat_template=templates.THINKING)
+    checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
+    with serving(folder, "--served-model-name", "tiny") as (process, url, _):
+        document = url.replace("/v1", "/openapi.json")
+        command = [Path(sys.executable).with_name("schemathesis"), "run", document, "--seed", "0"]
+        command += ["--checks", checks, "--max-examples", "300", "--no-color"]
+        done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+        assert process.poll() is None
+    print(done.stdout)
+    assert done.returncode == 0
+    assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 2000
