@@ -78,7 +78,8 @@ def test_with_no_choice_of_tools_a_call_is_text_and_reasoning_can_be_hidden(serv
     hidden = {"include_reasoning": False}
     (choice,) = ask(server, stream, tools=TOOLS, tool_choice="none", extra_body=hidden).choices
     assert choice.message.content == TWO_CALLS.partition("</think>\n\n")[2]
-    assert not (choice.message.tool_calls or hasattr(choice.message, "reasoning"))
+    assert not choice.message.tool_calls
+    assert not hasattr(choice.message, "reasoning")
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,10 @@ def test_langchain(run, api):
     assert re.match(r"\[\{'name': 'Person', 'args': \{'name': '.*', 'age': \d+\}", calls)
 
 
-@pytest.mark.parametrize("api", ["responses", "chat_completions"])
+@pytest.mark.parametrize("api", ["Responses", "ChatCompletions"])
 def test_the_agents_sdk(run, api):
-    choice = f"import agents; agents.set_default_openai_api({api!r})\n"
-    asked, answer = run("OpenAI Agents SDK", lambda code: choice + code).split("\n", 1)
+    output = run("OpenAI Agents SDK", lambda code: code.replace("Responses", api))
+    asked, answer = output.split("\n", 1)
     assert asked == "Asked about Paris"
     assert answer.strip()
 
