@@ -12,6 +12,7 @@ from jaxllm.text.tools.tool import Tool
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
 
+MAX_MESSAGES = 32_768
 ROLES = ("system", "user", "assistant", "tool")
 TOOL_GUIDE = """\
 You can call these functions:
@@ -29,16 +30,19 @@ def check(messages: Messages, own_roles: Collection[str]) -> list[Message]:
     """Messages as templates expect them: content is a string, and no field is empty."""
     if not messages:
         raise RequestError("messages is empty; a chat needs at least one", "messages")
+    if len(messages) > MAX_MESSAGES:
+        message = f"there are {len(messages):,} messages; the limit is {MAX_MESSAGES:,}"
+        raise RequestError(message, "messages")
     plain = [_plain(message, f"messages[{i}]", own_roles) for i, message in enumerate(messages)]
     leading = next((i for i, m in enumerate(plain) if m["role"] != "system"), len(plain))
     if leading > 1:
-        plain[:leading] = [plain[0] | {"content": _join(*(m["content"] for m in plain[:leading]))}]
+        plain[:leading] = [_merge(plain[:leading])]
     return plain
 
 
 def fit(messages: list[Message], tools: Sequence[Tool], habits: Habits) -> list[Message]:
     """What the template would drop or refuse becomes text of the same turn, or a user's turn."""
-    fitted: list[Message] = []
+    turns: list[list[Message]] = []  # each becomes one message
     names: dict[str, str] = {}  # of the calls so far, by id
     joins = False  # whether the last turn is a user's of our own making
     for index, message in enumerate(messages):
@@ -60,11 +64,12 @@ def fit(messages: list[Message], tools: Sequence[Tool], habits: Habits) -> list[
             moved = None if kept else message["content"]
         if moved is not None:
             message = {"role": "user", "content": moved}
-        both_users = fitted and fitted[-1]["role"] == message["role"] == "user"
-        if both_users and (joins or moved is not None):
-            message = message | {"content": _join(fitted.pop()["content"], message["content"])}
-        fitted.append(message)
+        both_users = turns and turns[-1][-1]["role"] == message["role"] == "user"
+        if not (both_users and (joins or moved is not None)):
+            turns.append([])
+        turns[-1].append(message)
         joins = moved is not None
+    fitted = list(map(_merge, turns))
     return _with_tool_guide(fitted, tools, habits) if tools and not habits.shows_tools else fitted
 
 
@@ -137,6 +142,10 @@ def _with_tool_guide(
     if habits.shows_system:
         return [{"role": "system", "content": guide}, *messages]
     return [first | {"content": _join(guide, first["content"])}, *rest]
+
+
+def _merge(messages: list[Message]) -> Message:
+    return messages[0] | {"content": _join(*(message["content"] for message in messages))}
 
 
 def _join(*texts: str) -> str:

@@ -190,6 +190,7 @@ def schema_format(schema, **more):
         ({"tools": [{"function": {"name": "a b"}}]}, "named 'a b'"),
         ({"tools": [{"function": {"name": "a", "parameters": []}}]}, "type object"),
         ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "messages[0].tool_calls"),
+        ({"messages": ASKED * 32_769}, "the limit is 32,768"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"modalities": ["audio"]}, "modalities is not supported"),
