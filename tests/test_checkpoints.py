@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm import LLM, SamplingParams
+from tests.engine.test_structured import assert_valid_outputs
 from tests.fixtures import cases
 from tests.helpers import all_logits, assert_beams, beam_searches, load, serving
 
@@ -25,6 +26,11 @@ def exact_engine(name):
 def test_beams_equal_transformers_in_float32(name):
     chats, searches = beam_searches(cases.BEAM_CHATS)
     assert_beams(exact_engine(name).chat(chats, searches), cases.recorded(name)["beams"], searches)
+
+
+@pytest.mark.parametrize("name", cases.MODELS[:1])
+def test_200_sampled_outputs_with_a_real_vocabulary_all_validate(name):
+    assert_valid_outputs(exact_engine(name), "Some JSON:")
 
 
 @pytest.mark.parametrize("name", cases.MODELS)
@@ -74,6 +80,13 @@ def test_other_families_equal_transformers_over_http(name):
             model=name, prompt=cases.QUESTIONS, temperature=0, max_tokens=24
         )
         body = {"prompt": cases.QUESTIONS[0], "max_tokens": 24}
+        colour = client.completions.create(
+            model=name,
+            prompt="Question: What colour is grass? Answer: The grass is",
+            temperature=0,
+            extra_body={"structured_outputs": {"regex": " ?(purple|green)"}},
+        )
+        assert colour.choices[0].text.strip() == "green"
         answer = client.post(url.replace("/v1", "/generate"), body=body, cast_to=object)
     assert [choice.text for choice in reply.choices] == cases.recorded(name)["texts"]
     assert answer == {"answer": reply.choices[0].text}

@@ -22,9 +22,9 @@ def outputs(results):
     return [output for result in results for output in result.outputs]
 
 
-def test_200_sampled_outputs_under_20_schemas_all_validate(llm):
+def assert_valid_outputs(llm, prompt):
     params = [guided(json=schema, n=10, seed=seed) for seed, schema in enumerate(SCHEMAS)]
-    results = llm.generate(["a"] * len(SCHEMAS), params)
+    results = llm.generate([prompt] * len(SCHEMAS), params)
     for schema, result in zip(SCHEMAS, results, strict=True):
         for output in result.outputs:
             assert output.finish_reason == "stop"
@@ -32,6 +32,10 @@ def test_200_sampled_outputs_under_20_schemas_all_validate(llm):
             jsonschema.validate(json.loads(output.text), schema, format_checker=checker)
     assert len(outputs(results)) == 200
     assert len({output.text for output in outputs(results)}) > 150
+
+
+def test_200_sampled_outputs_under_20_schemas_all_validate(llm):
+    assert_valid_outputs(llm, "a")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,11 @@ def record(optional=(), **properties):
 
 CAT = record(kind={"const": "cat"}, lives=number(1, 9))
 DOG = record(kind={"const": "dog"}, good={"type": "boolean"})
-NODE = record(value=number(0, 9), next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})
+
+
+def node(reference):
+    return record(value=number(0, 9), next={"anyOf": [{"$ref": reference}, {"type": "null"}]})
+
 
 SCHEMAS = [
     record(name=text(), age=number(0, 120)),
@@ -31,7 +35,7 @@ SCHEMAS = [
     record(code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"}),
     record(day={"type": "string", "format": "date"}, id={"type": "string", "format": "uuid"}),
     record(pet={"oneOf": [CAT, DOG]}),
-    record(head={"$ref": "#/$defs/node"}) | {"$defs": {"node": NODE}},
+    record(head={"$ref": "#/$defs/node"}) | {"$defs": {"node": node("#/$defs/cat"), "cat": CAT}},
     record(step=number(0, 100, multipleOf=5), same={"$ref": "#/properties/step"}),
     record(**{"two words": text(2), 'a "quote"': {"const": "\\\n"}}),
     record(value={"type": ["string", "null"], "maxLength": 3}),

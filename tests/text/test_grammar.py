@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -15,7 +16,7 @@ from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools.format import PastCall
 from jaxllm.text.tools.tool import ToolUse
 from tests import tiny
-from tests.text.schemas import SCHEMAS
+from tests.text.schemas import SCHEMAS, node
 from tests.text.test_reply import VARIANTS, parse
 
 OBJECTS = {f"tool{i}": s for i, s in enumerate(SCHEMAS) if s.get("type") == "object"}
@@ -123,6 +124,18 @@ def test_an_object_ends_with_its_properties_unless_the_schema_says_otherwise(wal
     assert accepts({"allOf": [CITY, {"properties": {"age": {}}, "required": ["age"]}]}, more)
     assert accepts(CITY, '{\n  "name": "a"\n}')
     assert not accepts(CITY, '{\n\n"name": "a"}')
+
+
+@pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
+def test_a_tools_schema_may_refer_to_itself(walker, calls):
+    form = ReplyForm("never", tools({"f": node("#")}, "required", strict=True), calls)
+    guide, arguments = walker.compiler.compile(form, None), {"value": 1, "next": None}
+    for _ in range(3):
+        arguments = {"value": 2, "next": arguments}
+    text = calls.write([PastCall("f", arguments)])
+    text = re.sub(r"f\(.*\)", f"f(**{json.dumps(arguments)})", text)
+    assert walker.accepts(guide, text)
+    assert not walker.accepts(guide, text.replace("1", "11"))
 
 
 def test_what_cannot_be_enforced_is_refused_unless_a_tool_is_not_strict(walker):
