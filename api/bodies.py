@@ -117,7 +117,7 @@ def parse(data: bytes, kind: type[B]) -> B:
             for name, neutral in kind.unsupported.items():
                 if given.get(name) is not None and given[name] not in neutral:
                     raise RequestError(f"{name} is not supported; leave it out", name)
-        return msgspec.convert(given, kind, str_keys=True)
+        return msgspec.convert(given, kind, strict=False, str_keys=True)  # 2.0 and "2" are 2
     except RecursionError:
         raise RequestError(too_deep) from None
     except msgspec.ValidationError as error:

@@ -18,7 +18,6 @@ from jaxllm.text.reply import PLAIN, ReplyForm, ReplyParser
 from jaxllm.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-FEW_PROMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,13 @@ class Job:
     add_special_tokens: bool | None = None
 
     @property
-    def is_heavy(self) -> bool:
-        """Whether `admit` may take long, however short the body was."""
-        if self.params.structured_outputs:
-            return True
-        if isinstance(self.prompts, Chat):
-            return self.prompts.tools.restricted
-        return len(self.prompts) > FEW_PROMPTS
+    def has_grammar(self) -> bool:
+        restricted = isinstance(self.prompts, Chat) and self.prompts.tools.restricted
+        return restricted or self.params.structured_outputs is not None
+
+    @property
+    def num_prompts(self) -> int:
+        return 1 if isinstance(self.prompts, Chat) else len(self.prompts)
 
     def admit(self, factory: RequestFactory, model: str) -> "Run":
         """Renders, tokenizes, checks and compiles."""

@@ -4,7 +4,8 @@ import asyncio
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,7 +23,7 @@ from jaxllm.errors import RequestError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SMALL_BODY_BYTES = 32 << 10
+SMALL_BODY_BYTES, FEW_PROMPTS = 32 << 10, 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Service:
     engine: BackgroundEngine
     model_name: str
     log_requests: bool
+    # A grammar may take seconds, so those have threads of their own.
+    compilers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(16))
 
     @property
     def factory(self) -> RequestFactory:
@@ -55,7 +58,11 @@ class Service:
         body, large = await self._read(http, kind)
         self.engine.check_room()
         job = await _call(large, body.job, self.factory)
-        reply = body.reply(await _call(large or job.is_heavy, self._admit, job))
+        if job.has_grammar:
+            run = await asyncio.wrap_future(self.compilers.submit(self._admit, job))
+        else:
+            run = await _call(large or job.num_prompts > FEW_PROMPTS, self._admit, job)
+        reply = body.reply(run)
         mailbox = self.engine.submit(reply.run.requests)
         close = functools.partial(self.engine.close, mailbox)
         if body.stream:

@@ -109,6 +109,8 @@ class ChatReply(ChoicesReply):
         super().__init__(run, body)
         self._shows_thought = body.include_reasoning is not False
         self._num_calls: Counter[int] = Counter()
+        self._has_text: set[int] = set()
+        self._interrupted: set[int] = set()  # choices with a call since their last text
 
     def _opening(self) -> Json:
         return self._about_prompt(self.run.requests[0])
@@ -119,7 +121,9 @@ class ChatReply(ChoicesReply):
         for event in events:
             for part in event.parts:
                 if isinstance(part, Text):
-                    text += part.text
+                    text += ("\n\n" if choice in self._interrupted else "") + part.text
+                    self._interrupted.discard(choice)
+                    self._has_text.add(choice)
                 elif isinstance(part, Thought):
                     thought += part.text
                 elif isinstance(part, Call):
@@ -127,6 +131,7 @@ class ChatReply(ChoicesReply):
                     call = {"id": new_id("call"), "type": "function", "function": function}
                     calls.append({"index": self._num_calls[choice], **call} if streamed else call)
                     self._num_calls[choice] += 1
+                    self._interrupted |= self._has_text & {choice}
                 else:
                     if not calls:  # an earlier chunk began it
                         index = self._num_calls[choice] - 1

@@ -1,6 +1,8 @@
 """Anthropic's /v1/messages."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -69,7 +71,7 @@ class OutputConfig(msgspec.Struct):
 
 
 class MessagesBody(GeneratingBody):
-    """A final turn of the assistant's is continued."""
+    """Turns of one role in a row are one turn. A final one of the assistant's is continued."""
 
     unsupported = GeneratingBody.unsupported | {"container": (), "mcp_servers": ([],)}
 
@@ -92,9 +94,9 @@ class MessagesBody(GeneratingBody):
         return MessageReply(run, self.stop_sequences or [])
 
     def chat(self) -> Chat:
-        messages = list(_messages(Turn("system", self.system or []), "system"))
-        for index, turn in enumerate(self.messages):
-            messages += _messages(turn, f"messages[{index}].content")
+        messages = list(_messages("system", _blocks(self.system or [])))
+        for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
+            messages += _messages(role, [block for t in turns for block in _blocks(t.content)])
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         variables = {"enable_thinking": thinks} | (self.chat_template_kwargs or {})
         last = messages[-1] if messages else {}
@@ -107,15 +109,20 @@ class MessagesBody(GeneratingBody):
         if choice.type == "tool":
             return ToolUse.parse(tools, "required", [choice.name or ""], parallel=False)
         mode = "required" if choice.type == "any" else choice.type
-        return ToolUse.parse(tools, mode, None, not choice.disable_parallel_tool_use)
+        use = ToolUse.parse(tools, mode, None, not choice.disable_parallel_tool_use)
+        return replace(use, well_formed=bool(use.allowed))  # this protocol has no room for others
 
 
-def _messages(turn: Turn, where: str) -> Iterator[Json]:
+def _blocks(content: str | list[Content]) -> list[Content]:
+    return [Content("text", content)] if isinstance(content, str) else content
+
+
+def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
     """A turn in the form of a chat, where each result of a tool is a message of its own."""
     texts, thoughts, calls = [], [], []
-    for block in [Content("text", turn.content)] if isinstance(turn.content, str) else turn.content:
+    for block in blocks:
         if block.type == "text":
-            if not (turn.role == "system" and (block.text or "").startswith(BILLING)):
+            if not (role == "system" and (block.text or "").startswith(BILLING)):
                 texts.append(block.text or "")
             elif rest := (block.text or "").partition("\n")[2]:
                 texts.append(rest)
@@ -125,14 +132,17 @@ def _messages(turn: Turn, where: str) -> Iterator[Json]:
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "function": function})
         elif block.type == "tool_result":
-            result = ("Error: " if block.is_error else "") + text_of(block.content or "", where)
+            result = text_of(block.content or "", "a tool_result's content")
+            result = f"Error: {result}" if block.is_error else result
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
         elif block.type != "redacted_thinking":
-            message = f"{where} has a block of type {block.type!r}; this model reads only text"
-            raise RequestError(message, where)
+            message = (
+                f"a {role} turn has a block of type {block.type!r}; this model reads only text"
+            )
+            raise RequestError(message, "messages")
     if texts or thoughts or calls:
         message_fields = {"reasoning": "\n".join(thoughts) or None, "tool_calls": calls}
-        yield {"role": turn.role, "content": "\n".join(texts), **message_fields}
+        yield {"role": role, "content": "\n".join(texts), **message_fields}
 
 
 class MessageReply(BlockReply):

@@ -7,7 +7,7 @@ import msgspec
 from jaxllm.api.bodies import Format, GeneratingBody, effort_variables
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
-from jaxllm.api.protocols.responses_reply import ResponseReply
+from jaxllm.api.protocols.responses_reply import Named, ResponseReply
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
 from jaxllm.text.chat_template import Chat
@@ -24,6 +24,7 @@ class Item(msgspec.Struct):
     summary: list[Json] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
     input: str | None = None
     output: str | list[Json] | None = None
@@ -38,9 +39,10 @@ class FlatTool(msgspec.Struct, omit_defaults=True):
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None
+    tools: "list[FlatTool] | None" = None  # of a namespace
 
-    def for_chat(self) -> Json:
-        function = {"name": self.name, "description": self.description, "strict": self.strict}
+    def for_chat(self, name: str) -> Json:
+        function = {"name": name, "description": self.description, "strict": self.strict}
         if self.type != "custom":
             return {"type": self.type, "function": function | {"parameters": self.parameters}}
         text = {"type": "string"}
@@ -107,11 +109,27 @@ class ResponseBody(GeneratingBody):
             "tool_choice": self.tool_choice or "auto",
             "tools": self.tools or [],
         }
-        custom = {tool.name for tool in self.tools or () if tool.type == "custom" and tool.name}
-        return ResponseReply(run, repeated, custom)
+        named = {
+            _full_name(space, tool.name): Named(tool.name, space, tool.type == "custom")
+            for space, tool in self._tools()
+        }
+        return ResponseReply(run, repeated, named)
+
+    def _tools(self) -> list[tuple[str | None, FlatTool]]:
+        """Each with its namespace.
+
+        Agents offer hosted tools, such as web search, beside their own, and do without them. If
+        there are no others, the request depends on them, and they are kept to be refused.
+        """
+        tools = [
+            (given.name if given.type == "namespace" else None, tool)
+            for given in self.tools or ()
+            for tool in (given.tools or () if given.type == "namespace" else [given])
+        ]
+        return [pair for pair in tools if pair[1].type in ("function", "custom")] or tools
 
     def _tool_use(self) -> ToolUse:
-        tools = [tool.for_chat() for tool in self.tools or ()]
+        tools = [tool.for_chat(_full_name(space, tool.name)) for space, tool in self._tools()]
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, str):
             return ToolUse.parse(tools, choice, None, parallel)
@@ -121,7 +139,7 @@ class ResponseBody(GeneratingBody):
         return ToolUse.parse(tools, choice.mode or "auto", names, parallel)
 
     def _messages(self) -> list[Json]:
-        """The assistant's items in a row, from reasoning to calls, are one message of a chat."""
+        """The assistant's items in a row, reasoning to calls, are one message. So are a user's."""
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
@@ -131,7 +149,9 @@ class ResponseBody(GeneratingBody):
         for index, item in enumerate(items):
             kind, where = item.type or "message", f"input[{index}]"
             if kind == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": text_of(item.content or "", where)})
+                if not (messages and messages[-1]["role"] == item.role == "user"):
+                    messages.append({"role": item.role, "content": []})
+                messages[-1]["content"].append({"text": text_of(item.content or "", where)})
             elif kind in ("function_call_output", "custom_tool_call_output"):
                 output = text_of(item.output or "", where)
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
@@ -144,10 +164,14 @@ class ResponseBody(GeneratingBody):
         return messages
 
 
+def _full_name(namespace: str | None, name: str | None) -> str:
+    return ".".join(filter(None, (namespace, name)))
+
+
 def _extend(message: Json, kind: str, item: Item, where: str) -> None:
     if kind.endswith("call"):
         arguments = item.arguments if kind == "function_call" else {"input": item.input or ""}
-        function = {"name": item.name, "arguments": arguments}
+        function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
         message["tool_calls"].append({"id": item.call_id, "function": function})
     elif text := text_of(item.content or item.summary or "", where):
         key = "content" if kind == "message" else "reasoning"

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from jaxllm.api import errors
 from jaxllm.api.job import Event, Json, Run
@@ -13,11 +13,19 @@ from jaxllm.text.parts import Arguments, Text, Thought
 from jaxllm.text.tools import json_call
 
 
+class Named(NamedTuple):
+    """A tool as the client knows it."""
+
+    name: str | None
+    namespace: str | None = None
+    is_custom: bool = False
+
+
 class ResponseReply(BlockReply):
-    def __init__(self, run: Run, repeated: Json, custom: Container[str]) -> None:
-        """`repeated` has the fields of the request, and `custom` the names of its custom tools."""
+    def __init__(self, run: Run, repeated: Json, tools: Mapping[str, Named]) -> None:
+        """`repeated` has the fields of the request, and `tools` goes by the model's names."""
         super().__init__(run)
-        self._repeated, self._custom, self._numbers = repeated, custom, itertools.count()
+        self._repeated, self._tools, self._numbers = repeated, tools, itertools.count()
         self._unsent: list[Json] = []  # logprobs of the tokens whose text is still held back
         self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)
 
@@ -44,7 +52,7 @@ class ResponseReply(BlockReply):
             return [self._about(block, "output_text.delta", delta=text, logprobs=unsent)]
         if block.kind is Thought:
             return [self._about(block, "reasoning_text.delta", delta=text)]
-        if block.name in self._custom:  # its input is known once the JSON around it is whole
+        if self._tool(block).is_custom:  # its input is known once the JSON around it is whole
             return []
         return [self._about(block, "function_call_arguments.delta", delta=text)]
 
@@ -57,13 +65,13 @@ class ResponseReply(BlockReply):
             ]
         elif block.kind is Thought:
             endings = [("reasoning_text.done", {"text": text})]
-        elif block.name in self._custom:
+        elif self._tool(block).is_custom:
             endings = [
                 ("custom_tool_call_input.delta", {"delta": item["input"]}),
                 ("custom_tool_call_input.done", {"input": item["input"]}),
             ]
         else:
-            endings = [("function_call_arguments.done", {"name": block.name, "arguments": text})]
+            endings = [("function_call_arguments.done", {"name": item["name"], "arguments": text})]
         if block.kind is not Arguments:
             endings.append(("content_part.done", {"part": self._part(block)}))
         events = [self._about(block, kind, **fields) for kind, fields in endings]
@@ -111,12 +119,17 @@ class ResponseReply(BlockReply):
             return item | {"type": "message", "role": "assistant", "content": content}
         if block.kind is Thought:
             return item | {"type": "reasoning", "summary": [], "content": content}
-        item |= {"call_id": f"call_{block.id}", "name": block.name}
-        if block.name not in self._custom:
+        name, namespace, is_custom = self._tool(block)
+        item |= {"call_id": f"call_{block.id}", "name": name}
+        item |= {"namespace": namespace} if namespace else {}
+        if not is_custom:
             return item | {"type": "function_call", "arguments": block.text}
         arguments = json_call.loads(block.text)
         text = arguments.get("input") if isinstance(arguments, dict) else None
         return item | {"type": "custom_tool_call", "input": text or ""}
+
+    def _tool(self, block: Block) -> Named:
+        return self._tools.get(block.name, Named(block.name))
 
     def _part(self, block: Block) -> Json:
         if block.kind is Thought:

@@ -185,7 +185,7 @@ class Engine:
         masks = {}
         if self._guided:
             guides = {
-                row: output.guide
+                row: (output.guide, output.request.stop_ids)
                 for row, sequence in enumerate(flight.sequences)
                 if (output := self._outputs.get(sequence))
                 and output.guide
@@ -193,7 +193,7 @@ class Engine:
             }
             if guides and flight is not self._flights[0]:
                 return
-            masks = {row: guide.mask() for row, guide in guides.items()}
+            masks = {row: guide.mask(stop_ids) for row, (guide, stop_ids) in guides.items()}
         self.runner.draw(flight, masks)
 
     def _fail_owners(self, sequences: Iterable[Sequence], message: str) -> list[Delta]:

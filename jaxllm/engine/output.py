@@ -57,8 +57,9 @@ class Output:
             tokens.append(token)
         self.logprob += logprob
         delta = Delta(request, self.index, token, logprob, "", ranked)
-        complete = self.guide is not None and self.guide.advance(token)
-        if token in request.stop_ids:
+        stops = token in request.stop_ids
+        complete = self.guide is not None and self.guide.advance(token, stops)
+        if stops:
             delta.finish_reason, delta.stop_reason = "stop", request.stop_ids[token]
             if request.params.include_stop_str_in_output:
                 delta.text = detokenizer.push(token)

@@ -1,7 +1,8 @@
 """Grammars, by way of llguidance: which tokens may come next in an output."""
 
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from typing import Any, Self
 
 import llguidance
@@ -45,10 +46,15 @@ def from_regex(regex: str) -> Grammar:
 def from_source(source: str) -> Grammar:
     """Lark or GBNF."""
     _check_size(source)
-    done = trial.run("convert", source) if len(source) > SMALL_BYTES else trial.convert(source)
-    if "error" in done:
-        raise RequestError(f"the grammar is invalid: {_brief(done['error'])}")
-    return {"lark_grammar": done["result"]}
+    if re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:", source):
+        return {"lark_grammar": source}
+    # The converter loses the leading zeros of these escapes.
+    source = re.sub(r"(?<!\\)\\u(0[0-9a-fA-F]{3})", _unescape, source)
+    try:
+        convert = trial.convert_apart if len(source) > SMALL_BYTES else trial.convert
+        return {"lark_grammar": convert(source)}
+    except ValueError as error:
+        raise RequestError(f"the grammar is invalid: {_brief(str(error))}") from None
 
 
 class Guide:
@@ -57,13 +63,22 @@ class Guide:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
-    def mask(self) -> bytes:
+    def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
         """A bit for each token that may come next, the lowest first."""
-        return self._matcher.compute_bitmask()
+        mask = self._matcher.compute_bitmask()
+        if not self._matcher.is_accepting():
+            return mask
+        bits = bytearray(mask)
+        for token in stop_ids:
+            if 0 <= token < 8 * len(bits):
+                bits[token // 8] |= 1 << token % 8
+        return bytes(bits)
 
-    def advance(self, token: int) -> bool:
-        """Returns whether the output is complete."""
-        if not self._matcher.consume_token(token):
+    def advance(self, token: int, stops: bool = False) -> bool:
+        """Returns whether the output is complete. A token that `stops` it is no part of it."""
+        if not stops:
+            self._matcher.consume_token(token)
+        if self._matcher.is_error():
             reason = _brief(self._matcher.get_error())
             raise RequestError(f"the output cannot follow the grammar: {reason}")
         return self._matcher.is_stopped()
@@ -94,17 +109,17 @@ class Compiler:
         except (TypeError, ValueError) as error:
             raise RequestError(f"the JSON schema is not JSON: {error}") from None
         _check_size(source)
-        refusal = "cannot enforce " + ("the structured output" if answer else "the tools' schemas")
-        if len(source) > SMALL_BYTES and (error := self._try(source)):
-            raise RequestError(f"{refusal}: {error}")
-        matcher = LLMatcher(self._index, source, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # the first is the dearest, and may show that nothing matches
-        if matcher.is_error():
-            raise RequestError(f"{refusal}: {_brief(matcher.get_error())}")
+        try:
+            if len(source) > SMALL_BYTES:
+                trial.compile_apart(source, self._index.vocab_size, self._specials)
+            matcher = LLMatcher(self._index, source, log_level=0, limits=LIMITS)
+            matcher.compute_bitmask()  # the first is the dearest, and may show that nothing matches
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+        except ValueError as error:
+            what = "the structured output" if answer else "the tools' schemas"
+            raise RequestError(f"cannot enforce {what}: {_brief(str(error))}") from None
         return Guide(matcher)
-
-    def _try(self, source: str) -> str | None:
-        return trial.run("compile", source, self._index.vocab_size, self._specials).get("error")
 
 
 class _Vocabulary:
@@ -136,6 +151,11 @@ class _Vocabulary:
             if known and b"".join(pieces[token] for token in own) == data:
                 return own
         return self.index.greedy_tokenize(data.decode()) if self.index else []
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = int(match[1], 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
 def _check_size(text: str) -> None:

@@ -117,7 +117,8 @@ def _plain_call(call: Any, where: str) -> Message:
 
 def _with_calls(message: Message, habits: Habits) -> Message:
     calls = [PastCall(**call["function"]) for call in message["tool_calls"]]
-    if len(calls) > habits.most_calls:
+    broken = not all(isinstance(call.arguments, Mapping) for call in calls)
+    if len(calls) > habits.most_calls or (broken and not habits.wants_strings):
         rest = {name: value for name, value in message.items() if name != "tool_calls"}
         return rest | {"content": _join(message["content"], habits.calls.write(calls))}
     shown = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxllm.text.cursor import SPACE, Cursor, Reading
-from jaxllm.text.parts import Part, Text, Thought
+from jaxllm.text.parts import Call, Part, Text, Thought
 from jaxllm.text.rules import ANYTHING, Rules
 from jaxllm.text.tools.format import ToolFormat
 from jaxllm.text.tools.tool import ToolUse
@@ -31,7 +31,7 @@ class ReplyForm:
         """`answer` is what the text must match, if anything."""
         choices = [] if self.tools.required or not answer else [answer]
         if form := self.calls:
-            calls = rules.define(form.rule(rules, self.tools.allowed, self.tools.parallel))
+            calls = rules.define(form.rule(rules, self.tools.enforced, self.tools.parallel))
             free = not (answer or self.tools.required)
             if form.bare:
                 choices += [f"{rules.tag(form.marker)}? {calls}" if form.marker else calls]
@@ -58,6 +58,7 @@ class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self.thinking = False
         self._form, self._cursor = form, Cursor()
+        self._num_calls = 0
         self._reading = self._read()
 
     def push(self, text: str, last: bool) -> list[Part]:
@@ -66,7 +67,12 @@ class ReplyParser:
         cursor.ended = last
         next(self._reading, None)
         parts, cursor.parts = cursor.parts, []
-        return parts
+        return parts if self._form.tools.parallel else list(filter(self._wanted_alone, parts))
+
+    def _wanted_alone(self, part: Part) -> bool:
+        """All is, but the calls after the first."""
+        self._num_calls += isinstance(part, Call)
+        return self._num_calls < 2 or isinstance(part, Text)
 
     def _read(self) -> Reading[None]:
         form, cursor = self._form, self._cursor

@@ -17,27 +17,33 @@ SECONDS = 10
 STACK_BYTES = 4 << 20  # half of what the server's threads have
 
 
+def convert(source: str) -> str:
+    """From GBNF to Lark. Like the two below, it raises ValueError."""
+    return llguidance.grammar_from("grammar", source)
+
+
+def convert_apart(source: str) -> str:
+    return _run("convert", source, 0, ())
+
+
+def compile_apart(source: str, vocab_size: int, specials: tuple[tuple[int, str], ...]) -> None:
+    """Only shows that it is safe to. Plain errors are left to the real compilation."""
+    _run("compile", source, vocab_size, specials)
+
+
 @functools.lru_cache(32)  # an agent sends the same tools with every request
-def run(task: str, text: str, size: int = 0, specials: tuple[Any, ...] = ()) -> dict[str, str]:
-    """Gives a "result" or an "error". The task is to "convert" GBNF, or to "compile".
-
-    The latter needs the vocabulary's size, and its special tokens as pairs of id and name.
-    """
-    command, job = [sys.executable, "-P", __file__], json.dumps([task, text, size, specials])
+def _run(*job: Any) -> str:
+    command, data = [sys.executable, "-P", __file__], json.dumps(job)
     try:
-        done = subprocess.run(command, input=job, capture_output=True, text=True, timeout=SECONDS)
+        done = subprocess.run(command, input=data, capture_output=True, text=True, timeout=SECONDS)
     except subprocess.TimeoutExpired:
-        return {"error": f"it takes over {SECONDS} s to compile"}
+        raise ValueError(f"it takes over {SECONDS} s to compile") from None
     if done.returncode or not done.stdout:
-        return {"error": "it is too large, or its references run too deep"}
-    return dict(json.loads(done.stdout))
-
-
-def convert(source: str) -> dict[str, str]:
-    try:
-        return {"result": llguidance.grammar_from("grammar", source)}
-    except ValueError as error:
-        return {"error": str(error)}
+        raise ValueError("it is too large, or its references run too deep")
+    result, error = json.loads(done.stdout)
+    if error:
+        raise ValueError(error)
+    return str(result)
 
 
 class _Bytes:
@@ -55,10 +61,13 @@ class _Bytes:
 
 
 def _work(task: str, text: str, size: int, specials: list[Any]) -> None:
-    if task == "compile":  # its errors are left to the real compilation
+    if task == "compile":
         index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes(size, dict(specials))))
         llguidance.LLMatcher(index, text, log_level=0).compute_bitmask()
-    print(json.dumps(convert(text) if task == "convert" else {"result": ""}))
+    try:
+        print(json.dumps([convert(text) if task == "convert" else "", None]))
+    except ValueError as error:
+        print(json.dumps([None, str(error)]))
 
 
 if __name__ == "__main__":

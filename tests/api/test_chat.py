@@ -66,6 +66,13 @@ def test_a_streamed_call_starts_with_its_id_and_name_and_its_arguments_trickle(s
         assert not any(call.id or call.function.name for call in rest)
 
 
+def test_without_parallel_calls_only_the_first_is_kept(server, script, stream):
+    script(f"{TWO_CALLS}\nDone.")
+    message = ask(server, stream, tools=TOOLS[:1], parallel_tool_calls=False).choices[0].message
+    assert [json.loads(call.function.arguments) for call in message.tool_calls] == CITIES[:1]
+    assert message.content == "Wait.\n\nDone."
+
+
 def test_a_call_that_is_cut_short_ends_with_length(server, script, stream):
     script(TWO_CALLS.partition("Wait.\n")[2])
     (choice,) = ask(server, stream, tools=TOOLS[:1], max_tokens=48).choices

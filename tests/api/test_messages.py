@@ -78,11 +78,15 @@ def test_the_clients_parse_gets_its_type(server):
 
 
 def test_an_agents_history_keeps_its_prefix_and_a_last_turn_is_continued(script, prompts, ask):
-    turns = [*ASKED, {"role": "system", "content": "Later"}, {"role": "assistant", "content": "So"}]
+    turns = [
+        *ASKED * 2,
+        {"role": "system", "content": "Later"},
+        {"role": "assistant", "content": "So"},
+    ]
     for number in range(2):
         billing = {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"}
         ask(system=[billing, {"type": "text", "text": "S"}], messages=turns, max_tokens=1)
-    assert prompts == ["[system]S</s>[user]Q</s>[system]Later</s>[assistant]So"] * 2
+    assert prompts == ["[system]S</s>[user]Q\nQ</s>[system]Later</s>[assistant]So"] * 2
 
 
 def test_errors_have_anthropics_shape(server, ask):

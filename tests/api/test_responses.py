@@ -110,6 +110,22 @@ def test_a_custom_tool_gets_and_gives_plain_text(server, script, prompts, stream
     assert prompts[-1].endswith(f"{called}</s>[tool]none</s>[assistant]")
 
 
+def test_an_agents_namespaces_are_kept_and_its_hosted_tools_left_out(
+    server, script, prompts, stream
+):
+    called = '<tool_call>\n{"name": "sky.weather", "arguments": {}}\n</tool_call>'
+    script(called)
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "sky", "description": "", "tools": TOOLS},
+    ]
+    (call,) = respond(server, stream, input=ASKED * 2, tools=tools).output
+    assert (call.namespace, call.name) == ("sky", "weather")
+    respond(server, stream, input=[*ASKED * 2, call], tools=tools, max_output_tokens=1)
+    assert f"[user]Q\nQ</s>[assistant]{called}" in prompts[1]
+    assert "search" not in prompts[1]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

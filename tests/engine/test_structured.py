@@ -44,8 +44,9 @@ def test_200_sampled_outputs_under_20_schemas_all_validate(llm):
         ({"regex": r"[a-c]{3}/\d\d(😀|é)"}, r"[a-c]{3}/\d\d(😀|é)"),
         ({"choice": ["yes", "yes sir", 'n"o', "</s>"]}, 'yes|yes sir|n"o|</s>'),
         ({"choice": [f"w{i}" for i in range(5000)]}, r"w\d+"),
-        ({"grammar": 'start: "(" start ")" | /[xy]/'}, r"\(*[xy]\)*"),
+        ({"grammar": '?start: "(" start ")" | /[xy]/'}, r"\(*[xy]\)*"),
         ({"grammar": 'root ::= "SELECT " column\ncolumn ::= "a" | [0-9]'}, r"SELECT [a\d]"),
+        ({"grammar": r'root ::= "\u0041" [\u00e0-\u00e3]' + " " * 5000}, "A[à-ã]"),
         ({"json": json.dumps(SCHEMAS[1]), "disable_any_whitespace": True}, r"\{\S*\}"),
     ],
     ids=lambda value: next(iter(value)),
@@ -86,6 +87,12 @@ def test_logprobs_are_the_models_own(llm):
     )
     each = zip(scored.prompt_logprobs[1:], output.token_ids, strict=True)
     assert output.cumulative_logprob == sum(entries[token].logprob for entries, token in each) < -5
+
+
+def test_a_stop_token_of_the_requests_own_may_end_a_text_that_is_whole(llm):
+    params = guided(regex="aaab*", stop_token_ids=[0], logit_bias={0: 100, 1: -100})
+    (output,) = outputs(llm.generate("a", params))
+    assert (output.text, output.stop_reason) == ("aaa", 0)
 
 
 def test_an_output_that_runs_out_of_tokens_says_so(llm):

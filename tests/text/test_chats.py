@@ -108,6 +108,10 @@ def test_empty_or_broken_arguments_in_the_history_are_no_error(render, given, sh
     assert f'"arguments": {shown}}}' in render(templates.HERMES, [*ASKED, calling(given)])[0]
 
 
+def test_broken_arguments_do_not_reach_a_template_that_needs_an_object(render):
+    assert "[weather({'a')]" in render(templates.PYTHON, [*ASKED, calling("{'a'")])[0]
+
+
 def test_leading_system_turns_are_merged_and_later_ones_stay_in_place(render):
     chat = [turn("system", "A"), turn("developer", "B"), *ASKED, turn("system", "C")]
     start = "[system]A\n\nB</s>[user]Q"

@@ -138,11 +138,20 @@ def test_a_tools_schema_may_refer_to_itself(walker, calls):
     assert not walker.accepts(guide, text.replace("1", "11"))
 
 
+def test_under_auto_a_tool_that_is_not_strict_takes_any_object(walker):
+    given = [{"function": {"name": n, "parameters": CITY, "strict": n == "f"}} for n in "fg"]
+    form = ReplyForm("never", ToolUse.parse(given), VARIANTS[0])
+    guide = walker.compiler.compile(form, None)
+    texts = [form.calls.write([PastCall(name, {"age": 1, "name": "a"})]) for name in "fg"]
+    assert [walker.accepts(guide, text) for text in texts] == [False, True]
+
+
 def test_what_cannot_be_enforced_is_refused_unless_a_tool_is_not_strict(walker):
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    loose = {"properties": schema["properties"] | {"b": {"pattern": "^(?!x)"}}, "required": None}
     with pytest.raises(RequestError, match="uniqueItems"):
         walker.compiler.compile(PLAIN, grammar.from_schema(schema, None))
-    form = ReplyForm("never", tools({"f": schema}, "required"), VARIANTS[0])
+    form = ReplyForm("never", tools({"f": loose}, "required"), VARIANTS[0])
     guide = walker.compiler.compile(form, None)
     assert walker.accepts(guide, form.calls.write([PastCall("f", {"a": [1]})]))
     with pytest.raises(RequestError, match=r"tools' schemas.*uniqueItems"):

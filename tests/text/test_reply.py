@@ -55,7 +55,11 @@ def assert_parts(form, text, expected):
         (HERMES, f'<tool_call>{{"name": "f", "arguments": {json.dumps(SOURCE)}}}</tool_call>', F),
         (HERMES, f'<tool_call>{{"name": "f", "arguments": {SOURCE}\n</tool_call>', F),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": [', [F[0], ("Arguments", '{"a": [')]),
-        (LLAMA, f' {{"name": "f", "parameters": {SOURCE}}}; {{"name": "g.h"}}', F + G),
+        (
+            LLAMA,
+            f' {{"name": "f", "parameters": {SOURCE}}}; {{"parameters": {{}}, "name": "g.h"}}',
+            F + G,
+        ),
         (LLAMA, f'<|python_tag|>{{"type": "function", "name": "f", "parameters": {SOURCE}}}', F),
         (
             MISTRAL,
@@ -67,6 +71,7 @@ def assert_parts(form, text, expected):
         (PYTHON, f"[f(s={TRICKY['s']!r}, n = [1, {{'m': null}}], t=True,), g.h()]", F + G),
         (PYTHON, f"[f(**{SOURCE})]", F),
         (PYTHON, "[f(from=exit(), n=12", [F[0], ("Arguments", '{"from": "exit()"')]),
+        (PYTHON, "[f('Oslo')]", [F[0], ("Arguments", "{'Oslo'")]),
         (LFM, "<|tool_call_start|>[g.h()]<|tool_call_end|>Wait.", [*G, ("Text", "Wait.")]),
         (OLMO, "<function_calls>g.h()\ng.h()</function_calls>", G + G),
     ],
@@ -82,6 +87,7 @@ def test_calls_are_read_however_the_text_is_cut(calls, text, expected):
         (HERMES, '<tool_call>{"name": 5}</tool_call>'),
         (HERMES, '<tool_call>\n{"nam'),
         (LLAMA, '{"name": "Ada", "parameters": {}}'),
+        (LLAMA, '{"name": "f"}'),
         (LLAMA, '{"age": 3, "name": "f"}'),
         (MISTRAL, "[TOOL_CALLS] [1]"),
         (PYTHON, "[print(1), 2]\n"),

@@ -18,7 +18,7 @@ def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
     """Arguments that follow the name are passed on as they arrive."""
     if not (yield from cursor.accept("{")):
         return False
-    name, arguments, called = None, "{}", False
+    name, arguments, called = None, None, False
     while True:
         key = loads((yield from cursor.whole_value()))
         if not isinstance(key, str) or not (yield from cursor.accept(":")):
@@ -36,15 +36,17 @@ def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
                 if not isinstance(value, str) or (names is not None and value not in names):
                     return False
                 name = value
-            elif key in ARGUMENT_KEYS and value:
-                arguments = value if isinstance(value, str) else source
+            elif key in ARGUMENT_KEYS:
+                arguments = (value if isinstance(value, str) else source) if value else "{}"
         if not (yield from cursor.accept(",")):
             break
     closed = yield from cursor.accept("}")
-    if name and closed and not called:
-        cursor.emit(Call(name))
-        cursor.emit(Arguments(arguments))
-    return called or bool(name and closed)
+    # With no marker, a name alone may well be an answer.
+    if called or not (name and closed and (arguments or names is None)):
+        return called
+    cursor.emit(Call(name))
+    cursor.emit(Arguments(arguments or "{}"))
+    return True
 
 
 def read_more(cursor: Cursor, names: Container[str] | None, separator: str) -> Reading[bool]:
@@ -77,10 +79,10 @@ def rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
 
 
 def loads(source: str) -> Any:
-    """None if it is not JSON, or holds half a character."""
+    """None if it is not JSON, or holds infinity or half a character."""
     try:
         value = json.loads(source)
-        dumps(value).encode()
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None
     return value

@@ -15,6 +15,7 @@ from jaxllm.text.tools.format import PastCall, ToolFormat
 from jaxllm.text.tools.tool import NAME, Tool
 
 JSON_WORDS = {"true": True, "false": False, "null": None}
+TO_BRACKET = re.compile(r"[^)]*")
 KEYWORD = re.compile(r"[\w-]*")
 
 
@@ -65,7 +66,11 @@ def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
         else:
             keyword = yield from cursor.run(KEYWORD)
             if not keyword or not (yield from cursor.accept("=")):
-                cursor.say(Arguments, opening + keyword)  # not JSON, so the client will notice
+                rest = yield from cursor.run(TO_BRACKET)
+                yield from cursor.accept(")")
+                cursor.say(
+                    Arguments, opening + keyword + rest
+                )  # not JSON, so the client will notice
                 return True
             found = {keyword: _evaluate((yield from cursor.whole_value("\"'")))}
         yield from cursor.run(SPACE)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jaxllm.errors import RequestError
@@ -60,6 +60,7 @@ class ToolUse:
     allowed: tuple[Tool, ...] = ()  # those of them that may be called
     required: bool = False
     parallel: bool = True
+    well_formed: bool = False  # whether arguments must at least be a JSON object
 
     @classmethod
     def parse(
@@ -93,5 +94,14 @@ class ToolUse:
     @property
     def restricted(self) -> bool:
         """Whether it asks for something that only a grammar can ensure."""
-        narrowed = len(self.allowed) < len(self.offered) or not self.parallel
-        return self.required or narrowed or any(tool.strict for tool in self.allowed)
+        narrowed = len(self.allowed) < len(self.offered)
+        return self.required or self.well_formed or narrowed or any(t.strict for t in self.allowed)
+
+    @property
+    def enforced(self) -> list[Tool]:
+        """A grammar fixes the order of keys, so a tool that need not be held to one takes any."""
+        anything = {"additionalProperties": True}
+        return [
+            tool if self.required or tool.strict else replace(tool, parameters=anything)
+            for tool in self.allowed
+        ]
