@@ -54,9 +54,10 @@ def sample(
             count = allowed_ref.shape[1]
             words = jnp.arange(max(pl.next_power_of_2(count), 2), dtype=jnp.int32)
             closed = triton.load(allowed_ref, (index, words), words < count, -1) != -1
+            narrow = min(piece, PIECE // 2)  # the mask's words need registers too
             token = lax.cond(
                 closed.astype(jnp.int32).max() > 0,
-                lambda: choose(_Row(logits_ref, allowed_ref, index, piece)),
+                lambda: choose(_Row(logits_ref, allowed_ref, index, narrow)),
                 lambda: choose(whole),
             )
         tokens_ref[index] = token
