@@ -182,3 +182,15 @@ def test_output_is_cut_to_the_context_even_when_it_fills_the_pool(start):
 def test_bad_arguments_are_named(llm, call, message):
     with pytest.raises(JaxllmError, match=message):
         call(llm)
+
+
+def test_the_keywords_of_chat_shape_its_prompt(llm):
+    def prompt(**keywords):
+        (result,) = llm.chat(cases.turns("Q"), SamplingParams(max_tokens=1), **keywords)
+        return llm._engine.requests.tokenizer.decode_all(result.prompt_token_ids)
+
+    assert '{"name": "f", ' in prompt(tools=[{"type": "function", "function": {"name": "f"}}])
+    assert prompt(add_generation_prompt=False) == "<s>[user] Q</s>"
+    assert (
+        prompt(continue_final_message=True, chat_template_kwargs={"bos_token": "!"}) == "![user] Q"
+    )
