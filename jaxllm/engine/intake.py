@@ -164,10 +164,8 @@ class RequestFactory:
             tokens, text, params, min_len, max_len, stop_ids
         )
         opens = 0 < encoded == len(tokens) - 1
-        detokenizer, first = (
-            Detokenizer(pieces, tokens, params.stops, keep_stop, opens),
-            guide(opens),
-        )
+        detokenizer = Detokenizer(pieces, tokens, params.stops, keep_stop, opens)
+        first = guide(opens)
         request.begin(sequence, detokenizer, first and first.fork())
         return request
 

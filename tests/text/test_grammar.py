@@ -138,9 +138,10 @@ def test_a_tools_schema_may_refer_to_itself(walker, calls):
     assert not walker.accepts(guide, text.replace("1", "11"))
 
 
-def test_under_auto_a_tool_that_is_not_strict_takes_any_object(walker):
+@pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
+def test_under_auto_a_tool_that_is_not_strict_takes_any_object(walker, calls):
     given = [{"function": {"name": n, "parameters": CITY, "strict": n == "f"}} for n in "fg"]
-    form = ReplyForm("never", ToolUse.parse(given), VARIANTS[0])
+    form = ReplyForm("never", ToolUse.parse(given), calls)
     guide = walker.compiler.compile(form, None)
     texts = [form.calls.write([PastCall(name, {"age": 1, "name": "a"})]) for name in "fg"]
     assert [walker.accepts(guide, text) for text in texts] == [False, True]

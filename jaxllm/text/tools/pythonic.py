@@ -12,7 +12,7 @@ from jaxllm.text.parts import Arguments, Call
 from jaxllm.text.rules import Rules, quoted
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall, ToolFormat
-from jaxllm.text.tools.tool import NAME, Tool
+from jaxllm.text.tools.tool import ANY_OBJECT, NAME, Tool
 
 JSON_WORDS = {"true": True, "false": False, "null": None}
 TO_BRACKET = re.compile(r"[^)]*")
@@ -68,9 +68,7 @@ def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
             if not keyword or not (yield from cursor.accept("=")):
                 rest = yield from cursor.run(TO_BRACKET)
                 yield from cursor.accept(")")
-                cursor.say(
-                    Arguments, opening + keyword + rest
-                )  # not JSON, so the client will notice
+                cursor.say(Arguments, opening + keyword + rest)  # not JSON, which the client sees
                 return True
             found = {keyword: _evaluate((yield from cursor.whole_value("\"'")))}
         yield from cursor.run(SPACE)
@@ -109,6 +107,9 @@ def _write_arguments(arguments: Any) -> str:
 
 def _arguments_rule(rules: Rules, tool: Tool) -> str:
     """Keywords with JSON values. A schema that is more than its properties is passed with **."""
+    if tool.parameters == ANY_OBJECT:
+        argument = rules.define(f"/[A-Za-z0-9_-]+=/ {rules.json({}, lenient=True)}")
+        return f'({argument} (", " {argument})*)?'
     properties = schemas.separate(tool.parameters)
     if properties is None or not all(name and KEYWORD.fullmatch(name) for name in properties):
         return f'"**" {rules.json(tool.schema, lenient=not tool.strict)}'

@@ -9,6 +9,7 @@ from jaxllm.errors import RequestError
 from jaxllm.text.schemas import NOTES
 
 MAX_TOOLS = 1024
+ANY_OBJECT = {"additionalProperties": True}
 NAME = re.compile(r"[\w.:/-]*")
 
 
@@ -100,8 +101,7 @@ class ToolUse:
     @property
     def enforced(self) -> list[Tool]:
         """A grammar fixes the order of keys, so a tool that need not be held to one takes any."""
-        anything = {"additionalProperties": True}
         return [
-            tool if self.required or tool.strict else replace(tool, parameters=anything)
+            tool if self.required or tool.strict else replace(tool, parameters=ANY_OBJECT)
             for tool in self.allowed
         ]
