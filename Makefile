@@ -6,8 +6,8 @@ STAGE := build/stage
 # Installs leave bytecode to be written on first use; without it, every start would take seconds more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-card check-clients \
-	check-install soak check-all
+.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-card check-metal \
+	check-clients check-install soak check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -22,7 +22,7 @@ lint: $(READY)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	rm -rf $(STAGE) && mkdir -p $(STAGE)
-	cp -R jaxllm $(STAGE) && cp -R api cpu_kernels pallas_kernels $(STAGE)/jaxllm
+	cp -R jaxllm $(STAGE) && cp -R api cpu_kernels metal_plugin pallas_kernels $(STAGE)/jaxllm
 	cd $(STAGE) && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p jaxllm
 	cd $(STAGE) && "$(BIN)/python" -S -c "$$LINT_IMPORTS" "$(BIN)"/../lib/python*/site-packages
 
@@ -60,6 +60,14 @@ check-card: $(READY)
 	JAXLLM_TEST_CARD=1 "$(BIN)/pytest" tests/card tests/models/test_families.py \
 		tests/ops/test_experts.py tests/ops/test_paged.py tests/ops/test_sample.py $(ARGS)
 
+# The metal backend on the CPU and lowered for each plugin, and the NEON kernels. Needs no Mac.
+CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py reach.py experts.py sample.py)
+check-metal: $(READY) .venv-metal/ready .venv-mps/ready
+	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 $(CONFORMANCE) tests/metal \
+		-m 'not new_jax and not interpreted and not slow' $(ARGS)
+	.venv-mps/bin/pytest -n 2 tests/metal -m 'new_jax and not slow' $(ARGS)
+	"$(BIN)/pytest" tests/arm $(ARGS)
+
 # The examples of docs/server.md, the chat page in Chromium, and schemathesis.
 check-clients: $(READY) .venv-clients/ready
 	.venv-clients/bin/pytest -rP tests/clients $(ARGS)
@@ -72,7 +80,8 @@ soak: $(READY)
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-slow test-checkpoints notebooks check-gpu check-clients check-install soak
+check-all: lint test test-slow test-checkpoints notebooks check-gpu check-metal check-clients \
+	check-install soak
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
@@ -85,6 +94,29 @@ $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*
 .venv-gpu/ready: pyproject.toml
 	test -x .venv-gpu/bin/pip || { python=$$(.ci/newer-python) && "$$python" -m venv .venv-gpu; }
 	.venv-gpu/bin/pip install --quiet --no-compile -C wheel.cmake=false --editable ".[check-gpu]"
+	touch $@
+
+# uv can override the jax that Linux asks for, and fetch a Mac's wheel.
+UV := UV_NATIVE_TLS=1 "$(BIN)/uv" --quiet
+
+# jax-metal's versions, without the plugin, and with the kernels that were built for .venv.
+.venv-metal/ready: $(READY)
+	$(UV) venv --clear --python "$(BIN)/python" .venv-metal
+	printf '%s\n' $$("$(BIN)/python" -c "$$EXTRA" jax-metal) > .venv-metal/pins.txt
+	$(UV) pip install --python .venv-metal --override .venv-metal/pins.txt \
+		-C wheel.cmake=false --editable ".[test]" uv
+	cp -R .venv/lib/python*/site-packages/jaxllm .venv/lib/python*/site-packages/_*jaxllm*.py \
+		.venv-metal/lib/python*/site-packages
+	touch $@
+
+# jax-mps's versions, and its wheel in a folder where JAX does not look for plugins.
+.venv-mps/ready: $(READY)
+	python=$$(.ci/newer-python) && $(UV) venv --clear --python "$$python" .venv-mps
+	printf '%s\n' $$("$(BIN)/python" -c "$$EXTRA" jax-mps) > .venv-mps/pins.txt
+	$(UV) pip install --python .venv-mps --constraint .venv-mps/pins.txt \
+		-C wheel.cmake=false --editable ".[test]"
+	MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip install --python .venv-mps --target .venv-mps/plugin \
+		--python-platform aarch64-apple-darwin --constraint .venv-mps/pins.txt --no-deps jax-mps
 	touch $@
 
 # The outside programs get an environment of their own, so that their pins leave .venv alone.

@@ -33,7 +33,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.batch import Batch
-from jaxllm.engine.device import start_jax
+from jaxllm.engine.device import reserving
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.engine.programs import Sizes
@@ -330,7 +330,8 @@ def main() -> None:
     scale, started = TINY if options.tiny else FULL, time.monotonic()
 
     results = {"peer": report("peer", transformers(scale, options.peer_python, options.tiny))}
-    start_jax(0.9)
+    with reserving(0.9):
+        jax.devices()
     try:
         backend = select_backend("pallas-interpret" if options.tiny else "pallas")
     except JaxllmError as error:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
+from jaxllm import counting
 from jaxllm.errors import ArgumentError
 
 Ints = jax.Array | NDArray[np.int32]
@@ -55,6 +56,9 @@ class Batch:
     block_size: int = field(metadata={"static": True})
     # [seqs] For RoPEs that depend on a sequence's length, when its prompt comes in several steps.
     planned_lens: Ints | None = None
+    # These two are the backend's: the static room for its attention, and what `plan` worked out.
+    tiling: Any = field(default=None, metadata={"static": True})
+    plans: Any = None
 
     @property
     def num_tokens(self) -> Any:
@@ -69,7 +73,7 @@ class Batch:
     @property
     def owners(self) -> jax.Array:
         """[tokens] each token's sequence. Padding belongs to the last."""
-        return (self.query_starts[1:-1] <= jnp.arange(len(self.tokens))[:, None]).sum(axis=1)
+        return counting.owners(jnp.asarray(self.query_starts[1:]), len(self.tokens))
 
     @classmethod
     def start(cls, cache: Pool, seqs: int) -> Self:
@@ -111,16 +115,14 @@ class Batch:
                 "larger cache"
             )
 
-        query_starts = jnp.pad(jnp.cumsum(counts), (1, 0))
+        query_starts = jnp.pad(counting.running_total(counts), (1, 0))
         index = jnp.arange(ids.size, dtype=jnp.int32)
-        seq = (query_starts[1:-1] <= index[:, None]).sum(axis=1)
-        column = index - query_starts[seq]
-        positions = jnp.asarray(self.context_lens)[seq] + column
+        seq, real = counting.owners(query_starts[1:], ids.size), index < query_starts[-1]
+        column = jnp.where(real, index - query_starts[seq], 0)
+        positions = jnp.where(real, jnp.asarray(self.context_lens)[seq] + column, 0)
         blocks = jnp.asarray(self.block_tables)[seq, positions // self.block_size]
         slots = blocks * self.block_size + positions % self.block_size
-        flat = jnp.where(
-            index < query_starts[-1], jnp.stack([ids[seq, column], positions, slots]), 0
-        )
+        flat = jnp.where(real, jnp.stack([ids[seq, column], positions, slots]), 0)
         layout = query_starts, context_lens, self.block_tables, self.block_size
         return type(self)(flat[0], flat[1], flat[2], *layout, self.planned_lens)
 

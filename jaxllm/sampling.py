@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from numpy.typing import NDArray
 
 from jaxllm.ops.backend import Backend
@@ -52,8 +51,7 @@ def drop_unlikely(logits: jax.Array, min_p: jax.Array, temperature: jax.Array) -
 
 def log_softmax(backend: Backend, logits: jax.Array, live: jax.Array) -> jax.Array:
     """To the bit, what `sample` would report for each token."""
-    zeros = jnp.zeros(len(logits), jnp.float32)
-    best, logprobs = backend.sample(logits, zeros, zeros.astype(jnp.int32), zeros + 1, zeros, live)
+    best, logprobs = backend.greedy(logits, live)
     return logprobs[:, None] - (pick(logits, best)[:, None] - logits)
 
 
@@ -62,20 +60,19 @@ def pick(values: jax.Array, tokens: jax.Array) -> jax.Array:
     return values[jnp.arange(len(values)), tokens]
 
 
-def likeliest(logprobs: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def likeliest(backend: Backend, logprobs: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Each row's highest values and their tokens, [rows, count], with ties in the order of ids.
 
     They lie in the `count` runs of tokens with the highest peaks, so only those are sorted.
     """
     rows, vocab = logprobs.shape
     if vocab <= RUN * count:
-        values, tokens = lax.top_k(logprobs, count)
-        return values, tokens
+        return backend.top_k(logprobs, count)
     padded = jnp.pad(logprobs, ((0, 0), (0, -vocab % RUN)), constant_values=-jnp.inf)
     runs = padded.reshape(rows, -1, RUN)
-    chosen = jnp.sort(lax.top_k(runs.max(axis=-1), count)[1])
-    values, places = lax.top_k(runs[jnp.arange(rows)[:, None], chosen].reshape(rows, -1), count)
-    return values, jnp.take_along_axis(chosen, places // RUN, axis=1) * RUN + places % RUN
+    chosen, index = jnp.sort(backend.top_k(runs.max(axis=-1), count)[1]), jnp.arange(rows)[:, None]
+    values, places = backend.top_k(runs[index, chosen].reshape(rows, -1), count)
+    return values, chosen[index, places // RUN] * RUN + places % RUN
 
 
 def sample(

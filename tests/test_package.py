@@ -13,7 +13,7 @@ def run(code):
 def test_help_answers_without_jax_or_a_web_framework():
     run(
         "import sys; from jaxllm.cli import app\n"
-        "for command in ([], ['serve'], ['chat']): app.help_print(command)\n"
+        "for command in ([], ['serve'], ['chat'], ['doctor']): app.help_print(command)\n"
         "assert not {'jax', 'litestar', 'uvicorn'} & set(sys.modules)"
     )
 

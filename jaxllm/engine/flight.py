@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.step import Step
 
+# For each pass of a step, which of its chunks stayed free of NaN, and their places in the step.
+Sound = list[tuple[jax.Array, list[int] | range]]
+
 
 class Odds(NamedTuple):
     """What the detailed head says about a row, beyond its token and that token's logprob."""
@@ -39,7 +42,7 @@ class Flight:
     step: Step
     sequences: list[Sequence]  # of each row: first those that score prompts, then those that draw
     positions: list[int]  # of the token that each row predicts
-    sound: jax.Array
+    sound: Sound
     records: NDArray[Any]  # of the rows
     has_beams: bool
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
@@ -47,10 +50,13 @@ class Flight:
 
     def wait(self) -> None:
         """Ctrl-C can interrupt this, and nothing is lost if it does."""
-        (self.pieces[-1][0] if self.pieces else self.sound).block_until_ready()
+        (self.pieces or self.sound)[-1][0].block_until_ready()
 
     def read(self) -> Results:
-        results = Results(np.asarray(self.sound)[: len(self.step.chunks)].tolist(), [], [], [])
+        results = Results([True] * len(self.step.chunks), [], [], [])
+        for flags, chunks in self.sound:
+            for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
+                results.sound[chunks[place]] = False
         for piece, count in self.pieces or ():
             rows = np.asarray(piece)[:count]
             results.tokens.extend(rows[:, 0].tolist())

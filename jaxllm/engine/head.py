@@ -71,13 +71,18 @@ def plain(
     history: jax.Array,
     records: jax.Array,
     allowed: jax.Array,
+    greedy: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The new history, and for each row its token and the bits of that token's logprob.
 
     `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
     """
     rows = _Rows(records)
-    tokens, logprobs = rows.draw(model, rows.logits(model, params, hidden), allowed)
+    logits = rows.logits(model, params, hidden)
+    if greedy:
+        tokens, logprobs = model.backend.greedy(logits, rows.live, allowed)
+    else:
+        tokens, logprobs = rows.draw(model, logits, allowed)
     return rows.remember(history, tokens), jnp.stack([tokens, logprobs.view(jnp.int32)], axis=1)
 
 
@@ -104,7 +109,8 @@ def detailed(
     chosen = sampling.pick(logprobs, tokens)[:, None]
     ranks = 1 + (logprobs > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
     count = min(NUM_LIKELIEST, logits.shape[1])
-    values, likeliest = sampling.likeliest(jnp.where(is_beam, adjusted, logprobs), count)
+    ranked = jnp.where(is_beam, adjusted, logprobs)
+    values, likeliest = sampling.likeliest(model.backend, ranked, count)
     columns = tokens[:, None], chosen.view(jnp.int32), ranks, likeliest, values.view(jnp.int32)
     return rows.remember(history, tokens), jnp.concatenate(columns, axis=1)
 

@@ -10,6 +10,7 @@ from jaxllm import host
 from jaxllm.cache import bytes_per_block
 from jaxllm.engine.device import Device
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.passes import Passes
 from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder, Params
@@ -23,6 +24,11 @@ IDLE_SHARE = 0.1
 RUNTIME_BYTES = 300 * 10**6
 # On an accelerator: libraries' workspaces, and the gaps that the allocator leaves.
 SLACK_BYTES = 256 * 10**6
+# A pool that is allocated at once in unified memory leaves the rest to other programs.
+UNIFIED_SHARE = 0.25
+# A pool that a step copies exists three times, with two steps in flight. It starts at no more than
+# this share of the weights' size, and no less than this many tokens.
+COPIES, FIRST_SHARE, FIRST_TOKENS = 3, 1 / 16, 1024
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Plan(Sizes):
     """The engine's sizes, with every default resolved."""
 
     max_idle_blocks: int
+    first_blocks: int  # how many of the blocks the device has at first
     num_params: int
     weight_bytes: int
     block_bytes: int
@@ -37,12 +44,12 @@ class Plan(Sizes):
 
 def plan_memory(model: Decoder, options: EngineOptions, device: Device) -> Plan:
     """Call it before the weights are loaded."""
-    shapes, dtype = model.param_shapes(), model.dtype
+    shapes, dtype, traits = model.param_shapes(), model.dtype, model.backend.traits
     block_size, usable = options.block_size, device.usable_bytes
     # The interpreter compiles slowly, and copies the pool in every step.
     interpreted = model.backend.name == "pallas-interpret"
     # An encoder takes a whole prompt in one step.
-    small = device.is_cpu and model.config.marker is None
+    small = (device.is_cpu or traits.shares_memory) and model.config.marker is None
     budget = options.max_num_batched_tokens or (32 if interpreted else 512 if small else 2048)
     seqs = min(options.max_num_seqs, budget)
     specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
@@ -55,18 +62,20 @@ def plan_memory(model: Decoder, options: EngineOptions, device: Device) -> Plan:
         raise JaxllmError(
             f"--swap-space is {options.swap_space:g} GiB, and the host has {free / 2**30:.1f} free"
         )
-    fixed = weight_bytes
-    if device.is_cpu:
-        fixed += (
-            swap_bytes + _step_bytes(shapes, model.config.vocab_size, budget, seqs) + RUNTIME_BYTES
-        )
+    in_ram, fixed = device.is_cpu or traits.shares_memory, weight_bytes
+    context = min(options.max_model_len or 2**31, model.config.context_length)
+    bound = _step_bytes(shapes, model.config.vocab_size, budget, seqs)
+    if not traits.branches:
+        passes = Passes(model.config, block_size, context, seqs, budget, seqs * context)
+        bound += passes.attention_bytes() + _gathered_experts(shapes) * jnp.dtype(dtype).itemsize
+    if in_ram:
+        fixed += swap_bytes + bound + RUNTIME_BYTES
     elif fixed < usable:  # or there is no need to compile
-        context = min(options.max_model_len or 2**31, model.config.context_length)
         stored = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), shapes)
         params = jax.eval_shape(lambda tree: jax.tree.map(model.backend.prepare, tree), stored)
         programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget))
-        fixed += programs.working_bytes() + SLACK_BYTES
-    fitting = (usable - fixed) // block_bytes - 1
+        fixed += (programs.working_bytes() or bound) + SLACK_BYTES
+    fitting = (usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1
     if fitting < 1:
         raise JaxllmError(
             f"the model needs {gigabytes(fixed)} in {dtype} before any cache, and "
@@ -79,16 +88,22 @@ def plan_memory(model: Decoder, options: EngineOptions, device: Device) -> Plan:
             f"{gigabytes(options.num_blocks * block_bytes)}; there is room for {fitting:,} blocks"
         )
 
-    steady = _rounded(fitting) if device.is_cpu else fitting
+    steady = _rounded(fitting) if in_ram else fitting
     capacity = (options.num_blocks or (fitting if options.max_model_len else steady)) * block_size
     max_model_len = _context(options.max_model_len, model.config.context_length, capacity)
     per_sequence = -(-max_model_len // block_size)
     useful = per_sequence * (1 if interpreted else seqs)
+    if traits.shares_memory and traits.in_place:
+        steady = int(steady * UNIFIED_SHARE)
     num_blocks = options.num_blocks or min(max(steady, per_sequence), useful)
     max_idle = num_blocks
     if device.is_cpu and not options.num_blocks:
         max_idle = max(int(usable * IDLE_SHARE) // block_bytes, per_sequence)
-    sizes = specs, num_blocks, max_model_len, seqs, budget, max_idle, num_params
+    first = num_blocks
+    if not traits.in_place:
+        share = int(weight_bytes * FIRST_SHARE) // block_bytes or 1
+        first = min(max(1 << share.bit_length() - 1, -(-FIRST_TOKENS // block_size)), num_blocks)
+    sizes = specs, num_blocks, max_model_len, seqs, budget, max_idle, first, num_params
     return Plan(*sizes, weight_bytes, block_bytes, num_swap_blocks=swap_bytes // block_bytes)
 
 
@@ -107,6 +122,11 @@ def _step_bytes(shapes: Params, vocab: int, tokens: int, rows: int) -> int:
     sizes = {size for leaf in jax.tree.leaves(shapes) for size in leaf.shape}
     widest = max(sizes - {vocab}, default=vocab)
     return 4 * max(8 * tokens * widest, 4 * rows * vocab)
+
+
+def _gathered_experts(shapes: Params) -> int:
+    """Without a loop, each tile gets a copy of its expert: about twice a layer's three stacks."""
+    return 6 * max((leaf.size for leaf in jax.tree.leaves(shapes) if leaf.ndim == 3), default=0)
 
 
 def _context(wanted: int | None, trained: int, capacity: int) -> int:

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.cache import PagedKVCache
-from jaxllm.engine.programs import COPIED, SWAPPED
+from jaxllm.engine.programs import COPIED, SWAPPED, Key
 from jaxllm.scheduler.step import Move, Step
 
 
 class BlockMover:
     def __init__(
-        self, compiled: Mapping[tuple[str, int], Any], like: PagedKVCache, num_swap_blocks: int
+        self, compiled: Mapping[Key, Any], like: PagedKVCache, num_swap_blocks: int
     ) -> None:
         self._compiled = compiled
         # Their pages cost memory only once they are written.

@@ -15,7 +15,7 @@ class EngineOptions:
     hf_token_path: Path | None = None
     """A file that holds a Hugging Face token. By default, HF_TOKEN or the token saved by login."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type that weights are kept in. auto is the checkpoint's own."""
+    """The type that weights are kept in. auto is the checkpoint's own, if the device has it."""
     kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3"] = "auto"
     """The type that keys and values are kept in. auto is the weights' type."""
     max_model_len: int | None = None
@@ -23,13 +23,13 @@ class EngineOptions:
     max_num_seqs: int = 256
     """The most sequences that run at once."""
     max_num_batched_tokens: int | None = None
-    """The most tokens in one step. By default, 2048, or 512 for a decoder on a CPU."""
+    """The most tokens in one step. By default, 2048, or 512 for a decoder on a CPU or a Mac."""
     block_size: int = 16
     """Tokens in a cache block; a multiple of 8."""
     num_blocks: int | None = None
     """Blocks in the cache. By default, what max-num-seqs full contexts need, or what fits."""
     gpu_memory_utilization: float = 0.9
-    """The share of the GPU's memory (on a CPU, of the available RAM) that may be used."""
+    """The share of the GPU's memory (on a CPU or a Mac, of the available RAM) that may be used."""
     swap_space: float = 0
     """GiB of host memory for the blocks of preempted sequences, which are otherwise recomputed."""
     async_scheduling: bool = True
@@ -44,8 +44,9 @@ class EngineOptions:
     """Either name splits think tags from the text. auto does so if the model knows those tags."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes sampling defaults from generation_config.json; vllm leaves them neutral."""
-    backend: Literal["auto", "cpu", "pallas", "pallas-interpret", "xla"] = "auto"
-    """cpu is the C++ kernels, pallas the NVIDIA kernels, xla plain JAX. auto takes the fastest."""
+    backend: str = "auto"
+    """cpu (C++ kernels), pallas (NVIDIA), pallas-interpret, metal (Apple), xla (plain JAX), or one
+    that a package has registered. auto takes the fastest."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -13,17 +13,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from numpy.typing import NDArray
 
 from jaxllm.cache import PagedKVCache, Specs, keys_and_values
 from jaxllm.engine import head
+from jaxllm.engine.passes import Passes, Room
 from jaxllm.engine.step_inputs import ForwardInputs, forward_inputs, pack, padded, unpack
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.backend import powers
 from jaxllm.scheduler.sequence import AWAITED
+from jaxllm.scheduler.step import Chunk
 
 COPIED = 64  # pairs of blocks in one call
 SWAPPED = 8  # blocks in one call
+
+Key = tuple[str, int | Room]  # a program's name, and its bucket
 
 
 @dataclass(frozen=True)
@@ -69,9 +75,15 @@ class Programs:
         self._model, self._params, self._sizes = model, params, sizes
         self._head_params = {model.head_name: params[model.head_name]}
         self.mask_words = -(-model.config.vocab_size // 32)
-        self.state = jax.eval_shape(self.new_state)
         self.token_buckets = model.backend.buckets(sizes.max_num_batched_tokens)
         self.row_buckets = model.backend.buckets(sizes.max_num_seqs)
+        self.passes = None
+        if not model.backend.traits.branches:
+            seqs = min(sizes.max_num_seqs, sizes.num_blocks)
+            limits = sizes.max_model_len, seqs, sizes.max_num_batched_tokens
+            pool = sizes.num_blocks * sizes.block_size
+            self.passes = Passes(model.config, sizes.block_size, *limits, pool)
+        self.state = jax.eval_shape(self.new_state)
         # The detailed head works on padding too, so it takes a step's rows in pieces: each just
         # large enough to pay for reading the head's weights again.
         base, most = (4, 16) if model.backend.platform == "cpu" else (16, 128)
@@ -80,35 +92,49 @@ class Programs:
     def new_state(self) -> State:
         sizes, backend = self._sizes, self._model.backend
         rows, width = sizes.max_num_seqs + 1, self._model.config.embedding_size
+        # A step's last pass may have padding beyond the step's end.
+        tokens = sizes.max_num_batched_tokens * (2 if self.passes else 1)
         return State(
             PagedKVCache.create(backend, sizes.block_specs, sizes.num_blocks + 1, lazy=True),
             jnp.zeros((rows, sizes.max_blocks), jnp.int32),
             backend.allocate((rows, sizes.max_model_len + 1), jnp.int32),
             head.Edits(*(jnp.zeros((rows, head.MAX_EDITS), t) for t in (jnp.int32, jnp.float32))),
-            jnp.zeros((sizes.max_num_batched_tokens, width), jnp.float32),
+            jnp.zeros((tokens, width), jnp.float32),
         )
 
-    def seqs_for(self, tokens: int) -> int:
-        """How many sequences a token bucket has room for."""
-        return fit(self.row_buckets, min(tokens, self._sizes.max_num_seqs))
+    def inputs(
+        self, chunks: list[Chunk], bucket: int | Room, planned: NDArray[np.int32], offset: int = 0
+    ) -> ForwardInputs:
+        size, seqs = self._sizes.block_size, self._sizes.max_num_seqs
+        if isinstance(bucket, int):
+            seqs = fit(self.row_buckets, min(bucket, seqs))
+            return forward_inputs(chunks, size, bucket, seqs, planned)
+        tokens, tiling = bucket
+        batch, rows, _ = forward_inputs(chunks, size, tokens, min(tokens, seqs), planned)
+        return ForwardInputs(replace(batch, tiling=tiling), rows, np.array(offset, np.int32))
 
-    def all(self) -> dict[tuple[str, int], Program]:
-        """By name and bucket."""
+    def all(self) -> dict[Key, Program]:
         once = [self.set_table, self.set_details, self.copy_blocks]
         once += [self.read_blocks, self.write_blocks] if self._sizes.num_swap_blocks else []
-        return {
-            **{("forward", tokens): self.forward(tokens) for tokens in self.token_buckets},
+        buckets = self.passes.rooms if self.passes else self.token_buckets
+        # A sampler that cannot branch does all its work for greedy rows too, so they get their own.
+        greedy = [] if self._model.backend.traits.branches else self.row_buckets
+        programs: dict[Key, Program] = {
+            **{("forward", bucket): self.forward(bucket) for bucket in buckets},
+            **{("greedy", rows): self.plain_head(rows, greedy=True) for rows in greedy},
             **{("plain", rows): self.plain_head(rows) for rows in self.row_buckets},
             **{("detailed", rows): self.detailed_head(rows) for rows in self.detailed_buckets},
             **{(make.__name__, 0): make() for make in once},
         }
+        if self._model.backend.traits.in_place:
+            return programs
+        return {key: program._replace(donated=()) for key, program in programs.items()}
 
-    def forward(self, tokens: int) -> Program:
+    def forward(self, bucket: int | Room) -> Program:
         """(weights, state, packed ForwardInputs) -> state, and which sequences are free of NaN."""
         # Weights come flat: walking their tree on every call would cost a small model dearly.
         weights, tree = jax.tree.flatten(self._params)
-        size, seqs = self._sizes.block_size, self.seqs_for(tokens)
-        empty = forward_inputs([], size, tokens, seqs, padded([], 1))
+        empty = self.inputs([], bucket, padded([], 1))
 
         def forward(weights: list[jax.Array], state: State, packed: jax.Array) -> Any:
             params = jax.tree.unflatten(tree, weights)
@@ -116,9 +142,10 @@ class Programs:
 
         return Program(forward, (weights, self.state, pack(empty)), donated=(1,))
 
-    def plain_head(self, rows: int) -> Program:
+    def plain_head(self, rows: int, greedy: bool = False) -> Program:
         arguments = self._head_params, self.state.hidden, self.state.history, *self._rows(rows)
-        return Program(functools.partial(head.plain, self._model), arguments, donated=(2,))
+        function = functools.partial(head.plain, self._model, greedy=greedy)
+        return Program(function, arguments, donated=(2,))
 
     def detailed_head(self, rows: int) -> Program:
         state = self.state
@@ -149,17 +176,17 @@ class Programs:
         contents = jax.eval_shape(_read_blocks, *arguments)
         return Program(_write_blocks, (*arguments, contents), donated=(0,))
 
-    def working_bytes(self) -> int:
-        """What the largest step needs beside the weights and the pool, by XLA's own analysis."""
-
-        def needs(program: Program) -> int:
-            a: Any = program.lower().compile().memory_analysis()
-            return int(a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes)
-
-        kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state[1:]))
+    def working_bytes(self) -> int | None:
+        """What the largest step needs beside the weights and the pool, if the compiler tells."""
         heads = self.plain_head(self.row_buckets[-1]), self.detailed_head(self.detailed_buckets[-1])
-        # Both count, since the head is enqueued while the forward pass still runs.
-        return int(kept) + needs(self.forward(self.token_buckets[-1])) + max(map(needs, heads))
+        needs = []
+        for program in (self.forward(self.token_buckets[-1]), *heads):
+            if (a := program.lower().compile().memory_analysis()) is None:
+                return None
+            needs.append(a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes)
+        kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state[1:]))
+        # A head counts too, since it is enqueued while the forward pass still runs.
+        return int(kept + needs[0] + max(needs[1:]))
 
     def _rows(self, count: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         """A head's records and masks."""
@@ -184,7 +211,8 @@ def _forward(
     hidden, cache = outputs
     # A NaN among a sequence's keys or values reaches its last token.
     sound = jnp.isfinite(hidden[batch.last]).all(axis=1)
-    kept = lax.dynamic_update_slice(state.hidden, hidden, (0, 0))
+    offset = 0 if inputs.offset is None else inputs.offset
+    kept = lax.dynamic_update_slice(state.hidden, hidden, (offset, 0))
     return State(cache, tables, history, state.edits, kept), sound
 
 
@@ -196,6 +224,9 @@ def _write_blocks(
     cache: PagedKVCache, blocks: jax.Array, contents: tuple[jax.Array, ...]
 ) -> PagedKVCache:
     """Block by block, since XLA:CPU converts a whole bfloat16 array to scatter into it."""
+    if not cache.backend.traits.branches:
+        pairs = zip(cache.layers, contents, strict=True)
+        return replace(cache, layers=tuple(layer.at[blocks].set(new) for layer, new in pairs))
 
     def write(index: jax.Array, layers: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple(

@@ -1,6 +1,6 @@
 """Gives steps to the device, without waiting for them. It owns the cache, and alone donates it.
 
-All programs are compiled ahead of time, so serving cannot compile.
+All programs are compiled ahead of time, so a step cannot compile.
 """
 
 import contextlib
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from jaxllm import host
 from jaxllm.engine import head
-from jaxllm.engine.flight import Flight
+from jaxllm.engine.flight import Flight, Sound
 from jaxllm.engine.mover import BlockMover
-from jaxllm.engine.programs import Program, Programs, Sizes, State, fit
+from jaxllm.engine.passes import Room
+from jaxllm.engine.programs import Key, Program, Programs, Sizes, State, fit
 from jaxllm.engine.step_inputs import ForwardInputs, forward_inputs, pack, padded
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.progress import progress
@@ -33,10 +34,12 @@ class Runner:
         self.sizes = sizes
         self.model = model
         self.set_params(params)
-        self._programs = Programs(model, params, sizes)
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+        self.compiled: dict[Key, Any] = {}
+        self._known: dict[Any, Any] = {}  # every program so far, by its key and arguments' shapes
         # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
-        self.compiled = _compile(self._programs.all())
-        self._mover = BlockMover(self.compiled, self._programs.state.cache, sizes.num_swap_blocks)
+        self.compile()
+        self._mover = BlockMover(self.compiled, self.programs.state.cache, sizes.num_swap_blocks)
         # For each row of the device's tables, its record and whether it needs the detailed head.
         self._records = np.zeros(sizes.max_num_seqs + 1, head.RECORD)
         self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
@@ -44,6 +47,26 @@ class Runner:
         self._detailed = np.zeros(sizes.max_num_seqs + 1, bool)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
+
+    def held_sizes(self) -> Sizes:
+        """Those of the device's arrays."""
+        return self.sizes
+
+    def on_device(self) -> Any:
+        return jax.default_device(jax.devices(self.model.backend.platform)[0])
+
+    def compile(self) -> None:
+        """Makes `compiled` hold the programs for `held_sizes`."""
+        programs = Programs(self.model, self._shapes, self.held_sizes())
+        wanted = {
+            (key, *(np.shape(x) for x in jax.tree.leaves(program.arguments))): program
+            for key, program in programs.all().items()
+        }
+        missing = {name: program for name, program in wanted.items() if name not in self._known}
+        self._known |= _compile(missing, self.model.backend.platform) if missing else {}
+        self.programs = programs
+        self.compiled.clear()
+        self.compiled |= {name[0]: self._known[name] for name in wanted}
 
     def set_params(self, params: Params) -> None:
         """They must be prepared, and like the ones that the programs were compiled for."""
@@ -66,8 +89,7 @@ class Runner:
         for chunk in step.seated:
             self._seat(chunk)
         chunks = step.chunks
-        tokens = fit(self._programs.token_buckets, step.num_tokens)
-        inputs, sound = self._forward(chunks, tokens)
+        inputs, sound = self._forward_step(step)
 
         # For each row of the head: its chunk, the position that it predicts, and any given token.
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
@@ -88,9 +110,9 @@ class Runner:
 
     def draw(self, flight: Flight, masks: Mapping[int, bytes]) -> None:
         """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
-        records, size = flight.records, self._programs.row_buckets[-1]
+        records, size = flight.records, self.programs.row_buckets[-1]
         if self._detailed[records["row"]].any():
-            size = self._programs.detailed_buckets[-1]
+            size = self.programs.detailed_buckets[-1]
         flight.pieces = []
         for first in range(0, len(records), size):
             piece = records[first : first + size]
@@ -98,34 +120,37 @@ class Runner:
             flight.pieces.append((self._head(piece, own), len(piece)))
 
     def _start(self) -> None:
-        """Allocates the state, and runs every forward pass and every head once."""
-        with jax.default_device(jax.devices(self.model.backend.platform)[0]):
-            programs = self._programs
+        with self.on_device():
+            programs = self.programs
             self.state = programs.new_state()
             # These stay on the device, so that a step with no grammar sends no masks.
             self._allow_all = {
                 rows: jax.device_put(np.full((rows, programs.mask_words), -1, np.int32))
                 for rows in {*programs.row_buckets, *programs.detailed_buckets}
             }
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Runs every forward pass and every head once."""
         for name, size in self.compiled:
             if name == "forward":
                 self._forward([], size)
-            elif name in ("plain", "detailed"):
+            elif name in ("greedy", "plain", "detailed") and isinstance(size, int):
                 self._run_head(name, self._records[:0], size, {})
         jax.block_until_ready(self.state)
 
     def _seat(self, chunk: Chunk) -> None:
         """Fills in a sequence's new row with what no step of its own will write there."""
-        sequence, state, sizes = chunk.sequence, self.state, self.sizes
+        sequence, state = chunk.sequence, self.state
         row, detail = np.int32(sequence.row), sequence.sampler.detail
         self._records[row] = head.record(sequence.row, sequence.sampler)
         self._detailed[row], self._planned[row] = detail is not None, sequence.planned
         if chunk.start:
-            blocks = padded(chunk.blocks, sizes.max_blocks)
+            blocks = padded(chunk.blocks, state.tables.shape[1])
             state = state._replace(tables=self.compiled["set_table", 0](state.tables, row, blocks))
         if detail and detail.adjusts:
             rows = (
-                padded(sequence.tokens[: chunk.start], sizes.max_model_len + 1),
+                padded(sequence.tokens[: chunk.start], state.history.shape[1]),
                 *head.edits(detail),
             )
             history, *edits = self.compiled["set_details", 0](
@@ -134,10 +159,26 @@ class Runner:
             state = state._replace(history=history, edits=head.Edits(*edits))
         self.state = state
 
-    def _forward(self, chunks: list[Chunk], tokens: int) -> tuple[ForwardInputs, jax.Array]:
-        seqs = self._programs.seqs_for(tokens)
-        inputs = forward_inputs(chunks, self.sizes.block_size, tokens, seqs, self._planned)
-        self.state, sound = self.compiled["forward", tokens](
+    def _forward_step(self, step: Step) -> tuple[ForwardInputs, Sound]:
+        """Also gives the layout of the whole step."""
+        chunks, passes = step.chunks, self.programs.passes
+        if passes is None:
+            inputs, flags = self._forward(chunks, fit(self.programs.token_buckets, step.num_tokens))
+            return inputs, [(flags, range(len(chunks)))]
+        sound: Sound = []
+        offset = 0
+        for room, parts, owners in passes.split(chunks):
+            inputs, flags = self._forward(parts, room, offset)
+            sound.append((flags, owners))
+            offset += int(inputs.batch.num_tokens)
+        size = self.sizes.block_size
+        return forward_inputs(chunks, size, offset, len(chunks), self._planned), sound
+
+    def _forward(
+        self, chunks: list[Chunk], bucket: int | Room, offset: int = 0
+    ) -> tuple[ForwardInputs, jax.Array]:
+        inputs = self.programs.inputs(chunks, bucket, self._planned, offset)
+        self.state, sound = self.compiled["forward", bucket](
             self._weights, self.state, pack(inputs)
         )
         sound.copy_to_host_async()
@@ -145,9 +186,11 @@ class Runner:
 
     def _head(self, records: NDArray[Any], masks: Mapping[int, bytes]) -> jax.Array:
         if self._detailed[records["row"]].any():
-            name, buckets = "detailed", self._programs.detailed_buckets
+            name, buckets = "detailed", self.programs.detailed_buckets
         else:
-            name, buckets = "plain", self._programs.row_buckets
+            name, buckets = "plain", self.programs.row_buckets
+            if ("greedy", 1) in self.compiled and not records["temperature"].any():
+                name = "greedy"
         return self._run_head(name, records, fit(buckets, len(records)), masks)
 
     def _run_head(
@@ -170,9 +213,11 @@ class Runner:
         return cast(jax.Array, output)
 
 
-def _compile(programs: dict[tuple[str, int], Program]) -> dict[tuple[str, int], Any]:
+def _compile(programs: dict[Any, Program], platform: str) -> dict[Any, Any]:
     """Traces on this thread while others compile."""
     wanted, threads = list(programs.values()), min(host.available_cores(), COMPILE_THREADS)
+    if platform not in ("cpu", "gpu", "tpu"):  # only XLA is known to compile side by side
+        threads = 1
     pool, jobs = ThreadPoolExecutor(threads), list[Future[jax.stages.Compiled]]()
     try:
         for index in progress(range(len(wanted)), "Warming up"):

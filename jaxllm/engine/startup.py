@@ -8,24 +8,23 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import FolderSource
 from jaxllm.engine.compile_cache import persistent_compile_cache
-from jaxllm.engine.device import Device, start_jax
+from jaxllm.engine.device import Device, reserving
 from jaxllm.engine.engine import Engine
+from jaxllm.engine.growing import GrowingRunner
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.engine.memory import Plan, gigabytes, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, RequestError
-from jaxllm.functional.loading import Checkpoint
+from jaxllm.functional.loading import Checkpoint, with_backend
 from jaxllm.functional.params import Preparer, adopt_params, check_params, weight_dtype
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.backend import StateSpec
-from jaxllm.ops.select import select_backend
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
 from jaxllm.scheduler.params import SamplingParams
@@ -54,11 +53,9 @@ def start_loaded_engine(
 ) -> Engine:
     """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type."""
     check_params(model, params)
-    model = model.clone(
-        dtype=weight_dtype(model, params) if options.dtype == "auto" else options.dtype
-    )
-    if options.backend == "auto":
-        options = replace(options, backend=model.backend.name)  # type: ignore[arg-type]
+    dtype: Any = weight_dtype(model, params) if options.dtype == "auto" else options.dtype
+    backend = model.backend.name if options.backend == "auto" else options.backend
+    model, options = model.clone(dtype=dtype), replace(options, dtype=dtype, backend=backend)
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
     # On an accelerator, the engine reads the caller's own arrays.
@@ -80,24 +77,25 @@ def _start(
 ) -> Engine:
     """`find_params` downloads and checks the weights, and returns what reads them."""
     defaults = _sampling_defaults(model, options)
-    reserved = start_jax(options.gpu_memory_utilization)
-    cache_dtype = jnp.dtype(options.cache_dtype(model.dtype))
-    with persistent_compile_cache():
-        shapes = model.attention_shapes(options.block_size, cache_dtype)
-        model = model.clone(backend=select_backend(options.backend, shapes))
-        platform = model.backend.platform
+    with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
+        cache = options.block_size, options.cache_dtype
+        model = with_backend(model, options.backend, options.dtype == "auto", *cache)
+        platform, traits = model.backend.platform, model.backend.traits
         with jax.default_device(jax.devices(platform)[0]):
             share = 1 if reserved and platform == "gpu" else options.gpu_memory_utilization
-            device = Device.measure(platform, share)
+            device = Device.measure(platform, share, traits.shares_memory)
             if not device.is_cpu:
                 device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
             plan = plan_memory(model, options, device)
             read_params = find_params(model)
             log.info("Backend: %s", model.backend.describe())
             _log_plan(plan, model.dtype)
-            runner = Runner(model, read_params(), plan)
+            if traits.in_place:
+                runner = Runner(model, read_params(), plan)
+            else:
+                runner = GrowingRunner(model, read_params(), plan, plan.first_blocks)
     scheduler = Scheduler(
-        BlockPool(plan.num_blocks + 1, plan.max_idle_blocks),
+        BlockPool(plan.num_blocks + 1, plan.max_idle_blocks, plan.first_blocks),
         plan.block_size,
         plan.max_num_seqs,
         plan.max_num_batched_tokens,

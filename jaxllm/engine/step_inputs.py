@@ -17,6 +17,7 @@ T = TypeVar("T")
 class ForwardInputs(NamedTuple):
     batch: Batch  # without block tables, which stay on the device
     rows: Ints  # [seqs] each sequence's row in the device's tables
+    offset: Ints | None = None  # [] of its first token in the step, if a step may have many passes
 
 
 def forward_inputs(

@@ -81,6 +81,12 @@ def generate(
         checks.count("n", 1 if n is None else n),
     )
     checks.model(model)
+    if not model.backend.traits.loops:
+        raise ArgumentError(
+            f"generate() is one loop on the device, which {model.backend.describe()} cannot run. "
+            "jaxllm.LLM(model, params) and a Python loop over model.apply use the GPU; with "
+            'jaxllm.load(..., backend="cpu"), generate() uses the CPU'
+        )
     prompts, counts = checks.prompts(model, ids, lengths, max_tokens)
     setting = functools.partial(_setting, counts.shape)
     heat = setting("temperature", temperature, 0, lambda t: (t >= 0) & (t < np.inf), "at least 0")

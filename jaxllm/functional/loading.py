@@ -1,6 +1,7 @@
 """From a hub id or a folder to a model, its parameters and its tokenizer."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,7 @@ from jaxllm.errors import ArgumentError
 from jaxllm.functional.tokenizer import ArrayTokenizer
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.families import build_model
+from jaxllm.ops.apple import expected_plugin
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.text.tokenizer import FILES
@@ -54,6 +56,21 @@ class Checkpoint:
         return weights.find_parameters(self.source, self.model)
 
 
+def with_backend(
+    model: Decoder,
+    name: str,
+    any_dtype: bool,
+    block_size: int = BLOCK_SIZE,
+    cache_dtype: Callable[[str], str] = lambda weights: weights,
+) -> Decoder:
+    """With `any_dtype`, float16 replaces a bfloat16 that the device may not have."""
+    plugin, tried = expected_plugin(name), model
+    if any_dtype and plugin and not plugin.bfloat16 and model.dtype == "bfloat16":
+        tried = model.clone(dtype="float16")
+    backend = select_backend(name, tried.attention_shapes(block_size, cache_dtype(tried.dtype)))
+    return (tried if backend.name == "metal" else model).clone(backend=backend)
+
+
 def load(
     name: str | os.PathLike[str],
     *,
@@ -72,11 +89,11 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}; it must be auto or one of {', '.join(DTYPES)}")
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
-    model = checkpoint.model
-    chosen = select_backend(backend, model.attention_shapes(BLOCK_SIZE, model.dtype))
+    model = with_backend(checkpoint.model, backend, dtype == "auto")
+    platform = model.backend.platform
     # Parameters are tied to a device only where computations would not go there by themselves.
-    device = None if chosen.platform == jax.default_backend() else jax.devices(chosen.platform)[0]
+    device = None if platform == jax.default_backend() else jax.devices(platform)[0]
     params = weights.load_params(
         checkpoint.parameters(), model.dtype, lambda array: jax.device_put(array, device)
     )
-    return model.clone(backend=chosen), params, checkpoint.tokenizer
+    return model, params, checkpoint.tokenizer

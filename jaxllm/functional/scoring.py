@@ -1,7 +1,7 @@
 """`score`: the logprobs of given tokens, with gradients.
 
-It runs the same layers as `generate`, on the `xla` backend's operations and with attention that
-needs no cache, since neither kernels nor paged loops have a gradient.
+It runs the same layers as `generate`, on plain JAX operations and with attention that needs no
+cache, since neither kernels nor paged loops have a gradient.
 """
 
 import functools
@@ -18,6 +18,7 @@ from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.dense import Dense, encoder_lengths, in_chunks
 from jaxllm.models.step import Step
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.sampling import pick
 
 Array = jax.Array
 LOGIT_ROWS = 128  # positions whose logits exist at one time, in the backward pass too
@@ -60,7 +61,9 @@ def _score(
     steer: Any,
 ) -> tuple[Array, Array]:
     check_params(model, params, plain_for="score")
-    model = model.clone(backend=XlaBackend(model.backend.platform))
+    loops = model.backend.traits.loops
+    if not model.backend.traits.has_gradient:
+        model = model.clone(backend=XlaBackend(model.backend.platform))
     apply: Any = functools.partial(model.apply, {"params": params})
     width = ids.shape[-1]
     real = jnp.arange(width) < lengths[..., None]
@@ -68,15 +71,15 @@ def _score(
 
     tap = hooks.Tap(hooks.lift_steer(model, steer), layers, positions)
     states = [None] * len(model.block_specs(BLOCK_SIZE, model.dtype))
-    step = Step(model.backend, jnp.int32(ids.size), Dense(width, lengths.ravel()))
+    step = Step(model.backend, jnp.int32(ids.size), Dense(width, lengths.ravel(), loops=loops))
     hidden, _ = apply(tokens, positions, step, states, tap, remat, method="run")
 
     def logprobs(hidden: Array, tokens: Array) -> Array:
         logits = apply(hidden, method="logits")
-        chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
-        return chosen - jax.nn.logsumexp(logits, axis=1)
+        return pick(logits, tokens) - jax.nn.logsumexp(logits, axis=1)
 
-    scores = in_chunks(logprobs, LOGIT_ROWS, jnp.roll(hidden, 1, axis=0), tokens).reshape(ids.shape)
+    before = jnp.roll(hidden, 1, axis=0)
+    scores = in_chunks(logprobs, LOGIT_ROWS, before, tokens, loops=loops).reshape(ids.shape)
     activations = tap.activations().reshape(*ids.shape, len(layers), model.config.hidden_size)
     first = encoder_lengths(ids, lengths, model.config.marker)[..., None]
     scores = jnp.where(real & (jnp.arange(width) > first), scores, 0)

@@ -60,6 +60,7 @@ class Decoder(nn.Module):
         self, batch: Batch, cache: PagedKVCache, tap: Tap | None = None
     ) -> tuple[jax.Array, PagedKVCache]:
         """`tap` sees the residual stream [tokens, hidden] after each layer, and may replace it."""
+        batch = self.backend.plan(batch, {kind.scoring.window for kind in self.config.kinds})
         context = Paged(self.backend, self._keys_and_values(cache.block_size, cache.dtype), batch)
         step = Step(self.backend, batch.num_tokens, context)
         hidden, states = self.run(batch.tokens, batch.positions, step, cache.layers, tap)

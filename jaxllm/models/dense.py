@@ -24,6 +24,7 @@ class Dense:
     width: int = field(metadata={"static": True})
     row_lengths: Array
     reach: Reach = field(default_factory=Reach)
+    loops: bool = field(default=True, metadata={"static": True})
 
     def attend(
         self, queries: Array, keys: Array, values: Array, state: State, scoring: Scoring
@@ -39,7 +40,7 @@ class Dense:
             weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
 
-        mixed = in_chunks(attend, QUERY_ROWS, q, places)
+        mixed = in_chunks(attend, QUERY_ROWS, q, places, loops=self.loops)
         return mixed.swapaxes(0, 1).reshape(queries.shape), state
 
     def store(self, keys: Array, values: Array, state: State) -> State:
@@ -76,13 +77,16 @@ def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
     return jnp.minimum(marks.min(axis=-1), lengths)
 
 
-def in_chunks(function: Callable[..., Array], most: int, *arrays: Array) -> Array:
+def in_chunks(function: Callable[..., Array], most: int, *arrays: Array, loops: bool) -> Array:
     """Applies a function to at most `most` rows at a time, and keeps none of its temporaries."""
     rows = len(arrays[0])
     count = -(-rows // most)
     if count == 1:
         return function(*arrays)
     size = -(-rows // count)
+    if not loops:
+        parts = ([x[first : first + size] for x in arrays] for first in range(0, rows, size))
+        return jnp.concatenate([jax.checkpoint(function)(*part) for part in parts])
     padded = (jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)) for x in arrays)
     chunks = [x.reshape(count, size, *x.shape[1:]) for x in padded]
     results: Array = lax.map(lambda chunk: jax.checkpoint(function)(*chunk), chunks)

@@ -118,7 +118,9 @@ class EncoderDecoder(Decoder):
                 y, scratch = apply_layer(self, f"encoder_{index}", layer, y, scratch, step, remat)
             return self.encoder_norm(y, step)
 
-        if self.is_initializing():
+        if halves.only_decodes:
+            return jnp.zeros_like(x)
+        if self.is_initializing() or not self.backend.traits.branches:
             return encode()
         hidden: jax.Array = lax.cond(live > 0, encode, lambda: jnp.zeros_like(x))
         return hidden

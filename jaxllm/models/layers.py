@@ -9,6 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxllm.batch import Ints
 from jaxllm.models.config import Config, Kind
@@ -117,7 +118,8 @@ class SelfAttention(nn.Module):
         """Heads, with pairs moved apart. Scores stay the same, as queries and keys move alike."""
         x, size = x.reshape(len(x), -1, self.config.head_size), self.config.rotary_size
         if self.config.ROTARY == "pairs":
-            return jnp.concatenate([x[..., :size:2], x[..., 1:size:2], x[..., size:]], axis=-1)
+            halves = (lax.slice_in_dim(x, first, size, 2, axis=2) for first in (0, 1))
+            return jnp.concatenate([*halves, x[..., size:]], axis=-1)
         return x
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Batch, Ints
+from jaxllm.counting import running_total
 from jaxllm.models.step import Half, Halves, State
 from jaxllm.ops.backend import Backend, BlockSpec, Reach, Scoring
 
@@ -95,13 +96,14 @@ class Paged:
             places,
             scratch,
             state,
+            only_decodes=batch.tiling is not None and batch.tiling.queries == 1,
         )
 
     def _scratch(self, batch: Batch, counts: Array) -> tuple[Batch, jax.ShapeDtypeStruct]:
         """The same tokens, in a pool that lasts for this step."""
         size, tokens = batch.block_size, len(batch.tokens)
         num_blocks, own = 1 + tokens // size + min(len(counts), tokens), -(-counts // size)
-        firsts = 1 + jnp.cumsum(own) - own
+        firsts = 1 + running_total(own) - own
         tables = jnp.minimum(firsts[:, None] + jnp.arange(-(-tokens // size)), num_blocks - 1)
         slots = firsts[batch.owners] * size + batch.positions
         slots = jnp.where(jnp.arange(tokens) < batch.num_tokens, slots, 0)
@@ -113,7 +115,7 @@ class Paged:
 def _part(batch: Batch, skipped: Array, counts: Array) -> tuple[Batch, Array]:
     """Of each sequence, `counts` tokens after the `skipped`; and where in `batch` those lie."""
     index = jnp.arange(len(batch.tokens))
-    part = replace(batch, query_starts=jnp.pad(jnp.cumsum(counts), (1, 0)))
+    part = replace(batch, query_starts=jnp.pad(running_total(counts), (1, 0)))
     real, shifts = index < part.num_tokens, (batch.query_starts - part.query_starts)[:-1] + skipped
     rows = jnp.where(real, index + shifts[part.owners], 0)
     positions, slots = (jnp.where(real, x[rows], 0) for x in (batch.positions, batch.slots))

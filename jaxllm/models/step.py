@@ -49,6 +49,7 @@ class Halves(NamedTuple):
     places: jax.Array  # [tokens] each token's row in the decoder, or -1
     scratch: State  # for the encoder's layers, which keep nothing
     state: State
+    only_decodes: bool = False  # the host has promised that the encoder has no tokens
 
 
 class Memory(NamedTuple):

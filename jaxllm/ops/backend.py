@@ -1,6 +1,6 @@
 """The Backend protocol: all that a model, the cache and the sampler ask of the hardware."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -74,6 +74,18 @@ class AttentionShape:
     has_experts: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """Where a backend's device differs from most."""
+
+    # A step may loop and branch. If not, the host cuts it into passes with a `Batch.tiling`.
+    branches: bool = True
+    loops: bool = True  # it can run `generate`
+    in_place: bool = True  # a donated array is updated without being copied
+    shares_memory: bool = False  # it is an accelerator whose memory is the host's
+    has_gradient: bool = False  # `score` can use its operations, and need not take `xla`'s
+
+
 def powers(base: int, largest: int) -> list[int]:
     """The powers of `base` below `largest`, and `largest` itself."""
     sizes = [1]
@@ -97,6 +109,12 @@ class Backend(Protocol):
     @property
     def platform(self) -> str:
         """JAX's name for the kind of device that it runs on."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def obstacle(self, shape: AttentionShape) -> str | None:
+        """Why there is no kernel for this shape, device and jax, or None if there is one."""
 
     def buckets(self, largest: int) -> list[int]:
         """The sizes to compile for, ending with `largest`. Fewer, where padding costs less."""
@@ -189,6 +207,9 @@ class Backend(Protocol):
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
         """`blocks` with targets[i] set to sources[i]. Pad with (0, 0); no other block is both."""
 
+    def plan(self, batch: Batch, windows: Collection[int | None]) -> Batch:
+        """The batch, with any `plans` that the attention of all layers can share."""
+
     def paged_attention(
         self,
         queries: jax.Array,
@@ -226,3 +247,11 @@ class Backend(Protocol):
         cumulative probability, in the order of ids, passes `uniform`. A row with NaN in it gets a
         valid id and a NaN logprob.
         """
+
+    def greedy(
+        self, logits: jax.Array, live: jax.Array, allowed: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """`sample` at temperature 0."""
+
+    def top_k(self, x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """The highest values of x [rows, width] and their places, with ties in order."""

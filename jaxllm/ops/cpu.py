@@ -15,10 +15,11 @@ from jaxllm.batch import Batch, Ints
 from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
 from jaxllm.ops.backend import BlockSpec, Reach, Routing, Scoring, Weight, powers
+from jaxllm.ops.defaults import Defaults
 
 
 @dataclass(frozen=True)
-class CpuBackend:
+class CpuBackend(Defaults):
     """A step is one chain of kernel calls, so XLA's own threads never compete with theirs."""
 
     name = "cpu"

@@ -85,11 +85,14 @@ class Problem:
         return np.asarray(operation(padded, self.blocks, shape.block.dtype, batch, shape.scoring))
 
     def error(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> float:
-        """The backend's largest error beyond what 16-bit activations explain. NaN if it gave any.
+        return self.error_of(self.attend(spans, tokens, seqs), spans)
+
+    def error_of(self, output: Floats, spans: Sequence[Span]) -> float:
+        """The largest error beyond what 16-bit activations explain. NaN if there is any.
 
         A kernel may round the weights, a partial result and the output, by half an epsilon each.
         """
-        result = self.attend(spans, tokens, seqs).astype(float)
+        result = output.astype(float)
         expected, size = map(np.concatenate, zip(*map(self._expected, spans), strict=True))
         padding = result[len(expected) :]
         allowed = 1.5 * float(jnp.finfo(self.dtype).eps) * size if self.dtype.itemsize == 2 else 0

@@ -3,15 +3,16 @@
 import logging
 import os
 import shutil
-from collections.abc import Collection
-from importlib.metadata import entry_points
+from collections.abc import Collection, Iterator
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, get_args
 
 import jax
 
 from jaxllm.cpu_kernels.library import KernelsUnavailableError
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, first_line
+from jaxllm.ops import apple
 from jaxllm.ops.backend import AttentionShape, Backend
 from jaxllm.ops.cpu import CpuBackend
 from jaxllm.ops.self_check import find_fault
@@ -20,7 +21,8 @@ from jaxllm.pallas_kernels.card import Card
 
 log = logging.getLogger(__name__)
 
-NAMES = ("auto", "cpu", "pallas", "pallas-interpret", "xla")
+NAMES = ("auto", "cpu", "pallas", "pallas-interpret", "metal", "xla")
+GROUP = "jaxllm.backends"  # of entry points, each a function from a JAX device to a Backend or None
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 CUDA_HINT = 'jax has no CUDA plugin; install one with: pip install "jax[cuda13]<0.12.2"'
 
@@ -30,36 +32,64 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
 
     An accelerator's backend must first have kernels for `shapes`, and pass its self-check on them.
     """
-    if name not in NAMES:
-        raise JaxllmError(f"the backend is {name!r}; it must be one of {', '.join(NAMES)}")
-    if name == "cpu":
-        return _on_cpu(required=True)
+    names = [*NAMES, *(entry.name for entry in entry_points(group=GROUP))]
+    if name not in names:
+        raise JaxllmError(f"--backend is {name!r}; it must be one of {', '.join(names)}")
+    if metal := apple.start_metal(name, shapes):
+        return metal
+    if name in ("cpu", "metal"):
+        return _on_cpu(required=name == "cpu")
     device = jax.devices()[0]
-    candidates: list[XlaBackend] = []
-    if name == "pallas" and not _is_nvidia(device):
-        way_out = CUDA_HINT if _lacks_cuda_plugin() else "pallas-interpret needs none"
-        raise JaxllmError(
-            f"--backend pallas needs an NVIDIA GPU, and JAX has found none: {way_out}"
-        )
-    if name == "pallas-interpret":
-        candidates = _pallas_backends(None)
-    elif name != "xla" and _is_nvidia(device):
-        candidates = _pallas_backends(device)
-    elif device.platform == "cpu" and name == "xla":
+    if device.platform in apple.PLATFORMS:  # which only `metal` may use
+        device = jax.devices("cpu")[0]
+    if name == "xla" and device.platform == "cpu":
         return XlaBackend()
-    elif device.platform == "cpu":
-        if _has_nvidia_driver() and _lacks_cuda_plugin():
-            log.warning("Running on the CPU although there is an NVIDIA GPU: %s", CUDA_HINT)
-        return _on_cpu(required=False)
 
-    for backend in [*candidates, XlaBackend(device.platform)]:
+    for backend in _candidates(name, device):
         reasons = (backend.obstacle(shape) or find_fault(backend, shape) for shape in shapes)
         reason = next(filter(None, reasons), "")
         if not reason:
             return backend
         log.warning("Not using the backend %s: %s", backend.describe(), reason)
-    log.warning("No backend works on the %s, so the model runs on the CPU", device.device_kind)
+    if device.platform != "cpu":
+        log.warning("No backend works on the %s, so the model runs on the CPU", device.device_kind)
+    elif _has_nvidia_driver() and _lacks_cuda_plugin():
+        log.warning("Running on the CPU although there is an NVIDIA GPU: %s", CUDA_HINT)
     return _on_cpu(required=False)
+
+
+def _candidates(name: str, device: Any) -> Iterator[Backend]:
+    """Those that must pass the self-check, the best first."""
+    if name == "pallas" and not _is_nvidia(device):
+        way_out = CUDA_HINT if _lacks_cuda_plugin() else "pallas-interpret needs none"
+        raise JaxllmError(
+            f"--backend pallas needs an NVIDIA GPU, and JAX has found none: {way_out}"
+        )
+    for entry in entry_points(group=GROUP):
+        if name in ("auto", entry.name):
+            yield from _registered(entry, device, required=name != "auto")
+    if name == "pallas-interpret":
+        yield from _pallas_backends(None)
+    elif name != "xla" and _is_nvidia(device):
+        yield from _pallas_backends(device)
+    if device.platform != "cpu":
+        yield XlaBackend(device.platform)
+
+
+def _registered(entry: EntryPoint, device: Any, required: bool) -> list[Backend]:
+    try:
+        backend = entry.load()(device)
+    except Exception as error:  # another package's fault must not stop the built-in backends
+        reason = f"{entry.value} failed: {first_line(error)}"
+        if not required:
+            log.warning("Not using the backend %s: %s", entry.name, reason)
+    else:
+        if backend is not None:
+            return [backend]
+        reason = f"it does not run on the device {device.device_kind}"
+    if required:
+        raise JaxllmError(f"--backend {entry.name} is unavailable: {reason}")
+    return []
 
 
 def _on_cpu(required: bool) -> Backend:
@@ -94,7 +124,8 @@ def _pallas_backends(device: Any) -> list[XlaBackend]:
 
 def _is_nvidia(device: Any) -> bool:
     # AMD's cards are on the platform "gpu" too, with capabilities such as gfx942.
-    return bool(device.platform == "gpu" and device.compute_capability[0].isdigit())
+    capability = str(getattr(device, "compute_capability", ""))
+    return bool(device.platform == "gpu" and capability[:1].isdigit())
 
 
 def _has_nvidia_driver() -> bool:

@@ -1,69 +1,78 @@
-"""Runs a backend's kernels once, on a model's own shapes, before it is trusted to serve."""
+"""Runs a backend's operations once, on a model's own shapes, before it is trusted to serve."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxllm.errors import first_line
-from jaxllm.ops.backend import AttentionShape, Backend, Routing
-from jaxllm.ops.problem import Problem
+from jaxllm.ops.backend import AttentionShape, Backend
+from jaxllm.ops.trials import trials
 
-TOLERANCE = 1e-4  # beyond the rounding of 16-bit activations
+TOLERANCE = 1e-4
+PATIENCE = 300  # seconds, for a child
+MARK = "jaxllm self-check: "  # plugins print too
+DONE = "done "
 
 
-def find_fault(backend: Backend, shape: AttentionShape) -> str | None:
-    """What went wrong, if anything. One batch takes every path that a kernel has."""
-    prefill = min(8192 // shape.heads, 512) + 3  # enough rows for a large card's wide tiles
-    spans = [(0, 1200, 1201), (1, 30, 30 + prefill), (2, 0, 1), (3, 7, 12), (4, 11, 12)]
-    padded = prefill + 16, len(spans) + 1
-    kernels = "reshape_and_cache"
+def find_fault(
+    backend: Backend, shape: AttentionShape, announce: Callable[[str], None] = lambda _: None
+) -> str | None:
+    """What went wrong, if anything. `announce` gets each operation's name before it runs."""
+    for name, run, error_of in trials(backend, shape):
+        announce(name)
+        try:
+            result = run()
+            error = error_of(result) if error_of else 0
+        except Exception as failure:  # whatever a compiler or a driver raises
+            return f"its self-check failed in {name}: {first_line(failure)}"
+        if not error <= TOLERANCE:
+            outcome = "gave NaN" if np.isnan(error) else f"was off by {error:.2g}"
+            return f"in its self-check, {name} {outcome}"
+    return None
+
+
+def find_fault_apart(backend: Backend, shapes: Collection[AttentionShape]) -> str | None:
+    """Like `find_fault`, in a child process, which a plugin may crash or hang in our place."""
+    command = [sys.executable, "-P", "-m", __name__]
+    platforms = {"JAX_PLATFORMS": backend.platform}
+    work = pickle.dumps((backend, list(shapes)))
     try:
-        problem = Problem(backend, shape, [end for _, _, end in spans])
-        problem.blocks.block_until_ready()
-        kernels = "paged_attention over what reshape_and_cache wrote"
-        error = problem.error(spans, *padded)
-        if error <= TOLERANCE:
-            kernels = "copy_blocks"
-            problem.copy(3, 4)
-            error = problem.error(spans[3:], *padded)
-        if error <= TOLERANCE:
-            kernels = "sample"
-            error = _sampling_error(backend)
-        if error <= TOLERANCE and shape.has_experts:
-            kernels = "experts"
-            error = _experts_error(backend, shape.weight_dtype)
-    except Exception as failure:  # whatever a compiler or a driver raises
-        return f"its self-check failed in {kernels}: {first_line(failure)}"
-    if error <= TOLERANCE:
-        return None
-    result = "gave NaN" if np.isnan(error) else f"was off by {error:.2g}"
-    return f"in its self-check, {kernels} {result}"
+        child = subprocess.run(
+            command, input=work, capture_output=True, env=os.environ | platforms, timeout=PATIENCE
+        )
+    except subprocess.TimeoutExpired as late:
+        return f"its self-check was still in {_latest(late.stdout)} after {PATIENCE} seconds"
+    if (latest := _latest(child.stdout)).startswith(DONE):
+        return latest.removeprefix(DONE) or None
+    how = signal.strsignal(-child.returncode) if child.returncode < 0 else None
+    said = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return ": ".join([f"its self-check crashed in {latest}", *filter(None, [how]), *said])
 
 
-def _experts_error(backend: Backend, dtype: DTypeLike) -> float:
-    """With few and small integers, which every type multiplies exactly. One expert is popular."""
-    rng = np.random.default_rng(0)
-    x, logits = rng.integers(-1, 2, (100, 128)), rng.random((100, 4)) + np.array([0, 0.5, 0, 0])
-    weights = np.eye(128)[rng.integers(128, size=(3, 4, 128))]
-    gate, up, down = weights[:, logits.argmax(axis=1)]
-    inner = np.maximum(gate @ x[..., None], 0) * (up @ x[..., None])
-    call, routing = jax.jit(backend.experts, static_argnums=3), Routing(1, True, "relu")
-    inputs = x.astype(np.float32), logits.astype(np.float32), list(weights.astype(dtype))
-    result = np.asarray(call(*inputs, routing, np.int32(100)), np.float64)
-    return float(np.abs(result - (down @ inner)[..., 0]).max())
+def _latest(output: bytes | None) -> str:
+    lines = (output or b"").decode(errors="replace").split("\n")
+    return next((line.split(MARK)[1] for line in lines[::-1] if MARK in line), "JAX's start")
 
 
-def _sampling_error(backend: Backend) -> float:
-    """Three tokens have 0.2, 0.5 and 0.3, and each filter or mask changes which its row draws."""
-    places, probs = np.array([5, 9_000, 19_999]), np.array([0.2, 0.5, 0.3])
-    logits = np.full((5, 20_000), -40, np.float32)
-    logits[:, places] = np.log(probs)
-    temperature, top_p, uniform = np.array(
-        [[0, 1, 1, 1, 0], [1, 1, 1, 0.4, 1], [0.1, 0.1, 0.66, 0.1, 0]], np.float32
-    )
-    top_k, allowed = np.array([0, 0, 2, 0, 0], np.int32), np.full((5, 20_000 // 32), -1, np.int32)
-    allowed[4, 9_000 // 32] ^= 1 << 9_000 % 32
-    settings = temperature, top_k, top_p, uniform
-    tokens, logprobs = jax.jit(backend.sample)(logits, *settings, np.int32(5), allowed)
-    expected = [1, 0, 2, 1, 2]
-    return float(np.abs([tokens - places[expected], logprobs - np.log(probs[expected])]).max())
+def _announce(text: str) -> None:
+    print(MARK + text, flush=True)
+
+
+def _be_the_child() -> None:
+    backend, shapes = pickle.load(sys.stdin.buffer)
+    jax.devices()
+    # On another thread than the one that started JAX, as a server's steps are.
+    with ThreadPoolExecutor(1) as thread:
+        faults = (thread.submit(find_fault, backend, one, _announce).result() for one in shapes)
+        _announce(DONE + next(filter(None, faults), ""))
+
+
+if __name__ == "__main__":
+    _be_the_child()

@@ -13,7 +13,6 @@ from jaxllm.batch import Batch, Ints
 from jaxllm.ops import xla_cache, xla_experts, xla_sampling
 from jaxllm.ops.backend import (
     Activation,
-    AttentionShape,
     BlockSpec,
     Reach,
     Routing,
@@ -21,6 +20,7 @@ from jaxllm.ops.backend import (
     Weight,
     powers,
 )
+from jaxllm.ops.defaults import Defaults
 
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -31,7 +31,7 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 
 
 @dataclass(frozen=True)
-class XlaBackend:
+class XlaBackend(Defaults):
     """Sums and the arithmetic between matrix products are in float32, whatever the activations."""
 
     platform: str = "cpu"
@@ -42,10 +42,6 @@ class XlaBackend:
 
     def describe(self) -> str:
         return f"xla ({jax.devices(self.platform)[0].device_kind})"
-
-    def obstacle(self, shape: AttentionShape) -> str | None:
-        """Why there is no kernel for this shape, device and jax, or None if there is one."""
-        return None
 
     def buckets(self, largest: int) -> list[int]:
         sizes = powers(2, largest)
@@ -78,8 +74,11 @@ class XlaBackend:
         rows = len(x)
         if rows == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
             x = jnp.concatenate([x, x])
-        y = xla_cache.matmul("ri,oi->ro", x.astype(weight.dtype), weight)[:rows]
+        y = self.product(x, weight)[:rows]
         return y if bias is None else y + bias.astype(jnp.float32)
+
+    def product(self, x: jax.Array, weight: Weight) -> jax.Array:
+        return xla_cache.matmul("ri,oi->ro", x.astype(weight.dtype), weight)
 
     def experts(
         self,
@@ -90,11 +89,14 @@ class XlaBackend:
         live: jax.Array,
     ) -> jax.Array:
         gate, up, down = map(jnp.asarray, weights)
-        plan = xla_experts.Plan.make(logits, routing, live)
+        plan = xla_experts.Plan.make(logits, routing, live, self.top_k, self.count_down_rows)
         tiles = jnp.asarray(x)[plan.sources]
         gates, ups = (self.expert_linear(tiles, weight, plan) for weight in (gate, up))
         outs = self.expert_linear(self.activate(routing.activation, gates, ups, live), down, plan)
         return plan.mix(outs)
+
+    def count_down_rows(self, flags: jax.Array) -> jax.Array:
+        return jnp.cumsum(flags, axis=0, dtype=jnp.int32)
 
     def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
         """Each of the tiles [count, rows, in_features] times its expert's matrix."""
@@ -156,9 +158,10 @@ class XlaBackend:
         live: jax.Array,
     ) -> jax.Array:
         block, offset = jnp.divmod(slots, blocks.shape[1])
-        return blocks.at[block, offset].set(
-            xla_cache.encode(keys, values, dtype).view(blocks.dtype)
-        )
+        return blocks.at[block, offset].set(self.encode(keys, values, dtype).view(blocks.dtype))
+
+    def encode(self, keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return xla_cache.encode(keys, values, dtype)
 
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
         return blocks.at[targets].set(blocks[sources])

@@ -51,7 +51,7 @@ def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
 def decode(slots: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """The float32 keys and values, each [..., kv_heads, head_dim]."""
     if jnp.dtype(dtype).itemsize > 1:
-        k, v = slots[..., ::2, :], slots[..., 1::2, :]
+        k, v = (lax.slice_in_dim(slots, first, None, 2, slots.ndim - 2) for first in (0, 1))
     else:
         k, v = (slots >> 8).astype(jnp.int8), slots.astype(jnp.int8)
     return k.view(dtype).astype(jnp.float32), v.view(dtype).astype(jnp.float32)

@@ -1,11 +1,13 @@
 """A mixture of experts in plain JAX: rows are sorted into tiles, each of which has one expert."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxllm import counting
 from jaxllm.ops.backend import Routing
 from jaxllm.ops.xla_cache import matmul
 
@@ -20,28 +22,33 @@ class Plan(NamedTuple):
     shares: jax.Array  # [rows, chosen], and zero for padding
 
     @classmethod
-    def make(cls, logits: jax.Array, routing: Routing, live: jax.Array) -> "Plan":
+    def make(
+        cls,
+        logits: jax.Array,
+        routing: Routing,
+        live: jax.Array,
+        top_k: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]],
+        count_down_rows: Callable[[jax.Array], jax.Array],
+    ) -> "Plan":
         rows, experts = logits.shape
         pairs = rows * routing.chosen
         tile = min(max(1 << (pairs // experts).bit_length(), LEAST_TILE), MOST_TILE)
         tiles = min(pairs // tile + experts, pairs)
         real = (jnp.arange(rows) < live)[:, None]
-        best, choices = lax.top_k(logits, routing.chosen)
+        best, choices = top_k(logits, routing.chosen)
         total = jax.nn.logsumexp(best if routing.rescale else logits, axis=1, keepdims=True)
 
         # A counting sort, in which each expert starts a new tile.
         wanted = ((choices[..., None] == jnp.arange(experts)) & real[..., None]).any(axis=1)
-        ranks = jnp.cumsum(wanted, axis=0, dtype=jnp.int32)
+        ranks = count_down_rows(wanted)
         own = -(-ranks[-1] // tile)
-        ends = jnp.cumsum(own)
-        places = (ends - own)[choices] * tile + jnp.take_along_axis(ranks, choices, axis=1) - 1
+        ends = counting.running_total(own)
+        places = (ends - own)[choices] * tile + ranks[jnp.arange(rows)[:, None], choices] - 1
         places = jnp.where(real, places, tiles * tile)  # a spare one
         sources = jnp.zeros(tiles * tile + 1, jnp.int32).at[places].set(jnp.arange(rows)[:, None])
-        owners = (ends[:-1] <= jnp.arange(tiles)[:, None]).sum(axis=1, dtype=jnp.int32)
-        shares = jnp.where(real, jnp.exp(best - total), 0)
-        return cls(
-            sources[:-1].reshape(tiles, tile), owners, ends[-1], jnp.where(real, places, 0), shares
-        )
+        shares, places = jnp.where(real, jnp.exp(best - total), 0), jnp.where(real, places, 0)
+        owners = counting.owners(ends, tiles)
+        return cls(sources[:-1].reshape(tiles, tile), owners, ends[-1], places, shares)
 
     def mix(self, outs: jax.Array) -> jax.Array:
         """[rows, width], from each tile's results. Those of unused tiles may be anything."""

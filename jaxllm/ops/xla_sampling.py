@@ -20,7 +20,7 @@ def sample(
     live: jax.Array,
     allowed: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    kept = logits if allowed is None else keep_allowed(logits, allowed)
+    kept = keep_allowed(logits, allowed)
     gaps, own_gaps = (x.max(axis=-1, keepdims=True) - x for x in (kept, logits))
     best = kept.argmax(axis=-1).astype(jnp.int32)
     random = temperature > 0
@@ -39,8 +39,10 @@ def sample(
     return tokens, -chosen - jnp.log(jnp.exp(-own_gaps).sum(axis=-1))
 
 
-def keep_allowed(logits: jax.Array, allowed: jax.Array) -> jax.Array:
+def keep_allowed(logits: jax.Array, allowed: jax.Array | None) -> jax.Array:
     """Rules out the tokens whose bits are not set."""
+    if allowed is None:
+        return logits
     bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.int32)) & 1
     return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] > 0, logits, -jnp.inf)
 

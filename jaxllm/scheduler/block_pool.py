@@ -17,9 +17,14 @@ class BlockPool:
     Block 0 is the null block, and is never handed out.
     """
 
-    def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
-        """With `max_idle` idle blocks, the oldest is reused before an untouched one is taken."""
+    def __init__(self, num_blocks: int, max_idle: int | None = None, first: int = 0) -> None:
+        """With `max_idle` idle blocks, the oldest is reused before an untouched one is taken.
+
+        Blocks come from the `first` few, and from twice as many whenever all those are held.
+        """
         self.num_blocks = num_blocks
+        self.extent = self._least_extent = first or num_blocks - 1  # the last block on offer
+        self._peak = 0  # the most that have been needed at once, since `shrink`
         self._max_idle = num_blocks if max_idle is None else max_idle
         self.shared: set[int] = set()  # the blocks with several users, which none may write to
         self._users: dict[int, int] = {}
@@ -39,9 +44,10 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Prefers blocks that have been written before: on a CPU, the others cost no memory yet."""
+        self.reach(len(self._users) + 1)
         if self._free:
             block = self._free.pop()
-        elif self._first_untouched < self.num_blocks and len(self._idle) <= self._max_idle:
+        elif self._first_untouched <= self.extent and len(self._idle) <= self._max_idle:
             block = self._first_untouched
             self._first_untouched += 1
         else:
@@ -49,6 +55,20 @@ class BlockPool:
             self.forget([block])
         self._users[block] = 1
         return block
+
+    def reach(self, count: int) -> None:
+        """Has at least this many blocks on offer."""
+        if count > self._peak:
+            self._peak, self.extent = count, self._doubled(self.extent, count)
+
+    def shrink(self) -> None:
+        """While no block is held: keeps on offer only twice what has been needed of late."""
+        extent, self._peak = self._doubled(self._least_extent, 2 * self._peak), 0
+        if extent < self.extent:
+            self.forget([block for block in self._idle if block > extent])
+            self._idle = OrderedDict.fromkeys(block for block in self._idle if block <= extent)
+            self._free = [block for block in self._free if block <= extent]
+            self.extent, self._first_untouched = extent, min(self._first_untouched, extent + 1)
 
     def share(self, blocks: Iterable[int]) -> None:
         """Adds a user to blocks that are held or idle."""
@@ -95,6 +115,11 @@ class BlockPool:
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
+
+    def _doubled(self, extent: int, count: int) -> int:
+        while extent < count:
+            extent *= 2
+        return min(extent, self.num_blocks - 1)
 
 
 class SwapPool:

@@ -83,6 +83,8 @@ class Scheduler:
     def schedule(self) -> Step:
         """The next step. Its blocks must be moved, and its chunks, if any, run and finished."""
         step, preemptions = Step(), self.num_preemptions
+        if self.waiting and not self.running:
+            self.pool.shrink()
         while len(self.running) > self.max_num_seqs:  # more forks than seats
             self._preempt(step)
         running, chunks, size, shared = self.running, step.chunks, self.block_size, self.pool.shared
@@ -138,7 +140,7 @@ class Scheduler:
             # Beams that wait for their siblings have left those no room, so they take turns.
             family = itertools.takewhile(lambda s: s.arrival == running[-1].arrival, self.waiting)
             self._preempt(step, sum(1 for _ in family))
-        step.num_tokens = self.max_num_batched_tokens - budget
+        step.num_tokens, step.extent = self.max_num_batched_tokens - budget, self.pool.extent
         self._num_in_flight += bool(chunks)
         return step
 
@@ -238,6 +240,7 @@ class Scheduler:
             self.pool.release([source])
         self.pool.forget(blocks[first : first + 1])  # a parent may have filled it
         blocks += [self.pool.allocate() for _ in range(missing)]
+        self.pool.reach(len(blocks))  # the device's tables are only as wide as its pool
         return True
 
     def _preempt(self, step: Step, place: int = 0) -> None:

@@ -29,6 +29,7 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     seated: list[Chunk] = field(default_factory=list)  # those whose sequences have a new row
     num_tokens: int = 0
+    extent: int = 0  # how many of the pool's blocks the device must have
     # The index of a chunk that leaves blocks to publish, and how many its sequence has filled.
     filled: list[tuple[int, int]] = field(default_factory=list)
     # For prompt logprobs: the index of a chunk, and its positions whose predictions are wanted.

@@ -6,15 +6,16 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxllm.engine.device import FRACTION, Device, start_jax
+from jaxllm.engine.device import FRACTION, Device, reserving
 
 # Prints the options that JAX would give its CUDA plugin, at the moment when it starts.
 PROBE = """
-import os, jax
+import os
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
-from jaxllm.engine.device import start_jax
-jax.default_backend = lambda: print(options().get("memory_fraction")) or "gpu"
-print(start_jax(0.85), os.environ.get("XLA_CLIENT_MEM_FRACTION"))
+from jaxllm.engine.device import reserving
+with reserving(0.85) as reserved:
+    print(options()["memory_fraction"] if reserved else "")
+print(reserved, os.environ.get("XLA_CLIENT_MEM_FRACTION"))
 """
 
 
@@ -28,7 +29,25 @@ def test_jax_reserves_the_share_that_was_asked_for_unless_the_user_chose_one(cho
 
 def test_a_running_jax_keeps_its_reservation_and_the_engine_takes_a_share_of_the_rest(monkeypatch):
     jax.devices()
-    assert not start_jax(0.5)
+    with reserving(0.5) as reserved:
+        assert not reserved
     card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 1000, "bytes_in_use": 200})
     monkeypatch.setattr(jax, "devices", lambda platform: [card])
     assert Device.measure("gpu", 0.5) == Device(False, 400)
+
+
+def unsupported():
+    raise RuntimeError("UNIMPLEMENTED")
+
+
+@pytest.mark.parametrize(
+    ("stats", "available", "usable"),
+    [(unsupported, 900, 800), (unsupported, 500, 500), (lambda: {"bytes_limit": 850}, 900, 850)],
+)
+def test_unified_memory_is_what_both_the_system_and_the_gpu_allow(
+    monkeypatch, stats, available, usable
+):
+    monkeypatch.setattr(jax, "devices", lambda platform: [SimpleNamespace(memory_stats=stats)])
+    monkeypatch.setattr("jaxllm.host.available_memory", lambda: available)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1200))
+    assert Device.measure("mps", 1, shares_memory=True) == Device(False, usable)

@@ -4,7 +4,9 @@ from jaxllm import JaxllmError
 from jaxllm.engine.device import Device
 from jaxllm.engine.memory import plan_memory
 from jaxllm.engine.options import EngineOptions
+from jaxllm.metal_plugin.plugins import PLUGINS
 from jaxllm.models.families import build_model
+from jaxllm.ops.metal import MetalBackend
 from jaxllm.ops.xla import XlaBackend
 from tests import tiny
 from tests.tiny import LLAMA_3_8B
@@ -73,3 +75,20 @@ def test_the_context_is_lowered_to_what_fits_and_the_log_says_so(plan, caplog):
 def test_what_does_not_fit_is_refused_with_the_figures(plan, free, options, message):
     with pytest.raises(JaxllmError, match=message):
         plan(free * GB, **options)
+
+
+def test_a_compiler_that_gives_no_figures_leaves_an_estimate(monkeypatch):
+    monkeypatch.setattr("jax.stages.Compiled.memory_analysis", lambda _: None)
+    model = build_model(tiny.BASE | {"intermediate_size": 5000}, XlaBackend())
+    plan = plan_memory(model, EngineOptions(max_num_seqs=2048), Device(False, 2 * GB // 3))
+    assert 0 < plan.num_blocks * plan.block_bytes < 2 * GB // 3 - 4 * 2048 * 5000 * 4
+
+
+@pytest.mark.parametrize("plugin", ["jax-mps", "jax-graft"])
+def test_a_mac_keeps_room_for_the_pools_copies_or_for_other_programs(plugin):
+    backend = MetalBackend("mps", plugin=PLUGINS[plugin])
+    model = build_model(LLAMA_3_8B, backend).clone(dtype="bfloat16")
+    plan = plan_memory(model, EngineOptions(max_model_len=8192), Device(False, 48 * GB))
+    spare = 48 * GB - plan.weight_bytes
+    assert spare / 6 < plan.num_blocks * plan.block_bytes < spare / 3
+    assert plan.first_blocks == (256 if plugin == "jax-mps" else plan.num_blocks)

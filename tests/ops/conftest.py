@@ -2,10 +2,12 @@ import pytest
 
 from jaxllm.cpu_kernels import library
 from jaxllm.ops.select import select_backend
-from tests.helpers import ON_CARD
+from tests.helpers import ON_CARD, ON_METAL
 
 ISAS = [] if ON_CARD else library.load().isas
 BACKENDS = ["xla", "pallas"] if ON_CARD else ["xla", *ISAS]
+if ON_METAL:
+    BACKENDS = ["metal"]
 
 
 @pytest.fixture(params=BACKENDS)

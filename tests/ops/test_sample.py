@@ -102,10 +102,11 @@ def test_draws_follow_the_distribution(backend, varied):
 
 
 @pytest.mark.parametrize("vocab", [70, 5003])
-def test_the_likeliest_tokens_are_those_of_a_stable_sort(vocab):
+@pytest.mark.parametrize("backend", ["xla", "metal"], indirect=True)
+def test_the_likeliest_tokens_are_those_of_a_stable_sort(backend, vocab):
     values = np.random.default_rng(0).standard_normal((3, vocab), np.float32).round(1) + 0.0
     values[1, 30:], values[2, -40:] = -np.inf, 9
-    found, tokens = jax.jit(sampling.likeliest, static_argnums=1)(values, 64)
+    found, tokens = jax.jit(sampling.likeliest, static_argnums=(0, 2))(backend, values, 64)
     expected = np.argsort(-values, kind="stable")[:, :64]
     np.testing.assert_array_equal(tokens, expected)
     np.testing.assert_array_equal(found, np.take_along_axis(values, expected, axis=1))

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxllm import JaxllmError
+from jaxllm import LLM, JaxllmError, SamplingParams
 from jaxllm.ops import problem, select
 from jaxllm.ops.pallas import PallasBackend
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.pallas_kernels import blocks, experts, sample, softmax
 from jaxllm.pallas_kernels.card import Card
+from tests import tiny
+from tests.fixtures import cases
 from tests.ops.conformance import shape
 
 SMALL = [shape(32, 1, 16, 16, "float32")]
@@ -124,3 +126,67 @@ def test_a_card_without_jaxs_plugin_gets_a_hint(monkeypatch, tmp_path, caplog):
     assert 'pip install "jax[cuda13]<0.12.2"' in caplog.text
     with pytest.raises(JaxllmError, match=r"needs an NVIDIA GPU.*jax\[cuda13\]"):
         select_backend("pallas")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outside(XlaBackend):
+    name = "outside"
+
+
+class Wrong(Outside):
+    def rotate(self, queries, keys, *_):
+        return queries, keys
+
+
+def offer(device):
+    return Outside(device.platform)
+
+
+def offer_wrong(device):
+    return Wrong(device.platform)
+
+
+def decline(device):
+    return None
+
+
+@pytest.fixture
+def register(monkeypatch, tmp_path):
+    def register(function):
+        info = tmp_path / "outside-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Name: outside\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(
+            f"[jaxllm.backends]\noutside = {__name__}:{function}"
+        )
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return register
+
+
+def test_a_package_can_register_a_backend(register, checkpoint):
+    register("offer")
+    assert select_backend("auto") == Outside()
+    assert select_backend("cpu").name == "cpu"
+    llm = LLM(checkpoint, backend="outside", max_num_batched_tokens=1)
+    (result,) = llm.generate(tiny.TOKENS[:50], SamplingParams(temperature=0, max_tokens=4))
+    assert llm._engine.runner.model.backend == Outside()
+    assert result.outputs[0].token_ids == cases.recorded("tiny")["llama"][:4]
+    with pytest.raises(JaxllmError, match=r"must be one of auto, .*, xla, outside"):
+        select_backend("inside")
+
+
+def test_a_registered_backend_must_pass_the_self_check(register, caplog):
+    register("offer_wrong")
+    assert select_backend("auto", SMALL).name == "cpu"
+    assert "rotate was off by" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"), [("decline", "does not run on the device"), ("refuse", "ptxas exited")]
+)
+def test_one_that_declines_or_fails_is_an_error_only_when_asked_for(register, function, reason):
+    register(function)
+    assert select_backend("auto").name == "cpu"
+    with pytest.raises(JaxllmError, match=reason):
+        select_backend("outside")

@@ -36,6 +36,8 @@ class Device:
 
     def run(self, step):
         """Returns each chunk's tokens from the start of its sequence."""
+        self.blocks = {block: held for block, held in self.blocks.items() if block <= step.extent}
+        assert all(max(len(chunk.blocks), *chunk.blocks) <= step.extent for chunk in step.chunks)
         for moves, source, target in (
             (step.swap_outs, self.blocks, self.swap),
             (step.copies, self.blocks, self.blocks),
@@ -89,6 +91,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         blocks=st.integers(MAX_LEN // BLOCK, 9),
         max_idle=st.none() | st.integers(0, 3),
+        first=st.integers(0, 2),
         seqs=st.integers(1, 5),
         budget=st.integers(1, 20),
         caching=st.booleans(),
@@ -96,8 +99,8 @@ class Machine(RuleBasedStateMachine):
         needs=st.sampled_from(NEEDS),
         random=st.randoms(use_true_random=False),
     )
-    def start(self, blocks, max_idle, seqs, budget, caching, swap, needs, random):
-        pool = BlockPool(blocks + 1, max_idle)
+    def start(self, blocks, max_idle, first, seqs, budget, caching, swap, needs, random):
+        pool = BlockPool(blocks + 1, max_idle, first)
         self.scheduler = Scheduler(pool, BLOCK, seqs, budget, caching, SwapPool(swap), needs)
         self.device, self.random = Device(needs), random
         self.owners, self.flights = {}, deque()

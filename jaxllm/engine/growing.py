@@ -1,0 +1,54 @@
+"""The runner for a device that copies an array to update it.
+
+There every step pays for the whole pool, so the device has only as much of it as the scheduler has
+reached (`BlockPool.extent`). Each new size needs its own programs.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm.engine.compile_cache import persistent_compile_cache
+from jaxllm.engine.programs import Sizes
+from jaxllm.engine.runner import Runner
+from jaxllm.models.decoder import Decoder, Params
+from jaxllm.scheduler.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class GrowingRunner(Runner):
+    def __init__(self, model: Decoder, params: Params, sizes: Sizes, first_blocks: int) -> None:
+        self._extent = first_blocks
+        super().__init__(model, params, sizes)
+
+    def held_sizes(self) -> Sizes:
+        """No sequence is longer than the pool, so the tables shrink with it."""
+        blocks, sizes = self._extent, self.sizes
+        context = min(sizes.max_model_len, blocks * sizes.block_size)
+        return replace(sizes, num_blocks=blocks, max_model_len=context)
+
+    def move_blocks(self, step: Step) -> None:
+        held = self.state.cache.num_blocks - 1
+        if step.extent != held:
+            if step.extent > held:
+                log.info("The cache grows to %s tokens", f"{step.extent * self.sizes.block_size:,}")
+            self._extent = step.extent
+            with persistent_compile_cache(), self.on_device():
+                self.compile()
+                self.state = jax.tree.map(_resized, self.state, self.programs.state)
+        super().move_blocks(step)
+
+
+def _resized(array: jax.Array, like: Any) -> jax.Array:
+    """By way of the host, whose memory is the same, and which needs no program for it."""
+    if array.shape == like.shape:
+        return array
+    common = tuple(slice(min(sizes)) for sizes in zip(array.shape, like.shape, strict=True))
+    resized = np.zeros(like.shape, like.dtype)
+    resized[common] = np.asarray(array)[common]
+    placed: jax.Array = jax.device_put(resized)
+    return placed

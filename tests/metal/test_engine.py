@@ -1,0 +1,147 @@
+"""The engine on the `metal` backend, on the CPU, with every index checked to be in range."""
+
+import dataclasses
+import logging
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jaxllm
+from jaxllm.engine import memory, passes, runner
+from jaxllm.metal_plugin import tasks
+from jaxllm.ops import apple
+from tests import families, tiny
+from tests.engine.test_llm import GREEDY, PARAMS, PROMPTS, tokens_of
+from tests.helpers import all_logits, padded, reschedule
+from tests.models.test_families import every_family, expected_logits
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The keys of the programs that have been asked for. Each is compiled when it is first run."""
+    keys = []
+
+    def checked(program):
+        call = jax.jit(checkify.checkify(program.function, checkify.index_checks))
+
+        def run(*arguments):
+            error, results = call(*arguments)
+            error.throw()
+            return results
+
+        return run
+
+    def compile_lazily(programs, platform):
+        keys.extend(programs)
+        return {key: checked(program) for key, program in programs.items()}
+
+    monkeypatch.setattr(runner, "_compile", compile_lazily)
+    monkeypatch.setattr(runner.Runner, "_warm_up", lambda _: None)
+    return keys
+
+
+@pytest.fixture(autouse=True)
+def _no_self_check(monkeypatch):
+    monkeypatch.setattr(apple, "_find_fault", lambda *_: None)
+
+
+@pytest.mark.parametrize("name", every_family(["gemma2", "bloom", "qwen3_moe", "lfm2", "t5"]))
+def test_a_family_gives_the_tokens_of_transformers(tmp_path, compiled, name):
+    folder = families.write_checkpoint(tmp_path, name)
+    budget = 132 if "t5" in name else 32
+    llm = jaxllm.LLM(folder, backend="metal", max_num_seqs=3, max_num_batched_tokens=budget)
+    assert tokens_of(llm.generate(families.PROMPTS, GREEDY)) == families.recorded(name)["greedy"]
+
+
+@pytest.mark.parametrize("name", every_family(["t5", "mixtral"]))
+def test_ones_own_loop_gives_the_logits_of_transformers(tmp_path, name):
+    model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), backend="metal")
+    logits = all_logits(model, params, families.tokens(name), step=142 if "t5" in name else 90)
+    np.testing.assert_allclose(logits[families.positions(name)], expected_logits(name), atol=2e-4)
+
+
+@pytest.mark.new_jax
+@pytest.mark.parametrize("name", every_family(["mixtral"]))
+def test_generate_runs_on_a_plugin_that_has_loops(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("JAXLLM_METAL_PLUGIN", "jax-graft")
+    model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), backend="metal")
+    out = jaxllm.generate(model, params, *padded(families.PROMPTS), max_tokens=24, stop_ids=())
+    assert out.tokens.tolist() == families.recorded(name)["greedy"]
+
+
+def test_steps_in_many_passes_under_load_give_what_the_cpu_kernels_give(
+    checkpoint, monkeypatch, request
+):
+    detailed = dataclasses.replace(PARAMS[1], n=2, frequency_penalty=0.5, prompt_logprobs=2)
+    beams = jaxllm.SamplingParams(use_beam_search=True, n=2, max_tokens=6)
+    work = [*PROMPTS, PROMPTS[5], PROMPTS[4]], [*PARAMS, detailed, beams]
+    expected = jaxllm.LLM(checkpoint, backend="cpu", **SMALL).generate(*work)
+    request.getfixturevalue("compiled")
+    monkeypatch.setattr(passes, "MOST_TASKS", {tasks.NARROW: 1, tasks.WIDE: 1})
+    llm = jaxllm.LLM(checkpoint, backend="metal", swap_space=0.01, num_blocks=22, **SMALL)
+    scheduler = reschedule(llm, swap=60)
+    results = llm.generate(*work)
+    assert scheduler.num_swap_outs
+    for own, right in zip(results, expected, strict=True):
+        assert [o.token_ids for o in own.outputs] == [o.token_ids for o in right.outputs]
+    for own, right in zip(
+        results[6].prompt_logprobs[1:], expected[6].prompt_logprobs[1:], strict=True
+    ):
+        assert {t: p.logprob for t, p in own.items()} == pytest.approx(
+            {t: p.logprob for t, p in right.items()}, abs=1e-4
+        )
+
+
+def test_the_pool_doubles_as_needed_and_shrinks_again_and_only_growth_compiles(
+    checkpoint, monkeypatch, compiled, caplog
+):
+    caplog.set_level(logging.INFO, "jaxllm")
+    monkeypatch.setattr(memory, "FIRST_TOKENS", 64)
+    llm = jaxllm.LLM(checkpoint, backend="metal", max_num_seqs=1, max_num_batched_tokens=32)
+    expected = families.recorded("llama")["greedy"]
+
+    def serve(index):
+        before = len(compiled)
+        assert tokens_of(llm.generate(families.PROMPTS[index], GREEDY)) == [expected[index]]
+        return llm._engine.runner.state.cache.num_blocks - 1, len(compiled) > before
+
+    # They need 2 blocks, 5 (the last only in mid-answer) and 10.
+    assert [serve(2), serve(0), serve(1)] == [(4, False), (8, True), (16, True)]
+    assert [serve(2), serve(2), serve(1)] == [(16, False), (4, False), (16, False)]
+    assert "The cache grows to 256 tokens" in caplog.text
+
+
+@pytest.mark.new_jax
+def test_where_donation_is_in_place_serving_compiles_nothing(checkpoint, monkeypatch):
+    monkeypatch.setenv("JAXLLM_METAL_PLUGIN", "jax-graft")
+    llm = jaxllm.LLM(checkpoint, backend="metal", max_num_seqs=3, max_num_batched_tokens=32)
+    layers = llm._engine.runner.state.cache.layers
+    addresses = [layer.unsafe_buffer_pointer() for layer in layers]
+    monkeypatch.setattr(runner, "_compile", None)
+    assert tokens_of(llm.generate(families.PROMPTS, GREEDY)) == families.recorded("llama")["greedy"]
+    assert [x.unsafe_buffer_pointer() for x in llm._engine.runner.state.cache.layers] == addresses
+
+
+@pytest.mark.parametrize(
+    ("plugin", "asked", "expected"),
+    [
+        ("jax-metal", "auto", "float16"),
+        ("jax-metal", "bfloat16", "bfloat16"),
+        ("jax-mps", "auto", "bfloat16"),
+    ],
+)
+def test_float16_stands_in_for_an_unconfirmed_bfloat16(
+    tmp_path, monkeypatch, plugin, asked, expected
+):
+    monkeypatch.setenv("JAXLLM_METAL_PLUGIN", plugin)
+    folder = tiny.write_checkpoint(tmp_path, tiny.BASE | {"torch_dtype": "bfloat16"})
+    model, params, _ = jaxllm.load(folder, backend="metal", dtype=asked)
+    assert model.dtype == params["norm"]["weight"].dtype == expected
+
+    monkeypatch.setattr(apple, "_find_fault", lambda *_: "it is broken")
+    model = jaxllm.load(folder, backend="metal", dtype=asked)[0]
+    assert (model.backend.name, model.dtype) == ("cpu", "bfloat16")
