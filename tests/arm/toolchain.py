@@ -1,0 +1,73 @@
+"""Cross-compiles the kernels for aarch64, through their own CMakeLists.txt."""
+
+import importlib.util
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from jaxllm.cpu_kernels.library import FILE_NAME
+
+SOURCES = Path(__file__).parents[2] / "cpu_kernels"
+SYSROOT = "/usr/aarch64-linux-gnu"
+PACKAGES = {
+    "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
+    "aarch64-linux-gnu-objdump": "binutils-aarch64-linux-gnu",
+    "clang++": "clang",
+    "cmake": "cmake",
+    "make": "make",
+    "qemu-aarch64": "qemu-user",
+}
+
+
+def tool(name):
+    path = shutil.which(name)
+    if path is None:
+        pytest.fail(f"{name} is missing; install the Debian package {PACKAGES[name]}", False)
+    return path
+
+
+def clang():
+    tool("aarch64-linux-gnu-g++")  # whose headers, libraries and linker clang uses
+    return [tool("clang++"), "--target=aarch64-linux-gnu"]
+
+
+def zig():
+    """A recent clang that comes with macOS's headers, libc++ and a Mach-O linker."""
+    package = importlib.util.find_spec("ziglang")
+    if package is None:
+        pytest.fail(f"zig is missing; run {sys.executable} -m pip install ziglang", False)
+    return str(Path(package.origin).with_name("zig"))
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, f"{shlex.join(map(str, command))}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def build(folder, compiler, *settings, unoptimized):
+    """The library. Optimizing takes most of the time, so commands that match the shell pattern
+    `unoptimized` go without."""
+    script = folder / "c++"
+    script.write_text(
+        f'#!/bin/sh\ncase "$*" in {unoptimized}) set -- "$@" -O0;; esac\n'
+        f'exec {shlex.join(compiler)} "$@"\n'
+    )
+    script.chmod(0o755)
+    settings += (
+        f"CMAKE_CXX_COMPILER={script}",
+        f"CMAKE_MAKE_PROGRAM={tool('make')}",
+        "CMAKE_BUILD_TYPE=Release",
+        "CMAKE_CXX_FLAGS=-Werror",
+        f"XLA_INCLUDE_DIR={jax.ffi.include_dir()}",
+    )
+    cmake = tool("cmake")
+    run(cmake, "-S", SOURCES, "-B", folder, "-GUnix Makefiles", *(f"-D{s}" for s in settings))
+    run(cmake, "--build", folder, "--parallel", "2")
+    run(cmake, "--install", folder, "--prefix", folder / "wheel")
+    return folder / "wheel/jaxllm/cpu_kernels" / FILE_NAME
