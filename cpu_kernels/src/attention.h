@@ -116,7 +116,7 @@ class PagedAttention {
     const Partial sums = task.partials < 0 ? local : shared_[task.partials];
     const Partial latest = local[kTaskRows];
 
-    const Split tiles = Split::at_most(task.rows, kTileRows);
+    const Split tiles = Split::at_most(task.rows, kMostRows<T>);
     Sight sights[kTaskRows];
     for (int64_t t = 0; t < tiles.parts; ++t) {
       const int64_t first = tiles.start(t);
@@ -146,7 +146,7 @@ class PagedAttention {
           for (int r = 0; r < count && opens; ++r) sums[first + r].clear();
           continue;
         }
-        with_rows(count, [&](auto rows) {
+        with_rows<kMostRows<T>>(count, [&](auto rows) {
           attend_span<rows>(queries + first * width, sights + first, args_.soft_cap, cache_, span,
                             to_prefetch, opens ? sums[first] : latest);
         });

@@ -117,9 +117,10 @@ INLINE void score_keys(const float* queries, const Span<T>& span, int from, int 
       UNROLL for (int c = 0; c < kColumns; ++c) ahead.advance();
       const T* panels[2 * kColumns];
       UNROLL for (int g = 0; g < 2 * kColumns; ++g) panels[g] = opaque(groups[g] + d * kDepth);
-      tile.template accumulate<kDepth>(opaque(queries + d * Rows), [&](int k, int c) INLINE_LAMBDA {
-        return load_row<kDepth>(k, panels[2 * c], panels[2 * c + 1]);
-      });
+      const auto keys = [&](int k, int c, int part) INLINE_LAMBDA {
+        return load_part<kDepth>(k, part, panels[2 * c], panels[2 * c + 1]);
+      };
+      tile.template accumulate<kDepth>(opaque(queries + d * Rows), keys);
     }
     tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
       store(scores + r * kSpan + first + c * kLanes, sum);
@@ -167,10 +168,10 @@ INLINE void mix_values(const float* weights, const Span<T>& span, int first, int
     const auto add_group = [&](int token, int from, int depth) INLINE_LAMBDA {
       UNROLL for (int c = 0; c < Columns; ++c) ahead.advance();
       const T* panels = opaque(span.keys[token / kDepth] + to_values + d * kDepth);
-      tile.template accumulate<kSpan>(
-          opaque(weights + token),
-          [&](int k, int c) INLINE_LAMBDA { return load_row<kLanes>(k, panels + c * kPassSize); },
-          from, depth);
+      const auto values = [&](int k, int c, int part) INLINE_LAMBDA {
+        return load_part<kLanes>(k, part, panels + c * kPassSize);
+      };
+      tile.template accumulate<kSpan>(opaque(weights + token), values, from, depth);
     };
     // Slots outside the range hold anything, and zero times NaN is NaN: they are left out.
     for (int token = first / kDepth * kDepth; token < end; token += kDepth) {

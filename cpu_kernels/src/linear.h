@@ -36,8 +36,9 @@ NOINLINE void multiply_panels(const float* x, const Projection& projection, int6
   Tile<Rows, Columns> tile;
   for (const float* end = x + Rows * depth; x < end; x += Rows * kDepth) {
     UNROLL for (int c = 0; c < Columns; ++c) prefetch_pass(opaque(panels[c] + prefetch.ahead));
-    tile.template accumulate<kDepth>(
-        x, [&](int k, int c) INLINE_LAMBDA { return load_row<kLanes>(k, panels[c]); });
+    tile.template accumulate<kDepth>(x, [&](int k, int c, int part) INLINE_LAMBDA {
+      return load_part<kLanes>(k, part, panels[c]);
+    });
     UNROLL for (int c = 0; c < Columns; ++c) panels[c] = opaque(panels[c] + kPassSize);
     prefetch.ahead -= prefetch.lag;
   }

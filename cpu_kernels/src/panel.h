@@ -33,10 +33,10 @@ INLINE void with_cache_type(Dtype dtype, F f) {
 }
 
 // With its sign in float16's place and one spare exponent bit, e4m3 reads as 1/256 of its value.
-INLINE Floats widen_e4m3(Bytes raw) {
-  const Shorts bits = sign_extend(raw) << 7 & 0xbfff;
-  const Shorts nan = (bits + 0x80) & 0x4000;  // only all ones carry into the spare bit
-  return widen_float16(bits | nan) * 256;
+template <class Halves>
+INLINE Halves e4m3_as_float16(Halves extended) {
+  const Halves bits = extended << 7 & 0xbfff;
+  return bits | ((bits + 0x80) & 0x4000);  // NaN: only all ones carry into the spare bit
 }
 
 template <class T, int Width>
@@ -45,34 +45,43 @@ constexpr int64_t panel_index(int64_t k, int64_t column) {
   return k * Width + column;
 }
 
-// Row `k` of kLanes columns: of the panel at `low`, or of two half-width panels side by side.
+// Register `part` of row `k` of kLanes columns: of the panel at `low`, or of two half-width panels
+// side by side.
 template <int Width, class T>
-INLINE Vec load_row(int k, const T* low, const T* high = nullptr) {
+INLINE Floats load_part(int k, int part, const T* low, const T* high = nullptr) {
   constexpr bool kPaired = std::is_same_v<T, Bfloat16>;
-  Vec out;
-  UNROLL for (int i = 0; i < kParts; ++i) {
-    const int column = i * kWidth;
-    const int64_t at = panel_index<T, Width>(kPaired ? k & ~1 : k, column % Width);
-    using Wide = std::conditional_t<std::is_same_v<T, Float16>, Shorts, Words>;
-    std::conditional_t<sizeof(T) == 1, Bytes, Wide> raw;
-    if constexpr (kWidth > Width) {
-      read_halves(low + at, high + at, raw);
-    } else {
-      raw = read<decltype(raw)>((column < Width ? low : high) + at);
-    }
-    if constexpr (std::is_same_v<T, Float16>) {
-      out.part[i] = widen_float16(raw);
-    } else if constexpr (std::is_same_v<T, Float8E5M2>) {
-      out.part[i] = widen_float16(sign_extend(raw) << 8);
-    } else if constexpr (std::is_same_v<T, Float8E4M3>) {
-      out.part[i] = widen_e4m3(raw);
-    } else if constexpr (kPaired) {
-      out.part[i] = (Floats)(k & 1 ? raw & 0xffff0000 : raw << 16);
-    } else {
-      out.part[i] = (Floats)raw;
-    }
+  const int column = part * kWidth;
+  const int64_t at = panel_index<T, Width>(kPaired ? k & ~1 : k, column % Width);
+  const T* from = (column < Width ? low : high) + at;
+#ifdef JAXLLM_NEON
+  if constexpr (sizeof(T) == 1) {
+    // Four bytes would fill half a register, so a part is half of eight.
+    const int8x8_t raw = read<int8x8_t>(from - part % 2 * kWidth);
+    const bool e4m3 = std::is_same_v<T, Float8E4M3>;
+    const auto both = (float16x8_t)(e4m3 ? e4m3_as_float16((uint16x8_t)vmovl_s8(raw))
+                                         : (uint16x8_t)vshll_n_s8(raw, 8));
+    const Floats wide = part % 2 ? vcvt_high_f32_f16(both) : vcvt_f32_f16(vget_low_f16(both));
+    return e4m3 ? wide * 256 : wide;
   }
-  return out;
+#endif
+  using Wide = std::conditional_t<std::is_same_v<T, Float16>, Shorts, Words>;
+  std::conditional_t<sizeof(T) == 1, Bytes, Wide> raw;
+  if constexpr (kWidth > Width) {
+    read_halves(from, high + at, raw);
+  } else {
+    raw = read<decltype(raw)>(from);
+  }
+  if constexpr (std::is_same_v<T, Float16>) {
+    return widen_float16(raw);
+  } else if constexpr (std::is_same_v<T, Float8E5M2>) {
+    return widen_float16(sign_extend(raw) << 8);
+  } else if constexpr (std::is_same_v<T, Float8E4M3>) {
+    return widen_float16(e4m3_as_float16(sign_extend(raw))) * 256;
+  } else if constexpr (kPaired) {
+    return (Floats)(k & 1 ? raw & 0xffff0000 : raw << 16);
+  } else {
+    return (Floats)raw;
+  }
 }
 
 INLINE float widen(float x) { return x; }

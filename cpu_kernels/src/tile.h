@@ -27,11 +27,20 @@ INLINE void prefetch_pass(const T* at) {
   }
 }
 
+// The tallest tile over a right side of type T.
+template <class T>
+constexpr int kMostRows = kTileRows;
+#ifdef JAXLLM_NEON
+template <>
+constexpr int kMostRows<Float8E4M3> = kTileRows - 1;  // widening it takes three constants
+#endif
+
 // How many Vecs wide a tile of `rows` is, up to `most`. Few rows need more columns to keep the
 // multipliers busy, and have the registers for them.
 constexpr int tile_columns(int rows, int most) {
+  const double held = kWidth == 8 ? 0.5 : 0;  // AVX2 keeps each column's operand among its 16
   int columns = most;
-  while (columns > 1 && (rows + (kParts > 1 ? 0.5 : 0)) * columns > kAccumulators) columns /= 2;
+  while (columns > 1 && (rows + held) * columns > kAccumulators) columns /= 2;
   return columns;
 }
 
@@ -43,14 +52,35 @@ struct Tile {
     for_each([](int, int, Vec& sum) { sum = splat(0); });
   }
 
-  // sums[r][c] += left[r * Stride + k] * right(k, c), for each k from `from` to `depth`.
+  // sums[r][c] += left[r * Stride + k] * right(k, c, part), for each k from `from` to `depth`.
   template <int Stride, class Right>
   INLINE void accumulate(const float* left, Right right, int from = 0, int depth = kDepth) {
+#ifdef JAXLLM_NEON
+    // NEON multiplies by a lane. So a register holds four terms of a row, and the right side
+    // passes through one register at a time, which leaves the most for sums.
+    UNROLL for (int first = 0; first < kDepth; first += kWidth) {
+      Floats terms[Rows];
+      UNROLL for (int r = 0; r < Rows; ++r) terms[r] = read<Floats>(left + r * Stride + first);
+      each_index<kWidth>([&](auto lane) INLINE_LAMBDA {
+        const int k = first + lane;
+        if (k < from || k >= depth) return;
+        UNROLL for (int i = 0; i < Columns * kParts; ++i) {
+          const Floats part = right(k, i / kParts, i % kParts);
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            add_by_lane<lane>(sums[r][i / kParts].part[i % kParts], part, terms[r]);
+          }
+        }
+        asm volatile("" ::: "memory");
+      });
+    }
+#else
     UNROLL for (int k = 0; k < kDepth; ++k) {
       if (k >= depth) break;
       if (k < from) continue;
       Vec row[Columns];
-      UNROLL for (int c = 0; c < Columns; ++c) row[c] = right(k, c);
+      UNROLL for (int i = 0; i < Columns * kParts; ++i) {
+        row[i / kParts].part[i % kParts] = right(k, i / kParts, i % kParts);
+      }
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec x = splat(left[r * Stride + k]);
         UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = fma(x, row[c], sums[r][c]);
@@ -58,6 +88,7 @@ struct Tile {
       // Loading a bfloat16 pair twice is free; the registers to keep it in are not.
       asm volatile("" ::: "memory");
     }
+#endif
   }
 
   template <class F>

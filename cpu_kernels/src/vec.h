@@ -1,11 +1,12 @@
 // Vec: sixteen floats in as many registers as the instruction set needs.
 //
-// This is the only file that knows about instruction sets. The lane count is the same on all
-// of them, so one memory layout and one order of addition serve every build.
+// The lane count is the same on every instruction set, so one memory layout and one order of
+// addition serve every build.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "kernels.h"
 
@@ -30,7 +31,7 @@ constexpr int kWidth = 16, kAccumulators = 24, kTileRows = 12;
 #elif defined(JAXLLM_AVX2)
 constexpr int kWidth = 8, kAccumulators = 6, kTileRows = 6;
 #elif defined(JAXLLM_NEON)
-constexpr int kWidth = 4, kAccumulators = 5, kTileRows = 5;
+constexpr int kWidth = 4, kAccumulators = 6, kTileRows = 6;
 #else
 constexpr int kWidth = 4, kAccumulators = 2, kTileRows = 2;
 #endif
@@ -52,6 +53,13 @@ template <class T>
 constexpr T lesser(T a, T b) { return b < a ? b : a; }
 template <class T>
 constexpr T greater(T a, T b) { return a < b ? b : a; }
+
+// Calls `f` with each index below Count, as a compile-time constant.
+template <int Count, class F>
+INLINE void each_index(F f) {
+  if constexpr (Count > 1) each_index<Count - 1>(f);
+  f(std::integral_constant<int, Count - 1>{});
+}
 
 INLINE Floats broadcast(float x) { return x - Floats{}; }
 
@@ -78,6 +86,11 @@ INLINE Shorts sign_extend(Bytes b) {
 }
 #elif defined(JAXLLM_NEON)
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+// sum += a * b[Lane]. Given the intrinsic, compilers reorder a full tile, and then spill it.
+template <int Lane>
+INLINE void add_by_lane(Floats& sum, Floats a, Floats b) {
+  asm volatile("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sum) : "w"(a), "w"(b), "n"(Lane));
+}
 INLINE Floats widen_float16(Shorts h) { return vcvt_f32_f16((float16x4_t)h); }
 INLINE Shorts sign_extend(Bytes b) { return __builtin_convertvector(b, Shorts); }
 #else
