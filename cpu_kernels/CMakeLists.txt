@@ -33,11 +33,16 @@ function(add_isa name)
   target_link_libraries(jaxllm_kernels PRIVATE ${name})
 endfunction()
 
+# The compiler is asked, because a Mac may build for another processor than the one CMake runs on.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" FOR_AARCH64)
+
 add_isa(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(FOR_X86_64)
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx512 -mavx512f -mavx2 -mfma -mf16c)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(FOR_AARCH64)
   add_isa(neon)
 endif()
 

@@ -1,7 +1,9 @@
 """The memory and the cores that this process may really use, cgroup limits included."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,8 +25,8 @@ def available_memory() -> int:
 
 
 def available_cores() -> int:
-    """Physical cores within the affinity mask and the CPU quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    """Physical cores within the affinity mask and the CPU quota; on a Mac, performance cores."""
+    cores = _performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     for group in _cgroups("cpu"):
@@ -32,6 +34,16 @@ def available_cores() -> int:
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def _performance_cores() -> int:
+    """0 where the system does not say. A kernel would wait for a task on an efficiency core."""
+    cores = ctypes.c_int32(0)  # which a failed call leaves alone
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(ctypes.sizeof(cores))
+        answer, no_change = (ctypes.byref(cores), ctypes.byref(size)), (None, ctypes.c_size_t(0))
+        ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", *answer, *no_change)
+    return cores.value
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -1,3 +1,6 @@
+import ctypes
+from types import SimpleNamespace
+
 import pytest
 
 from jaxllm import host
@@ -43,3 +46,25 @@ def test_v1_limits_apply_where_a_container_sees_only_its_own_group(cgroups):
 
 def test_without_cgroups_the_machine_is_the_limit(cgroups):
     assert host.available_memory() > 2**20
+
+
+@pytest.mark.parametrize(
+    ("settings", "cores"),
+    [({b"hw.perflevel0.physicalcpu": 8, b"hw.perflevel1.physicalcpu": 4}, 8), ({}, 12)],
+    ids=["performance cores", "a system that has no such setting"],
+)
+def test_a_mac_counts_its_performance_cores(cgroups, monkeypatch, settings, cores):
+    pointers = ctypes.POINTER(ctypes.c_int32), ctypes.POINTER(ctypes.c_size_t), ctypes.c_void_p
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *pointers, ctypes.c_size_t)
+    def sysctlbyname(name, old, old_size, new, new_size):
+        if name not in settings or old_size[0] < 4 or new or new_size:
+            return -1
+        old[0] = settings[name]
+        return 0
+
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(host, "os", SimpleNamespace())  # which has no affinity there
+    monkeypatch.setattr(host, "psutil", SimpleNamespace(cpu_count=lambda logical: 12))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert host.available_cores() == cores

@@ -19,6 +19,9 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
+#if defined(__APPLE__)
+#include <pthread/qos.h>
+#endif
 
 namespace jaxllm {
 namespace {
@@ -144,6 +147,10 @@ class Pool {
 
  private:
   void serve(int self) {
+#if defined(__APPLE__)
+    // macOS has no affinity: the class is how a thread asks for a performance core.
+    pthread_set_qos_class_self_np(QOS_CLASS_USER_INTERACTIVE, 0);
+#endif
     FlushSubnormals flush;
     uint64_t seen = 0;
     while (true) {
