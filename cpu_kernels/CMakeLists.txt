@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(jaxllm_cpu_kernels LANGUAGES CXX)
+include(CheckCXXCompilerFlag)
+include(CheckCXXSymbolExists)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,27 +25,40 @@ target_include_directories(jaxllm_kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(jaxllm_kernels PRIVATE Threads::Threads)
 set_target_properties(jaxllm_kernels PROPERTIES PREFIX "lib" SUFFIX ".so")
 
-# Compiles kernels.cc once more, for one instruction set.
-function(add_isa name)
+# Compiles `sources` once more, for an instruction set that is `base` or extends it.
+function(add_isa name base sources)
   string(TOUPPER ${name} upper)
-  add_library(${name} OBJECT src/kernels.cc)
+  string(TOUPPER ${base} base)
+  add_library(${name} OBJECT ${sources})
   target_compile_options(${name} PRIVATE ${ARGN})
-  target_compile_definitions(${name} PRIVATE JAXLLM_ISA=${name} JAXLLM_${upper})
+  target_compile_definitions(${name} PRIVATE JAXLLM_ISA=${name} JAXLLM_${upper} JAXLLM_${base})
   target_compile_definitions(jaxllm_kernels PRIVATE JAXLLM_HAS_${upper})
   target_link_libraries(jaxllm_kernels PRIVATE ${name})
 endfunction()
 
+# Adds the dot-product instructions that `flag` turns on, if this compiler knows them.
+function(add_dot_products name base flag)
+  check_cxx_compiler_flag(${flag} COMPILES_${name})
+  if(COMPILES_${name})
+    add_isa(${name} ${base} src/quantized.cc ${flag} ${ARGN})
+  endif()
+endfunction()
+
 # The compiler is asked, because a Mac may build for another processor than the one CMake runs on.
-include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)
 check_cxx_symbol_exists(__aarch64__ "" FOR_AARCH64)
 
-add_isa(portable)
+set(both src/kernels.cc src/quantized.cc)
+add_isa(portable portable "${both}")
 if(FOR_X86_64)
-  add_isa(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx512 -mavx512f -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx2 avx2 "${both}" ${avx2})
+  add_isa(avx512 avx512 src/kernels.cc -mavx512f ${avx2})
+  add_dot_products(avx2_vnni avx2 -mavxvnni ${avx2})
+  add_dot_products(avx512_vnni avx512 -mavx512vnni -mavx512f ${avx2})
 elseif(FOR_AARCH64)
-  add_isa(neon)
+  add_isa(neon neon "${both}")
+  add_dot_products(neon_dotprod neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS jaxllm_kernels LIBRARY DESTINATION jaxllm/cpu_kernels)

@@ -4,49 +4,94 @@
 
 #include "kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace jaxllm {
 
+namespace avx512_vnni { extern const QuantizedKernels quantized; }
 namespace avx512 { extern const Kernels table; }
-namespace avx2 { extern const Kernels table; }
-namespace neon { extern const Kernels table; }
-namespace portable { extern const Kernels table; }
+namespace avx2_vnni { extern const QuantizedKernels quantized; }
+namespace avx2 { extern const Kernels table; extern const QuantizedKernels quantized; }
+namespace neon_dotprod { extern const QuantizedKernels quantized; }
+namespace neon { extern const Kernels table; extern const QuantizedKernels quantized; }
+namespace portable { extern const Kernels table; extern const QuantizedKernels quantized; }
 
 namespace {
 
 struct Isa {
   const char* name;
   const Kernels* table;
+  const QuantizedKernels* quantized;
 };
+
+#ifdef JAXLLM_HAS_AVX2_VNNI
+// Most versions of clang cannot ask about it with __builtin_cpu_supports.
+bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+}
+#endif
+
+#ifdef JAXLLM_HAS_NEON_DOTPROD
+bool has_dotprod() {
+#if defined(__APPLE__)
+  return true;  // since the M1
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+#endif
 
 // Best first.
 std::vector<Isa> find_supported() {
   std::vector<Isa> found;
-#ifdef JAXLLM_HAS_AVX512
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", &avx512::table});
-#endif
 #ifdef JAXLLM_HAS_AVX2
+  __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", &avx2::table});
+    if (__builtin_cpu_supports("avx512f")) {
+#ifdef JAXLLM_HAS_AVX512_VNNI
+      if (__builtin_cpu_supports("avx512vnni")) {
+        found.push_back({"avx512_vnni", &avx512::table, &avx512_vnni::quantized});
+      }
+#endif
+      found.push_back({"avx512", &avx512::table, &avx2::quantized});
+    }
+#ifdef JAXLLM_HAS_AVX2_VNNI
+    if (has_avx_vnni()) found.push_back({"avx2_vnni", &avx2::table, &avx2_vnni::quantized});
+#endif
+    found.push_back({"avx2", &avx2::table, &avx2::quantized});
   }
 #endif
-#ifdef JAXLLM_HAS_NEON
-  found.push_back({"neon", &neon::table});
+#ifdef JAXLLM_HAS_NEON_DOTPROD
+  if (has_dotprod()) found.push_back({"neon_dotprod", &neon::table, &neon_dotprod::quantized});
 #endif
-  found.push_back({"portable", &portable::table});
+#ifdef JAXLLM_HAS_NEON
+  found.push_back({"neon", &neon::table, &neon::quantized});
+#endif
+  found.push_back({"portable", &portable::table, &portable::quantized});
   return found;
 }
 
 const std::vector<Isa> supported = find_supported();
-std::atomic<const Kernels*> chosen{supported.front().table};
+std::atomic<const Isa*> chosen{&supported.front()};
 
 }  // namespace
 
-const Kernels& kernels() { return *chosen.load(std::memory_order_relaxed); }
+const Kernels& kernels() { return *chosen.load(std::memory_order_relaxed)->table; }
+
+const QuantizedKernels& quantized_kernels() {
+  return *chosen.load(std::memory_order_relaxed)->quantized;
+}
 
 JAXLLM_EXPORT int jaxllm_num_isas() { return static_cast<int>(supported.size()); }
 JAXLLM_EXPORT const char* jaxllm_isa_name(int index) { return supported[index].name; }
-JAXLLM_EXPORT void jaxllm_use_isa(int index) { chosen = supported[index].table; }
+JAXLLM_EXPORT void jaxllm_use_isa(int index) { chosen = &supported[index]; }
 
 }  // namespace jaxllm

@@ -28,9 +28,12 @@ Dtype dtype_of(const Any& buffer) {
     case ffi::F16: return Dtype::kFloat16;
     case ffi::F8E5M2: return Dtype::kFloat8E5M2;
     case ffi::F8E4M3FN: return Dtype::kFloat8E4M3;
+    case ffi::S8: return Dtype::kInt8;
     default: return Dtype::kFloat32;
   }
 }
+
+bool is_quantized(const Weight& weight) { return weight.dtype == Dtype::kInt8; }
 
 template <class Buffer>
 int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
@@ -84,17 +87,21 @@ Error Allocate([[maybe_unused]] Result<Any> out) {
 
 // The operands are each weight and then its bias.
 Error Linear(S32 live, F32 x, ffi::RemainingArgs operands, ffi::RemainingRets outs) {
-  std::vector<Projection> projections;
+  std::vector<Projection> floats, quantized;
   int64_t rows = 0;
   for (size_t i = 0; i < outs.size(); ++i) {
-    const Any weight = operands.get<Any>(2 * i).value();
+    const Any panels = operands.get<Any>(2 * i).value();
     Result<F32> out = outs.get<F32>(i).value();
     rows = pad(out, scalar(live));
-    projections.push_back({{weight.untyped_data(), dtype_of(weight), dim(x, 1), dim(*out, 1)},
-                           optional(operands.get<F32>(2 * i + 1).value()),
-                           out->typed_data()});
+    const Weight weight{panels.untyped_data(), dtype_of(panels), dim(x, 1), dim(*out, 1)};
+    const float* bias = optional(operands.get<F32>(2 * i + 1).value());
+    (is_quantized(weight) ? quantized : floats).push_back({weight, bias, out->typed_data()});
   }
-  kernels().linear(x.typed_data(), rows, projections.data(), static_cast<int>(outs.size()));
+  const auto project = [&](auto linear, const std::vector<Projection>& some) {
+    if (!some.empty()) linear(x.typed_data(), rows, some.data(), static_cast<int>(some.size()));
+  };
+  project(kernels().linear, floats);
+  project(quantized_kernels().linear, quantized);
   return Error::Success();
 }
 
@@ -118,8 +125,9 @@ Error Mix(S32 live, F32 x, F32 logits, Any gate, Any up, Any down, int64_t inner
 Error Embed(S32 live, S32 ids, Any table, int64_t vocab, Result<F32> out) {
   const int64_t rows = pad(out, scalar(live));
   RETURN_IF_ERROR(check_range("token id", ids.typed_data(), rows, vocab));
-  kernels().embed(ids.typed_data(), rows,
-                  {table.untyped_data(), dtype_of(table), dim(*out, 1), vocab}, out->typed_data());
+  const Weight weight{table.untyped_data(), dtype_of(table), dim(*out, 1), vocab};
+  const auto embed = is_quantized(weight) ? quantized_kernels().embed : kernels().embed;
+  embed(ids.typed_data(), rows, weight, out->typed_data());
   return Error::Success();
 }
 

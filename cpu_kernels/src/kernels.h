@@ -7,18 +7,20 @@
 
 namespace jaxllm {
 
-// How weights and cached keys and values are stored. Only a cache has the 8-bit types.
-enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8E5M2, kFloat8E4M3 };
+// How weights and cached keys and values are stored. Only a cache has the 8-bit floats, and only
+// a weight is quantized.
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8E5M2, kFloat8E4M3, kInt8 };
 
 constexpr int kLanes = 16;   // floats in a Vec, on every instruction set
 constexpr int kDepth = 8;    // terms of a dot product that one unrolled pass adds
 constexpr int kStreams = 4;  // the most weight panels that a thread reads side by side
+constexpr int kGroup = 32;   // quantized weights, or activations, that share a scale
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// A weight matrix as panels (see panel.h) of kLanes output features. Input features are padded
-// to a multiple of kDepth and panels to a multiple of kStreams, with zeros.
+// A weight matrix as panels (see panel.h and quantized.h) of kLanes output features. Zeros pad
+// the input features to a multiple of kDepth, or of kGroup, and the panels to one of kStreams.
 struct Weight {
   const void* panels;
   Dtype dtype;
@@ -99,8 +101,14 @@ struct Kernels {
   void (*sample)(const Sampling& args);
 };
 
+struct QuantizedKernels {
+  decltype(Kernels::linear) linear;
+  decltype(Kernels::embed) embed;
+};
+
 // The build in use: the best that this processor runs, unless jaxllm_use_isa chose another.
 const Kernels& kernels();
+const QuantizedKernels& quantized_kernels();
 
 }  // namespace jaxllm
 

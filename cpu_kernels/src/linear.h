@@ -1,27 +1,10 @@
 // Linear layers and embedding look-ups, straight from packed weights.
 #pragma once
 
-#include "thread_pool.h"
-#include "tile.h"
+#include "strips.h"
 
 namespace jaxllm {
 namespace {
-
-// A row block's activations stay in the L2 cache while the weights stream past them.
-constexpr int64_t kRowBlockBytes = 384 << 10;
-constexpr int64_t kLeastBlockRows = 48;
-
-// A task's share of a weight: `count` panels from `first` on, spaced evenly through the matrix.
-// A thread that takes consecutive strips therefore reads `count` unbroken runs of memory.
-struct Strip {
-  int64_t first, spacing;
-  int count;
-};
-
-// A tile prefetches `ahead` elements beyond those it reads, less `lag` with every pass.
-struct Prefetch {
-  int64_t ahead, lag;
-};
 
 template <int Rows, int Columns, class T>
 NOINLINE void multiply_panels(const float* x, const Projection& projection, int64_t first,
@@ -46,12 +29,7 @@ NOINLINE void multiply_panels(const float* x, const Projection& projection, int6
     const int64_t column = (first + c * spacing) * kLanes;
     store(out + r * weight.out_features + column, sum, weight.out_features - column);
   });
-  for (int i = 0; projection.bias && i < Rows * Columns; ++i) {
-    const int64_t column = (first + i % Columns * spacing) * kLanes;
-    const int64_t left = weight.out_features - column;
-    float* sums = out + i / Columns * weight.out_features + column;
-    store(sums, load(sums, left) + load(projection.bias + column, left), left);
-  }
+  add_bias<Rows, Columns>(projection, first, spacing, out);
 }
 
 // Multiplies `count` row tiles, from tile `first` on, with one strip.
@@ -65,10 +43,9 @@ void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
     with_rows(tiles.length(first + t), [&](auto rows) {
       constexpr int kColumns = tile_columns(rows, kStreams);
       // A lone tile is bound by memory and looks a little ahead, the less the more runs it reads.
-      // Several tiles share the fetching of the next strip, which hides it behind their arithmetic.
       const Prefetch prefetch =
           count == 1 ? Prefetch{kPassSize * (kColumns == 1 ? 8 : kStreams / kColumns), 0}
-                     : Prefetch{panel + panel * t / count, kPassSize - kPassSize / count};
+                     : Prefetch::share(t, count, panel, kPassSize);
       for (int i = 0; i < strip.count; i += kColumns) {
         multiply_panels<rows, kColumns, T>(packed + row * depth, projection,
                                            strip.first + i * strip.spacing, strip.spacing, prefetch,
@@ -94,27 +71,13 @@ void linear(const float* x, int64_t rows, const Projection* projections, int cou
     }
   });
 
-  const int64_t block_rows = greater(kLeastBlockRows, kRowBlockBytes / (depth * 4));
-  const Split blocks = Split::at_most(tiles.parts, block_rows / kTileRows);
-  // Wide strips reuse a tile's activations. Without row blocks to share out, narrow ones balance
-  // the threads better. The first tile has the fewest rows, and so the most columns.
-  const int width = blocks.parts > 1 ? kStreams : tile_columns(tiles.length(0), kStreams);
-  const auto num_strips = [=](const Projection& projection) {
-    return ceil_div(projection.weight.out_features, kLanes * width);
-  };
-  int64_t strips = 0;
-  for (int p = 0; p < count; ++p) strips += num_strips(projections[p]);
-
-  parallel_for(blocks.parts * strips, [&](int64_t task) {
-    const int64_t block = task / strips;
-    int64_t strip = task % strips;
-    const Projection* projection = projections;
-    while (strip >= num_strips(*projection)) strip -= num_strips(*projection++);
-    with_type(projection->weight.dtype, [&](auto type) {
-      multiply_strip<decltype(type)>(packed, tiles, blocks.start(block), blocks.length(block),
-                                     *projection, {strip, num_strips(*projection), width});
+  const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
+    with_type(projection.weight.dtype, [&](auto type) {
+      multiply_strip<decltype(type)>(packed, tiles, first, length, projection, strip);
     });
-  });
+  };
+  for_each_strip<kTileRows>(projections, count, tiles, tile_columns(tiles.length(0), kStreams),
+                            depth * sizeof(float), multiply);
 }
 
 // Reads rows of a packed matrix, so that tied embeddings need no second copy.

@@ -15,7 +15,7 @@ constexpr int kPassSize = kDepth * kLanes;  // stored elements that a tile's col
 // Hides where a pointer came from. Otherwise the compiler derives every address of an unrolled
 // loop from one counter, and runs out of registers for the offsets.
 template <class T>
-INLINE const T* opaque(const T* pointer) {
+INLINE T* opaque(T* pointer) {
   asm("" : "+r"(pointer));
   return pointer;
 }

@@ -8,10 +8,9 @@ from jaxllm.cpu_kernels import calls
 from jaxllm.ops import problem
 from jaxllm.ops.cpu import CpuBackend
 from tests.arm import toolchain
-from tests.arm.emulator import Emulator
+from tests.arm.emulator import PLAIN, Emulator
 
 LINUX = "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64"
-PLAIN, WITH_DOT_PRODUCTS = "cortex-a72", "neoverse-n1"
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +45,7 @@ def processor():
 @pytest.fixture
 def kernels(emulators, processor):
     emulator = emulators(processor)
-    emulator.configure("neon", 3)
+    emulator.configure(emulator.isas[0], 3)
     return emulator
 
 

@@ -24,8 +24,7 @@ from tests.ops.test_sample import (  # noqa: F401
 )
 
 
-def test_neon_is_preferred_and_the_portable_build_runs_too(backend, kernels):
-    assert kernels.isas == ["neon", "portable"]
+def test_the_portable_build_runs_too(backend, kernels):
     kernels.configure("portable", 3)
     test_dense.test_linear(backend, jnp.float16, 3, 3, 9, [20])
 
