@@ -16,7 +16,6 @@ SOURCES = Path(__file__).parents[2] / "cpu_kernels"
 SYSROOT = "/usr/aarch64-linux-gnu"
 PACKAGES = {
     "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
-    "aarch64-linux-gnu-objdump": "binutils-aarch64-linux-gnu",
     "clang++": "clang",
     "cmake": "cmake",
     "make": "make",
@@ -31,8 +30,12 @@ def tool(name):
     return path
 
 
+def gcc():
+    return [tool("aarch64-linux-gnu-g++")]
+
+
 def clang():
-    tool("aarch64-linux-gnu-g++")  # whose headers, libraries and linker clang uses
+    gcc()  # whose headers, libraries and linker clang uses
     return [tool("clang++"), "--target=aarch64-linux-gnu"]
 
 

@@ -1,0 +1,34 @@
+"""What the compilers make of the NEON tiles: every sum has a register, and none is spilled."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.arm import toolchain
+
+FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-DJAXLLM_NEON"
+DOTPROD = "-march=armv8.2-a+dotprod", "-DJAXLLM_NEON_DOTPROD"
+# By a lane, where there is such a form.
+MULTIPLY = re.compile(r"^\s+(?:(?:fmla|sdot)\s.*\]|sadalp\s)", re.M)
+SPILL = re.compile(r"^\s+(?:ld|st)\w+\s+[qds]\d.*\[(?:sp|x29).*", re.M)
+LABEL_OR_BRANCH = re.compile(r"^(?:\.L\w+:|\s+(?:b|b\.?(?!ic)\w\w|[ct]bn?z)\s).*", re.M)
+
+
+@pytest.mark.parametrize("compiler", [toolchain.gcc, toolchain.clang], ids=["gcc", "clang"])
+@pytest.mark.parametrize(
+    ("flags", "floats", "ints"),
+    [((), [24, 24, 24, 24, 24, 20], [16, 16]), (DOTPROD, [], [20, 16])],
+    ids=["plain", "dotprod"],
+)
+def test_the_tiles_keep_their_sums_in_registers(compiler, flags, floats, ints):
+    """A pass has no branch, and adds eight terms to each sum. An integer sum is then scaled."""
+    source, include = Path(__file__).with_name("tiles.cc"), toolchain.SOURCES / "src"
+    assembly = toolchain.run(*compiler(), *FLAGS, *flags, "-I", include, "-S", source, "-o", "-")
+    functions = re.findall(r"^(\w*(?:multiply_|attend_span)\w*):(.*?)\.size", assembly, re.M | re.S)
+    found = []
+    for name, code in functions:
+        runs = {run: len(MULTIPLY.findall(run)) for run in LABEL_OR_BRANCH.split(code)}
+        assert not [line for run in runs if runs[run] >= 96 for line in SPILL.findall(run)], name
+        found.append(max(runs.values()))
+    assert sorted(found) == sorted([8 * sums for sums in floats] + [9 * sums for sums in ints])

@@ -1,0 +1,25 @@
+// The tiles that need the most registers, for test_machine_code.py. Compiling all the kernels
+// would take many times as long.
+#include "attention_span.h"
+#include "linear.h"
+#include "quantized.h"
+
+namespace jaxllm {
+
+#ifndef JAXLLM_NEON_DOTPROD
+void* floats[] = {
+    (void*)multiply_panels<kTileRows, 1, float>,
+    (void*)multiply_panels<kTileRows, 1, Float16>,
+    (void*)multiply_panels<kTileRows, 1, Bfloat16>,
+    (void*)multiply_panels<3, tile_columns(3, kStreams), Bfloat16>,
+    (void*)attend_span<kMostRows<Bfloat16>, Bfloat16>,
+    (void*)attend_span<kMostRows<Float8E4M3>, Float8E4M3>,
+};
+#endif
+
+void* bytes[] = {
+    (void*)multiply_slabs<kDotRows, 1, Int8Slab>,
+    (void*)multiply_slabs<1, dot_columns(1), Int8Slab>,
+};
+
+}  // namespace jaxllm
