@@ -58,7 +58,12 @@ if(FOR_X86_64)
   add_dot_products(avx512_vnni avx512 -mavx512vnni -mavx512f ${avx2})
 elseif(FOR_AARCH64)
   add_isa(neon neon "${both}")
-  add_dot_products(neon_dotprod neon -march=armv8.2-a+dotprod)
+  check_cxx_symbol_exists(__ARM_FEATURE_DOTPROD "" ASSUMES_DOTPROD)  # as on a Mac
+  if(ASSUMES_DOTPROD)
+    add_isa(neon_dotprod neon src/quantized.cc)
+  else()
+    add_dot_products(neon_dotprod neon -march=armv8.2-a+dotprod)
+  endif()
 endif()
 
 install(TARGETS jaxllm_kernels LIBRARY DESTINATION jaxllm/cpu_kernels)

@@ -13,11 +13,11 @@ from tests.arm.emulator import PLAIN, Emulator
 LINUX = "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64"
 
 
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    """Built by clang, as on a Mac. The NEON kernels and the threads are optimized as installed."""
-    folder = tmp_path_factory.mktemp("aarch64")
-    return toolchain.build(folder, toolchain.clang(), *LINUX, unoptimized="*ISA=portable*|*ffi.cc")
+@pytest.fixture(scope="session", params=["clang", pytest.param("gcc", marks=pytest.mark.slow)])
+def library(request, tmp_path_factory):
+    """Built by clang, as on a Mac, or by gcc, as on most other Arm machines."""
+    compiler = getattr(toolchain, request.param)()
+    return toolchain.build(tmp_path_factory.mktemp(request.param), compiler, *LINUX)
 
 
 @pytest.fixture(scope="session")

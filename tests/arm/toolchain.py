@@ -39,12 +39,13 @@ def clang():
     return [tool("clang++"), "--target=aarch64-linux-gnu"]
 
 
-def zig():
-    """A recent clang that comes with macOS's headers, libc++ and a Mach-O linker."""
+def clang_for_macos():
+    """Zig's, which is recent, and comes with macOS's headers, libc++ and a Mach-O linker."""
     package = importlib.util.find_spec("ziglang")
     if package is None:
         pytest.fail(f"zig is missing; run {sys.executable} -m pip install ziglang", False)
-    return str(Path(package.origin).with_name("zig"))
+    zig = str(Path(package.origin).with_name("zig"))
+    return [zig, "c++", "-target", "aarch64-macos", "-g0", "-fno-sanitize=undefined"]
 
 
 def run(*command):
@@ -53,12 +54,11 @@ def run(*command):
     return done.stdout
 
 
-def build(folder, compiler, *settings, unoptimized):
-    """The library. Optimizing takes most of the time, so commands that match the shell pattern
-    `unoptimized` go without."""
+def build(folder, compiler, *settings):
+    """The library. Optimizing takes most of the time, so two parts that are not NEON go without."""
     script = folder / "c++"
     script.write_text(
-        f'#!/bin/sh\ncase "$*" in {unoptimized}) set -- "$@" -O0;; esac\n'
+        '#!/bin/sh\ncase "$*" in *ISA=portable*|*ffi.cc) set -- "$@" -O0;; esac\n'
         f'exec {shlex.join(compiler)} "$@"\n'
     )
     script.chmod(0o755)
