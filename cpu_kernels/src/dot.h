@@ -49,6 +49,7 @@ INLINE void add_products(Ints& sums, Ints weights, Quad quad) {
 #else
   sums = (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)quad);
 #endif
+  asm volatile("" : "+v"(sums));  // free to reorder a full tile, compilers spill it
 }
 
 #elif defined(JAXLLM_AVX2)
@@ -83,7 +84,7 @@ template <int Q>
 INLINE void add_products(Ints& sums, Ints weights, const Quad& quad) {
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad.sizes, (__m256i)(weights ^ quad.signs));
   sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm volatile("" : "+x"(sums));  // free to regroup integer sums, compilers run out of registers
+  asm volatile("" : "+x"(sums));  // free to regroup integer sums, compilers spill them
 }
 
 #else
