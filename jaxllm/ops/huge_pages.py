@@ -13,11 +13,12 @@ import numpy as np
 
 ALIGNMENT = 64  # at which JAX uses host memory without copying it
 REGION_BYTES = 256 << 20  # only the part that is written costs memory
+ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)  # only Linux has it
 
 
 class HugePages:
     def __init__(self, platform: str) -> None:
-        self._helps = platform == "cpu" and hasattr(mmap, "MADV_HUGEPAGE")
+        self._helps = platform == "cpu" and ADVICE != 0
         self._rest = np.empty(0, np.uint8)
 
     def adopt(self, tree: Any) -> Any:
@@ -29,7 +30,7 @@ class HugePages:
         if size > len(self._rest):
             region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # a kernel built without them
-                region.madvise(mmap.MADV_HUGEPAGE)
+                region.madvise(ADVICE)
             self._rest = np.frombuffer(region, np.uint8)
         home, self._rest = self._rest[: array.nbytes], self._rest[size:]
         home[:] = np.asarray(array).reshape(-1).view(np.uint8)
