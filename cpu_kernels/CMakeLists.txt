@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(jaxllm_cpu_kernels LANGUAGES CXX)
+include(CheckCXXSourceCompiles)
+include(CheckCXXSymbolExists)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,22 +25,45 @@ target_include_directories(jaxllm_kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(jaxllm_kernels PRIVATE Threads::Threads)
 set_target_properties(jaxllm_kernels PROPERTIES PREFIX "lib" SUFFIX ".so")
 
-# Compiles kernels.cc once more, for one instruction set.
-function(add_isa name)
+# Compiles `sources` once more, for an instruction set that is `base` or extends it.
+function(add_isa name base sources)
   string(TOUPPER ${name} upper)
-  add_library(${name} OBJECT src/kernels.cc)
+  string(TOUPPER ${base} base)
+  add_library(${name} OBJECT ${sources})
   target_compile_options(${name} PRIVATE ${ARGN})
-  target_compile_definitions(${name} PRIVATE JAXLLM_ISA=${name} JAXLLM_${upper})
+  target_compile_definitions(${name} PRIVATE JAXLLM_ISA=${name} JAXLLM_${upper} JAXLLM_${base})
   target_compile_definitions(jaxllm_kernels PRIVATE JAXLLM_HAS_${upper})
   target_link_libraries(jaxllm_kernels PRIVATE ${name})
 endfunction()
 
-add_isa(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_isa(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx512 -mavx512f -mavx2 -mfma -mf16c)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon)
+# Adds a build for a dot-product instruction, if the compiler and its assembler know it.
+function(add_dot_product name base instruction)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" COMPILES_${name})
+  if(COMPILES_${name})
+    add_isa(${name} ${base} src/quantized.cc ${ARGN})
+  endif()
+endfunction()
+
+# The compiler is asked, because a Mac may build for another processor than the one CMake runs on.
+check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" FOR_AARCH64)
+
+set(both src/kernels.cc src/quantized.cc)
+add_isa(portable portable "${both}")
+if(FOR_X86_64)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx2 avx2 "${both}" ${avx2})
+  add_isa(avx512 avx512 src/kernels.cc -mavx512f ${avx2})
+  add_dot_product(avx2_vnni avx2 "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" -mavxvnni ${avx2})
+  add_dot_product(avx512_vnni avx512 "vpdpbusd %zmm0, %zmm0, %zmm0" -mavx512vnni ${avx2})
+elseif(FOR_AARCH64)
+  add_isa(neon neon "${both}")
+  check_cxx_symbol_exists(__ARM_FEATURE_DOTPROD "" ASSUMES_DOTPROD)  # as on a Mac
+  if(NOT ASSUMES_DOTPROD)
+    set(dotprod -march=armv8.2-a+dotprod)
+  endif()
+  add_dot_product(neon_dotprod neon "sdot v0.4s, v0.16b, v0.16b" ${dotprod})
 endif()
 
 install(TARGETS jaxllm_kernels LIBRARY DESTINATION jaxllm/cpu_kernels)
