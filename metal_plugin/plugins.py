@@ -28,7 +28,8 @@ class Plugin:
         return "pip install " + " ".join(f'"{requirement}"' for requirement in self.requires)
 
 
-_JAX_0_11 = "jax>=0.11,<0.12", "jaxlib>=0.11,<0.12"
+_FLAX = "flax>=0.12.8"  # jax-metal's flax, if it is left over, breaks on a newer jax
+_JAX_0_11 = "jax>=0.11,<0.12", "jaxlib>=0.11,<0.12", _FLAX
 
 # Where several are installed, the first that fits is used.
 PLUGINS = {
@@ -37,7 +38,7 @@ PLUGINS = {
         Plugin(
             package="jax-graft",
             platform="mtl",
-            requires=("jax-graft>=0.0.5", "jax>=0.10.2,<0.13", "jaxlib>=0.10.2,<0.13"),
+            requires=("jax-graft>=0.0.5", "jax>=0.10.2,<0.13", "jaxlib>=0.10.2,<0.13", _FLAX),
             macos=(26, 0),
             python=(3, 12),
             in_place=True,

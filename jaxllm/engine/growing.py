@@ -6,13 +6,13 @@ reached (`BlockPool.extent`). Each new size needs its own programs.
 
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxllm.engine.compile_cache import persistent_compile_cache
-from jaxllm.engine.programs import Sizes
+from jaxllm.engine.programs import Sizes, fit
 from jaxllm.engine.runner import Runner
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.scheduler.step import Step
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class GrowingRunner(Runner):
     def __init__(self, model: Decoder, params: Params, sizes: Sizes, first_blocks: int) -> None:
-        self._extent = first_blocks
+        self._extent, self._compiled_extents = first_blocks, [first_blocks]
         super().__init__(model, params, sizes)
 
     def held_sizes(self) -> Sizes:
@@ -32,11 +32,17 @@ class GrowingRunner(Runner):
         return replace(sizes, num_blocks=blocks, max_model_len=context)
 
     def move_blocks(self, step: Step) -> None:
-        held = self.state.cache.num_blocks - 1
-        if step.extent != held:
-            if step.extent > held:
-                log.info("The cache grows to %s tokens", f"{step.extent * self.sizes.block_size:,}")
-            self._extent = step.extent
+        """Only a pool that is larger than any before is compiled for."""
+        if step.extent > self._compiled_extents[-1]:
+            log.info("The cache grows to %s tokens", f"{step.extent * self.sizes.block_size:,}")
+            self._compiled_extents.append(step.extent)
+        self._extent, held = (
+            fit(self._compiled_extents, step.extent),
+            self.state.cache.num_blocks - 1,
+        )
+        if self._extent != held:
+            if self._extent < held:  # no row is in use, and their old blocks would be out of range
+                self.state = self.state._replace(tables=cast(jax.Array, np.zeros((0, 0), np.int32)))
             with persistent_compile_cache(), self.on_device():
                 self.compile()
                 self.state = jax.tree.map(_resized, self.state, self.programs.state)

@@ -31,6 +31,10 @@ def expected_plugin(name: str) -> Plugin | None:
 def start_metal(name: str, shapes: Collection[AttentionShape]) -> MetalBackend | None:
     """The `metal` backend, if `--backend name` allows it and it passes its self-check."""
     mac = discovery.this_mac()
+    if mac and name not in ("auto", "metal"):
+        if discovery.installed(mac):
+            _limit_jax("cpu")
+        return None
     if mac and not _set_up(mac, name):
         return None
     if (plugin := expected_plugin(name)) is None:
@@ -65,15 +69,15 @@ def _set_up(mac: discovery.Mac, name: str) -> bool:
         return True
     if name == "metal":
         raise JaxllmError(f"--backend metal is unavailable: {reason}")
-    if name == "auto":
-        log.log(level, "Not using the GPU: %s", reason)
+    log.log(level, "Not using the GPU: %s", reason)
     return False
 
 
 def _absence(plugin: Plugin) -> str | None:
     platforms = jax.config.values["jax_platforms"]
     if platforms and plugin.platform not in platforms.split(","):
-        return f"JAX_PLATFORMS is {platforms}, without {plugin.platform}"
+        cause = "JAX_PLATFORMS" if os.environ.get("JAX_PLATFORMS") else "an earlier choice"
+        return f"{cause} limits this process to {platforms}, without {plugin.platform}"
     if xla_bridge.backends_are_initialized() and plugin.platform not in xla_bridge.backends():
         return f"JAX has started without {plugin.package}; load the model before using JAX"
     return None

@@ -90,9 +90,14 @@ def _sampler(backend: Backend) -> Iterator[Trial]:
         [1, 0, 2, 1, 2],
     )
     yield _trial("sample", backend.sample, inputs, places[drawn], np.log(probs[drawn]))
-    order = np.argsort(-logits, kind="stable")[:, :20]
-    best = np.take_along_axis(logits, order, axis=1)
-    yield _trial("top_k", lambda x: backend.top_k(x, 20), [logits], best, order)
+    best = [1, 1, 1, 1, 2]
+    masked = logits, np.int32(5), allowed
+    yield _trial("greedy", backend.greedy, masked, places[best], np.log(probs[best]))
+    distinct = np.random.default_rng(0).permutation(logits.size).reshape(logits.shape)
+    order = np.argsort(-distinct)[:, :20]
+    highest = np.take_along_axis(distinct, order, axis=1)
+    twenty = functools.partial(backend.top_k, count=20)
+    yield _trial("top_k", twenty, [distinct.astype(np.float32)], highest, order)
 
 
 def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
@@ -127,10 +132,13 @@ def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     gates: dict[Activation, Any] = {
         "silu": 1 / (1 + np.exp(-wide)),
         "gelu": np.vectorize(math.erfc)(-wide / 2**0.5) / 2,
+        "gelu_tanh": (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2,
     }
     for kind, gate in gates.items():
         activate = functools.partial(backend.activate, kind)
         yield _trial(kind, activate, (x, y, live), wide * gate * y)
+    soft_cap = functools.partial(backend.soft_cap, cap=2.0, live=live)
+    yield _trial("soft_cap", soft_cap, [x], 2 * np.tanh(wide / 2))
 
 
 def _experts(backend: Backend, dtype: DTypeLike) -> Trial:

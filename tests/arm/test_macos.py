@@ -4,6 +4,8 @@ import pytest
 
 from tests.arm import toolchain
 
+pytestmark = pytest.mark.slow  # zig is a large download, and first compiles its libc++
+
 MACH_O_ARM64 = bytes.fromhex("cffaedfe0c000001")
 ASKS_FOR_QOS = b"_pthread_set_qos_class_self_np"
 
@@ -19,7 +21,6 @@ def test_the_files_that_depend_on_the_system_compile(tmp_path, name, symbol):
     assert symbol in target.read_bytes()
 
 
-@pytest.mark.slow  # zig first compiles its libc++
 def test_the_whole_library_builds(tmp_path):
     library = toolchain.build(
         tmp_path,

@@ -107,12 +107,25 @@ def test_the_pool_doubles_as_needed_and_shrinks_again_and_only_growth_compiles(
     def serve(index):
         before = len(compiled)
         assert tokens_of(llm.generate(families.PROMPTS[index], GREEDY)) == [expected[index]]
-        return llm._engine.runner.state.cache.num_blocks - 1, len(compiled) > before
+        state = llm._engine.runner.state
+        assert state.tables.max() < state.cache.num_blocks
+        return state.cache.num_blocks - 1, len(compiled) > before
 
     # They need 2 blocks, 5 (the last only in mid-answer) and 10.
     assert [serve(2), serve(0), serve(1)] == [(4, False), (8, True), (16, True)]
     assert [serve(2), serve(2), serve(1)] == [(16, False), (4, False), (16, False)]
     assert "The cache grows to 256 tokens" in caplog.text
+
+
+def test_a_pool_shrinks_only_to_sizes_that_it_has_had(checkpoint, monkeypatch, compiled):
+    monkeypatch.setattr(memory, "FIRST_TOKENS", 16)
+    llm = jaxllm.LLM(checkpoint, backend="metal", max_num_seqs=2, max_num_batched_tokens=256)
+    once = dataclasses.replace(GREEDY, max_tokens=1)
+    llm.generate([list(range(1, 129)), list(range(2, 130))], once)  # from 1 block to 16
+    before = len(compiled)
+    for _ in range(2):
+        llm.generate([3] * 20, once)
+    assert (llm._engine.scheduler.pool.extent, len(compiled)) == (4, before)
 
 
 @pytest.mark.new_jax

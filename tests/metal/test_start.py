@@ -19,7 +19,7 @@ from tests.ops.conformance import shape
 SERVE = """
 import sys, jaxllm
 from tests import families
-llm = jaxllm.LLM(sys.argv[1], max_num_seqs=1, max_num_batched_tokens=4)
+llm = jaxllm.LLM(sys.argv[1], backend=sys.argv[2], max_num_seqs=1, max_num_batched_tokens=4)
 result = llm.generate(families.PROMPTS[2], jaxllm.SamplingParams(temperature=0, max_tokens=4))
 print(llm._engine.runner.model.backend.name, result[0].outputs[0].token_ids)
 """
@@ -43,20 +43,21 @@ def test_smollm2_is_served_with_the_greedy_tokens_of_transformers(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("fault", "plugin_version", "report"),
+    ("fault", "plugin_version", "backend", "report"),
     [
-        ("start", "0.1.1", "its self-check crashed in JAX's start: Abort"),
-        ("sample", "0.1.1", "NOT USING THE GPU. The backend metal (jax-metal) does not work here"),
-        ("start", "0.1.0", 'run: pip install "jax-metal==0.1.1" "jax==0.5.0"'),
+        ("start", "0.1.1", "cpu", ""),
+        ("start", "0.1.1", "auto", "its self-check crashed in JAX's start: Abort"),
+        ("sample", "0.1.1", "auto", "NOT USING THE GPU. The backend metal (jax-metal) does not"),
+        ("start", "0.1.0", "auto", 'run: pip install "jax-metal==0.1.1" "jax==0.5.0"'),
     ],
 )
 def test_a_plugin_that_would_crash_leaves_the_cpu_kernels_to_serve(
-    tmp_path, monkeypatch, checkpoint, fault, plugin_version, report
+    tmp_path, monkeypatch, checkpoint, fault, plugin_version, backend, report
 ):
     be_a_mac(tmp_path, monkeypatch, plugin_version)
     monkeypatch.setenv("FAULT", fault)
     result = subprocess.run(
-        [sys.executable, "-c", SERVE, checkpoint], capture_output=True, text=True
+        [sys.executable, "-c", SERVE, checkpoint, backend], capture_output=True, text=True
     )
     assert report in result.stderr
     assert ("crashed in sample" in result.stderr) == (fault == "sample")

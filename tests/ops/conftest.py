@@ -4,7 +4,8 @@ from jaxllm.cpu_kernels import library
 from jaxllm.ops.select import select_backend
 from tests.helpers import ON_CARD, ON_METAL
 
-ISAS = [] if ON_CARD else library.load().isas
+# Those with an underscore add only int8 kernels to another.
+ISAS = [] if ON_CARD else [isa for isa in library.load().isas if "_" not in isa]
 BACKENDS = ["xla", "pallas"] if ON_CARD else ["xla", *ISAS]
 if ON_METAL:
     BACKENDS = ["metal"]

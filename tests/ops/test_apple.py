@@ -68,6 +68,7 @@ def test_the_user_may_choose_another(mac, monkeypatch):
             '"jaxlib==0.5.0" "flax==0.10.4"',
         ),
         (OLD | {"jax-metal": "0.1.1", "flax": "0.12.8"}, {}, "flax==0.10.4 is needed"),
+        (NEW | {"jax-mps": "0.11.1", "flax": "0.10.4"}, {}, "flax>=0.12.8 is needed"),
         (NEW | {"jax-graft": "0.0.5"}, {}, "needs macOS 26.0, and this is 15.0; jax-mps suits"),
         (OLD | ALL, {"macos": (13, 6)}, "the Metal plugins need a newer macOS"),
         (OLD | ALL, {"is_arm": False}, "a Python that is built for arm64"),
