@@ -1,6 +1,7 @@
 """The `xla` backend: plain JAX that runs on any device, and the reference for the others."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -22,9 +23,15 @@ from jaxllm.ops.backend import (
 )
 from jaxllm.ops.defaults import Defaults
 
+
+def _gelu_tanh(x: jax.Array) -> jax.Array:
+    """As a sigmoid: in `jax.nn.gelu`, 1 + tanh cancels for negative x, leaving tanh's error."""
+    return x * jax.nn.sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x * x * x))
+
+
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
-    "gelu_tanh": jax.nn.gelu,
+    "gelu_tanh": _gelu_tanh,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "relu": lambda x: jnp.maximum(x, 0),
 }
