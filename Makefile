@@ -7,7 +7,7 @@ STAGE := build/stage
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-card check-metal \
-	check-clients check-install soak check-all
+	check-metal-slow check-clients check-install soak check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -15,7 +15,7 @@ serve: $(READY)
 
 # ARGS goes to pytest.
 test: $(READY)
-	"$(BIN)/pytest" -n 2 --dist loadfile $(ARGS)
+	"$(BIN)/pytest" -n 2 --dist loadfile --quick-compile $(ARGS)
 
 # mypy and import-linter see the package as it is installed, with its folders in their places.
 lint: $(READY)
@@ -50,7 +50,7 @@ notebooks: $(READY)
 
 # Interprets the GPU kernels, and compiles them to machine code. Needs no GPU.
 check-gpu: $(READY) .venv-gpu/ready
-	"$(BIN)/pytest" -n 2 -m interpreted
+	"$(BIN)/pytest" -n 2 --quick-compile -m interpreted
 	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
 
 # Runs the kernels and whole models on an NVIDIA card. CUDA=cuda12 is for drivers older than 580.
@@ -63,10 +63,17 @@ check-card: $(READY)
 # The metal backend on the CPU and lowered for each plugin, and the NEON kernels. Needs no Mac.
 CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py reach.py experts.py sample.py)
 check-metal: $(READY) .venv-metal/ready .venv-mps/ready
-	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 $(CONFORMANCE) tests/metal \
+	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 --quick-compile $(CONFORMANCE) tests/metal \
 		-m 'not new_jax and not interpreted and not slow' $(ARGS)
-	.venv-mps/bin/pytest -n 2 tests/metal -m 'new_jax and not slow' $(ARGS)
+	.venv-mps/bin/pytest -n 2 --quick-compile tests/metal -m 'new_jax and not slow' $(ARGS)
 	"$(BIN)/pytest" tests/arm $(ARGS)
+
+# Every family in the engine on `metal`, and the kernels built by gcc and for macOS.
+check-metal-slow: $(READY) .venv-metal/ready .venv-mps/ready
+	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 tests/metal -m 'slow and not new_jax' $(ARGS)
+	.venv-mps/bin/pytest -n 2 tests/metal -m 'slow and new_jax' $(ARGS)
+	"$(BIN)/pip" install --quiet --no-compile ziglang
+	"$(BIN)/pytest" tests/arm -m slow $(ARGS)
 
 # The examples of docs/server.md, the chat page in Chromium, and schemathesis.
 check-clients: $(READY) .venv-clients/ready
@@ -80,8 +87,8 @@ soak: $(READY)
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-slow test-checkpoints notebooks check-gpu check-metal check-clients \
-	check-install soak
+check-all: lint test test-slow test-checkpoints notebooks check-gpu check-metal \
+	check-metal-slow check-clients check-install soak
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'

@@ -1,6 +1,8 @@
+import gc
 import os
 
 import hypothesis
+import jax
 import pytest
 
 from jaxllm import LLM
@@ -11,6 +13,23 @@ from tests.helpers import reschedule
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# Tracing makes millions of objects that live on, and by default the collector keeps visiting them.
+gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile", action="store_true", help="leave XLA's machine code unoptimized"
+    )
+
+
+def pytest_configure(config):
+    """Tiny models take far longer to compile than to run."""
+    if config.getoption("quick_compile"):
+        flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+        if jax.__version_info__[:2] == (0, 10):  # in the others, the unknown flag is fatal
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 
 @pytest.fixture(scope="session", autouse=True)
