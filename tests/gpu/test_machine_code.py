@@ -59,10 +59,8 @@ def compile_step(target, tokens, dialect="triton"):
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), model.param_shapes())
     sizes = Sizes(model.block_specs(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
     programs = Programs(model, params, sizes)
-    forward, head = (
-        build(target, *program)
-        for program in (programs.forward(tokens), programs.plain_head(programs.seqs_for(tokens)))
-    )
+    forward = build(target, *programs.forward(tokens))
+    head = build(target, *programs.plain_head(min(tokens, sizes.max_num_seqs)))
     return forward, head, 30_001 * 16 * 2 * 8 * 128 * 2
 
 
