@@ -17,7 +17,7 @@ from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight
 
 Array = jax.Array
 Ints = jax.Array | NDArray[np.int32]
-CACHE_DTYPES = (*DTYPES, jnp.float8_e5m2, jnp.float8_e4m3fn)
+CACHE_DTYPES = (*DTYPES, jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.int8)
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")  # in the order of src/kernels.h
 # An optional operand that is absent.
 NO_FLOATS, NO_INTS = np.zeros((0, 0), np.float32), np.zeros(0, np.int32)
@@ -102,11 +102,12 @@ def add(x: Array, y: Array, live: Array) -> Array:
     return _call("add", [x], live, x, y)[0]
 
 
-def block_shape(block_size: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+def block_shape(block_size: int, kv_heads: int, head_dim: int, dtype: DTypeLike) -> tuple[int, ...]:
     """The shape of a cache block. src/cache.h has the order within the last two axes."""
     if block_size % DEPTH:
         raise ValueError(f"block size {block_size} is not a multiple of {DEPTH}")
-    return kv_heads, 2, block_size, head_dim + -head_dim % LANES
+    scale_bytes = 4 if jnp.dtype(dtype) == jnp.int8 else 0
+    return kv_heads, 2, block_size, head_dim + -head_dim % LANES + scale_bytes
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
@@ -211,6 +212,7 @@ def _expect(what: str, array: Ints | PackedWeight, *shape: int) -> None:
 
 
 def _expect_blocks(blocks: Array, kv_heads: int, head_dim: int) -> None:
-    _expect("the cache", blocks, len(blocks), *block_shape(blocks.shape[3], kv_heads, head_dim))
+    shape = block_shape(blocks.shape[3], kv_heads, head_dim, blocks.dtype)
+    _expect("the cache", blocks, len(blocks), *shape)
     if blocks.dtype not in CACHE_DTYPES:
         raise TypeError(f"the cpu kernels cannot read a cache of type {blocks.dtype}")

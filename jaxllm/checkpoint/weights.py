@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.checkpoint.source import Source
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.forms import convert
 from jaxllm.models.stored import Stored
 from jaxllm.progress import progress
 
@@ -82,15 +81,15 @@ def stored_dtype(parameters: Parameters) -> str:
     return FLOATS[min(parameters.values(), key=_largest_first).tensors[0].dtype]
 
 
-def load_params(parameters: Parameters, dtype: DTypeLike, prepare: Callable[[Any], Any]) -> Params:
-    """Each is prepared before the next is read, so the model is never in memory twice."""
+def load_params(parameters: Parameters, forms: Params, prepare: Callable[[Any], Any]) -> Params:
+    """Each is converted and prepared before the next is read, so the model is never in memory twice."""
 
     @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
         with _open(tensor.file) as shard:
-            return shard.get_tensor(tensor.name).astype(jnp.dtype(dtype), copy=False)
+            return shard.get_tensor(tensor.name)
 
-    params = {}
+    params, flat_forms = {}, traverse_util.flatten_dict(forms)
     # The largest go first, while there is room for their temporary copies.
     order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
     for path in progress(order, "Loading weights"):
@@ -100,7 +99,8 @@ def load_params(parameters: Parameters, dtype: DTypeLike, prepare: Callable[[Any
         if not own.stored.parts:
             read.cache_clear()
         del views
-        params[path] = jax.block_until_ready(prepare(array.reshape(own.shape)))
+        array = convert(array.reshape(own.shape), flat_forms[path])
+        params[path] = jax.block_until_ready(prepare(array))
         del array
     return dict(traverse_util.unflatten_dict(params))
 

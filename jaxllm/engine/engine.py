@@ -14,6 +14,7 @@ from jaxllm.engine.stats import Stats
 from jaxllm.errors import EngineError, JaxllmError, RequestError, first_line
 from jaxllm.functional.params import adopt_params
 from jaxllm.models.decoder import Params
+from jaxllm.models.forms import choose_forms
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.step import Step
@@ -28,9 +29,18 @@ class Engine:
     """One thread at a time drives it; any thread may use `requests` to make work for it."""
 
     def __init__(
-        self, requests: RequestFactory, scheduler: Scheduler, runner: Runner, run_ahead: bool
+        self,
+        requests: RequestFactory,
+        scheduler: Scheduler,
+        runner: Runner,
+        run_ahead: bool,
+        forms: Params | None = None,
     ) -> None:
-        """With `run_ahead`, each step is launched before the results of the last are read."""
+        """With `run_ahead`, each step is launched before the results of the last are read.
+
+        `forms` are those of the runner's weights, if they are not all of the model's type.
+        """
+        self._forms = forms or choose_forms(runner.model)
         self.requests = requests
         self.scheduler = scheduler
         self.runner = runner
@@ -79,7 +89,7 @@ class Engine:
 
     def update_params(self, params: Params) -> None:
         """Only between requests. What the old weights computed is no longer reused."""
-        self.runner.set_params(adopt_params(self.runner.model, params))
+        self.runner.set_params(adopt_params(self.runner.model, self._forms, params))
         self.scheduler.pool.forget_idle()
 
     def launch(self) -> None:

@@ -13,7 +13,9 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.passes import Passes
 from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.errors import JaxllmError
+from jaxllm.functional.params import map_weights
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.forms import choose_forms, describe_forms, num_bytes
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +44,11 @@ class Plan(Sizes):
     block_bytes: int
 
 
-def plan_memory(model: Decoder, options: EngineOptions, device: Device) -> Plan:
-    """Call it before the weights are loaded."""
+def plan_memory(
+    model: Decoder, options: EngineOptions, device: Device, forms: Params | None = None
+) -> Plan:
+    """Call it before the weights are loaded. By default they have the forms that `options` give."""
+    forms = forms or choose_forms(model, options.quantization)
     shapes, dtype, traits = model.param_shapes(), model.dtype, model.backend.traits
     block_size, usable = options.block_size, device.usable_bytes
     # The interpreter compiles slowly, and copies the pool in every step.
@@ -55,7 +60,7 @@ def plan_memory(model: Decoder, options: EngineOptions, device: Device) -> Plan:
     specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
     block_bytes = bytes_per_block(model.backend, specs)
     num_params = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    weight_bytes = num_params * jnp.dtype(dtype).itemsize
+    weight_bytes = num_bytes(forms)
 
     swap_bytes, free = int(options.swap_space * 2**30), host.available_memory()
     if swap_bytes > free:
@@ -71,16 +76,16 @@ def plan_memory(model: Decoder, options: EngineOptions, device: Device) -> Plan:
     if in_ram:
         fixed += swap_bytes + bound + RUNTIME_BYTES
     elif fixed < usable:  # or there is no need to compile
-        stored = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), shapes)
-        params = jax.eval_shape(lambda tree: jax.tree.map(model.backend.prepare, tree), stored)
+        params = jax.eval_shape(lambda tree: map_weights(model.backend.prepare, tree), forms)
         programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget))
         fixed += (programs.working_bytes() or bound) + SLACK_BYTES
     fitting = (usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1
     if fitting < 1:
         raise JaxllmError(
-            f"the model needs {gigabytes(fixed)} in {dtype} before any cache, and "
+            f"the model needs {gigabytes(fixed)} in {describe_forms(forms)} before any cache, and "
             f"{gigabytes(usable)} is available at --gpu-memory-utilization "
-            f"{options.gpu_memory_utilization}; free some, or use a smaller model or --dtype"
+            f"{options.gpu_memory_utilization}; free some, or use a smaller model, --dtype or "
+            "--quantization"
         )
     if options.num_blocks and options.num_blocks > fitting:
         raise JaxllmError(

@@ -16,7 +16,9 @@ class EngineOptions:
     """A file that holds a Hugging Face token. By default, HF_TOKEN or the token saved by login."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto is the checkpoint's own, if the device has it."""
-    kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3"] = "auto"
+    quantization: Literal["int8", "int4"] | None = None
+    """Rounds the large matrices to integers while loading, with a scale for every 32 weights."""
+    kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3", "int8"] = "auto"
     """The type that keys and values are kept in. auto is the weights' type."""
     max_model_len: int | None = None
     """The most tokens in a prompt and its output. By default, the model's limit or what fits."""
@@ -59,6 +61,8 @@ class EngineOptions:
                 self._refuse(name, "a positive integer")
             if field.type == Path | None:
                 object.__setattr__(self, name, Path(value).expanduser())
+        if self.quantization not in (None, "int8", "int4"):
+            self._refuse("quantization", "int8 or int4")
         if self.block_size % 8:
             self._refuse("block_size", "a multiple of 8")
         if not (isinstance(self.swap_space, int | float) and 0 <= self.swap_space < math.inf):

@@ -22,8 +22,16 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.functional.loading import Checkpoint, with_backend
-from jaxllm.functional.params import Preparer, adopt_params, check_params, weight_dtype
+from jaxllm.functional.params import (
+    Preparer,
+    adopt_params,
+    check_params,
+    forms_of,
+    map_weights,
+    weight_dtype,
+)
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.forms import describe_forms
 from jaxllm.ops.backend import StateSpec
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
@@ -40,12 +48,11 @@ def start_engine(name: str, options: EngineOptions) -> Engine:
         name, options.dtype, options.revision, options.hf_token_path, options.chat_template
     )
 
-    def find_params(model: Decoder) -> Callable[[], Params]:
-        return partial(
-            weights.load_params, found.parameters(), model.dtype, Preparer(model.backend)
-        )
+    def find_params(model: Decoder, forms: Params) -> Callable[[], Params]:
+        return partial(weights.load_params, found.parameters(), forms, Preparer(model.backend))
 
-    return _start(found.model, find_params, found.tokenizer, options)
+    find_forms = partial(found.forms, quantization=options.quantization)
+    return _start(found.model, find_forms, find_params, found.tokenizer, options)
 
 
 def start_loaded_engine(
@@ -53,24 +60,32 @@ def start_loaded_engine(
 ) -> Engine:
     """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type."""
     check_params(model, params)
-    dtype: Any = weight_dtype(model, params) if options.dtype == "auto" else options.dtype
+    keep_types = options.dtype == "auto"
+    dtype: Any = weight_dtype(model, params) if keep_types else options.dtype
     backend = model.backend.name if options.backend == "auto" else options.backend
     model, options = model.clone(dtype=dtype), replace(options, dtype=dtype, backend=backend)
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
-    # On an accelerator, the engine reads the caller's own arrays.
-    usable = (
-        x for x in jax.tree.leaves(params) if isinstance(x, jax.Array) and x.dtype == model.dtype
-    )
-    resident = sum(x.nbytes for x in usable)
-    return _start(
-        model, lambda model: partial(adopt_params, model, params), tokenizer, options, resident
-    )
+    forms = forms_of(model, params, options.quantization, keep_types)
+
+    def find_params(model: Decoder, forms: Params) -> Callable[[], Params]:
+        return partial(adopt_params, model, forms, params)
+
+    resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, forms)))
+    return _start(model, lambda _: forms, find_params, tokenizer, options, resident)
+
+
+def _shared_bytes(weight: Any, form: Any) -> int:
+    """On an accelerator, the engine reads the caller's own arrays if they have the right form."""
+    own, wanted = jax.tree.leaves(weight), jax.tree.leaves(form)
+    same = [x.dtype for x in own] == [x.dtype for x in wanted]
+    return sum(x.nbytes for x in own if same and isinstance(x, jax.Array))
 
 
 def _start(
     model: Decoder,
-    find_params: Callable[[Decoder], Callable[[], Params]],
+    find_forms: Callable[[Decoder], Params],
+    find_params: Callable[[Decoder, Params], Callable[[], Params]],
     tokenizer: Tokenizer,
     options: EngineOptions,
     resident_bytes: int = 0,
@@ -86,10 +101,11 @@ def _start(
             device = Device.measure(platform, share, traits.shares_memory)
             if not device.is_cpu:
                 device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
-            plan = plan_memory(model, options, device)
-            read_params = find_params(model)
+            forms = find_forms(model)
+            plan = plan_memory(model, options, device, forms)
+            read_params = find_params(model, forms)
             log.info("Backend: %s", model.backend.describe())
-            _log_plan(plan, model.dtype)
+            _log_plan(plan, describe_forms(forms))
             if traits.in_place:
                 runner = Runner(model, read_params(), plan)
             else:
@@ -108,7 +124,7 @@ def _start(
     encoder = model.config.marker, plan.max_num_batched_tokens
     parsers = options.tool_call_parser, options.reasoning_parser
     requests = RequestFactory(tokenizer, *limits, defaults, *encoder, *parsers)
-    return Engine(requests, scheduler, runner, options.async_scheduling)
+    return Engine(requests, scheduler, runner, options.async_scheduling, forms)
 
 
 def _needs(model: Decoder, plan: Plan) -> Needs:

@@ -16,6 +16,7 @@ from jaxllm.errors import ArgumentError
 from jaxllm.functional.tokenizer import ArrayTokenizer
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.families import build_model
+from jaxllm.models.forms import Quantization, choose_forms
 from jaxllm.ops.apple import expected_plugin
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.xla import XlaBackend
@@ -55,6 +56,10 @@ class Checkpoint:
         """Downloads the weights, and checks their shapes."""
         return weights.find_parameters(self.source, self.model)
 
+    def forms(self, model: Decoder, quantization: Quantization | None) -> Params:
+        """How the parameters are to be held, in the type that `model`'s backend has settled."""
+        return choose_forms(model, quantization)
+
 
 def with_backend(
     model: Decoder,
@@ -76,10 +81,13 @@ def load(
     *,
     dtype: str = "auto",
     backend: str = "auto",
+    quantization: Quantization | None = None,
     revision: str | None = None,
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> tuple[Decoder, Params, ArrayTokenizer]:
     """A model, its parameters as a nested dict of plain arrays, and its tokenizer.
+
+    With `quantization`, or from a GGUF file, the large matrices are QuantizedWeights instead.
 
     The model is a Flax module that holds no arrays. It is hashable, so it can be a static argument.
     The options are those of `jaxllm serve`.
@@ -93,7 +101,8 @@ def load(
     platform = model.backend.platform
     # Parameters are tied to a device only where computations would not go there by themselves.
     device = None if platform == jax.default_backend() else jax.devices(platform)[0]
+    forms = checkpoint.forms(model, quantization)
     params = weights.load_params(
-        checkpoint.parameters(), model.dtype, lambda array: jax.device_put(array, device)
+        checkpoint.parameters(), forms, lambda array: jax.device_put(array, device)
     )
     return model, params, checkpoint.tokenizer

@@ -1,6 +1,7 @@
 """A model's parameter tree: checking one, and putting it in the form that its backend reads."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.forms import Quantization, choose_forms, convert
 from jaxllm.ops.backend import Backend, Weight
 from jaxllm.ops.huge_pages import HugePages
+from jaxllm.quantized import QuantizedWeight
 
 
 def prepare(model: Decoder, params: Params) -> Params:
@@ -24,20 +27,39 @@ def prepare(model: Decoder, params: Params) -> Params:
     return prepared
 
 
-def adopt_params(model: Decoder, params: Params) -> Params:
-    """Like `prepare`, after moving the weights to the model's type and its backend's device."""
+def adopt_params(model: Decoder, forms: Params, params: Params) -> Params:
+    """Like `prepare`, after giving the weights their forms and moving them to the device."""
     check_params(model, params)
     preparer, device = Preparer(model.backend), jax.devices(model.backend.platform)[0]
 
-    def adopt(weight: Weight) -> Weight:
-        if is_plain(weight):
-            return preparer(jax.device_put(weight.astype(model.dtype), device))
-        if weight.dtype != model.dtype:
-            raise ArgumentError(f"params were prepared in {weight.dtype}; expected {model.dtype}")
-        return weight
+    def adopt(weight: Weight, form: Any) -> Weight:
+        held, wanted = _describe(weight), _describe(form)
+        if held != wanted and not is_plain(weight):
+            raise ArgumentError(f"params were prepared in {held}; expected {wanted}")
+        if is_packed(weight):
+            return replace(weight, dtype=form.dtype)
+        return preparer(jax.device_put(convert(weight, form), device))
 
-    adopted: Params = map_weights(adopt, params)
+    adopted: Params = map_weights(adopt, params, forms)
     return adopted
+
+
+def forms_of(
+    model: Decoder, params: Params, quantization: Quantization | None, keep_types: bool
+) -> Params:
+    """Those in which to serve `params`. What is quantized stays as it is."""
+
+    def form(weight: Weight, chosen: Any) -> Any:
+        if format := getattr(weight, "format", None):
+            return QuantizedWeight.abstract(format, weight.shape, model.dtype)
+        if keep_types and is_plain(chosen):
+            return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+        return chosen
+
+    # Only beside quantized weights do types differ on purpose, as in a GGUF file.
+    keep_types &= any(jax.tree.leaves(map_weights(is_quantized, params)))
+    forms: Params = map_weights(form, params, choose_forms(model, quantization))
+    return forms
 
 
 class Preparer:
@@ -53,15 +75,26 @@ class Preparer:
         return self._pages.adopt(prepared)
 
 
-def map_weights(function: Any, params: Any) -> Any:
+def map_weights(function: Any, params: Any, *others: Any) -> Any:
     """Like jax.tree.map, with a prepared weight as one leaf, and any mapping as a dict."""
     if isinstance(params, Mapping):
-        return {name: map_weights(function, value) for name, value in params.items()}
-    return function(params)
+        return {
+            name: map_weights(function, value, *(other[name] for other in others))
+            for name, value in params.items()
+        }
+    return function(params, *others)
 
 
 def is_plain(weight: Weight) -> bool:
     return jax.tree_util.all_leaves([weight])
+
+
+def is_quantized(weight: Weight) -> bool:
+    return getattr(weight, "format", None) is not None
+
+
+def is_packed(weight: Weight) -> bool:
+    return not (is_plain(weight) or isinstance(weight, QuantizedWeight))
 
 
 def weight_dtype(model: Decoder, params: Params) -> str:
@@ -79,6 +112,10 @@ def check_params(model: Decoder, params: Any, plain_for: str | None = None) -> N
     _check(model.param_shapes(), params, "params", plain_for)
 
 
+def _describe(weight: Weight) -> str:
+    return str(weight.format.name if is_quantized(weight) else weight.dtype.name)
+
+
 def _check(expected: Any, given: Any, path: str, plain_for: str | None) -> None:
     if isinstance(expected, Mapping):
         if not isinstance(given, Mapping):
@@ -94,5 +131,5 @@ def _check(expected: Any, given: Any, path: str, plain_for: str | None) -> None:
         raise ArgumentError(f"{path} has shape {given.shape}; the model's is {expected.shape}")
     elif not jnp.issubdtype(given.dtype, jnp.floating):
         raise ArgumentError(f"{path} has type {given.dtype}; expected a floating-point type")
-    elif plain_for and not is_plain(given):
+    elif plain_for and is_packed(given):
         raise ArgumentError(f"{path} is prepared, and {plain_for} takes the plain parameters")

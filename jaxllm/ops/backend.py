@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
 
-# A matrix [out_features, in_features]: a plain array, or what a backend's `prepare` made of one.
-# Experts' matrices are stacked along a first axis.
+# A matrix [out_features, in_features]: a plain array, a QuantizedWeight, or what a backend's
+# `prepare` made of either. Experts' matrices are stacked along a first axis.
 Weight = Any
 Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 

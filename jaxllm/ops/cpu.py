@@ -89,7 +89,7 @@ class CpuBackend(Defaults):
         return calls.norm(x, self.prepare(gain), self.prepare(bias), eps, live)
 
     def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
-        shape = calls.block_shape(spec.block_size, spec.kv_heads, spec.head_dim)
+        shape = calls.block_shape(spec.block_size, spec.kv_heads, spec.head_dim, spec.dtype)
         return jax.ShapeDtypeStruct(shape, spec.dtype)
 
     def reshape_and_cache(

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.ops import xla_cache, xla_experts, xla_sampling
+from jaxllm.ops import xla_cache, xla_experts, xla_quantized, xla_sampling
 from jaxllm.ops.backend import (
     Activation,
     BlockSpec,
@@ -22,6 +22,7 @@ from jaxllm.ops.backend import (
     powers,
 )
 from jaxllm.ops.defaults import Defaults
+from jaxllm.quantized import QuantizedWeight
 
 
 def _gelu_tanh(x: jax.Array) -> jax.Array:
@@ -60,10 +61,10 @@ class XlaBackend(Defaults):
         return jnp.float32 if self.platform == "cpu" else weight_dtype
 
     def prepare(self, weight: Weight) -> Weight:
-        return jnp.asarray(weight)
+        return jax.tree.map(jnp.asarray, weight)
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
-        return jnp.asarray(table)[ids].astype(jnp.float32)
+        return xla_quantized.widen(self.prepare(table)[ids], jnp.float32).astype(jnp.float32)
 
     def linear(
         self,
@@ -78,14 +79,19 @@ class XlaBackend(Defaults):
     def logits(
         self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None = None
     ) -> jax.Array:
-        rows = len(x)
-        if rows == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
-            x = jnp.concatenate([x, x])
-        y = self.product(x, weight)[:rows]
+        if isinstance(weight, QuantizedWeight):
+            y = self.quantized_product(x.astype(self.activation_dtype(weight.dtype)), weight)
+        elif len(x) == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
+            y = self.product(jnp.concatenate([x, x]), weight)[:1]
+        else:
+            y = self.product(x, weight)
         return y if bias is None else y + bias.astype(jnp.float32)
 
     def product(self, x: jax.Array, weight: Weight) -> jax.Array:
         return xla_cache.matmul("ri,oi->ro", x.astype(weight.dtype), weight)
+
+    def quantized_product(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
+        return xla_quantized.multiply(self.product, x, self.prepare(weight))
 
     def experts(
         self,
@@ -95,7 +101,7 @@ class XlaBackend(Defaults):
         routing: Routing,
         live: jax.Array,
     ) -> jax.Array:
-        gate, up, down = map(jnp.asarray, weights)
+        gate, up, down = map(self.prepare, weights)
         plan = xla_experts.Plan.make(logits, routing, live, self.top_k, self.count_down_rows)
         tiles = jnp.asarray(x)[plan.sources]
         gates, ups = (self.expert_linear(tiles, weight, plan) for weight in (gate, up))
@@ -107,8 +113,9 @@ class XlaBackend(Defaults):
 
     def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
         """Each of the tiles [count, rows, in_features] times its expert's matrix."""
-        outs = xla_experts.multiply(tiles.astype(weight.dtype), weight, plan.owners, plan.used)
-        return outs.astype(self.activation_dtype(weight.dtype))
+        dtype = self.activation_dtype(weight.dtype)
+        tiles = tiles.astype(dtype if isinstance(weight, QuantizedWeight) else weight.dtype)
+        return xla_experts.multiply(tiles, weight, plan.owners, plan.used).astype(dtype)
 
     def norm(
         self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array

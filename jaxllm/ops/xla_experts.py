@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm import counting
-from jaxllm.ops.backend import Routing
+from jaxllm.ops.backend import Routing, Weight
 from jaxllm.ops.xla_cache import matmul
+from jaxllm.ops.xla_quantized import widen
+from jaxllm.quantized import QuantizedWeight
 
 LEAST_TILE, MOST_TILE = 16, 128  # rows
 
@@ -57,11 +59,12 @@ class Plan(NamedTuple):
 
 
 @jax.custom_vjp
-def multiply(tiles: jax.Array, weight: jax.Array, owners: jax.Array, used: jax.Array) -> jax.Array:
+def multiply(tiles: jax.Array, weight: Weight, owners: jax.Array, used: jax.Array) -> jax.Array:
     """Unlike `lax.ragged_dot`, which XLA expands to a product with every expert."""
 
     def add_tile(index: jax.Array, outs: jax.Array) -> jax.Array:
-        return outs.at[index].set(matmul("ri,oi->ro", tiles[index], weight[owners[index]]))
+        matrix = widen(weight[owners[index]], tiles.dtype)
+        return outs.at[index].set(matmul("ri,oi->ro", tiles[index], matrix))
 
     zeros = jnp.zeros((*tiles.shape[:2], weight.shape[1]), jnp.float32)
     products: jax.Array = lax.fori_loop(0, used, add_tile, zeros)
@@ -72,16 +75,21 @@ def _backward(inputs: Any, cotangents: jax.Array) -> Any:
     """JAX's own would make a gradient the size of all the experts for every tile."""
     tiles, weight, owners, used = inputs
 
-    def add_tile(index: jax.Array, sums: tuple[jax.Array, jax.Array]) -> Any:
-        own, expert = cotangents[index].astype(weight.dtype), owners[index]
-        return (
-            sums[0].at[index].set(matmul("ro,oi->ri", own, weight[expert])),
-            sums[1].at[expert].add(matmul("ro,ri->oi", own, tiles[index])),
-        )
+    def sum_over_tiles(add: Callable[..., jax.Array], like: jax.Array) -> jax.Array:
+        def add_tile(index: jax.Array, sums: jax.Array) -> jax.Array:
+            return add(sums, index, cotangents[index].astype(tiles.dtype), owners[index])
 
-    zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (tiles, weight))
-    of_tiles, of_weight = lax.fori_loop(0, used, add_tile, zeros)
-    return of_tiles.astype(tiles.dtype), of_weight.astype(weight.dtype), None, None
+        sums: jax.Array = lax.fori_loop(0, used, add_tile, jnp.zeros(like.shape, jnp.float32))
+        return sums.astype(like.dtype)
+
+    def to_tiles(sums: jax.Array, index: jax.Array, own: jax.Array, expert: jax.Array) -> jax.Array:
+        return sums.at[index].set(matmul("ro,oi->ri", own, widen(weight[expert], tiles.dtype)))
+
+    def to_weight(sums: jax.Array, index: jax.Array, own: jax.Array, expert: jax.Array) -> Any:
+        return sums.at[expert].add(matmul("ro,ri->oi", own, tiles[index]))
+
+    of_weight = None if isinstance(weight, QuantizedWeight) else sum_over_tiles(to_weight, weight)
+    return sum_over_tiles(to_tiles, tiles), of_weight, None, None
 
 
 multiply.defvjp(lambda *inputs: (multiply(*inputs), inputs), _backward)
