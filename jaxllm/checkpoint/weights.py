@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import convert
 from jaxllm.models.stored import Stored
 from jaxllm.progress import progress
+from jaxllm.quantized import QuantizedWeight
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -33,6 +34,10 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+
+    def read(self) -> Any:
+        with _open(self.file) as shard:
+            return shard.get_tensor(self.name)
 
 
 @dataclass(frozen=True)
@@ -50,21 +55,26 @@ Parameters = dict[tuple[str, ...], Parameter]
 def find_parameters(source: Source, model: Decoder) -> Parameters:
     """The stored tensors for each parameter path. All are checked before any is read."""
     tensors = {t.name: t for shard in _fetch_shards(source) for t in _read_header(shard)}
+    parameters = match_parameters(source.name, tensors, model)
+    for tensor in (tensor for parameter in parameters.values() for tensor in parameter.tensors):
+        if tensor.dtype not in FLOATS:
+            raise JaxllmError(
+                f"tensor {tensor.name} has type {tensor.dtype}; supported: {', '.join(FLOATS)}"
+            )
+    return parameters
+
+
+def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Decoder) -> Parameters:
+    """Among tensors that have Hugging Face's names."""
 
     def find(name: str, stored: Stored, shape: tuple[int, ...]) -> Tensor:
         names = [p + n for n in (name, *stored.fallbacks) for p in (*model.PREFIXES, "")]
         tensor = next(filter(None, map(tensors.get, names)), None)
         if tensor is None:
-            raise JaxllmError(
-                f"{source.name} has no tensor {name}, which its config.json calls for"
-            )
+            raise JaxllmError(f"{checkpoint} has no tensor {name}, which its config.json calls for")
         if tensor.shape != shape:
             raise JaxllmError(
                 f"tensor {tensor.name} has shape {tensor.shape}; config.json gives {shape}"
-            )
-        if tensor.dtype not in FLOATS:
-            raise JaxllmError(
-                f"tensor {tensor.name} has type {tensor.dtype}; supported: {', '.join(FLOATS)}"
             )
         return tensor
 
@@ -82,24 +92,27 @@ def stored_dtype(parameters: Parameters) -> str:
 
 
 def load_params(parameters: Parameters, forms: Params, prepare: Callable[[Any], Any]) -> Params:
-    """Each is converted and prepared before the next is read, so the model is never in memory twice."""
+    """Each is converted and prepared before the next is read, so the model is never held twice."""
 
     @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
-        with _open(tensor.file) as shard:
-            return shard.get_tensor(tensor.name)
+        return tensor.read()
+
+    def assemble(own: Parameter) -> Any:
+        arrays = [read(tensor) for tensor in own.tensors]
+        if not own.stored.parts:
+            read.cache_clear()
+        if isinstance(arrays[0], QuantizedWeight):
+            return arrays[0]
+        views = list(map(own.stored.view, arrays))
+        array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
+        return array.reshape(own.shape)
 
     params, flat_forms = {}, traverse_util.flatten_dict(forms)
     # The largest go first, while there is room for their temporary copies.
     order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
     for path in progress(order, "Loading weights"):
-        own = parameters[path]
-        views = [own.stored.view(read(tensor)) for tensor in own.tensors]
-        array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
-        if not own.stored.parts:
-            read.cache_clear()
-        del views
-        array = convert(array.reshape(own.shape), flat_forms[path])
+        array = convert(assemble(parameters[path]), flat_forms[path])
         params[path] = jax.block_until_ready(prepare(array))
         del array
     return dict(traverse_util.unflatten_dict(params))

@@ -1,4 +1,4 @@
-"""From a hub id or a folder to a model, its parameters and its tokenizer."""
+"""From a hub id, a folder or a GGUF file to a model, its parameters and its tokenizer."""
 
 import os
 from collections.abc import Callable
@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.checkpoint import weights
+from jaxllm.checkpoint.gguf.source import GgufSource
 from jaxllm.checkpoint.settings import DTYPES, Settings
-from jaxllm.checkpoint.source import Source, open_source
+from jaxllm.checkpoint.source import Source, find_gguf, open_source
 from jaxllm.errors import ArgumentError
 from jaxllm.functional.tokenizer import ArrayTokenizer
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
@@ -30,6 +31,7 @@ class Checkpoint:
     source: Source
     model: Decoder  # on the `xla` backend, until its shapes have chosen one
     tokenizer: ArrayTokenizer
+    own_dtype: bool  # none was asked for
 
     @classmethod
     def open(
@@ -40,24 +42,35 @@ class Checkpoint:
         token_path: Path | None,
         chat_template: Path | None = None,
     ) -> Self:
-        source = open_source(name, revision, token_path)
+        gguf = find_gguf(name, revision, token_path)
+        source = GgufSource.open(name, *gguf) if gguf else open_source(name, revision, token_path)
         settings = Settings.read(source)
         model = build_model(settings.config, XlaBackend())
         for file in FILES:
             source.fetch(file)
         tokenizer = ArrayTokenizer(source.folder, chat_template)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
-        if dtype == "auto":
+        own_dtype = dtype == "auto"
+        if own_dtype and isinstance(source, GgufSource):
+            dtype = source.dtype(model)
+        elif own_dtype:
             dtype = settings.dtype or weights.stored_dtype(weights.find_parameters(source, model))
         model = model.clone(dtype=dtype, eos_ids=tuple(eos_ids), folder=source.folder.absolute())
-        return cls(source, model, tokenizer)
+        return cls(source, model, tokenizer, own_dtype)
 
     def parameters(self) -> weights.Parameters:
         """Downloads the weights, and checks their shapes."""
+        if isinstance(self.source, GgufSource):
+            return self.source.parameters(self.model)
         return weights.find_parameters(self.source, self.model)
 
     def forms(self, model: Decoder, quantization: Quantization | None) -> Params:
         """How the parameters are to be held, in the type that `model`'s backend has settled."""
+        if isinstance(self.source, GgufSource):
+            kept = {*DTYPES} if self.own_dtype else set()
+            if model.dtype != self.model.dtype:  # which the device lacks
+                kept.discard(self.model.dtype)
+            return self.source.forms(model, quantization, kept)
         return choose_forms(model, quantization)
 
 

@@ -1,0 +1,251 @@
+"""tokenizer.json and its settings, from a GGUF file's vocabulary.
+
+A file keeps the tokens and only names the rules, so those here are the original tokenizers'.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+
+from jaxllm.errors import JaxllmError
+from jaxllm.models.config import Fields
+
+SPACE = "▁"
+EMBEDDED = "tokenizer.huggingface.json"
+# Chat models end a turn with these, and a file seldom lists more than one.
+ENDINGS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    "<\uff5cend▁of▁sentence\uff5c>",
+)
+ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"eos": 1, "unknown": 2}}
+NUM_SENTINELS = 100  # T5's <extra_id_N>
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_TRIPLE_DIGITS = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_SINGLE_DIGITS = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How a byte-level tokenizer cuts a text into words."""
+
+    pattern: str | None = None  # by default, GPT-2's
+    digits: bool = False  # each is set apart first
+    nfc: bool = False
+    whole_words: bool = False  # a word that is a token is not merged from its bytes
+    adds_bos: bool = False  # where the file does not say
+
+
+SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "llama-bpe llama3 llama-v3": Splitting(_TRIPLE_DIGITS, whole_words=True, adds_bos=True),
+        "smaug-bpe": Splitting(_TRIPLE_DIGITS, whole_words=True),
+        "dbrx": Splitting(_TRIPLE_DIGITS),
+        "qwen2 deepseek-r1-qwen": Splitting(_SINGLE_DIGITS, nfc=True),
+        "tekken pixtral": Splitting(_TEKKEN, whole_words=True, adds_bos=True),
+        "smollm starcoder refact": Splitting(digits=True),
+        "gpt-2": Splitting(),
+        "olmo mpt": Splitting(nfc=True),
+    }.items()
+    for name in names.split()
+}
+
+
+def why_not(metadata: Mapping[str, Any]) -> str | None:
+    """What keeps the file's own tokenizer from being used, if anything."""
+    kind, pre = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    if EMBEDDED in metadata:
+        return None
+    if kind is None or "tokenizer.ggml.tokens" not in metadata:
+        return "it has no tokenizer"
+    if kind not in ("gpt2", "llama", "t5"):
+        return f"its tokenizer {kind!r} is not supported (gpt2, llama and t5 are)"
+    if kind == "gpt2" and pre is None:
+        return "it does not name its pre-tokenizer (tokenizer.ggml.pre)"
+    if kind == "gpt2" and pre not in SPLITTINGS:
+        return f"its pre-tokenizer {pre!r} is not supported ({', '.join(SPLITTINGS)} are)"
+    return None
+
+
+def chat_templates(metadata: Mapping[str, Any]) -> list[Fields]:
+    """As tokenizer_config.json lists them."""
+    names = {"default": "tokenizer.chat_template"}
+    names |= {key.split(".")[2]: key for key in metadata if key.startswith(f"{names['default']}.")}
+    return [{"name": n, "template": metadata[key]} for n, key in names.items() if metadata.get(key)]
+
+
+class Vocabulary:
+    """It may be empty."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._embedded = metadata.get(EMBEDDED)
+        self._keys = {key.removeprefix("tokenizer.ggml."): v for key, v in metadata.items()}
+        self._kind = self._keys.get("model", "")
+        tokens = list(self._keys.get("tokens", ()))
+        self._size = len(tokens)
+        # Converters name the embeddings' spare rows, which are no tokens.
+        while tokens and re.fullmatch(r"\[PAD\d+\]", tokens[-1]):
+            tokens.pop()
+        self._tokens: list[str] = tokens
+        self._types = self._each("token_type", TokenType.NORMAL)
+
+    def special_tokens(self) -> dict[str, str]:
+        ids = {name: self._id(role) for role, name in ROLES.items()}
+        return {name: self._tokens[index] for name, index in ids.items() if index is not None}
+
+    def special_ids(self) -> Fields:
+        """For config.json."""
+        ends = [self._id(role) for role in ("eos", "eot", "eom")]
+        ends += [index for index, token, _ in self._added() if token in ENDINGS]
+        eos = [index for index in dict.fromkeys(ends) if index is not None]
+        ids = {"bos_token_id": self._id("bos"), "pad_token_id": self._id("padding")}
+        return ids | {"eos_token_id": eos} if eos else {}
+
+    def tokenizer_json(self, config: Fields) -> bytes:
+        if self._embedded:
+            return str(self._embedded).encode()
+        if self._kind == "t5":
+            parts = self._unigram(config)
+        else:
+            parts = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added = [{"id": i, "content": t, "special": s, **flags} for i, t, s in self._added()]
+        whole = {"version": "1.0", "added_tokens": added} | parts
+        return json.dumps(whole, ensure_ascii=False, separators=(",", ":")).encode()
+
+    def _byte_level(self) -> Fields:
+        rules = SPLITTINGS[self._keys["pre"]]
+        if "merges" not in self._keys:
+            raise JaxllmError("its metadata has no tokenizer.ggml.merges")
+        level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        steps = [level | {"use_regex": rules.pattern is None}]
+        if rules.pattern:
+            split = {"type": "Split", "behavior": "Isolated", "invert": False}
+            steps.insert(0, split | {"pattern": {"Regex": rules.pattern}})
+        if rules.digits:
+            steps.insert(0, {"type": "Digits", "individual_digits": True})
+        merges = list(self._keys["merges"])
+        return {
+            "normalizer": {"type": "NFC"} if self._keys.get("normalizer.nfc", rules.nfc) else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "post_processor": self._frame(bos=rules.adds_bos),
+            "decoder": level | {"use_regex": True},
+            "model": self._bpe(merges) | {"ignore_merges": rules.whole_words},
+        }
+
+    def _sentencepiece(self) -> Fields:
+        # Llama 2 starts a word after each special token too, and Mistral, since it has had a
+        # token for [INST], only at the start. Few files say which.
+        usual = "first" if "[INST]" in self._tokens else None
+        scheme = self._keys.get("metaspace.prepend_scheme", usual)
+        prefixed = self._keys.get("add_space_prefix", True)
+        if scheme := scheme if prefixed else "never":
+            parts = {"pre_tokenizer": _metaspace(scheme, split=False)}
+        else:
+            steps = [{"type": "Prepend", "prepend": SPACE}, _replace("String", " ", SPACE)]
+            parts = {"normalizer": {"type": "Sequence", "normalizers": steps}}
+        decoders = [_replace("String", SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        if prefixed:
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        unknown = {"unk_token": self.special_tokens().get("unk_token"), "fuse_unk": True}
+        return parts | {
+            "post_processor": self._frame(bos=True),
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": self._bpe(self._merges_by_score()) | unknown | {"byte_fallback": True},
+        }
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """SentencePiece joins the two neighbours that make the token with the best score."""
+        scores, kinds = self._each("scores", 0.0), enumerate(self._types)
+        ids = {self._tokens[index]: index for index, kind in kinds if kind == TokenType.NORMAL}
+        merges = []
+        for token in sorted(ids, key=lambda token: -scores[ids[token]]):
+            halves = ((token[:cut], token[cut:]) for cut in range(1, len(token)))
+            known = [pair for pair in halves if pair[0] in ids and pair[1] in ids]
+            merges += sorted(known, key=lambda pair: ids[pair[0]])
+        return merges
+
+    def _unigram(self, config: Fields) -> Fields:
+        scores = self._each("scores", 0.0)
+        if self._size - len(self._tokens) >= NUM_SENTINELS:  # llama.cpp takes them for padding
+            self._tokens += [f"<extra_id_{n}>" for n in reversed(range(NUM_SENTINELS))]
+            self._types += [TokenType.CONTROL] * NUM_SENTINELS
+            scores += [0.0] * NUM_SENTINELS
+        space = _metaspace("always" if self._keys.get("add_space_prefix", True) else "never", True)
+        normalizers, steps = [], [space]
+        if (table := self._keys.get("precompiled_charsmap")) is not None:
+            encoded = base64.b64encode(table.tobytes()).decode()
+            normalizers.append({"type": "Precompiled", "precompiled_charsmap": encoded})
+        if self._keys.get("remove_extra_whitespaces"):
+            # Flan-T5's tokenizer keeps a space that ends a text, and that of the first T5 does not.
+            if config.get("feed_forward_proj") == "relu":
+                steps.insert(0, {"type": "WhitespaceSplit"})
+            else:
+                normalizers.append(_replace("Regex", " {2,}", " "))
+        model = {"type": "Unigram", "vocab": list(zip(self._tokens, scores, strict=True))}
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps[1:] else space,
+            "post_processor": self._frame(eos=True),
+            "decoder": space,
+            "model": model | {"unk_id": self._id("unknown")},
+        }
+
+    def _bpe(self, merges: list[Any]) -> Fields:
+        ids = {token: index for index, token in enumerate(self._tokens)}
+        return {"type": "BPE", "vocab": ids, "merges": merges}
+
+    def _frame(self, bos: bool = False, eos: bool = False) -> Fields:
+        """What goes around a text. The arguments hold where the file does not say."""
+        around: dict[str, list[Fields]] = {"bos": [], "eos": []}
+        named = {}
+        for role, usual in ("bos", bos), ("eos", eos):
+            if self._keys.get(f"add_{role}_token", usual) and (index := self._id(role)) is not None:
+                token = self._tokens[index]
+                around[role] = [{"SpecialToken": {"id": token, "type_id": 0}}]
+                named[token] = {"id": token, "ids": [index], "tokens": [token]}
+        first, second = (
+            [*around["bos"], {"Sequence": {"id": text, "type_id": 0}}, *around["eos"]]
+            for text in "AB"
+        )
+        forms = {"single": first, "pair": first + second}
+        return {"type": "TemplateProcessing", "special_tokens": named} | forms
+
+    def _added(self) -> list[tuple[int, str, bool]]:
+        """The tokens that are found in a text as they are, and whether each is special."""
+        special = TokenType.CONTROL, TokenType.UNKNOWN
+        found = (*special, TokenType.USER_DEFINED)
+        kinds = enumerate(self._types)
+        return [(i, self._tokens[i], kind in special) for i, kind in kinds if kind in found]
+
+    def _id(self, role: str) -> int | None:
+        index = self._keys.get(f"{role}_token_id", DEFAULT_IDS.get(self._kind, {}).get(role))
+        return index if index in range(len(self._tokens)) else None
+
+    def _each(self, key: str, default: Any) -> list[Any]:
+        """An array with a number for each token."""
+        if key not in self._keys:
+            return [default] * len(self._tokens)
+        if len(self._keys[key]) < len(self._tokens):
+            raise JaxllmError(f"tokenizer.ggml.{key} is shorter than the list of tokens")
+        return list(self._keys[key][: len(self._tokens)].tolist())
+
+
+def _metaspace(scheme: str, split: bool) -> Fields:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
+
+
+def _replace(kind: str, pattern: str, content: str) -> Fields:
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}

@@ -1,0 +1,10 @@
+"""The folder in which jaxllm keeps what it can make again."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """It may not exist, or be read-only."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("JAXLLM_CACHE_DIR") or caches / "jaxllm")

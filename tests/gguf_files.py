@@ -1,0 +1,172 @@
+"""Tiny checkpoints as GGUF files, laid out as llama.cpp's converter and candle lay them out."""
+
+import re
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, TokenType
+
+from tests import tiny
+
+DECODER_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    r"self_attn.(\w)_proj": r"attn_\1",
+    "self_attn.": "attn_",
+    r"mlp.(\w+)_proj": r"ffn_\1",
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    "block_sparse_moe.experts.w1": "ffn_gate_exps",
+    "block_sparse_moe.experts.w2": "ffn_down_exps",
+    "block_sparse_moe.experts.w3": "ffn_up_exps",
+}
+OLMO_NAMES = {"attention_layernorm": "attention_norm", "feedforward_layernorm": "ffw_norm"}
+T5_NAMES = {
+    "shared": "token_embd",
+    "lm_head": "output",
+    "(..c)oder": r"\1",
+    "block": "blk",
+    "final_layer_norm": "output_norm",
+    "relative_attention_bias": "rel_b",
+    r"layer.0.layer_norm": "attn_norm",
+    r"(dec.*)layer.1.layer_norm": r"\1cross_attn_norm",
+    r"layer.\d.layer_norm": "ffn_norm",
+    r"layer.0.SelfAttention.": "attn_",
+    r"layer.1.EncDecAttention.": "cross_attn_",
+    r"layer.\d.DenseReluDense.": "ffn_",
+    "wi_0": "gate",
+    "wi(_1)?": "up",
+    "_wo": "_down",
+}
+KEYS = {
+    "context_length": ["max_position_embeddings"],
+    "embedding_length": ["hidden_size", "d_model"],
+    "feed_forward_length": ["intermediate_size", "d_ff"],
+    "block_count": ["num_hidden_layers", "num_layers"],
+    "decoder_block_count": ["num_decoder_layers"],
+    "attention.head_count": ["num_attention_heads", "num_heads"],
+    "attention.head_count_kv": ["num_key_value_heads"],
+    "attention.key_length": ["head_dim", "d_kv"],
+    "attention.layer_norm_rms_epsilon": ["rms_norm_eps"],
+    "attention.sliding_window": ["sliding_window"],
+    "rope.freq_base": ["rope_theta"],
+    "expert_count": ["num_local_experts"],
+}
+# Where in a block its float16 scales are.
+SCALES = {"Q4_K": slice(0, 4), "Q5_K": slice(0, 4), "Q6_K": slice(208, 210)}
+
+
+def vocabulary():
+    """That of tiny.tokenizer_json()."""
+    model = tiny.tokenizer_json()["model"]
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": list(model["vocab"])}
+    keys["token_type"] = [int(TokenType.CONTROL)] * 2 + [1] * (len(model["vocab"]) - 2)
+    keys |= {"merges": list(map(" ".join, model["merges"])), "add_bos_token": True}
+    keys |= {"bos_token_id": 0, "eos_token_id": 1}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def metadata(config):
+    family = "llama" if config["model_type"] in ("mistral", "mixtral") else config["model_type"]
+    keys = {key: config[n] for key, names in KEYS.items() for n in names if config.get(n)}
+    if "expert_count" in keys:
+        keys |= {"expert_used_count": 2, "rope.freq_base": 1e6}
+    if "rope.freq_base" in keys:
+        keys["rope.freq_base"] = float(keys["rope.freq_base"])
+    if family == "t5":
+        keys |= {"attention.layer_norm_rms_epsilon": 1e-6, "attention.relative_buckets_count": 32}
+    if "type" in (scaling := config.get("rope_scaling", {})):
+        keys |= {"rope.scaling.type": scaling["type"], "rope.scaling.factor": scaling["factor"]}
+        if original := scaling.get("original_max_position_embeddings"):
+            keys["rope.scaling.original_context_length"] = original
+    own = {f"{family}.{key}": value for key, value in keys.items()}
+    template = {"tokenizer.chat_template": tiny.TEMPLATE}
+    return {"general.architecture": family} | own | vocabulary() | template
+
+
+def encode(tensor, kind):
+    """Its rows as they are stored. The library cannot round to K types, so those are random."""
+    if kind not in SCALES:
+        return gguf.quantize(tensor, GGMLQuantizationType[kind])
+    size, rng = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1], np.random.RandomState()
+    rng.seed(tensor.ravel()[:1].view(np.uint32))
+    blocks = rng.randint(0, 256, (tensor.size // 256, size), np.uint8)
+    scales = blocks[:, SCALES[kind]].view(np.float16)
+    # A Q4_K or Q5_K floor's scale is such that the weights are near zero on average.
+    sizes = {"Q4_K": [2e-4, 15e-4], "Q5_K": [1e-4, 15e-4], "Q6_K": [5e-5]}[kind]
+    scales[:] = rng.uniform(0.5, 1.5, (len(blocks), 1)) * sizes
+    return blocks.reshape(*tensor.shape[:-1], -1)
+
+
+def encode_all(tensors, kind):
+    """Matrices get the type, if their rows are whole blocks. `kind` may be a function of a name."""
+    stored = {}
+    for name, tensor in tensors.items():
+        own = kind(name) if callable(kind) else kind if tensor.ndim > 1 else "F32"
+        if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[GGMLQuantizationType[own]][0]:
+            own = "F32"
+        stored[name] = encode(tensor, own), GGMLQuantizationType[own]
+    return stored
+
+
+def dequantized(stored):
+    return {name: gguf.dequantize(*pair) for name, pair in stored.items()}
+
+
+def converted(config, stored):
+    """With llama.cpp's names, order of rows, stacks of experts and RoPE factors."""
+    family, tensors = config["model_type"], {}
+    names = T5_NAMES if family == "t5" else (OLMO_NAMES if family == "olmo2" else {})
+    for name, (data, kind) in stored.items():
+        if family in ("llama", "mistral", "mixtral") and re.search("[qk]_proj", name):
+            heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
+            size = len(data) // heads
+            turned = [[i, i + size // 2] for i in range(len(data)) if i % size < size // 2]
+            data = data[np.ravel(turned)]
+        if "experts." in name:
+            count = config["num_local_experts"]
+            each = [re.sub(r"experts.\d+", f"experts.{index}", name) for index in range(count)]
+            data, name = (
+                np.stack([stored[n][0] for n in each]),
+                re.sub(r"(?<=experts).\d+", "", name),
+            )
+        for pattern, replacement in (names | DECODER_NAMES).items():
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = data, kind
+    if (rope := config.get("rope_scaling", {})).get("rope_type") == "llama3":
+        waves = 2 * np.pi * config["rope_theta"] ** np.arange(0, 1, 2 / config["head_dim"])
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = np.clip(
+            (rope["original_max_position_embeddings"] / waves - low) / (high - low), 0, 1
+        )
+        factors = 1 / (kept + (1 - kept) / rope["factor"])
+        tensors["rope_freqs.weight"] = np.float32(factors), GGMLQuantizationType.F32
+    return tensors
+
+
+def write(path, keys, tensors, **options):
+    """A key whose value is None is left out."""
+    keys = {key: value for key, value in keys.items() if value is not None}
+    writer = gguf.GGUFWriter(path, "", **options)
+    writer.kv_data[0].clear()
+    for key, value in keys.items():
+        if isinstance(value, list | bytes):
+            writer.add_array(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_model(path, config=tiny.BASE, stored=None, keys=None, **options):
+    stored = stored or encode_all(tiny.weights(config), "F32")
+    return write(path, metadata(config) | (keys or {}), converted(config, stored), **options)
