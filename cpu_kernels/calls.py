@@ -69,6 +69,14 @@ def experts(
     )[0]
 
 
+def adapt(x: Array, y: Array, down: Array, up: Array, ids: Ints, live: Array) -> Array:
+    count, rank, features = down.shape
+    _expect("the adapters' input", x, len(y), features)
+    _expect("the adapters' second matrices", up, count, rank, y.shape[1])
+    _expect("the adapters' ids", ids, len(y))
+    return _call("adapt", [y], y, live, x, down, up, ids, in_place=True)[0]
+
+
 def norm(x: Array, gain: Array, bias: Array | None, eps: float, live: Array) -> Array:
     (width,) = gain.shape
     _expect("norm's input", x, len(x), max(x.shape[1] // width, 1) * width)

@@ -11,7 +11,7 @@ from jaxllm import cpu_kernels
 
 FILE_NAME = "libjaxllm_kernels.so"
 HANDLERS = (
-    *("linear", "embed", "experts", "norm", "rotate", "activate", "soft_cap", "add"),
+    *("linear", "embed", "experts", "adapt", "norm", "rotate", "activate", "soft_cap", "add"),
     *("allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "sample"),
 )
 

@@ -1,15 +1,17 @@
-"""Packs a weight matrix into the panels that src/panel.h and src/quantized.h describe."""
+"""Packs a weight matrix into the panels that src/panel.h and src/slab.h describe."""
 
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.quantized import GROUP, Format, QuantizedWeight
 
 # As in src/kernels.h.
 LANES = 16
 DEPTH = 8
 STREAMS = 4
-GROUP = 32
 
 DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 
@@ -17,13 +19,11 @@ DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedWeight:
-    # [..., panels, padded in_features * LANES], or if quantized, int8 [panels, groups, slab bytes]
+    # [..., panels, padded in_features * LANES], or with a format, int8 [..., panels, slabs, bytes]
     panels: jax.Array
     shape: tuple[int, ...] = field(metadata={"static": True})  # (..., out_features, in_features)
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.panels.dtype
+    dtype: jnp.dtype = field(metadata={"static": True})
+    format: Format | None = field(default=None, metadata={"static": True})
 
 
 @jax.jit
@@ -39,27 +39,38 @@ def pack(weight: jax.Array) -> PackedWeight:
     bits = jnp.pad(bits, padding)
     panels = bits.reshape(-1, LANES, bits.shape[-1] // pair, pair).swapaxes(1, 2)
     panels = panels.reshape(*stack, bits.shape[-2] // LANES, -1)
-    return PackedWeight(panels.view(weight.dtype), weight.shape)
+    return PackedWeight(panels.view(weight.dtype), weight.shape, weight.dtype)
+
+
+def pack_quantized(weight: QuantizedWeight) -> PackedWeight:
+    """Packs `weight` without changing a value."""
+    expected = QuantizedWeight.abstract(weight.format, weight.shape, weight.dtype)
+    if _layout(weight) != _layout(expected):
+        raise ValueError(f"{weight} has the arrays {_layout(weight)}, expected {_layout(expected)}")
+    return PackedWeight(_slabs(weight), weight.shape, weight.dtype, weight.format)
 
 
 @jax.jit
-def pack_int8(values: jax.Array, scales: jax.Array) -> PackedWeight:
-    """Packs int8 `values` [out_features, in_features], without changing them.
+def _slabs(weight: QuantizedWeight) -> jax.Array:
+    *stack, rows, blocks = weight.scales.shape
+    padding = [(0, 0)] * len(stack) + [(0, -rows % (LANES * STREAMS)), (0, 0)]
 
-    Each GROUP of a row stands for its values times one of the float16 `scales`, as in GGUF's Q8_0.
-    """
-    if (values.dtype, scales.dtype) != (jnp.int8, jnp.float16):
-        raise TypeError(
-            f"values and scales are {values.dtype} and {scales.dtype}, expected int8 and float16"
-        )
-    rows, columns = values.shape
-    groups = -(-columns // GROUP)
-    if scales.shape != (rows, groups):
-        raise ValueError(f"scales has shape {scales.shape}, expected {(rows, groups)}")
-    more_rows = 0, -rows % (LANES * STREAMS)
-    quads = jnp.pad(values, [more_rows, (0, -columns % GROUP)]).view(jnp.uint32)
-    quads = quads.reshape(-1, LANES, groups, GROUP // 4).transpose(0, 2, 3, 1)
-    bits = jnp.pad(scales.view(jnp.uint16), [more_rows, (0, 0)])
-    bits = bits.reshape(-1, LANES, groups).swapaxes(1, 2)
-    parts = quads.reshape(len(bits), groups, -1).view(jnp.int8), bits.view(jnp.int8)
-    return PackedWeight(jnp.concatenate(parts, axis=-1), values.shape)
+    def by_lane(array: jax.Array | None, pieces: int, word: DTypeLike) -> list[jax.Array]:
+        """Bytes [panels, blocks, pieces, -1], in which the lanes' words lie side by side."""
+        if array is None:
+            return []
+        words = jnp.pad(array.view(word), padding)
+        words = words.reshape(-1, LANES, words.shape[-1]).swapaxes(1, 2)
+        return [words.reshape(len(words), blocks, pieces, -1).view(jnp.int8)]
+
+    groups = weight.format.block // GROUP
+    head = by_lane(weight.scales, 1, jnp.uint16) + by_lane(weight.floor_scales, 1, jnp.uint16)
+    body = [part for plane in weight.planes for part in by_lane(plane, groups, jnp.uint32)]
+    body += by_lane(weight.factors, groups, jnp.int8) + by_lane(weight.floors, groups, jnp.int8)
+    parts = [*head, jnp.concatenate(body, axis=-1)]
+    slabs = jnp.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=-1)
+    return slabs.reshape(*stack, -1, *slabs.shape[1:])
+
+
+def _layout(weight: QuantizedWeight) -> list[str]:
+    return [f"{array.dtype}{list(array.shape)}" for array in jax.tree.leaves(weight)]

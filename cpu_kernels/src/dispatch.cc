@@ -13,7 +13,7 @@
 namespace jaxllm {
 
 namespace avx512_vnni { extern const QuantizedKernels quantized; }
-namespace avx512 { extern const Kernels table; }
+namespace avx512 { extern const Kernels table; extern const QuantizedKernels quantized; }
 namespace avx2_vnni { extern const QuantizedKernels quantized; }
 namespace avx2 { extern const Kernels table; extern const QuantizedKernels quantized; }
 namespace neon_dotprod { extern const QuantizedKernels quantized; }
@@ -55,13 +55,13 @@ std::vector<Isa> find_supported() {
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C too, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
 #ifdef JAXLLM_HAS_AVX512_VNNI
       if (__builtin_cpu_supports("avx512vnni")) {
         found.push_back({"avx512_vnni", &avx512::table, &avx512_vnni::quantized});
       }
 #endif
-      found.push_back({"avx512", &avx512::table, &avx2::quantized});
+      found.push_back({"avx512", &avx512::table, &avx512::quantized});
     }
 #ifdef JAXLLM_HAS_AVX2_VNNI
     if (has_avx_vnni()) found.push_back({"avx2_vnni", &avx2::table, &avx2_vnni::quantized});
@@ -88,6 +88,14 @@ const Kernels& kernels() { return *chosen.load(std::memory_order_relaxed)->table
 
 const QuantizedKernels& quantized_kernels() {
   return *chosen.load(std::memory_order_relaxed)->quantized;
+}
+
+void project(const float* x, int64_t rows, const Projection* projections, int count) {
+  for (int first = 0, end = 0; first < count; first = end) {
+    const int64_t kind = projections[first].weight.slab_bytes;
+    while (end < count && projections[end].weight.slab_bytes == kind) ++end;
+    (kind ? quantized_kernels().linear : kernels().linear)(x, rows, projections + first, end - first);
+  }
 }
 
 JAXLLM_EXPORT int jaxllm_num_isas() { return static_cast<int>(supported.size()); }

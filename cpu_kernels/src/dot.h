@@ -1,7 +1,7 @@
 // Dot products of bytes, on each instruction set.
 //
-// A lane of a register holds a quad: four weights of one output feature. It is multiplied with
-// four activations, which all lanes share. The sums are exact, so all builds find the same ones.
+// A lane of a register holds a quad: the codes of four weights of one output feature. It is
+// multiplied with four activations, which all lanes share. The sums are exact.
 #pragma once
 
 #include "vec.h"
@@ -12,137 +12,137 @@ namespace {
 constexpr int kQuads = kGroup / 4;
 
 using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
+using Halves = int16_t __attribute__((vector_size(4 * kWidth)));
+
+// How many registers of output features have a whole group's codes in registers at once.
+#if defined(JAXLLM_AVX512) || defined(JAXLLM_NEON)
+constexpr int kHeld = 2;
+#else
+constexpr int kHeld = 1;
+#endif
+
+INLINE Ints widen_bytes(Bytes bytes) {
+#if defined(JAXLLM_AVX512)
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
+#elif defined(JAXLLM_AVX2)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+#else
+  return __builtin_convertvector(bytes, Ints);
+#endif
+}
+
+// Stores the lowest byte of each lane.
+INLINE void store_low_bytes(int8_t* to, const Vec& v) {
+#ifdef JAXLLM_AVX2
+  const __m256i low = _mm256_set1_epi32(0xff);
+  const __m256i both = _mm256_packus_epi32((__m256i)v.part[0] & low, (__m256i)v.part[1] & low);
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm_shuffle_epi32(bytes, 0xd8));
+#else
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    const Bytes bytes = __builtin_convertvector((Ints)v.part[i], Bytes);
+    std::memcpy(to + i * kWidth, &bytes, sizeof bytes);
+  }
+#endif
+}
+
+// Quad Q of a group of activations, as Sum::add takes it.
+template <int Q>
+INLINE Ints fetch_quad(const int8_t* values) {
+#ifdef JAXLLM_NEON_DOTPROD
+  return read<Ints>(values + Q / 4 * 16);  // sdot picks a lane
+#else
+  return Ints{} + read<int32_t>(values + 4 * Q);
+#endif
+}
 
 // Each section below defines:
-//   kDotRows, kDotSums     the most rows in a tile, and the Vecs of sums that fit in registers
-//   Terms                  a group of activations, from -127 to 127, in the form that suits
-//   Terms::start()         the value from which sums with them must start
-//   Terms::fetch(q, quad)  makes `quad` hold quad `q`; called for each `q` in turn
-//   operand(weights)       a register of weights, from -128 to 127, as add_products takes it
-//   add_products<Q>(sums, operand, quad)
+//   kSignedCodes     whether codes are multiplied as signed bytes
+//   kPairsSaturate   whether two neighbouring products must add up within 16 bits
+//   Sum<Bits>        whose add<Q> adds to its `total`. It is called for four or all eight quads.
 
 #if defined(JAXLLM_AVX512_VNNI) || defined(JAXLLM_AVX2_VNNI)
 
-// vpdpbusd wants one side unsigned. The weights get 128 added, for which the start makes up.
-constexpr int kDotRows = kTileRows, kDotSums = kAccumulators;
-using Quad = Ints;
+constexpr bool kSignedCodes = false, kPairsSaturate = false;
 
-struct Terms {
-  int8_t values[kGroup];
-  int32_t offset;
+template <int Bits>
+struct Sum {
+  Ints total{};
 
-  INLINE void set(const int8_t* from) {
-    int32_t total = 0;
-    for (int i = 0; i < kGroup; ++i) total += values[i] = from[i];
-    offset = -128 * total;
-  }
-  INLINE Ints start() const { return Ints{} + offset; }
-  INLINE void fetch(int q, Quad& quad) const { quad = Ints{} + read<int32_t>(values + 4 * q); }
-};
-
-INLINE Ints operand(Ints weights) { return (Ints)((Words)weights ^ 0x80808080); }
-
-template <int Q>
-INLINE void add_products(Ints& sums, Ints weights, Quad quad) {
+  template <int Q>
+  INLINE void add(Ints codes, Ints quad) {
 #ifdef JAXLLM_AVX512_VNNI
-  sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)quad);
+    total = (Ints)_mm512_dpbusd_epi32((__m512i)total, (__m512i)codes, (__m512i)quad);
 #else
-  sums = (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)quad);
-#endif
-  asm volatile("" : "+v"(sums));  // free to reorder a full tile, compilers spill it
-}
-
-#elif defined(JAXLLM_AVX2)
-
-// vpmaddubsw wants one side unsigned, and small enough that two products fit in 16 bits. So it
-// gets |x|, and where x is negative the weight's bits are flipped, which more ports can do than
-// vpsignb. That gives |x| * (-w - 1) = x * w - |x|, and the start makes up for the rest.
-constexpr int kDotRows = 4, kDotSums = 4;
-struct Quad { Ints sizes, signs; };
-
-struct Terms {
-  int8_t sizes[kGroup], signs[kGroup];
-  int32_t offset;
-
-  INLINE void set(const int8_t* from) {
-    const __m256i x = read<__m256i>(from), size = _mm256_abs_epi8(x);
-    const __m256i sign = _mm256_cmpgt_epi8(__m256i{}, x);
-    const __m256i lost = _mm256_sad_epu8(size & sign, __m256i{});
-    std::memcpy(sizes, &size, kGroup);
-    std::memcpy(signs, &sign, kGroup);
-    offset = static_cast<int32_t>(lost[0] + lost[1] + lost[2] + lost[3]);
-  }
-  INLINE Ints start() const { return Ints{} + offset; }
-  INLINE void fetch(int q, Quad& quad) const {
-    quad = {Ints{} + read<int32_t>(sizes + 4 * q), Ints{} + read<int32_t>(signs + 4 * q)};
-  }
-};
-
-INLINE Ints operand(Ints weights) { return weights; }
-
-template <int Q>
-INLINE void add_products(Ints& sums, Ints weights, const Quad& quad) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)quad.sizes, (__m256i)(weights ^ quad.signs));
-  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm volatile("" : "+x"(sums));  // free to regroup integer sums, compilers spill them
-}
-
-#else
-
-using Quad = Ints;
-
-struct Terms {
-  int8_t values[kGroup];
-
-  INLINE void set(const int8_t* from) { std::memcpy(values, from, kGroup); }
-  INLINE Ints start() const { return Ints{}; }
-  INLINE void fetch(int q, Quad& quad) const {
-#ifdef JAXLLM_NEON_DOTPROD
-    if (q % 4 == 0) quad = read<Ints>(values + 4 * q);  // sdot picks a lane
-#else
-    quad = Ints{} + read<int32_t>(values + 4 * q);
+    total = (Ints)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)codes, (__m256i)quad);
 #endif
   }
 };
 
-INLINE Ints operand(Ints weights) { return weights; }
+#elif defined(JAXLLM_AVX512) || defined(JAXLLM_AVX2)
 
-// NEON's two are in assembly for the same reason as add_by_lane.
+constexpr bool kSignedCodes = false, kPairsSaturate = true;
+
+#ifdef JAXLLM_AVX512
+INLINE Halves multiply_pairs(Ints codes, Ints quad) {
+  return (Halves)_mm512_maddubs_epi16((__m512i)codes, (__m512i)quad);
+}
+INLINE Ints add_pairs(Halves x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+#else
+INLINE Halves multiply_pairs(Ints codes, Ints quad) {
+  return (Halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)quad);
+}
+INLINE Ints add_pairs(Halves x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+#endif
+
+// The fewer bits a code has, the more quads can be added before the sums must be widened.
+template <int Bits>
+struct Sum {
+  static constexpr int kChain = greater(1, 128 >> Bits);
+  Ints total{};
+  Halves chain{};
+
+  template <int Q>
+  INLINE void add(Ints codes, Ints quad) {
+    const Halves pairs = multiply_pairs(codes, quad);
+    chain = Q % kChain ? chain + pairs : pairs;
+    asm("" : "+v"(chain));  // free to regroup the sums, compilers spill them
+    if (Q % kChain == kChain - 1) total += add_pairs(chain);
+  }
+};
+
+#else
+
+constexpr bool kSignedCodes = true, kPairsSaturate = false;
+
+template <int Bits>
+struct Sum {
+  Ints total{};
+
+  template <int Q>
+  INLINE void add(Ints codes, Ints quad) {
 #if defined(JAXLLM_NEON_DOTPROD)
-constexpr int kDotRows = 5, kDotSums = 5;
-
-template <int Q>
-INLINE void add_products(Ints& sums, Ints weights, Quad quads) {
-  asm volatile("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sums) : "w"(weights), "w"(quads), "n"(Q % 4));
-}
+    // In assembly, since not every compiler's header has the intrinsic.
+    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(total) : "w"(codes), "w"(quad), "n"(Q % 4));
 #elif defined(JAXLLM_NEON)
-constexpr int kDotRows = 4, kDotSums = 4;
-
-template <int Q>
-INLINE void add_products(Ints& sums, Ints weights, Quad quad) {
-  Ints low, high;
-  asm volatile(
-      "smull %1.8h, %3.8b, %4.8b\n\t"
-      "smull2 %2.8h, %3.16b, %4.16b\n\t"
-      "addp %1.8h, %1.8h, %2.8h\n\t"
-      "sadalp %0.4s, %1.8h"
-      : "+w"(sums), "=&w"(low), "=&w"(high)
-      : "w"(weights), "w"(quad));
-}
+    Ints low, high;
+    asm volatile(
+        "smull %1.8h, %3.8b, %4.8b\n\t"
+        "smull2 %2.8h, %3.16b, %4.16b\n\t"
+        "addp %1.8h, %1.8h, %2.8h\n\t"
+        "sadalp %0.4s, %1.8h"
+        : "+w"(total), "=&w"(low), "=&w"(high)
+        : "w"(codes), "w"(quad));
 #else
-constexpr int kDotRows = 2, kDotSums = 2;
-
-// In 16 bits, which two products fit, and which plain SSE2 can multiply.
-template <int Q>
-INLINE void add_products(Ints& sums, Ints weights, Quad quad) {
-  using Signed = int16_t __attribute__((vector_size(sizeof(Ints))));
-  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Ints))));
-  const auto even = [](Ints bytes) { return (Signed)((Unsigned)bytes << 8) >> 8; };
-  const auto odd = [](Ints bytes) { return (Signed)bytes >> 8; };
-  const Ints pairs = (Ints)(even(weights) * even(quad) + odd(weights) * odd(quad));
-  sums += ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
-}
+    // In 16 bits, which two products fit, and which plain SSE2 can multiply.
+    using Unsigned = uint16_t __attribute__((vector_size(sizeof(Ints))));
+    const auto even = [](Ints bytes) { return (Halves)((Unsigned)bytes << 8) >> 8; };
+    const auto odd = [](Ints bytes) { return (Halves)bytes >> 8; };
+    const Ints pairs = (Ints)(even(codes) * even(quad) + odd(codes) * odd(quad));
+    total += ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
 #endif
+  }
+};
 
 #endif
 

@@ -1,7 +1,6 @@
 // A mixture of experts: each row goes through the few gated MLPs that its router likes best.
 #pragma once
 
-#include "linear.h"
 #include "rowwise.h"
 
 namespace jaxllm {
@@ -37,10 +36,7 @@ void route(const Experts& args, const float* logits, Choice* choices) {
 }
 
 Weight expert_of(Weight stack, int64_t expert) {
-  const int64_t elements =
-      round_up(stack.out_features, kLanes * kStreams) * round_up(stack.in_features, kDepth);
-  const int64_t bytes = elements * (stack.dtype == Dtype::kFloat32 ? 4 : 2);
-  stack.panels = static_cast<const char*>(stack.panels) + expert * bytes;
+  stack.panels = static_cast<const char*>(stack.panels) + expert * stack.bytes;
   return stack;
 }
 
@@ -67,10 +63,10 @@ void experts(const Experts& args) {
     if (count == 0) continue;
     const Projection both[] = {{expert_of(args.gate, expert), nullptr, gates},
                                {expert_of(args.up, expert), nullptr, ups}};
-    linear(own, count, both, 2);
+    project(own, count, both, 2);
     activate(args.activation, gates, ups, count, inner, mixed);
     const Projection down{expert_of(args.down, expert), nullptr, own};
-    linear(mixed, count, &down, 1);
+    project(mixed, count, &down, 1);
     done += count;
   }
 

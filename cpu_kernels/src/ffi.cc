@@ -33,10 +33,16 @@ Dtype dtype_of(const Any& buffer) {
   }
 }
 
-bool is_quantized(const Weight& weight) { return weight.dtype == Dtype::kInt8; }
-
 template <class Buffer>
 int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
+
+// Of a stack of `count`, the first.
+Weight weight_of(const Any& panels, int64_t in_features, int64_t out_features, int64_t count = 1) {
+  const Dtype dtype = dtype_of(panels);
+  const int64_t slab_bytes = dtype == Dtype::kInt8 ? panels.dimensions().back() : 0;
+  const int64_t bytes = static_cast<int64_t>(panels.size_bytes()) / count;
+  return {panels.untyped_data(), dtype, in_features, out_features, slab_bytes, bytes};
+}
 
 // Zeroes the rows of `out` past the live ones, and returns how many are live.
 template <class Buffer>
@@ -56,11 +62,13 @@ auto* optional(const Buffer& buffer) {
   return buffer.element_count() ? buffer.typed_data() : nullptr;
 }
 
-Error check_range(const char* what, const int32_t* values, int64_t count, int64_t end) {
+Error check_range(const char* what, const int32_t* values, int64_t count, int64_t end,
+                  int64_t first = 0) {
   for (int64_t i = 0; i < count; ++i) {
-    if (values[i] >= 0 && values[i] < end) continue;
+    if (values[i] >= first && values[i] < end) continue;
     return Error::InvalidArgument(std::string(what) + " " + std::to_string(values[i]) +
-                                  " is outside 0 to " + std::to_string(end - 1));
+                                  " is outside " + std::to_string(first) + " to " +
+                                  std::to_string(end - 1));
   }
   return Error::Success();
 }
@@ -87,34 +95,38 @@ Error Allocate([[maybe_unused]] Result<Any> out) {
 
 // The operands are each weight and then its bias.
 Error Linear(S32 live, F32 x, ffi::RemainingArgs operands, ffi::RemainingRets outs) {
-  std::vector<Projection> floats, quantized;
+  std::vector<Projection> projections;
   int64_t rows = 0;
   for (size_t i = 0; i < outs.size(); ++i) {
-    const Any panels = operands.get<Any>(2 * i).value();
     Result<F32> out = outs.get<F32>(i).value();
     rows = pad(out, scalar(live));
-    const Weight weight{panels.untyped_data(), dtype_of(panels), dim(x, 1), dim(*out, 1)};
+    const Weight weight = weight_of(operands.get<Any>(2 * i).value(), dim(x, 1), dim(*out, 1));
     const float* bias = optional(operands.get<F32>(2 * i + 1).value());
-    (is_quantized(weight) ? quantized : floats).push_back({weight, bias, out->typed_data()});
+    projections.push_back({weight, bias, out->typed_data()});
   }
-  const auto project = [&](auto linear, const std::vector<Projection>& some) {
-    if (!some.empty()) linear(x.typed_data(), rows, some.data(), static_cast<int>(some.size()));
-  };
-  project(kernels().linear, floats);
-  project(quantized_kernels().linear, quantized);
+  project(x.typed_data(), rows, projections.data(), static_cast<int>(projections.size()));
+  return Error::Success();
+}
+
+// The result aliases the first argument.
+Error Adapt(F32, S32 live, F32 x, F32 down, F32 up, S32 ids, Result<F32> y) {
+  const int64_t rows = pad(y, scalar(live));
+  RETURN_IF_ERROR(check_range("adapter", ids.typed_data(), rows, dim(down, 0), -1));
+  kernels().adapt({x.typed_data(), down.typed_data(), up.typed_data(), ids.typed_data(), rows,
+                   dim(down, 1), dim(x, 1), dim(*y, 1), y->typed_data()});
   return Error::Success();
 }
 
 Error Mix(S32 live, F32 x, F32 logits, Any gate, Any up, Any down, int64_t inner, int64_t chosen,
           bool rescale, int64_t activation, Result<F32> out) {
-  const int64_t width = dim(x, 1);
+  const int64_t width = dim(x, 1), count = dim(logits, 1);
   kernels().experts({x.typed_data(),
                      logits.typed_data(),
-                     {gate.untyped_data(), dtype_of(gate), width, inner},
-                     {up.untyped_data(), dtype_of(up), width, inner},
-                     {down.untyped_data(), dtype_of(down), inner, width},
+                     weight_of(gate, width, inner, count),
+                     weight_of(up, width, inner, count),
+                     weight_of(down, inner, width, count),
                      pad(out, scalar(live)),
-                     dim(logits, 1),
+                     count,
                      chosen,
                      rescale,
                      static_cast<Activation>(activation),
@@ -125,8 +137,8 @@ Error Mix(S32 live, F32 x, F32 logits, Any gate, Any up, Any down, int64_t inner
 Error Embed(S32 live, S32 ids, Any table, int64_t vocab, Result<F32> out) {
   const int64_t rows = pad(out, scalar(live));
   RETURN_IF_ERROR(check_range("token id", ids.typed_data(), rows, vocab));
-  const Weight weight{table.untyped_data(), dtype_of(table), dim(*out, 1), vocab};
-  const auto embed = is_quantized(weight) ? quantized_kernels().embed : kernels().embed;
+  const Weight weight = weight_of(table, dim(*out, 1), vocab);
+  const auto embed = weight.slab_bytes ? quantized_kernels().embed : kernels().embed;
   embed(ids.typed_data(), rows, weight, out->typed_data());
   return Error::Success();
 }
@@ -243,6 +255,7 @@ HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").R
 HANDLER(experts, Mix,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Attr<int64_t>("inner")
         .Attr<int64_t>("chosen").Attr<bool>("rescale").Attr<int64_t>("activation").Ret<F32>())
+HANDLER(adapt, Adapt, .Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>())
 HANDLER(norm, Norm, .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>())
 HANDLER(rotate, Rotate,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())

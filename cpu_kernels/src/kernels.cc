@@ -4,6 +4,7 @@
 // the linker must never find an AVX-512 copy of a function that the portable build shares.
 #include "kernels.h"
 
+#include "adapters.h"
 #include "attention.h"
 #include "cache.h"
 #include "experts.h"
@@ -14,7 +15,7 @@
 namespace jaxllm::JAXLLM_ISA {
 
 extern const Kernels table = {
-    linear, embed, experts, norm, rotate, activate, soft_cap, add, reshape_and_cache,
+    linear, embed, experts, adapt, norm, rotate, activate, soft_cap, add, reshape_and_cache,
     paged_attention, sample,
 };
 

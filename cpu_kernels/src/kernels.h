@@ -7,8 +7,8 @@
 
 namespace jaxllm {
 
-// How weights and cached keys and values are stored. Only a cache has the 8-bit floats, and only
-// a weight is quantized.
+// How weights and cached keys and values are stored. Only a cache has the 8-bit floats. A weight
+// of bytes is quantized.
 enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8E5M2, kFloat8E4M3, kInt8 };
 
 constexpr int kLanes = 16;   // floats in a Vec, on every instruction set
@@ -19,12 +19,14 @@ constexpr int kGroup = 32;   // quantized weights, or activations, that share a 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// A weight matrix as panels (see panel.h and quantized.h) of kLanes output features. Zeros pad
-// the input features to a multiple of kDepth, or of kGroup, and the panels to one of kStreams.
+// A weight matrix as panels (see panel.h and slab.h) of kLanes output features. Zeros pad
+// the input features to a multiple of kDepth, or to whole slabs, and the panels to one of kStreams.
 struct Weight {
   const void* panels;
   Dtype dtype;
   int64_t in_features, out_features;
+  int64_t slab_bytes;  // 0 unless it is quantized
+  int64_t bytes;       // of all its panels
 };
 
 struct Projection {
@@ -43,6 +45,15 @@ struct Experts {
   bool rescale;  // whether the chosen experts' probabilities are made to add up to 1
   Activation activation;
   float* out;  // [rows, width]
+};
+
+struct Adapters {
+  const float* x;      // [rows, in_features]
+  const float* down;   // [adapters, rank, in_features]
+  const float* up;     // [adapters, rank, out_features]
+  const int32_t* ids;  // [rows], and -1 for none
+  int64_t rows, rank, in_features, out_features;
+  float* y;  // [rows, out_features], which is added to
 };
 
 // One layer's blocks: [blocks, kv_heads, key or value, block_size / kDepth, one group].
@@ -87,6 +98,7 @@ struct Kernels {
   void (*linear)(const float* x, int64_t rows, const Projection* projections, int count);
   void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
   void (*experts)(const Experts& args);
+  void (*adapt)(const Adapters& args);
   void (*norm)(const float* x, const float* gain, const float* bias, int64_t rows, int64_t width,
                float eps, float* out);
   void (*rotate)(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
@@ -109,6 +121,9 @@ struct QuantizedKernels {
 // The build in use: the best that this processor runs, unless jaxllm_use_isa chose another.
 const Kernels& kernels();
 const QuantizedKernels& quantized_kernels();
+
+// `linear` for weights of any types and formats.
+void project(const float* x, int64_t rows, const Projection* projections, int count);
 
 }  // namespace jaxllm
 

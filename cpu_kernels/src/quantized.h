@@ -1,183 +1,231 @@
 // Linear layers and embedding look-ups on quantized weights.
 //
 // Activations are rounded to bytes, a group at a time. A group's products are summed exactly, in
-// integers, and the groups are scaled and added in order. So neither the tile's shape nor the
+// integers, and the groups are scaled and added in order. So neither the number of rows nor the
 // number of threads changes a bit of the result.
 #pragma once
 
-#include "dot.h"
+#include "slab.h"
 #include "strips.h"
 
 namespace jaxllm {
 namespace {
 
-// One group of input features of one panel, with the values of GGUF's Q8_0. A panel is a run of
-// these. The kernels see only the three functions, which another format would define too.
-struct Int8Slab {
-  int8_t values[kQuads][kLanes][4];
-  Float16 scales[kLanes];
+constexpr int kDotRows = 48;       // that share one unpacking of a group's codes
+constexpr int kLookAhead = 1024;   // bytes, in each panel
+constexpr int kRoundedAtOnce = 8;  // groups of a tile, in one task
 
-  INLINE Ints quads(int q, int part) const { return read<Ints>(values[q][part * kWidth]); }
-  INLINE Floats scale(int part) const { return load_part<kLanes>(0, part, scales); }
-  float weight(int k, int lane) const { return values[k / 4][lane][k % 4] * widen(scales[lane]); }
-};
+// From here to 2^22 either way, floats are whole numbers, and their bits count like an integer's.
+constexpr float kMagic = 0x1.8p23f;
 
 // One group of one row's activations. A tile's lie as [groups, rows].
+template <class Format>
 struct Rounded {
-  Terms terms;
-  float scale;
+  int8_t values[kGroup];
+  float scale;  // not finite if an activation is not
+  // What each run's integer sum starts from: kMagic, less what the codes' zero will add. So the
+  // sum ends as a float, with no conversion.
+  float starts[Format::kRuns];
+  float minus_total;  // of the activations, for the floors
 };
 
-// The largest becomes 127 or -127. If one is not finite, neither is the scale.
-INLINE void round_group(const float* x, Rounded& out) {
-  int32_t top = 0;  // compared as integers, so that a NaN wins
-  for (int i = 0; i < kGroup; ++i) top = greater(top, read<int32_t>(x + i) & 0x7fffffff);
-  const float scale = read<float>(&top) / 127, divisor = greater(scale, __FLT_MIN__);
-  int8_t values[kGroup];
-  for (int i = 0; i < kGroup; ++i) {
-    const float biased = x[i] / divisor + 0x1.8p23f;  // which rounds it into the lowest bits
-    values[i] = static_cast<int8_t>(read<int32_t>(&biased));
+// The sizes of `x`. With `Paired`, neighbours of one sign count together.
+template <bool Paired>
+INLINE Vec sizes(const Vec& x) {
+  using Longs = uint64_t __attribute__((vector_size(sizeof(Floats))));
+  const auto size = [](Floats y) { return (Floats)((Words)y & 0x7fffffff); };
+  const auto pair = [](Floats y) { return y + (Floats)((Longs)y << 32); };
+  return Paired ? max(each(size, x), each(size, each(pair, x))) : each(size, x);
+}
+
+// The largest size becomes 127. Where pairs saturate, 8-bit codes need the same of each pair: then
+// its two products stay within 255 * 128. That costs a third of a bit, and saves a quarter of the
+// instructions that keeping the signs apart would take.
+template <class Format>
+INLINE void round_group(const float* x, Rounded<Format>& out) {
+  constexpr bool kPaired = kPairsSaturate && Format::kBits == 8;
+  const Vec halves[] = {load(x), load(x + kLanes)}, rounder = splat(kMagic);
+  const float top = max_lanes(max(sizes<kPaired>(halves[0]), sizes<kPaired>(halves[1])));
+  const float scale = greater(top * (1 / 127.f), __FLT_MIN__);
+  Vec rounded[2];
+  UNROLL for (int h = 0; h < 2; ++h) {
+    const Vec biased = halves[h] * splat(1 / scale) + rounder;  // the integer is in the lowest bits
+    store_low_bytes(out.values + h * kLanes, biased);
+    rounded[h] = biased - rounder;
   }
-  out.terms.set(values);
-  out.scale = scale;
-}
-
-inline void round_row(const float* x, int64_t count, int rows, Rounded* out) {
-  for (; count >= kGroup; count -= kGroup, x += kGroup, out += rows) round_group(x, *out);
-  if (count == 0) return;
-  float padded[kGroup] = {};
-  std::memcpy(padded, x, count * sizeof(float));
-  round_group(padded, *out);
-}
-
-constexpr int dot_columns(int rows) {
-  int columns = kStreams;
-  while (columns > 1 && rows * columns > kDotSums) columns /= 2;
-  return columns;
-}
-
-// Adds one group to a tile's totals, [Rows, Columns, kLanes]. They stay in memory, which leaves
-// the registers to the integer sums.
-template <int Rows, int Columns, class Slab>
-INLINE void add_group(const Rounded* x, const Slab* const* slabs, int64_t ahead, float* totals) {
-  constexpr int kRegisters = Columns * kParts, kHeld = lesser(kRegisters, greater(kParts, 2));
-  constexpr int kLines = ceil_div(sizeof(Slab), kCacheLine);
-  const char* later[Columns];
-  UNROLL for (int c = 0; c < Columns; ++c) {
-    later[c] = opaque(reinterpret_cast<const char*>(slabs[c]) + ahead);
+  if (Format::kRuns == 1) rounded[0] = rounded[0] + rounded[1];
+  float total = 0;
+  UNROLL for (int run = 0; run < Format::kRuns; ++run) {
+    const float sum = sum_lanes(rounded[run]);
+    out.starts[run] = kMagic - Format::kZero * sum;
+    total += sum;
   }
-  Ints sums[Rows][kRegisters];
-  Quad quads[Rows];
-  each_index<kQuads>([&](auto q) INLINE_LAMBDA {
-    // A line at a time, and in order: a burst or a jump loses a third of the bandwidth.
-    const int from = kLines * q / kQuads, to = kLines * (q + 1) / kQuads;
-    UNROLL for (int line = from; line < to; ++line) {
-      UNROLL for (int c = 0; c < Columns; ++c) __builtin_prefetch(later[c] + line * kCacheLine);
-    }
-    UNROLL for (int first = 0; first < kRegisters; first += kHeld) {
-      Ints weights[kHeld];
-      UNROLL for (int i = first; i < first + kHeld; ++i) {
-        weights[i - first] = operand(slabs[i / kParts]->quads(q, i % kParts));
+  out.scale = total == total ? scale : total;
+  out.minus_total = -total * scale;
+}
+
+// Rounds some groups of a tile's rows.
+template <class Format>
+void round_groups(const float* x, int rows, int64_t features, int64_t first, Rounded<Format>* out) {
+  for (int r = 0; r < rows; ++r) {
+    for (int64_t g = first; g < first + kRoundedAtOnce && g * kGroup < features; ++g) {
+      const float* from = x + r * features + g * kGroup;
+      float padded[kGroup];
+      if (const int64_t left = features - g * kGroup; left < kGroup) {
+        for (int i = 0; i < kGroup; ++i) padded[i] = i < left ? from[i] : 0;
+        from = padded;
       }
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        if (first == 0) x[r].terms.fetch(q, quads[r]);
-        UNROLL for (int i = first; i < first + kHeld; ++i) {
-          if (q == 0) sums[r][i] = x[r].terms.start();
-          add_products<q>(sums[r][i], weights[i - first], quads[r]);
-        }
-      }
-      asm volatile("" ::: "memory");  // loads that came sooner would find no registers
-    }
-  });
-  UNROLL for (int i = 0; i < kRegisters; ++i) {
-    const Floats scale = slabs[i / kParts]->scale(i % kParts);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      float* at = totals + (r * kRegisters + i) * kWidth;
-      const Floats scaled = __builtin_convertvector(sums[r][i], Floats) * scale;
-      const Floats total = fused(scaled, broadcast(x[r].scale), read<Floats>(at));
-      std::memcpy(at, &total, sizeof total);
+      round_group(from, out[g * rows + r]);
     }
   }
 }
 
-template <int Rows, int Columns, class Slab>
-NOINLINE void multiply_slabs(const Rounded* x, const Projection& projection, int64_t first,
-                             int64_t spacing, Prefetch prefetch, float* out) {
-  const Weight& weight = projection.weight;
-  const int64_t groups = ceil_div(weight.in_features, kGroup);
-  const Slab* slabs[Columns];
-  UNROLL for (int c = 0; c < Columns; ++c) {
-    slabs[c] = static_cast<const Slab*>(weight.panels) + (first + c * spacing) * groups;
-  }
-
-  alignas(kCacheLine) float totals[Rows * Columns * kLanes];
-  UNROLL for (int i = 0; i < Rows * Columns; ++i) store(totals + i * kLanes, splat(0));
-  for (const Rounded* end = x + Rows * groups; x < end; x = opaque(x + Rows)) {
-    add_group<Rows, Columns>(x, slabs, prefetch.ahead, opaque(totals));
-    UNROLL for (int c = 0; c < Columns; ++c) slabs[c] = opaque(slabs[c] + 1);
-    prefetch.ahead -= prefetch.lag;
-  }
-  for (int i = 0; i < Rows * Columns; ++i) {
-    const int64_t column = (first + i % Columns * spacing) * kLanes;
-    store(out + i / Columns * weight.out_features + column, load(totals + i * kLanes),
-          weight.out_features - column);
-  }
-  add_bias<Rows, Columns>(projection, first, spacing, out);
+// (sum - kMagic) * scale. kMagic times a scale is exact, so one fused instruction does it.
+INLINE Floats scaled(Ints sum, Floats scale) {
+#ifdef JAXLLM_PORTABLE
+  return ((Floats)sum - kMagic) * scale;
+#else
+  return fused((Floats)sum, scale, scale * -kMagic);
+#endif
 }
 
-// Multiplies `count` row tiles, from tile `first` on, with one strip.
-template <class Slab>
-void multiply_quantized_strip(const Rounded* rounded, Split tiles, int64_t first, int count,
-                              const Projection& projection, Strip strip) {
-  const Weight& weight = projection.weight;
-  constexpr int64_t kSize = sizeof(Slab);
-  const int64_t groups = ceil_div(weight.in_features, kGroup);
-  for (int t = 0; t < count; ++t) {
-    const int64_t row = tiles.start(first + t);
-    with_rows<kDotRows>(tiles.length(first + t), [&](auto rows) {
-      constexpr int kColumns = dot_columns(rows);
-      // A lone tile is bound by memory and looks a little ahead, the less the more runs it reads.
-      const Prefetch prefetch = count == 1
-                                    ? Prefetch{kColumns == kStreams ? 256 : 2048 / kColumns, 0}
-                                    : Prefetch::share(t, count, groups * kSize, kSize);
-      for (int i = 0; i < strip.count; i += kColumns) {
-        multiply_slabs<rows, kColumns, Slab>(rounded + row * groups, projection,
-                                             strip.first + i * strip.spacing, strip.spacing,
-                                             prefetch, projection.out + row * weight.out_features);
+// Adds a group's products to the totals of kHeld registers of output features, in every row. The
+// codes are unpacked once and stay in registers, while the rows and their totals pass by.
+template <class Format>
+INLINE void add_group(const Rounded<Format>* x, int rows, const char* panels, int64_t panel_stride,
+                      int64_t index, int first, float* totals) {
+  constexpr int kRunQuads = kQuads / Format::kRuns;
+  Ints codes[kHeld][kQuads];
+  Floats scales[kHeld][Format::kRuns], floors[kHeld] = {};
+  UNROLL for (int i = 0; i < kHeld; ++i) {
+    const typename Format::Group group(panels + (first + i) / kParts * panel_stride, index);
+    const int part = (first + i) % kParts;
+    each_index<kQuads>([&](auto q) INLINE_LAMBDA { codes[i][q] = group.template codes<q>(part); });
+    UNROLL for (int run = 0; run < Format::kRuns; ++run) scales[i][run] = group.scale(run, part);
+    if constexpr (Format::kFloors) floors[i] = group.floor(part);
+  }
+  totals += first * kWidth;
+  const Rounded<Format>* end = x + rows;
+  do {
+    Floats total[kHeld];
+    UNROLL for (int i = 0; i < kHeld; ++i) total[i] = read<Floats>(totals + i * kWidth);
+    each_index<Format::kRuns>([&](auto run) INLINE_LAMBDA {
+      Sum<Format::kBits> sums[kHeld];
+      UNROLL for (auto& sum : sums) sum.total = (Ints)broadcast(x->starts[run]);
+      each_index<kRunQuads>([&](auto step) INLINE_LAMBDA {
+        constexpr int kQuad = decltype(run)::value * kRunQuads + decltype(step)::value;
+        const Ints quad = fetch_quad<kQuad>(x->values);
+        UNROLL for (int i = 0; i < kHeld; ++i) sums[i].template add<kQuad>(codes[i][kQuad], quad);
+      });
+      UNROLL for (int i = 0; i < kHeld; ++i) {
+        if (Format::kFloors) total[i] = fused(broadcast(x->minus_total), floors[i], total[i]);
+        total[i] = fused(scaled(sums[i].total, scales[i][run]), broadcast(x->scale), total[i]);
       }
     });
+    UNROLL for (int i = 0; i < kHeld; ++i) {
+      const Floats value = total[i];
+      std::memcpy(totals + i * kWidth, &value, sizeof value);
+    }
+    totals += kStreams * kLanes;
+  } while (++x < end);
+}
+
+// Multiplies a tile's rows with a strip of kStreams panels.
+template <class Format>
+NOINLINE void multiply_slabs(const Rounded<Format>* x, int rows, const Projection& projection,
+                             Strip strip, float* out) {
+  const Weight& weight = projection.weight;
+  const int64_t groups = ceil_div(weight.in_features, kGroup);
+  const int64_t panel_bytes = Format::panel_bytes(weight.in_features);
+  const int64_t stride = strip.spacing * panel_bytes;
+  const char* panels = static_cast<const char*>(weight.panels) + strip.first * panel_bytes;
+
+  alignas(kCacheLine) float totals[kDotRows * kStreams * kLanes];
+  for (int i = 0; i < rows * kStreams; ++i) store(totals + i * kLanes, splat(0));
+  for (int64_t g = 0; g < groups; ++g, x += rows) {
+    const char* later = typename Format::Group(panels, g).bytes + kLookAhead;
+    for (int first = 0; first < kStreams * kParts; first += kHeld) {
+      // A few lines at a time, and in order: a burst or a jump loses a third of the bandwidth.
+      constexpr int kLines = ceil_div(Format::kHeadBytes + Format::kGroupBytes, kCacheLine);
+      constexpr int kShare = ceil_div(kLines * kHeld, kStreams * kParts);
+      UNROLL for (int line = 0; line < kShare; ++line) {
+        const char* at = later + lesser(first / kHeld * kShare + line, kLines - 1) * kCacheLine;
+        UNROLL for (int c = 0; c < kStreams; ++c) __builtin_prefetch(at + c * stride);
+      }
+      add_group<Format>(x, rows, panels, stride, g, first, totals);
+    }
+  }
+  for (int r = 0; r < rows; ++r, out += weight.out_features) {
+    UNROLL for (int c = 0; c < kStreams; ++c) {
+      const int64_t column = (strip.first + c * strip.spacing) * kLanes;
+      store(out + column, load(totals + (r * kStreams + c) * kLanes), weight.out_features - column);
+    }
+    add_bias<1, kStreams>(projection, strip.first, strip.spacing, out);
   }
 }
 
-// Projects the same `x` through several weights, rounding it and waking the threads only once.
-void quantized_linear(const float* x, int64_t rows, const Projection* projections, int count) {
-  if (rows == 0) return;
+template <class Format>
+void linear_in(const float* x, int64_t rows, const Projection* projections, int count) {
   const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
   const Split tiles = Split::at_most(rows, kDotRows);
 
-  Rounded* rounded = scratch<Rounded>(Scratch::kShared, rows * groups);
-  parallel_rows(tiles.parts, kDotRows * features, [&](int64_t t) {
-    const int64_t first = tiles.start(t);
-    for (int r = 0, length = tiles.length(t); r < length; ++r) {
-      round_row(x + (first + r) * features, features, length, rounded + first * groups + r);
-    }
+  auto* rounded = scratch<Rounded<Format>>(Scratch::kShared, rows * groups);
+  const int64_t pieces = ceil_div(groups, kRoundedAtOnce);
+  parallel_rows(tiles.parts * pieces, tiles.length(0) * kRoundedAtOnce * kGroup, [&](int64_t task) {
+    const int64_t t = task / pieces, row = tiles.start(t), first = task % pieces * kRoundedAtOnce;
+    round_groups(x + row * features, tiles.length(t), features, first, rounded + row * groups);
   });
 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
-    multiply_quantized_strip<Int8Slab>(rounded, tiles, first, length, projection, strip);
+    for (int64_t t = first; t < first + length; ++t) {
+      const int64_t row = tiles.start(t);
+      multiply_slabs(rounded + row * groups, tiles.length(t), projection, strip,
+                     projection.out + row * projection.weight.out_features);
+    }
   };
-  for_each_strip<kDotRows>(projections, count, tiles, dot_columns(tiles.length(0)),
-                           groups * sizeof(Rounded), multiply);
+  for_each_strip<kDotRows>(projections, count, tiles, kStreams, groups * sizeof *rounded, multiply);
+}
+
+// Projects the same `x` through several weights of one format, rounding it and waking the threads
+// only once.
+void quantized_linear(const float* x, int64_t rows, const Projection* projections, int count) {
+  if (rows == 0) return;
+  with_format(projections[0].weight,
+              [&](auto format) { linear_in<decltype(format)>(x, rows, projections, count); });
+}
+
+// One output feature's weights of a group.
+template <class Format>
+void dequantize(typename Format::Group group, int lane, float* out) {
+  const int part = lane / kWidth, own = lane % kWidth;
+  using Code = std::conditional_t<Format::kFlipped, int8_t, uint8_t>;
+  Code codes[kGroup];
+  each_index<kQuads>([&](auto q) {
+    const int32_t quad = group.template codes<q>(part)[own];
+    std::memcpy(codes + 4 * q, &quad, 4);
+  });
+  const float floor = Format::kFloors ? group.floor(part)[own] : 0;
+  for (int run = 0, k = 0; run < Format::kRuns; ++run) {
+    const float scale = group.scale(run, part)[own];
+    for (; k < (run + 1) * kGroup / Format::kRuns; ++k) {
+      out[k] = scale * (codes[k] - Format::kZero) - floor;
+    }
+  }
 }
 
 void quantized_embed(const int32_t* ids, int64_t rows, const Weight& table, float* out) {
   const int64_t width = table.in_features;
-  parallel_rows(rows, width * kLanes, [&](int64_t row) {
-    const Int8Slab* panel =
-        static_cast<const Int8Slab*>(table.panels) + ids[row] / kLanes * ceil_div(width, kGroup);
-    for (int64_t k = 0; k < width; ++k) {
-      out[row * width + k] = panel[k / kGroup].weight(k % kGroup, ids[row] % kLanes);
-    }
+  with_format(table, [&](auto format) {
+    using Format = decltype(format);
+    parallel_rows(rows, width * kLanes, [&](int64_t row) {
+      const char* panel =
+          static_cast<const char*>(table.panels) + ids[row] / kLanes * Format::panel_bytes(width);
+      for (int64_t k = 0; k < width; k += kGroup) {
+        float group[kGroup];
+        dequantize<Format>({panel, k / kGroup}, ids[row] % kLanes, group);
+        std::memcpy(out + row * width + k, group, lesser<int64_t>(kGroup, width - k) * sizeof(float));
+      }
+    });
   });
 }
 

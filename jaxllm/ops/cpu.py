@@ -16,6 +16,7 @@ from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
 from jaxllm.ops.backend import BlockSpec, Reach, Routing, Scoring, Weight, powers
 from jaxllm.ops.defaults import Defaults
+from jaxllm.quantized import QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class CpuBackend(Defaults):
     def prepare(self, weight: Weight) -> Weight:
         if weight is None or isinstance(weight, packing.PackedWeight):
             return weight
+        if isinstance(weight, QuantizedWeight):
+            return packing.pack_quantized(weight)
         return packing.pack(weight) if weight.ndim > 1 else jnp.asarray(weight, jnp.float32)
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
@@ -116,6 +119,7 @@ class CpuBackend(Defaults):
         settings = vars(scoring) | (reach or Reach())._asdict()
         return calls.paged_attention(queries, blocks, *tables, **settings)
 
+    adapt = staticmethod(calls.adapt)
     rotate = staticmethod(calls.rotate)
     activate = staticmethod(calls.activate)
     soft_cap = staticmethod(calls.soft_cap)

@@ -17,18 +17,21 @@ LABEL_OR_BRANCH = re.compile(r"^(?:\.L\w+:|\s+(?:b|b\.?(?!ic)\w\w|[ct]bn?z)\s).*
 
 @pytest.mark.parametrize("compiler", [toolchain.gcc, toolchain.clang], ids=["gcc", "clang"])
 @pytest.mark.parametrize(
-    ("flags", "floats", "ints"),
-    [((), [24, 24, 24, 24, 24, 20], [16, 16]), (DOTPROD, [], [20, 16])],
-    ids=["plain", "dotprod"],
+    ("flags", "floats"), [((), [24, 24, 24, 24, 24, 20]), (DOTPROD, [])], ids=["plain", "dotprod"]
 )
-def test_the_tiles_keep_their_sums_in_registers(compiler, flags, floats, ints):
-    """A pass has no branch, and adds eight terms to each sum. An integer sum is then scaled."""
+def test_the_tiles_keep_their_sums_in_registers(compiler, flags, floats):
+    """A pass has no branch, and adds eight terms to each sum. A quantized row has two sums."""
     source, include = Path(__file__).with_name("tiles.cc"), toolchain.SOURCES / "src"
     assembly = toolchain.run(*compiler(), *FLAGS, *flags, "-I", include, "-S", source, "-o", "-")
     functions = re.findall(r"^(\w*(?:multiply_|attend_span)\w*):(.*?)\.size", assembly, re.M | re.S)
-    found = []
+    found, quantized = [], 0
     for name, code in functions:
         runs = {run: len(MULTIPLY.findall(run)) for run in LABEL_OR_BRANCH.split(code)}
-        assert not [line for run in runs if runs[run] >= 96 for line in SPILL.findall(run)], name
-        found.append(max(runs.values()))
-    assert sorted(found) == sorted([8 * sums for sums in floats] + [9 * sums for sums in ints])
+        least = 16 if "slabs" in name else 96
+        passes = [run for run in runs if runs[run] >= least]
+        assert not [line for run in passes for line in SPILL.findall(run)], name
+        if "slabs" in name:
+            quantized += bool(passes)
+        else:
+            found.append(max(runs.values()))
+    assert (sorted(found), quantized) == (sorted(8 * sums for sums in floats), 3)

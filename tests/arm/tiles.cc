@@ -18,8 +18,9 @@ void* floats[] = {
 #endif
 
 void* bytes[] = {
-    (void*)multiply_slabs<kDotRows, 1, Int8Slab>,
-    (void*)multiply_slabs<1, dot_columns(1), Int8Slab>,
+    (void*)multiply_slabs<Q8_0>,
+    (void*)multiply_slabs<Q5_K>,
+    (void*)multiply_slabs<Q6_K>,
 };
 
 }  // namespace jaxllm
