@@ -50,14 +50,12 @@ def forms_of(
     """Those in which to serve `params`. What is quantized stays as it is."""
 
     def form(weight: Weight, chosen: Any) -> Any:
-        if format := getattr(weight, "format", None):
-            return QuantizedWeight.abstract(format, weight.shape, model.dtype)
-        if keep_types and is_plain(chosen):
+        if is_quantized(weight):
+            return QuantizedWeight.abstract(weight.format, weight.shape, model.dtype)
+        if keep_types and weight.ndim == 1:  # as a GGUF file's float32 norms
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
         return chosen
 
-    # Only beside quantized weights do types differ on purpose, as in a GGUF file.
-    keep_types &= any(jax.tree.leaves(map_weights(is_quantized, params)))
     forms: Params = map_weights(form, params, choose_forms(model, quantization))
     return forms
 
@@ -90,7 +88,7 @@ def is_plain(weight: Weight) -> bool:
 
 
 def is_quantized(weight: Weight) -> bool:
-    return getattr(weight, "format", None) is not None
+    return not is_plain(weight) and weight.format is not None
 
 
 def is_packed(weight: Weight) -> bool:

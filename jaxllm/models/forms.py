@@ -21,7 +21,7 @@ def choose_forms(model: Decoder, quantization: Quantization | None = None) -> Pa
     if quantization is not None and quantization not in get_args(Quantization):
         raise ArgumentError(f"quantization is {quantization!r}; it must be int8, int4 or None")
 
-    def form(path: tuple[str, ...], leaf: Any) -> Any:
+    def form(path: Any, leaf: Any) -> Any:
         format = quantization and _format(model, quantization, path, leaf.shape)
         if format is None:
             return jax.ShapeDtypeStruct(leaf.shape, model.dtype)

@@ -17,10 +17,11 @@ void* floats[] = {
 };
 #endif
 
+// Q6_K has twice the scales, and rereads up to three of them from the stack for each row.
 void* bytes[] = {
     (void*)multiply_slabs<Q8_0>,
+    (void*)multiply_slabs<Q4_0>,
     (void*)multiply_slabs<Q5_K>,
-    (void*)multiply_slabs<Q6_K>,
 };
 
 }  // namespace jaxllm
