@@ -37,7 +37,7 @@ def chat(
     Parameters
     ----------
     model
-        A Hugging Face hub id, or a folder.
+        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     system_prompt
         The first message of every conversation.
     temperature

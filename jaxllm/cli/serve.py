@@ -21,7 +21,7 @@ def serve(
     Parameters
     ----------
     model
-        A Hugging Face hub id, or a folder.
+        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     """
     from jaxllm.api.server import Server, bind
     from jaxllm.engine.startup import start_engine

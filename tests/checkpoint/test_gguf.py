@@ -108,7 +108,7 @@ def test_values_and_types_stay_as_stored(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", FLOATS[1:] + QUANTIZED)
-@pytest.mark.parametrize("backend", ["xla"])
+@pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=SLOW)])
 def test_logits_equal_those_of_the_dequantized_values(tmp_path, kind, backend):
     file, reference = wide_pair(tmp_path, kind)
     expected = all_logits(*load(reference, "auto"), tiny.TOKENS[:32], step=32)

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests import tiny
+from tests import gguf_files, tiny
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 FETCH = """
@@ -25,6 +25,16 @@ try:
     print(found.folder.name, found.fetch("chat_template.jinja"))
 except JaxllmError as error:
     print(error)
+"""
+OPEN = """
+import sys
+from jaxllm import JaxllmError
+from jaxllm.functional.loading import Checkpoint
+for name in sys.argv[1:]:
+    try:
+        print(len(Checkpoint.open(name, "auto", None, None).parameters()), "parameters")
+    except JaxllmError as error:
+        print(error)
 """
 
 
@@ -43,7 +53,10 @@ class Hub(BaseHTTPRequestHandler):
         if commit not in COMMITS.values():
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if info:
-            siblings = [{"rfilename": path.name} for path in self.server.folder.iterdir()]
+            files = (
+                path.relative_to(self.server.folder) for path in self.server.folder.rglob("*.*")
+            )
+            siblings = [{"rfilename": str(path)} for path in files]
             body = json.dumps({"id": name, "sha": commit, "siblings": siblings})
             return self.reply(200, {}, body.encode())
         if name == "org/gated" and self.headers["Authorization"] != "Bearer secret":
@@ -76,14 +89,44 @@ def hub(tmp_path):
 
 
 @pytest.fixture
-def fetch(hub, tmp_path):
-    def run(name, revision="", token_path="", **variables):
+def python(hub, tmp_path):
+    def run(*arguments, **variables):
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        command = [sys.executable, "-c", FETCH, name, revision, str(token_path)]
+        command = [sys.executable, "-c", *arguments]
         return subprocess.check_output(command, env=env | variables, text=True).strip()
 
     return run
+
+
+@pytest.fixture
+def fetch(python):
+    def run(name, revision="", token_path="", **variables):
+        return python(FETCH, name, revision, str(token_path), **variables)
+
+    return run
+
+
+def test_a_gguf_file_is_named_after_a_colon_and_then_works_offline(hub, python):
+    for file in hub.folder.glob("*.safetensors"):
+        file.unlink()
+    (hub.folder / "split").mkdir()
+    gguf_files.write_model(hub.folder / "split" / "own.gguf", split_max_tensors=12)
+    gguf_files.write(
+        hub.folder / "model-b.gguf", {}, gguf_files.encode_all(tiny.weights(tiny.BASE), "F32")
+    )
+    (hub.folder / "config.json").rename(hub.folder / "config-b.json")
+    tiny.write_json(hub.folder / "config.json", {"model_type": "llama"})
+    files = ["model-b.gguf", "split/own-00001-of-00002.gguf"]
+    names, offered = [f"org/open:{file}" for file in files], ", ".join(files)
+    assert python(OPEN, *names, "org/open", "org/open:Q4_0").splitlines() == [
+        *["21 parameters"] * 2,
+        f"org/open holds GGUF files; choose one as org/open:FILE, from: {offered}",
+        f"org/open has no file 'Q4_0'; its GGUF files: {offered}",
+    ]
+    beside = "config-b.json", "tokenizer.json", "tokenizer_config.json"
+    assert hub.asked == {*files, "split/own-00002-of-00002.gguf", *beside}
+    assert python(OPEN, *names, HF_HUB_OFFLINE="1").splitlines() == ["21 parameters"] * 2
 
 
 def test_only_needed_files_are_downloaded_and_then_work_offline(hub, fetch):

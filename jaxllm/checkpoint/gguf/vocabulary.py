@@ -160,10 +160,11 @@ class Vocabulary:
         if prefixed:
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = {"unk_token": self.special_tokens().get("unk_token"), "fuse_unk": True}
+        unknown["byte_fallback"] = "<0x00>" in self._tokens
         return parts | {
             "post_processor": self._frame(bos=True),
             "decoder": {"type": "Sequence", "decoders": decoders},
-            "model": self._bpe(self._merges_by_score()) | unknown | {"byte_fallback": True},
+            "model": self._bpe(self._merges_by_score()) | unknown,
         }
 
     def _merges_by_score(self) -> list[tuple[str, str]]:

@@ -17,7 +17,7 @@ def doctor(
     Parameters
     ----------
     model
-        A hub id or a folder whose shapes to check. Its weights are not loaded.
+        A hub id, a folder or a GGUF file whose shapes to check. Its weights are not loaded.
     backend
         As for jaxllm serve.
     dtype

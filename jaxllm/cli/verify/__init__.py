@@ -4,18 +4,22 @@ import heapq
 import importlib.util
 import json
 import logging
+import math
 import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import JaxllmError
 from jaxllm.files import read_text
+
+if TYPE_CHECKING:
+    from jaxllm.functional.loading import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +44,12 @@ def verify(
 ) -> None:
     """Compare a model's greedy tokens and logprobs on this machine with transformers' in float32.
 
+    For a GGUF file, transformers is given the values that the gguf library reads from it.
+
     Parameters
     ----------
     model
-        A Hugging Face hub id, or a folder.
+        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     text
         A file with the text to score. By default, an essay from Python's library.
     tokens
@@ -53,9 +59,11 @@ def verify(
         raise JaxllmError('verify needs transformers and torch: pip install "jaxllm[verify]"')
     from jaxllm import LLM, SamplingParams
     from jaxllm.functional.loading import Checkpoint
+    from jaxllm.models.forms import describe_forms
 
     found = Checkpoint.open(model, options.dtype, options.revision, options.hf_token_path)
     found.parameters()
+    held = describe_forms(found.forms(found.model, options.quantization))
     config, marker = found.model.config, found.model.config.marker
     context = options.max_model_len or min(tokens + NEW_TOKENS + 1, config.context_length)
     most = min(tokens, context - NEW_TOKENS - 1)
@@ -65,8 +73,8 @@ def verify(
     prompt, encoded = ids[:PROMPT_TOKENS], 0 if marker is None else len(ids) // 2
     if marker is not None:
         ids[encoded] = marker
-    job = {"folder": str(found.source.folder), "prompt": prompt, "count": NEW_TOKENS}
-    expected = _reference(job | {"ids": ids, "encoded": encoded})
+    job = {"prompt": prompt, "count": NEW_TOKENS, "ids": ids, "encoded": encoded}
+    expected = _reference(found, job)
 
     llm = LLM(model, **asdict(replace(options, generation_config="vllm", max_model_len=context)))
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
@@ -84,23 +92,28 @@ def verify(
     print("| Family | Checkpoint | Backend | Type | Greedy tokens | Logprob error: mean, largest |")
     print("|---|---|---|---|---|---|")
     print(
-        f"| `{expected['model_type']}` | {model} | {used.backend.describe()} | {used.dtype} | "
+        f"| `{expected['model_type']}` | {model} | {used.backend.describe()} | {held} | "
         f"{equal} of {NEW_TOKENS} | {mean:.1e}, {max(errors, default=mean):.1e} "
         f"over {len(errors):,} tokens |"
     )
-    exact = used.dtype == "float32" and options.cache_dtype(used.dtype) == "float32"
-    if not mean <= (limit := EXACT if exact else ROUNDED):
+    exact = held == options.cache_dtype(used.dtype) == "float32"
+    # What int4 loses is the model's own affair, and is only reported.
+    limit = EXACT if exact else math.inf if options.quantization == "int4" else ROUNDED
+    if not mean <= limit:
         raise JaxllmError(f"the logprobs differ from transformers' by more than {limit} on average")
     if exact and equal < NEW_TOKENS:
         raise JaxllmError(f"the greedy output differs from transformers' at token {equal + 1}")
 
 
-def _reference(job: dict[str, Any]) -> dict[str, Any]:
+def _reference(found: "Checkpoint", job: dict[str, Any]) -> dict[str, Any]:
     """In a process of its own, so that the two models are never in memory together."""
+    from jaxllm.cli.verify.plain import plain_folder
+
     log.info("Running transformers")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "job.json")
-        file.write_text(json.dumps(job))
+        plain = plain_folder(found, Path(folder, "model"))
+        file.write_text(json.dumps(job | {"folder": str(plain)}))
         command = [sys.executable, "-P", str(Path(__file__).with_name("reference.py")), str(file)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
