@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 NEW_TOKENS, PROMPT_TOKENS = 24, 48
 # The largest mean error of a logprob that passes. Only float32 must also give the same tokens.
-EXACT, ROUNDED = 1e-3, 5e-2
+# Beside quantized weights, a backend may round activations to 8 bits.
+EXACT, ROUNDED, QUANTIZED = 1e-3, 5e-2, 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +58,17 @@ def verify(
     """
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise JaxllmError('verify needs transformers and torch: pip install "jaxllm[verify]"')
+    import jax
+
     from jaxllm import LLM, SamplingParams
     from jaxllm.functional.loading import Checkpoint
+    from jaxllm.functional.params import is_quantized, map_weights
     from jaxllm.models.forms import describe_forms
 
     found = Checkpoint.open(model, options.dtype, options.revision, options.hf_token_path)
     found.parameters()
-    held = describe_forms(found.forms(found.model, options.quantization))
+    forms = found.forms(found.model, options.quantization)
+    held, quantized = describe_forms(forms), any(jax.tree.leaves(map_weights(is_quantized, forms)))
     config, marker = found.model.config, found.model.config.marker
     context = options.max_model_len or min(tokens + NEW_TOKENS + 1, config.context_length)
     most = min(tokens, context - NEW_TOKENS - 1)
@@ -97,8 +102,9 @@ def verify(
         f"over {len(errors):,} tokens |"
     )
     exact = held == options.cache_dtype(used.dtype) == "float32"
-    # What int4 loses is the model's own affair, and is only reported.
-    limit = EXACT if exact else math.inf if options.quantization == "int4" else ROUNDED
+    limit = EXACT if exact else QUANTIZED if quantized else ROUNDED
+    if options.quantization == "int4":  # what it loses depends on the model, and is only reported
+        limit = math.inf
     if not mean <= limit:
         raise JaxllmError(f"the logprobs differ from transformers' by more than {limit} on average")
     if exact and equal < NEW_TOKENS:
