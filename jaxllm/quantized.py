@@ -122,7 +122,7 @@ class QuantizedWeight:
 
 
 def to_planes(codes: Array, format: Format) -> tuple[Array, ...]:
-    """From uint8 codes [..., padded in_features], in numpy or in JAX."""
+    """From uint8 codes [..., padded in_features]."""
     planes, rows = [], codes.shape[:-1]
     for bits in format.planes:
         fields = (codes & (1 << bits) - 1).reshape(*rows, -1, 8 // bits, GROUP * bits // 8)

@@ -60,7 +60,6 @@ def _format(
         return None
     if quantization == "int8":
         return FORMATS["Q8_0"]
-    if module != model.head_name:
-        return FORMATS["Q4_0"]
-    # The head's errors go straight into the logits.
-    return FORMATS["Q8_0" if shape[-1] % FORMATS["Q6_K"].block else "Q6_K"]
+    # The head's errors go straight into the logits. A K format loses less, if its blocks fit.
+    better, other = ("Q6_K", "Q8_0") if module == model.head_name else ("Q4_K", "Q4_0")
+    return FORMATS[other if shape[-1] % FORMATS[better].block else better]

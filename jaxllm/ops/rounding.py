@@ -1,67 +1,100 @@
-"""Rounds a matrix to a QuantizedWeight, a few rows at a time."""
+"""Rounds a matrix to a QuantizedWeight, on the host.
 
-import functools
+numpy does this many times faster than XLA:CPU, in pieces that stay in the processor's cache.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
+from jaxllm import host
 from jaxllm.quantized import Format, QuantizedWeight, to_planes
 
-PIECE = 1 << 20  # weights that are rounded at once
-# A run's largest weight gets the lowest code, give or take these. Most runs gain from clipping it.
+PIECE = 1 << 17  # weights that a thread rounds at once
+# How many steps wider than the codes a run's range is first taken to be.
 NUDGES = (0.0, -0.5, 0.5, 1.0)
+
+Array = NDArray[Any]
 
 
 def quantize(weight: Any, like: QuantizedWeight) -> QuantizedWeight:
     """In `like`'s format, as numpy arrays."""
-    matrix = np.asarray(weight).reshape(-1, like.in_features)
-    # Blocks are rounded alone, so one compiled shape serves every matrix.
-    width = like.format.block
-    if like.in_features % width:
-        matrix = np.pad(matrix, [(0, 0), (0, -like.in_features % width)])
-    blocks, count = matrix.reshape(-1, width), PIECE // width
+    matrix, block = np.asarray(weight).reshape(-1, like.in_features), like.format.block
     wanted, tree = jax.tree.flatten(like)
     results = [np.empty(leaf.shape, leaf.dtype) for leaf in wanted]
-    for first in range(0, len(blocks), count):
-        piece = blocks[first : first + count]
-        padded = piece if len(piece) == count else np.pad(piece, [(0, count - len(piece)), (0, 0)])
-        for result, part in zip(results, _round(padded, like.format), strict=True):
-            result.reshape(len(blocks), -1)[first : first + count] = np.asarray(part)[: len(piece)]
+    count = max(PIECE // like.in_features, 1)
+
+    def round_rows(first: int) -> None:
+        rows = matrix[first : first + count].astype(np.float32)
+        if like.in_features % block:
+            rows = np.pad(rows, [(0, 0), (0, -like.in_features % block)])
+        with np.errstate(all="ignore"):  # what is not finite ends in the scales
+            parts = _round(rows.reshape(-1, block), like.format)
+        for result, part in zip(results, parts, strict=True):
+            result.reshape(len(matrix), -1)[first : first + count] = part.reshape(len(rows), -1)
+
+    with ThreadPoolExecutor(host.available_cores()) as pool:
+        list(pool.map(round_rows, range(0, len(matrix), count)))
     rounded: QuantizedWeight = jax.tree.unflatten(tree, results)
     return rounded
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _round(blocks: jax.Array, format: Format) -> list[jax.Array]:
-    """The planes, the scales and any factors of [blocks, format.block]."""
-    runs = blocks.astype(jnp.float32).reshape(len(blocks), -1, format.run or format.block)
-    steps = _best_steps(runs, format.zero)
-    if format.run:
-        scales = (abs(steps).max(axis=1, keepdims=True) / 127).astype(jnp.float16)
-        factors = _codes(steps, scales.astype(jnp.float32), 128)
-        steps, arrays = factors * scales.astype(jnp.float32), [scales, factors.astype(jnp.int8)]
-    else:
-        scales = steps.astype(jnp.float16)
-        steps, arrays = scales.astype(jnp.float32), [scales]
-    codes = (_codes(runs, steps, format.zero) + format.zero).astype(jnp.uint8)
-    return [*to_planes(codes.reshape(blocks.shape), format), *(x[..., 0] for x in arrays)]
+def _round(blocks: Array, format: Format) -> list[Array]:
+    """The arrays of a QuantizedWeight with one block in each row."""
+    # Runs lie along the first axis, so that sums over them vectorize.
+    runs = blocks.reshape(-1, format.run or format.block).T.copy()
+    arrays: list[Array] = []
+
+    def store(values: Array) -> Array:
+        """Adds the arrays that hold a value for each run, and gives what they stand for."""
+        values = values.reshape(len(blocks), -1)
+        scales = abs(values).max(axis=1, keepdims=True) / 127 if format.run else values
+        arrays.append(scales.astype(np.float16))
+        kept = arrays[-1].astype(np.float32)
+        if format.run:
+            arrays.append(_nearest(values, kept, -127, 127).astype(np.int8))
+            kept = kept * arrays[-1]
+        return kept.ravel()
+
+    steps, floors = _fit(runs, format)
+    steps = store(steps)
+    if format.has_floors:
+        runs += store(floors)
+    codes = (_nearest(runs, steps, *_limits(format)) + format.zero).astype(np.uint8)
+    return [*to_planes(codes.T.reshape(blocks.shape), format), *arrays]
 
 
-def _best_steps(runs: jax.Array, zero: int) -> jax.Array:
-    """For each run, the step between codes that leaves the least squared error, of a few tried."""
-    high, low = runs.max(axis=-1, keepdims=True), runs.min(axis=-1, keepdims=True)
-    largest = jnp.where(high > -low, high, low)
-    best, most = largest / -zero, jnp.zeros_like(largest)
+def _fit(runs: Array, format: Format) -> tuple[Array, Array]:
+    """For each run, the step between codes and the floor that leave the least squared error.
+
+    Each of a few guesses settles the codes, and least squares then give their best step and floor.
+    """
+    high, low, (least, most) = runs.max(axis=0), runs.min(axis=0), _limits(format)
+    mean = runs.mean(axis=0) if format.has_floors else np.zeros_like(high)
+    centred, fits = runs - mean if format.has_floors else runs, []
     for nudge in NUDGES:
-        codes = _codes(runs, largest / -(zero + nudge), zero)
-        overlap = (codes * runs).sum(axis=-1, keepdims=True)
-        step = overlap / jnp.maximum((codes * codes).sum(axis=-1, keepdims=True), 1)
-        explained = step * overlap
-        best, most = jnp.where(explained > most, step, best), jnp.maximum(explained, most)
-    return best
+        if format.has_floors:
+            guess = (high - low) / (most + nudge)
+            codes = _nearest(runs - (high + low - guess * most) / 2, guess, least, most)
+        else:  # the largest gets the lowest code, which has no opposite
+            codes = _nearest(runs, np.where(high > -low, high, low) / (least - nudge), least, most)
+        middle = codes.mean(axis=0) if format.has_floors else mean
+        overlap = np.einsum("rn,rn->n", codes, centred)
+        spread = np.einsum("rn,rn->n", codes, codes) - len(runs) * middle**2
+        step = overlap / np.maximum(spread, 0.5)
+        fits.append((step * overlap, step, step * middle - mean))
+    explained, steps, floors = np.stack(fits, axis=1)
+    best = explained.argmax(axis=0), np.arange(len(high))
+    return steps[best], floors[best]
 
 
-def _codes(x: jax.Array, step: jax.Array, zero: int) -> jax.Array:
-    return jnp.rint(x * jnp.where(step == 0, 0, 1 / step)).clip(-zero, zero - 1)
+def _limits(format: Format) -> tuple[int, int]:
+    return -format.zero, 2 ** sum(format.planes) - 1 - format.zero
+
+
+def _nearest(x: Array, step: Array, least: int, most: int) -> Array:
+    codes: Array = x * np.where(abs(step) < 1e-30, 0, 1 / step)
+    return np.clip(np.rint(codes, out=codes), least, most, out=codes)

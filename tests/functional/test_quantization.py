@@ -36,7 +36,7 @@ def test_rounding_loses_less_than_that_of_gguf(name):
     )
 
 
-@pytest.mark.parametrize(("name", "bits"), [("Q8_0", 8), ("Q4_0", 4), ("Q6_K", 6)])
+@pytest.mark.parametrize(("name", "bits"), [("Q8_0", 8), ("Q4_0", 4), ("Q4_K", 4), ("Q6_K", 6)])
 def test_rounding_takes_any_shape_in_several_pieces(monkeypatch, name, bits):
     monkeypatch.setattr(rounding, "PIECE", 2048)
     stack = normal(3, 5, 300) * np.float32([0, 1e-3, 1, 30, 1])[:, None]
