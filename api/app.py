@@ -13,7 +13,7 @@ from jaxllm.api import access, errors, openapi, page
 from jaxllm.api.bodies import MAX_BODY_BYTES, Body, GeneratingBody
 from jaxllm.api.job import Json
 from jaxllm.api.metrics import CONTENT_TYPE, exposition
-from jaxllm.api.options import ServerOptions
+from jaxllm.api.options import ServerOptions, check_names
 from jaxllm.api.protocols import tokens
 from jaxllm.api.protocols.chat import ChatBody
 from jaxllm.api.protocols.completions import CompletionBody, GenerateBody
@@ -36,6 +36,7 @@ def create_app(engine: BackgroundEngine, model_name: str, options: ServerOptions
         _computing("/detokenize", tokens.DetokenizeBody, tokens.detokenize, "Ids to text."),
         *(tokenizer_info, models, model, health, metrics, chat_page, document),
     ]
+    check_names(model_name, engine.engine.requests.adapters)
     service = Service(engine, model_name, options.log_requests)
     return Litestar(
         handlers,
@@ -72,19 +73,21 @@ async def tokenizer_info(state: State) -> Json:
     return tokens.tokenizer_info(state.service.factory)
 
 
-@get("/v1/models", summary="List the models.")
+@get("/v1/models", summary="List the model and its adapters.")
 async def models(request: HttpRequest, state: State) -> Json:
-    entry = _model_entry(request, state)
-    ends = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}
-    return {"object": "list", "data": [entry]} | (ends if errors.is_anthropic(request) else {})
+    names = state.service.names
+    entries = [_model_entry(request, state, name) for name in names]
+    ends = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return {"object": "list", "data": entries} | (ends if errors.is_anthropic(request) else {})
 
 
 @get("/v1/models/{name:path}", summary="Describe a model.")
 async def model(request: HttpRequest, state: State) -> Json:
-    name = request.path_params["name"].strip("/")
-    if name != state.service.model_name.strip("/"):  # a folder's may have slashes at its ends
-        state.service.check_model(name)
-    return _model_entry(request, state)
+    asked = request.path_params["name"].strip("/")
+    # A folder's name may have slashes at its ends.
+    name = next((name for name in state.service.names if name.strip("/") == asked), asked)
+    state.service.check_model(name)
+    return _model_entry(request, state, name or state.service.model_name)
 
 
 @get("/health", summary="200 while the engine runs, else 503.", public=True)
@@ -110,11 +113,11 @@ async def document(state: State) -> Json:
     return openapi.document(state.handlers, state.service.model_name)
 
 
-def _model_entry(request: HttpRequest, state: State) -> Json:
-    name, limit = state.service.model_name, state.service.factory.max_model_len
+def _model_entry(request: HttpRequest, state: State, name: str) -> Json:
+    base, limit = state.service.model_name, state.service.factory.max_model_len
     if errors.is_anthropic(request):
         created = datetime.fromtimestamp(state.created, UTC)
         entry = {"id": name, "type": "model", "display_name": name, "created_at": created}
         return entry | {"lifecycle": "active", "max_input_tokens": limit}
     entry = {"id": name, "object": "model", "created": state.created, "owned_by": "jaxllm"}
-    return entry | {"max_model_len": limit}
+    return entry | {"parent": None if name == base else base, "max_model_len": limit}

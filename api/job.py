@@ -35,14 +35,15 @@ class Job:
     def num_prompts(self) -> int:
         return 1 if isinstance(self.prompts, Chat) else len(self.prompts)
 
-    def admit(self, factory: RequestFactory, model: str) -> "Run":
+    def admit(self, factory: RequestFactory, model: str, adapter: str | None) -> "Run":
         """Renders, tokenizes, checks and compiles."""
         prompts, params, form = self.prompts, self.params, PLAIN
         if isinstance(prompts, Chat):
             tokens, form = factory.encode_chat(prompts, self.add_special_tokens)
             prompts, params = [tokens], factory.for_chat(params)
-        requests = factory.create_all(prompts, params, self.add_special_tokens is not False, form)
-        return Run(model, factory.tokenizer, requests, form)
+        special = self.add_special_tokens is not False
+        requests = factory.create_all(prompts, params, special, form, adapter)
+        return Run(adapter or model, factory.tokenizer, requests, form)
 
 
 class Event(msgspec.Struct):

@@ -1,14 +1,15 @@
 """The options of `jaxllm serve` that are the server's, and not the engine's."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from jaxllm.engine.options import SEVERAL
 from jaxllm.errors import JaxllmError
 
-SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
 KEY_FROM_ENVIRONMENT = Parameter(env_var="JAXLLM_API_KEY")
 
 
@@ -46,3 +47,10 @@ class ServerOptions:
             if not (value := getattr(self, name)) >= least:
                 flag = name.replace("_", "-")
                 raise JaxllmError(f"--{flag} is {value}; it must be at least {least}")
+
+
+def check_names(model_name: str, adapters: Collection[str]) -> None:
+    if model_name in adapters:
+        raise JaxllmError(
+            f"--lora-modules has the name {model_name!r}, which is the model's own; choose another"
+        )

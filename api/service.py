@@ -40,9 +40,15 @@ class Service:
     def factory(self) -> RequestFactory:
         return self.engine.engine.requests
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The model's, and then its adapters'."""
+        return self.model_name, *self.factory.adapters
+
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
-            message = f"the model {name!r} is not served here; use {self.model_name!r}"
+        if name and name not in self.names:
+            served = " or ".join(map(repr, self.names))
+            message = f"the model {name!r} is not served here; use {served}"
             raise RequestError(message, "model", "model_not_found")
 
     async def compute(
@@ -58,10 +64,11 @@ class Service:
         body, large = await self._read(http, kind)
         self.engine.check_room()
         job = await _call(large, body.job, self.factory)
+        adapter = body.model if body.model in self.factory.adapters else None
         if job.has_grammar:
-            run = await asyncio.wrap_future(self.compilers.submit(self._admit, job))
+            run = await asyncio.wrap_future(self.compilers.submit(self._admit, job, adapter))
         else:
-            run = await _call(large or job.num_prompts > FEW_PROMPTS, self._admit, job)
+            run = await _call(large or job.num_prompts > FEW_PROMPTS, self._admit, job, adapter)
         reply = body.reply(run)
         mailbox = self.engine.submit(reply.run.requests)
         close = functools.partial(self.engine.close, mailbox)
@@ -82,8 +89,8 @@ class Service:
         self.check_model(body.model)
         return body, large
 
-    def _admit(self, job: Job) -> Run:
-        run = job.admit(self.factory, self.model_name)
+    def _admit(self, job: Job, adapter: str | None) -> Run:
+        run = job.admit(self.factory, self.model_name, adapter)
         for request in run.requests if self.log_requests else ():
             # As a literal, so that a prompt cannot forge a line or steer the terminal.
             log.info("Request %s: %r", run.key, run.tokenizer.decode_all(request.prompt))

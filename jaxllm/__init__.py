@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from jaxllm.engine.llm import LLM
     from jaxllm.engine.results import CompletionOutput, Logprob, RequestOutput
     from jaxllm.errors import JaxllmError
+    from jaxllm.functional.adapters import load_adapter, new_adapter
     from jaxllm.functional.generating import Generation, generate
     from jaxllm.functional.loading import load
     from jaxllm.functional.params import prepare
     from jaxllm.functional.saving import save
     from jaxllm.functional.scoring import score
+    from jaxllm.models.adapters import stack_adapters
     from jaxllm.scheduler.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -29,9 +31,12 @@ __all__ = [
     "StructuredOutputsParams",
     "generate",
     "load",
+    "load_adapter",
+    "new_adapter",
     "prepare",
     "save",
     "score",
+    "stack_adapters",
 ]
 
 _HOMES = {
@@ -47,9 +52,12 @@ _HOMES = {
     "StructuredOutputsParams": "scheduler.params",
     "generate": "functional.generating",
     "load": "functional.loading",
+    "load_adapter": "functional.adapters",
+    "new_adapter": "functional.adapters",
     "prepare": "functional.params",
     "save": "functional.saving",
     "score": "functional.scoring",
+    "stack_adapters": "models.adapters",
 }
 
 if not TYPE_CHECKING:

@@ -56,6 +56,8 @@ class Batch:
     block_size: int = field(metadata={"static": True})
     # [seqs] For RoPEs that depend on a sequence's length, when its prompt comes in several steps.
     planned_lens: Ints | None = None
+    # [seqs] Each sequence's index in the stacked adapters, or -1 for none. By default, the first.
+    adapters: Ints | None = None
     # These two are the backend's: the static room for its attention, and what `plan` worked out.
     tiling: Any = field(default=None, metadata={"static": True})
     plans: Any = None
@@ -124,7 +126,7 @@ class Batch:
         slots = blocks * self.block_size + positions % self.block_size
         flat = jnp.where(real, jnp.stack([ids[seq, column], positions, slots]), 0)
         layout = query_starts, context_lens, self.block_tables, self.block_size
-        return type(self)(flat[0], flat[1], flat[2], *layout, self.planned_lens)
+        return type(self)(flat[0], flat[1], flat[2], *layout, self.planned_lens, self.adapters)
 
     @classmethod
     def from_chunks(

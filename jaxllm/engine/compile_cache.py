@@ -4,10 +4,11 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from jaxllm.checkpoint.user_cache import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,7 @@ def persistent_compile_cache() -> Iterator[None]:
 
 
 def _default_folder() -> str | None:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("JAXLLM_CACHE_DIR") or caches / "jaxllm")
+    folder = cache_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

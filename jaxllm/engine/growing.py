@@ -21,9 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class GrowingRunner(Runner):
-    def __init__(self, model: Decoder, params: Params, sizes: Sizes, first_blocks: int) -> None:
+    def __init__(
+        self, model: Decoder, params: Params, sizes: Sizes, adapters: Params, first_blocks: int
+    ) -> None:
         self._extent, self._compiled_extents = first_blocks, [first_blocks]
-        super().__init__(model, params, sizes)
+        super().__init__(model, params, sizes, adapters)
 
     def held_sizes(self) -> Sizes:
         """No sequence is longer than the pool, so the tables shrink with it."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm import sampling
+from jaxllm.models.adapters import HEAD
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.xla_sampling import keep_allowed
 from jaxllm.scheduler.params import MAX_BEAMS, MAX_BIASES, MAX_STOPS
@@ -64,21 +65,29 @@ def edits(detail: Detail) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     return pairs[:, 0].astype(np.int32), pairs[:, 1].astype(np.float32)
 
 
+def variables_of(model: Decoder, params: Params, adapters: Params) -> Params:
+    """All that a head reads."""
+    own = {name: stacks for name, stacks in adapters.items() if name == HEAD}
+    return {"params": {model.head_name: params[model.head_name]}, "adapters": own}
+
+
 def plain(
     model: Decoder,
-    params: Params,
+    variables: Params,
     hidden: jax.Array,
     history: jax.Array,
     records: jax.Array,
     allowed: jax.Array,
+    adapters: jax.Array | None,
     greedy: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The new history, and for each row its token and the bits of that token's logprob.
 
     `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
+    `adapters` has each row's, if any adapter targets the head.
     """
     rows = _Rows(records)
-    logits = rows.logits(model, params, hidden)
+    logits = rows.logits(model, variables, hidden, adapters)
     if greedy:
         tokens, logprobs = model.backend.greedy(logits, rows.live, allowed)
     else:
@@ -88,19 +97,20 @@ def plain(
 
 def detailed(
     model: Decoder,
-    params: Params,
+    variables: Params,
     hidden: jax.Array,
     history: jax.Array,
     edits: Edits,
     records: jax.Array,
     allowed: jax.Array,
+    adapters: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """Like `plain`, and then each token's rank, the likeliest tokens, and their logprobs' bits.
 
     A beam's penalties apply to its logprobs, as in transformers, and its likeliest include them.
     """
     rows = _Rows(records)
-    logits, draws = rows.logits(model, params, hidden), rows["given"] == DRAW
+    logits, draws = rows.logits(model, variables, hidden, adapters), rows["given"] == DRAW
     is_beam = (draws & (rows["is_beam"] > 0))[:, None]
     logprobs = sampling.log_softmax(model.backend, logits, rows.live)
     kept = keep_allowed(jnp.where(is_beam, logprobs, logits), allowed)
@@ -125,9 +135,11 @@ class _Rows:
     def __getitem__(self, name: str) -> jax.Array:
         return self._records[:, FIELDS.index(name)].view(RECORD[name])
 
-    def logits(self, model: Decoder, params: Params, hidden: jax.Array) -> jax.Array:
+    def logits(
+        self, model: Decoder, variables: Params, hidden: jax.Array, adapters: jax.Array | None
+    ) -> jax.Array:
         logits: Any = model.apply(
-            {"params": params}, hidden[self["index"]], self.live, method="logits"
+            variables, hidden[self["index"]], self.live, adapters, method="logits"
         )
         return jnp.asarray(logits)
 

@@ -67,6 +67,7 @@ class RequestFactory:
     max_encoded: int = 0
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    adapters: tuple[str, ...] = ()  # their names, in the order of their stacks
 
     @functools.cached_property
     def chat_template(self) -> ChatTemplate:
@@ -113,8 +114,8 @@ class RequestFactory:
         """For a plain completion that names no length."""
         return int(self.defaults.get("max_tokens", SamplingParams.max_tokens))
 
-    def create(self, prompt: Prompt, params: SamplingParams) -> Request:
-        return self.create_all([prompt], params)[0]
+    def create(self, prompt: Prompt, params: SamplingParams, adapter: str | None = None) -> Request:
+        return self.create_all([prompt], params, adapter=adapter)[0]
 
     def create_all(
         self,
@@ -122,14 +123,15 @@ class RequestFactory:
         params: SamplingParams,
         add_special_tokens: bool = True,
         form: ReplyForm = PLAIN,
+        adapter: str | None = None,
     ) -> list[Request]:
         """The settings are checked and converted once, however many prompts share them."""
-        params = self._complete(params)
+        params, index = self._complete(params), self._adapter_index(adapter)
         biases = tuple((t, min(max(b, -100), 100)) for t, b in (params.logit_bias or {}).items())
         pieces = self.tokenizer.pieces_with(form.tags, params.skip_special_tokens)
         guide = functools.cache(functools.partial(self._guide, params.structured_outputs, form))
         return [
-            self._create(prompt, params, add_special_tokens, biases, pieces, guide)
+            self._create(prompt, params, add_special_tokens, biases, pieces, guide, index)
             for prompt in prompts
         ]
 
@@ -141,6 +143,7 @@ class RequestFactory:
         biases: Biases,
         pieces: Mapping[int, bytes],
         guide: Callable[[bool], grammar.Guide | None],
+        adapter: int,
     ) -> Request:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if text is None else self.encode(text, add_special_tokens)
@@ -157,6 +160,7 @@ class RequestFactory:
             detail = detail._replace(first_penalized=encoded)
         sequence = Sequence(tokens.copy(), self._sampler(params, detail), 0 if beams else max_len)
         sequence.planned, sequence.num_encoded = len(tokens), encoded
+        sequence.adapter = adapter
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
         keep_stop = params.include_stop_str_in_output
@@ -168,6 +172,14 @@ class RequestFactory:
         first = guide(opens)
         request.begin(sequence, detokenizer, first and first.fork())
         return request
+
+    def _adapter_index(self, name: str | None) -> int:
+        if name is None:
+            return -1
+        if name not in self.adapters:
+            known = ", ".join(map(repr, self.adapters)) or "none"
+            raise RequestError(f"there is no adapter {name!r}; lora_modules has {known}", "adapter")
+        return self.adapters.index(name)
 
     def _guide(
         self, wanted: StructuredOutputsParams | None, form: ReplyForm, opens: bool

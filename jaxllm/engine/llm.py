@@ -25,10 +25,11 @@ from jaxllm.text.tools.tool import ToolUse
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int]
+Adapters = str | Sequence[str | None] | None  # a name in `lora_modules`, or one for each prompt
 
 
 class LLM:
-    """Serves a hub id or a folder, or what `jaxllm.load` gave: `LLM(model, params, tokenizer)`.
+    """Serves a hub id, a folder or a GGUF file, or what `jaxllm.load` gave: `LLM(model, params)`.
 
     `options` are those of `jaxllm serve`, spelt with underscores: `LLM(name, dtype="float32")`.
     """
@@ -45,14 +46,16 @@ class LLM:
         elif isinstance(model, Decoder) and params is not None:
             self._engine = start_loaded_engine(model, params, tokenizer, EngineOptions(**options))
         else:
-            raise ArgumentError("LLM takes a hub id or a folder, or a loaded model with its params")
+            raise ArgumentError(
+                "LLM takes a hub id, a folder or a GGUF file, or a loaded model with its params"
+            )
         self._lock = threading.Lock()
 
     def update_params(self, params: Params) -> None:
         """Serves these weights from now on, with no new compilation, and drops the prefix cache.
 
         They are plain or prepared, and plain ones are rounded to the engine's type. If the tree is
-        not the model's, nothing changes.
+        not the model's, nothing changes. The adapters stay as they are.
         """
         with self._lock:
             self._engine.update_params(params)
@@ -61,9 +64,12 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        adapter: Adapters = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or many, each text or token ids. Results are in the same order.
 
+        `adapter` is a name in `lora_modules`, or a list with a name or None for each prompt.
         A prompt on which the model computes NaN ends with the reason "error", and the others go on.
         """
         batch: Sequence[Any] = prompts
@@ -71,12 +77,12 @@ class LLM:
             batch = [prompts]
         factory = self._engine.requests
         params = sampling_params or SamplingParams(max_tokens=factory.short_max_tokens)
-        if isinstance(params, SamplingParams):
-            requests = factory.create_all(batch, params)
-        elif len(params) == len(batch):
-            requests = list(map(factory.create, batch, params))
+        if isinstance(params, SamplingParams) and isinstance(adapter, str | None):
+            requests = factory.create_all(batch, params, adapter=adapter)
         else:
-            raise RequestError(f"{len(batch)} prompts came with {len(params)} SamplingParams")
+            settings = _each(len(batch), params, "SamplingParams", SamplingParams)
+            adapters = _each(len(batch), adapter, "adapters", str | None)
+            requests = list(map(factory.create, batch, settings, adapters))
         with self._lock:
             deltas = self._run(requests)
         return [gather(factory.tokenizer, *pair) for pair in zip(requests, deltas, strict=True)]
@@ -86,6 +92,7 @@ class LLM:
         messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        adapter: Adapters = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
@@ -93,7 +100,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Replies to one conversation or many, through the model's chat template.
 
-        The keywords shape the prompt as they do in a request. The text is the model's, unparsed.
+        `adapter` is as in `generate`, and the other keywords shape the prompt as they do in a
+        request. The text is the model's, unparsed.
         """
         chats: Sequence[Any] = messages
         if not messages or not isinstance(messages[0], list | tuple):
@@ -104,8 +112,8 @@ class LLM:
         ending = add_generation_prompt, continue_final_message
         prompts = [factory.encode_chat(Chat(chat, *shared, *ending))[0] for chat in chats]
         if isinstance(given, SamplingParams):
-            return self.generate(prompts, factory.for_chat(given))
-        return self.generate(prompts, list(map(factory.for_chat, given)))
+            return self.generate(prompts, factory.for_chat(given), adapter=adapter)
+        return self.generate(prompts, list(map(factory.for_chat, given)), adapter=adapter)
 
     def _run(self, requests: list[Request]) -> list[list[Delta]]:
         deltas: dict[Request, list[Delta]] = {request: [] for request in requests}
@@ -116,3 +124,16 @@ class LLM:
             if request.error:
                 log.warning("Prompt %d failed: %s", index, request.error)
         return list(deltas.values())
+
+
+def _each(count: int, given: Any, plural: str, single: Any) -> Sequence[Any]:
+    """One for each of `count` prompts."""
+    if isinstance(given, single):
+        return [given] * count
+    if isinstance(given, Mapping):
+        raise RequestError(
+            f"{plural} cannot be a dict; an adapter goes by its name in lora_modules"
+        )
+    if len(given) != count:
+        raise RequestError(f"{count} prompts came with {len(given)} {plural}")
+    return list(given)

@@ -45,9 +45,16 @@ class Plan(Sizes):
 
 
 def plan_memory(
-    model: Decoder, options: EngineOptions, device: Device, forms: Params | None = None
+    model: Decoder,
+    options: EngineOptions,
+    device: Device,
+    forms: Params | None = None,
+    adapters: Params | None = None,
 ) -> Plan:
-    """Call it before the weights are loaded. By default they have the forms that `options` give."""
+    """Call it before the weights are loaded. By default they have the forms that `options` give.
+
+    `adapters` has the shapes of their stacks.
+    """
     forms = forms or choose_forms(model, options.quantization)
     shapes, dtype, traits = model.param_shapes(), model.dtype, model.backend.traits
     block_size, usable = options.block_size, device.usable_bytes
@@ -60,14 +67,14 @@ def plan_memory(
     specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
     block_bytes = bytes_per_block(model.backend, specs)
     num_params = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    weight_bytes = num_bytes(forms)
+    weight_bytes, adapter_bytes = num_bytes(forms), num_bytes(adapters or {})
 
     swap_bytes, free = int(options.swap_space * 2**30), host.available_memory()
     if swap_bytes > free:
         raise JaxllmError(
             f"--swap-space is {options.swap_space:g} GiB, and the host has {free / 2**30:.1f} free"
         )
-    in_ram, fixed = device.is_cpu or traits.shares_memory, weight_bytes
+    in_ram, fixed = device.is_cpu or traits.shares_memory, weight_bytes + adapter_bytes
     context = min(options.max_model_len or 2**31, model.config.context_length)
     bound = _step_bytes(shapes, model.config.vocab_size, budget, seqs)
     if not traits.branches:
@@ -77,13 +84,14 @@ def plan_memory(
         fixed += swap_bytes + bound + RUNTIME_BYTES
     elif fixed < usable:  # or there is no need to compile
         params = jax.eval_shape(lambda tree: map_weights(model.backend.prepare, tree), forms)
-        programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget))
+        programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget), adapters)
         fixed += (programs.working_bytes() or bound) + SLACK_BYTES
     fitting = (usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1
     if fitting < 1:
+        extra = f" with {gigabytes(adapter_bytes)} of adapters" if adapters else ""
         raise JaxllmError(
-            f"the model needs {gigabytes(fixed)} in {describe_forms(forms)} before any cache, and "
-            f"{gigabytes(usable)} is available at --gpu-memory-utilization "
+            f"the model needs {gigabytes(fixed)} in {describe_forms(forms)}{extra} before any "
+            f"cache, and {gigabytes(usable)} is available at --gpu-memory-utilization "
             f"{options.gpu_memory_utilization}; free some, or use a smaller model, --dtype or "
             "--quantization"
         )

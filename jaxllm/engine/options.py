@@ -1,11 +1,16 @@
 """The engine's options, declared once for the command line and for `LLM(...)`."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from cyclopts import Parameter
 
 from jaxllm.errors import JaxllmError
+
+SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +23,8 @@ class EngineOptions:
     """The type that weights are kept in. auto is the checkpoint's own, if the device has it."""
     quantization: Literal["int8", "int4"] | None = None
     """Rounds the large matrices to integers while loading, with a scale for every 32 weights."""
+    lora_modules: Annotated[tuple[str, ...], SEVERAL] = ()
+    """LoRA adapters for requests to choose from. Each is NAME=PATH: a PEFT folder or hub id."""
     kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3", "int8"] = "auto"
     """The type that keys and values are kept in. auto is the weights' type."""
     max_model_len: int | None = None
@@ -61,6 +68,7 @@ class EngineOptions:
                 self._refuse(name, "a positive integer")
             if field.type == Path | None:
                 object.__setattr__(self, name, Path(value).expanduser())
+        object.__setattr__(self, "lora_modules", _lora_modules(self.lora_modules))
         if self.quantization not in (None, "int8", "int4"):
             self._refuse("quantization", "int8 or int4")
         if self.block_size % 8:
@@ -70,6 +78,11 @@ class EngineOptions:
         if not 0 < self.gpu_memory_utilization <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each adapter's folder or hub id, by its name."""
+        return dict(entry.split("=", 1) for entry in self.lora_modules)
+
     def cache_dtype(self, weight_dtype: str) -> str:
         """The cache's type, by the name that numpy knows."""
         names = {"auto": weight_dtype, "fp8_e5m2": "float8_e5m2", "fp8_e4m3": "float8_e4m3fn"}
@@ -78,3 +91,21 @@ class EngineOptions:
     def _refuse(self, name: str, expected: str) -> None:
         flag = name.replace("_", "-")
         raise JaxllmError(f"--{flag} is {getattr(self, name)!r}; it must be {expected}")
+
+
+def _lora_modules(given: Any) -> tuple[str, ...]:
+    """In Python they may also be one NAME=PATH, or a dict of paths by name."""
+    if isinstance(given, Mapping):
+        if odd := [name for name in given if "=" in str(name)]:
+            raise JaxllmError(f"--lora-modules has the name {odd[0]!r}; a name cannot contain =")
+        given = [f"{name}={path}" for name, path in given.items()]
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    entries, names = tuple(given) if several else () if given is None else (given,), set()
+    for entry in entries:
+        name, _, path = entry.partition("=") if isinstance(entry, str) else ("", "", "")
+        if not (name and path):
+            raise JaxllmError(f"--lora-modules has {entry!r}; each must be NAME=PATH")
+        if name in names:
+            raise JaxllmError(f"--lora-modules has the name {name!r} twice")
+        names.add(name)
+    return entries

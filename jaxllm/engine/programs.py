@@ -70,10 +70,13 @@ class Program(NamedTuple):
 
 
 class Programs:
-    def __init__(self, model: Decoder, params: Params, sizes: Sizes) -> None:
-        """Only the shapes of `params` matter."""
-        self._model, self._params, self._sizes = model, params, sizes
-        self._head_params = {model.head_name: params[model.head_name]}
+    def __init__(
+        self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
+    ) -> None:
+        """Only the shapes of `params` matter, and those of the stacked `adapters`."""
+        self._model, self._sizes = model, sizes
+        self._variables = {"params": params, "adapters": adapters or {}}
+        self._head_variables = head.variables_of(model, params, adapters or {})
         self.mask_words = -(-model.config.vocab_size // 32)
         self.token_buckets = model.backend.buckets(sizes.max_num_batched_tokens)
         self.row_buckets = model.backend.buckets(sizes.max_num_seqs)
@@ -106,11 +109,12 @@ class Programs:
         self, chunks: list[Chunk], bucket: int | Room, planned: NDArray[np.int32], offset: int = 0
     ) -> ForwardInputs:
         size, seqs = self._sizes.block_size, self._sizes.max_num_seqs
+        adapted = bool(self._variables["adapters"])
         if isinstance(bucket, int):
             seqs = fit(self.row_buckets, min(bucket, seqs))
-            return forward_inputs(chunks, size, bucket, seqs, planned)
+            return forward_inputs(chunks, size, bucket, seqs, planned, adapted)
         tokens, tiling = bucket
-        batch, rows, _ = forward_inputs(chunks, size, tokens, min(tokens, seqs), planned)
+        batch, rows, _ = forward_inputs(chunks, size, tokens, min(tokens, seqs), planned, adapted)
         return ForwardInputs(replace(batch, tiling=tiling), rows, np.array(offset, np.int32))
 
     def all(self) -> dict[Key, Program]:
@@ -133,23 +137,29 @@ class Programs:
     def forward(self, bucket: int | Room) -> Program:
         """(weights, state, packed ForwardInputs) -> state, and which sequences are free of NaN."""
         # Weights come flat: walking their tree on every call would cost a small model dearly.
-        weights, tree = jax.tree.flatten(self._params)
+        weights, tree = jax.tree.flatten(self._variables)
         empty = self.inputs([], bucket, padded([], 1))
 
         def forward(weights: list[jax.Array], state: State, packed: jax.Array) -> Any:
-            params = jax.tree.unflatten(tree, weights)
-            return _forward(self._model, params, state, unpack(packed, empty))
+            variables = jax.tree.unflatten(tree, weights)
+            return _forward(self._model, variables, state, unpack(packed, empty))
 
         return Program(forward, (weights, self.state, pack(empty)), donated=(1,))
 
     def plain_head(self, rows: int, greedy: bool = False) -> Program:
-        arguments = self._head_params, self.state.hidden, self.state.history, *self._rows(rows)
+        arguments = self._head_variables, self.state.hidden, self.state.history, *self._rows(rows)
         function = functools.partial(head.plain, self._model, greedy=greedy)
         return Program(function, arguments, donated=(2,))
 
     def detailed_head(self, rows: int) -> Program:
         state = self.state
-        arguments = self._head_params, state.hidden, state.history, state.edits, *self._rows(rows)
+        arguments = (
+            self._head_variables,
+            state.hidden,
+            state.history,
+            state.edits,
+            *self._rows(rows),
+        )
         return Program(functools.partial(head.detailed, self._model), arguments, donated=(2,))
 
     def set_table(self) -> Program:
@@ -188,9 +198,10 @@ class Programs:
         # A head counts too, since it is enqueued while the forward pass still runs.
         return int(kept + needs[0] + max(needs[1:]))
 
-    def _rows(self, count: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """A head's records and masks."""
-        return _ints(count, len(head.FIELDS)), _ints(count, self.mask_words)
+    def _rows(self, count: int) -> tuple[jax.ShapeDtypeStruct | None, ...]:
+        """A head's records, masks and adapters."""
+        adapters = _ints(count) if self._head_variables["adapters"] else None
+        return _ints(count, len(head.FIELDS)), _ints(count, self.mask_words), adapters
 
 
 def fit(buckets: list[int], count: int) -> int:
@@ -198,7 +209,7 @@ def fit(buckets: list[int], count: int) -> int:
 
 
 def _forward(
-    model: Decoder, params: Params, state: State, inputs: ForwardInputs
+    model: Decoder, variables: Params, state: State, inputs: ForwardInputs
 ) -> tuple[State, jax.Array]:
     batch, size = inputs.batch, state.cache.block_size
     real = jnp.arange(len(batch.tokens)) < batch.num_tokens
@@ -207,7 +218,7 @@ def _forward(
     tokens = jnp.where(batch.tokens == AWAITED, state.history[rows, batch.positions], batch.tokens)
     history = state.history.at[rows, batch.positions].set(tokens)
     batch = replace(batch, tokens=tokens, block_tables=tables[inputs.rows])
-    outputs: Any = model.apply({"params": params}, batch, state.cache)
+    outputs: Any = model.apply(variables, batch, state.cache)
     hidden, cache = outputs
     # A NaN among a sequence's keys or values reaches its last token.
     sound = jnp.isfinite(hidden[batch.last]).all(axis=1)

@@ -30,9 +30,13 @@ COMPILE_THREADS = 4  # each holds a whole program in memory
 class Runner:
     state: State
 
-    def __init__(self, model: Decoder, params: Params, sizes: Sizes) -> None:
+    def __init__(
+        self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
+    ) -> None:
+        """`adapters` are stacked."""
         self.sizes = sizes
         self.model = model
+        self._adapters = adapters or {}
         self.set_params(params)
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
         self.compiled: dict[Key, Any] = {}
@@ -45,6 +49,7 @@ class Runner:
         self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
         self._records[-1]["live"] = 0
         self._detailed = np.zeros(sizes.max_num_seqs + 1, bool)
+        self._adapter_ids = np.full(sizes.max_num_seqs + 1, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
 
@@ -57,7 +62,7 @@ class Runner:
 
     def compile(self) -> None:
         """Makes `compiled` hold the programs for `held_sizes`."""
-        programs = Programs(self.model, self._shapes, self.held_sizes())
+        programs = Programs(self.model, self._shapes, self.held_sizes(), self._adapters)
         wanted = {
             (key, *(np.shape(x) for x in jax.tree.leaves(program.arguments))): program
             for key, program in programs.all().items()
@@ -70,8 +75,8 @@ class Runner:
 
     def set_params(self, params: Params) -> None:
         """They must be prepared, and like the ones that the programs were compiled for."""
-        self._weights = jax.tree.leaves(params)
-        self._head_params = {self.model.head_name: params[self.model.head_name]}
+        self._weights = jax.tree.leaves({"params": params, "adapters": self._adapters})
+        self._head_variables = head.variables_of(self.model, params, self._adapters)
 
     def restart(self) -> None:
         """Starts again with an empty cache, since a step that fails may consume the old one."""
@@ -145,6 +150,7 @@ class Runner:
         row, detail = np.int32(sequence.row), sequence.sampler.detail
         self._records[row] = head.record(sequence.row, sequence.sampler)
         self._detailed[row], self._planned[row] = detail is not None, sequence.planned
+        self._adapter_ids[row] = sequence.adapter
         if chunk.start:
             blocks = padded(chunk.blocks, state.tables.shape[1])
             state = state._replace(tables=self.compiled["set_table", 0](state.tables, row, blocks))
@@ -205,8 +211,11 @@ class Runner:
         table[: len(records)] = records.view(np.int32).reshape(-1, len(head.FIELDS))
         table[len(records) :] = self._records[-1:].view(np.int32)
         state, edits = self.state, [self.state.edits] if name == "detailed" else []
+        adapters = None
+        if self._head_variables["adapters"]:
+            adapters = self._adapter_ids[table[:, head.FIELDS.index("row")]]
         history, output = self.compiled[name, rows](
-            self._head_params, state.hidden, state.history, *edits, table, allowed
+            self._head_variables, state.hidden, state.history, *edits, table, allowed, adapters
         )
         self.state = state._replace(history=history)
         output.copy_to_host_async()

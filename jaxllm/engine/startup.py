@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxllm.checkpoint import weights
+from jaxllm.checkpoint.adapters import AdapterFile
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import FolderSource
 from jaxllm.engine.compile_cache import persistent_compile_cache
@@ -30,8 +31,9 @@ from jaxllm.functional.params import (
     map_weights,
     weight_dtype,
 )
+from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.models.forms import describe_forms
+from jaxllm.models.forms import describe_forms, num_bytes
 from jaxllm.ops.backend import StateSpec
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
@@ -43,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 def start_engine(name: str, options: EngineOptions) -> Engine:
-    """For a hub id or a folder."""
+    """For a hub id, a folder or a GGUF file."""
     found = Checkpoint.open(
         name, options.dtype, options.revision, options.hf_token_path, options.chat_template
     )
@@ -92,6 +94,7 @@ def _start(
 ) -> Engine:
     """`find_params` downloads and checks the weights, and returns what reads them."""
     defaults = _sampling_defaults(model, options)
+    files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         cache = options.block_size, options.cache_dtype
         model = with_backend(model, options.backend, options.dtype == "auto", *cache)
@@ -102,14 +105,19 @@ def _start(
             if not device.is_cpu:
                 device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
             forms = find_forms(model)
-            plan = plan_memory(model, options, device, forms)
+            shapes = stack_shapes(model, [file.shapes for file in files])
+            plan = plan_memory(model, options, device, forms, shapes)
             read_params = find_params(model, forms)
+            adapters = stack_adapters(model, [file.read() for file in files])
             log.info("Backend: %s", model.backend.describe())
             _log_plan(plan, describe_forms(forms))
+            if files:
+                names = ", ".join(options.adapters)
+                log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
             if traits.in_place:
-                runner = Runner(model, read_params(), plan)
+                runner = Runner(model, read_params(), plan, adapters)
             else:
-                runner = GrowingRunner(model, read_params(), plan, plan.first_blocks)
+                runner = GrowingRunner(model, read_params(), plan, adapters, plan.first_blocks)
     scheduler = Scheduler(
         BlockPool(plan.num_blocks + 1, plan.max_idle_blocks, plan.first_blocks),
         plan.block_size,
@@ -123,7 +131,9 @@ def _start(
     limits = model.config.vocab_size, plan.max_model_len, frozenset(model.eos_ids)
     encoder = model.config.marker, plan.max_num_batched_tokens
     parsers = options.tool_call_parser, options.reasoning_parser
-    requests = RequestFactory(tokenizer, *limits, defaults, *encoder, *parsers)
+    requests = RequestFactory(
+        tokenizer, *limits, defaults, *encoder, *parsers, tuple(options.adapters)
+    )
     return Engine(requests, scheduler, runner, options.async_scheduling, forms)
 
 

@@ -21,12 +21,18 @@ class ForwardInputs(NamedTuple):
 
 
 def forward_inputs(
-    chunks: Sequence[Chunk], block_size: int, tokens: int, seqs: int, planned: NDArray[np.int32]
+    chunks: Sequence[Chunk],
+    block_size: int,
+    tokens: int,
+    seqs: int,
+    planned: NDArray[np.int32],
+    adapted: bool = False,
 ) -> ForwardInputs:
-    """`planned` has each sequence's planned length, by its row."""
+    """`planned` has each sequence's planned length, by its row. `adapted` models have adapters."""
     batch = Batch.from_chunks(chunks, block_size=block_size, tokens=tokens, seqs=seqs, max_blocks=0)
     rows = padded([chunk.sequence.row for chunk in chunks], seqs)
-    return ForwardInputs(replace(batch, planned_lens=planned[rows]), rows)
+    adapters = padded([chunk.sequence.adapter for chunk in chunks], seqs) if adapted else None
+    return ForwardInputs(replace(batch, planned_lens=planned[rows], adapters=adapters), rows)
 
 
 def pack(inputs: Any) -> NDArray[np.int32]:

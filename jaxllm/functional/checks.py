@@ -53,6 +53,18 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
+def key(value: Any, shape: tuple[int, ...] = ()) -> jax.Array:
+    """One key, or an array of them with this shape."""
+    if getattr(value, "dtype", None) == jnp.uint32 and value.shape[-1:] == (2,):  # a PRNGKey
+        value = jax.random.wrap_key_data(value)
+    if not isinstance(value, jax.Array) or not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise ArgumentError(f"key is {value!r}; expected a JAX key, such as jax.random.key(0)")
+    if value.shape not in ((), shape):
+        more = f", or {shape}" if shape else ""
+        raise ArgumentError(f"key has shape {value.shape}; expected one key{more}")
+    return value
+
+
 def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> tuple[Any, Any]:
     """int32 ids [..., L] and lengths [...]. Padding may hold any id."""
     ids, lengths = array("ids", ids, True), array("lengths", lengths, True)

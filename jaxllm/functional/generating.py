@@ -15,6 +15,7 @@ from jaxllm.functional import checks, hooks
 from jaxllm.functional.fold import fold_vmap
 from jaxllm.functional.loop import Loop, Rows, Shared
 from jaxllm.functional.params import prepare
+from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.dense import encoder_lengths
 from jaxllm.sampling import Penalties
@@ -51,6 +52,7 @@ def generate(
     ids: ArrayLike,
     lengths: ArrayLike,
     *,
+    adapter: Adapter | None = None,
     max_tokens: int = 16,
     key: jax.Array | None = None,
     temperature: Setting = None,
@@ -71,6 +73,7 @@ def generate(
     `max_tokens`, `n` and `layers` decide shapes. All else may be traced, and `key` and the settings
     may be one for all or one for each prompt. A row ends at any of `stop_ids`, [S] or [B, S], which
     are the model's end-of-sequence ids unless given. The `n` samples of a prompt share its blocks.
+    A LoRA `adapter` applies to all rows.
 
     `logits_fn(logits, tokens, count)` changes one row's logits, given its `count` new tokens.
     `steer(layer, residual, position)` changes one token's residual stream after a layer. The
@@ -87,6 +90,8 @@ def generate(
             "jaxllm.LLM(model, params) and a Python loop over model.apply use the GPU; with "
             'jaxllm.load(..., backend="cpu"), generate() uses the CPU'
         )
+    if adapter is not None:
+        check_adapter(model, adapter)
     prompts, counts = checks.prompts(model, ids, lengths, max_tokens)
     setting = functools.partial(_setting, counts.shape)
     heat = setting("temperature", temperature, 0, lambda t: (t >= 0) & (t < np.inf), "at least 0")
@@ -104,7 +109,7 @@ def generate(
     rows = Rows(
         prompts,
         counts,
-        _keys(key, counts.shape),
+        checks.key(jax.random.key(0) if key is None else key, counts.shape),
         _stop_ids(model, stop_ids, counts.shape),
         heat,
         setting("top_k", top_k, 0, lambda k: k >= -1, "positive, or 0 or -1 for off", np.int32),
@@ -114,13 +119,19 @@ def generate(
     )
     loop = Loop(model, max_tokens, checks.layers(model, layers))
     functions = hooks.as_argument("steer", steer), hooks.as_argument("logits_fn", logits_fn)
-    result: Generation = _generate(loop, n and samples, params, rows, *functions)
+    result: Generation = _generate(loop, n and samples, params, adapter, rows, *functions)
     return result
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _generate(
-    loop: Loop, n: int | None, params: Params, rows: Rows, steer: Any, logits_fn: Any
+    loop: Loop,
+    n: int | None,
+    params: Params,
+    adapter: Adapter | None,
+    rows: Rows,
+    steer: Any,
+    logits_fn: Any,
 ) -> Generation:
     """`rows.seeds` comes as keys, and the arrays of `rows` with any number of leading axes."""
     model, shape, width = loop.model, rows.lengths.shape, rows.ids.shape[-1]
@@ -129,8 +140,8 @@ def _generate(
         tokens = jax.ShapeDtypeStruct((loop.max_tokens,), jnp.int32)
         logits_fn = hooks.lift("logits_fn", logits_fn, logits, tokens, hooks.INDEX)
     # Tokens have no gradient, so `generate` may stand inside a function that is differentiated.
-    params, steers, logits_fn, rows = jax.lax.stop_gradient(
-        (params, hooks.lift_steer(model, steer), logits_fn, rows)
+    params, adapter, steers, logits_fn, rows = jax.lax.stop_gradient(
+        (params, adapter, hooks.lift_steer(model, steer), logits_fn, rows)
     )
 
     count = rows.lengths.size
@@ -144,7 +155,9 @@ def _generate(
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), flat)
     if (marker := model.config.marker) is not None:
         flat, width = _start_decoder(flat, marker), width + 1
-    outputs = fold_vmap(loop)(Shared(prepare(model, params), steers, logits_fn), flat)
+    adapters = stack_adapters(model, [adapter]) if adapter else {}
+    variables = {"params": prepare(model, params), "adapters": adapters}
+    outputs = fold_vmap(loop)(Shared(variables, steers, logits_fn), flat)
 
     given = flat.lengths.clip(0, width)[:, None]
     position = jnp.arange(width + loop.max_tokens)
@@ -189,17 +202,6 @@ def _stop_ids(model: Decoder, value: Any, shape: tuple[int, ...]) -> Any:
         vocab = model.config.vocab_size
         checks.require("stop_ids", ids, lambda i: i < vocab, f"below {vocab}, or negative to pad")
     return _broadcast(ids.astype(np.int32), (*shape, *(ids.shape[-1:] or [1])))
-
-
-def _keys(key: Any, shape: tuple[int, ...]) -> jax.Array:
-    key = jax.random.key(0) if key is None else key
-    if getattr(key, "dtype", None) == jnp.uint32 and key.shape[-1:] == (2,):  # a PRNGKey
-        key = jax.random.wrap_key_data(key)
-    if not isinstance(key, jax.Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise ArgumentError(f"key is {key!r}; expected a JAX key, such as jax.random.key(0)")
-    if key.shape not in ((), shape):
-        raise ArgumentError(f"key has shape {key.shape}; expected one key, or {shape}")
-    return key
 
 
 def _broadcast(values: Any, shape: tuple[int, ...]) -> Any:

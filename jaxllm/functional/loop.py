@@ -20,7 +20,7 @@ Array = jax.Array
 
 
 class Shared(NamedTuple):
-    params: Params
+    variables: dict[str, Params]
     steers: list[Partial]
     logits_fn: Partial | None
 
@@ -86,7 +86,8 @@ class Loop:
         blocks = 1 + jnp.arange(prompts * (given + samples * own), dtype=jnp.int32)
         prompt_tables = blocks[: prompts * given].reshape(prompts, given)
         own_blocks = blocks[prompts * given :].reshape(prompts * samples, own)
-        cache = self.model.new_cache(1 + len(blocks), dtype=weight_dtype(self.model, shared.params))
+        dtype = weight_dtype(self.model, shared.variables["params"])
+        cache = self.model.new_cache(1 + len(blocks), dtype=dtype)
         config = self.model.config
         empty = replace(Batch.over(prompt_tables, BLOCK_SIZE), planned_lens=rows.lengths)
         whole = empty.extend(rows.ids, rows.lengths)
@@ -198,7 +199,7 @@ class Loop:
         self, shared: Shared, batch: Batch, cache: PagedKVCache
     ) -> tuple[PagedKVCache, Last]:
         tap = Tap(shared.steers, self.layers, batch.positions)
-        outputs: Any = self.model.apply({"params": shared.params}, batch, cache, tap)
+        outputs: Any = self.model.apply(shared.variables, batch, cache, tap)
         hidden, cache = outputs
         return cache, Last(hidden[batch.last], tap.activations()[batch.last])
 
@@ -213,7 +214,7 @@ class Loop:
         counts: Array,
         in_prompt: Array,
     ) -> tuple[Array, Array]:
-        raw: Any = self.model.apply({"params": shared.params}, hidden, live, method="logits")
+        raw: Any = self.model.apply(shared.variables, hidden, live, method="logits")
         logits = raw
         if shared.logits_fn is not None:
             logits = jax.vmap(shared.logits_fn, (0, 0, None))(logits, tokens, step)

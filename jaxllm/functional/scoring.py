@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxllm.functional import checks, hooks
 from jaxllm.functional.params import check_params
+from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.dense import Dense, encoder_lengths, in_chunks
 from jaxllm.models.step import Step
@@ -30,6 +31,7 @@ def score(
     ids: ArrayLike,
     lengths: ArrayLike,
     *,
+    adapter: Adapter | None = None,
     remat: bool = False,
     steer: hooks.Steer | None = None,
     layers: Sequence[int] | None = None,
@@ -38,15 +40,18 @@ def score(
 
     For an encoder-decoder it is zero up to the decoder's start token, which follows the prompt.
 
+    It has a gradient in plain `params`, and in a LoRA `adapter` over quantized ones too.
     With `remat`, the backward pass recomputes each layer rather than keeping its activations.
     `steer(layer, residual, position)` changes one token's residual stream after a layer. With
     `layers`, the result is a pair, whose second is the stream after each: [B, L, layers, hidden].
     """
     checks.model(model)
+    if adapter is not None:
+        check_adapter(model, adapter)
     tokens, counts = checks.prompts(model, ids, lengths)
     chosen = checks.layers(model, () if layers is None else layers)
     steering = hooks.as_argument("steer", steer)
-    results = _score(model, bool(remat), chosen, params, tokens, counts, steering)
+    results = _score(model, bool(remat), chosen, params, adapter, tokens, counts, steering)
     return results[0] if layers is None else results
 
 
@@ -56,6 +61,7 @@ def _score(
     remat: bool,
     layers: tuple[int, ...],
     params: Params,
+    adapter: Adapter | None,
     ids: Array,
     lengths: Array,
     steer: Any,
@@ -64,7 +70,8 @@ def _score(
     loops = model.backend.traits.loops
     if not model.backend.traits.has_gradient:
         model = model.clone(backend=XlaBackend(model.backend.platform))
-    apply: Any = functools.partial(model.apply, {"params": params})
+    adapters = stack_adapters(model, [adapter]) if adapter else {}
+    apply: Any = functools.partial(model.apply, {"params": params, "adapters": adapters})
     width = ids.shape[-1]
     real = jnp.arange(width) < lengths[..., None]
     tokens, positions = jnp.where(real, ids, 0).ravel(), jnp.arange(ids.size, dtype="int32") % width

@@ -1,4 +1,4 @@
-"""Applies a layer under a jit of its own, with the parameters that its model has for it."""
+"""Applies a layer under a jit of its own, with the variables that its model has for it."""
 
 import functools
 from typing import Any
@@ -15,20 +15,21 @@ def apply_layer(
     owner: nn.Module, name: str, layer: Layer, x: jax.Array, state: State, step: Step, remat: bool
 ) -> tuple[jax.Array, State]:
     params = parameter(owner, name, functools.partial(_init_layer, layer), x, state, step)
-    x, state = (_recompute_layer if remat else _apply_layer)(layer, params, x, state, step)
+    variables = {"params": params, "adapters": owner.get_variable("adapters", name, {})}
+    x, state = (_recompute_layer if remat else _apply_layer)(layer, variables, x, state, step)
     return x, state
 
 
 # The layers are unrolled, but those of a kind are traced once rather than once each.
 @functools.partial(jax.jit, static_argnums=0)
-def _apply_layer(layer: Layer, params: Any, *args: Any) -> Any:
-    return layer.apply({"params": params}, *args)
+def _apply_layer(layer: Layer, variables: Any, *args: Any) -> Any:
+    return layer.apply(variables, *args)
 
 
 # Like jax.checkpoint, under which XLA:CPU would recompute all layers early and save little.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recompute_layer(layer: Layer, params: Any, x: jax.Array, *args: Any) -> Any:
-    return _apply_layer(layer, params, x, *args)
+def _recompute_layer(layer: Layer, variables: Any, x: jax.Array, *args: Any) -> Any:
+    return _apply_layer(layer, variables, x, *args)
 
 
 def _keep_inputs(layer: Layer, *inputs: Any) -> Any:
@@ -36,9 +37,9 @@ def _keep_inputs(layer: Layer, *inputs: Any) -> Any:
 
 
 def _recompute(layer: Layer, inputs: Any, cotangents: Any) -> Any:
-    params, x, *args = inputs
+    variables, x, *args = inputs
     x = jnp.where(jnp.isnan(cotangents[0]), cotangents[0], x)  # the same x, but not ready sooner
-    return jax.vjp(functools.partial(_apply_layer, layer), params, x, *args)[1](cotangents)
+    return jax.vjp(functools.partial(_apply_layer, layer), variables, x, *args)[1](cotangents)
 
 
 _recompute_layer.defvjp(_keep_inputs, _recompute)

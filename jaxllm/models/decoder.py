@@ -62,7 +62,8 @@ class Decoder(nn.Module):
         """`tap` sees the residual stream [tokens, hidden] after each layer, and may replace it."""
         batch = self.backend.plan(batch, {kind.scoring.window for kind in self.config.kinds})
         context = Paged(self.backend, self._keys_and_values(cache.block_size, cache.dtype), batch)
-        step = Step(self.backend, batch.num_tokens, context)
+        adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
+        step = Step(self.backend, batch.num_tokens, context, adapters=adapters)
         hidden, states = self.run(batch.tokens, batch.positions, step, cache.layers, tap)
         return hidden, replace(cache, layers=tuple(states))
 
@@ -95,11 +96,17 @@ class Decoder(nn.Module):
         """The hidden states, from the residual stream after the last layer."""
         return self.norm(x, step)
 
-    def logits(self, hidden: jax.Array, live: jax.Array | None = None) -> jax.Array:
-        """float32 [rows, vocab] for the hidden states that need them."""
+    def logits(
+        self, hidden: jax.Array, live: jax.Array | None = None, adapters: Ints | None = None
+    ) -> jax.Array:
+        """float32 [rows, vocab] for the hidden states that need them, each with its adapter."""
         weight, bias = getattr(self, self.head_name).weights()
         live = jnp.int32(len(hidden)) if live is None else live
         logits = self.backend.logits(hidden, weight, live, bias)
+        stacks: Any = self.get_variable("adapters", "lm_head")  # which a tied head may have too
+        if stacks:
+            ids = None if adapters is None else jnp.asarray(adapters)
+            logits = Step(self.backend, live, adapters=ids).adapt(hidden, logits, stacks)
         cap = self.config.logit_cap
         return self.backend.soft_cap(logits, cap, live) if cap else logits
 

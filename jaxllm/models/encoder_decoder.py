@@ -5,6 +5,7 @@ blocks, the encoder's tokens hold the keys and values that the decoder attends a
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import flax.linen as nn
 import jax
@@ -32,7 +33,8 @@ class CrossAttention(nn.Module):
         self.o_proj = Linear(c.qkv_sizes["q_proj"], c.hidden_size)
 
     def keys_and_values(self, memory: Memory, step: Step) -> list[jax.Array]:
-        both = project(memory.hidden, Step(step.backend, memory.live), self.k_proj, self.v_proj)
+        encoded = Step(step.backend, memory.live, adapters=memory.adapters)
+        both = project(memory.hidden, encoded, self.k_proj, self.v_proj)
         return [y.reshape(len(y), -1, self.config.head_size) for y in both]
 
     def __call__(
@@ -90,13 +92,14 @@ class EncoderDecoder(Decoder):
         assert self.config.marker is not None
         halves = step.context.split(tokens, self.config.marker, states[-1], self.biases(step))
         x = self.embed(tokens, positions, step)
-        memory = Memory(self._encode(x, halves, remat), halves.encoder.live, halves.across)
-        rows, live, context = halves.decoder
+        first, rows = step.for_half(halves.encoder), halves.decoder.rows
+        encoded = self._encode(x, halves, first, remat)
+        memory = Memory(encoded, first.live, halves.across, first.adapters)
 
         def in_order(x: jax.Array) -> jax.Array:
             return jnp.where(halves.places[:, None] < 0, 0, x[halves.places.clip(0, len(x) - 1)])
 
-        x, own, kept = x[rows], Step(self.backend, live, context, memory=memory), list(states)
+        x, own, kept = x[rows], replace(step.for_half(halves.decoder), memory=memory), list(states)
         for index, layer in enumerate(self.layers()):
             x, kept[index] = apply_layer(self, f"layers_{index}", layer, x, kept[index], own, remat)
             x = tap(index, in_order(x))[rows] if tap else x
@@ -108,9 +111,8 @@ class EncoderDecoder(Decoder):
         return [*super().block_specs(block_size, dtype), StateSpec((1,), per_block=False)]
 
     @nn.nowrap
-    def _encode(self, x: jax.Array, halves: Halves, remat: bool) -> jax.Array:
-        rows, live, context = halves.encoder
-        step = Step(self.backend, live, context)
+    def _encode(self, x: jax.Array, halves: Halves, step: Step, remat: bool) -> jax.Array:
+        rows, live, _ = halves.encoder
 
         def encode() -> jax.Array:
             y, scratch = x[rows], jax.tree.map(jnp.zeros_like, halves.scratch)

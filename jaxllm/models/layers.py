@@ -36,12 +36,26 @@ class Linear(nn.Module):
         bias = parameter(self, "bias", nn.initializers.zeros, shape[:1]) if self.use_bias else None
         return weight, bias
 
+    def stacks(self) -> dict[str, jax.Array] | None:
+        """Its adapters' matrices, if any adapter targets it."""
+        if not self.has_variable("adapters", "down"):
+            return None
+        return {name: self.get_variable("adapters", name) for name in ("down", "up")}
+
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         return project(x, step, self)[0]
 
     def rows(self, ids: Ints, step: Step) -> jax.Array:
         """Uses the weight as a table of embeddings."""
-        return step.backend.embed(self.weights()[0], ids, step.live)
+        rows = step.backend.embed(self.weights()[0], ids, step.live)
+        if (stacks := self.stacks()) is None:
+            return rows
+        # A token picks its column of `down`, which then needs only the product with `up`.
+        down = jnp.asarray(stacks["down"])
+        count, rank, _ = down.shape
+        columns = down[step.adapter_ids(len(ids)).clip(0, count - 1), :, ids]
+        identity = jnp.broadcast_to(jnp.eye(rank, dtype=down.dtype), (count, rank, rank))
+        return step.adapt(columns, rows, stacks | {"down": identity})
 
     def table(self, step: Step) -> jax.Array:
         """A small weight in float32, in whatever form it is kept."""
@@ -52,7 +66,9 @@ class Linear(nn.Module):
 def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
     """Applies several linear layers to one input, as a single operation of the backend."""
     weights, biases = zip(*(layer.weights() for layer in layers), strict=True)
-    return step.backend.linear(x, weights, step.live, biases)
+    outputs = step.backend.linear(x, weights, step.live, biases)
+    pairs = zip(outputs, (layer.stacks() for layer in layers), strict=True)
+    return [step.adapt(x, y, stacks) if stacks else y for y, stacks in pairs]
 
 
 class Norm(nn.Module):

@@ -1,9 +1,11 @@
 """Step: what the layers of one forward pass share, including how tokens meet earlier ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.ops.backend import Backend, Scoring
@@ -58,6 +60,7 @@ class Memory(NamedTuple):
     hidden: jax.Array
     live: jax.Array
     context: Context
+    adapters: jax.Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +71,19 @@ class Step:
     context: Context = None  # type: ignore[assignment]  # only a layer needs it
     angles: tuple[jax.Array, jax.Array] | None = None  # the cosines and sines of the layer's RoPE
     memory: Memory | None = None
+    adapters: jax.Array | None = None  # [tokens] like Batch.adapters
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.backend.add(x, y, self.live)
+
+    def adapt(self, x: jax.Array, y: jax.Array, stacks: Mapping[str, jax.Array]) -> jax.Array:
+        """y, with what each token's adapter adds for the input x. `stacks` are one module's."""
+        ids = self.adapter_ids(len(x))
+        return self.backend.adapt(x, y, stacks["down"], stacks["up"], ids, self.live)
+
+    def adapter_ids(self, count: int) -> jax.Array:
+        return jnp.zeros(count, jnp.int32) if self.adapters is None else self.adapters
+
+    def for_half(self, half: Half) -> "Step":
+        adapters = None if self.adapters is None else self.adapters[half.rows]
+        return Step(self.backend, half.live, half.context, adapters=adapters)

@@ -145,6 +145,21 @@ class Backend(Protocol):
     ) -> jax.Array:
         """Like `linear`, and always in float32."""
 
+    def adapt(
+        self,
+        x: jax.Array,
+        y: jax.Array,
+        down: jax.Array,
+        up: jax.Array,
+        ids: jax.Array,
+        live: jax.Array,
+    ) -> jax.Array:
+        """y + x @ down[id].T @ up[id] for each row's id, in y's type. An id of -1 leaves y alone.
+
+        `down` [adapters, rank, in_features] and `up` [adapters, rank, out_features] are plain
+        arrays of the `activation_dtype`. A NaN in a row, or in an adapter, reaches no other's rows.
+        """
+
     def experts(
         self,
         x: jax.Array,

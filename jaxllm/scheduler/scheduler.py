@@ -281,10 +281,14 @@ class Scheduler:
     def _blocks_behind(self, position: int) -> int:
         return self.needs.first_seen(position) // self.block_size
 
+    def _salt(self, sequence: Sequence) -> bytes:
+        """All but its tokens that a sequence's keys and values depend on."""
+        return b"%d %b" % (sequence.adapter, self.needs.salt(sequence.planned))
+
     def _key(self, sequence: Sequence, index: int) -> bytes:
         """The key of a full block. Blocks are asked for in order, and hashed once."""
         if index == len(sequence.keys):
             tokens = sequence.tokens[index * self.block_size : (index + 1) * self.block_size]
-            parent = sequence.keys[-1] if index else self.needs.salt(sequence.planned)
+            parent = sequence.keys[-1] if index else self._salt(sequence)
             sequence.keys.append(block_key(parent, tokens))
         return sequence.keys[index]

@@ -51,6 +51,7 @@ class Sequence:
     unscored: range = range(0)  # prompt positions whose predictions are still wanted
     planned: int = 0  # the least length that RoPE takes it to have: at first, its prompt's
     num_encoded: int = 0  # leading tokens that are an encoder's, and so must be in one chunk
+    adapter: int = -1  # the index of its LoRA adapter, if it has one
 
     # The rest is the scheduler's.
     queue: "list[Sequence] | deque[Sequence] | None" = None  # the one that it is in

@@ -6,6 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from jaxllm import LLM
+from tests import adapters
 from tests.api.conftest import in_thread, prompts, script  # noqa: F401
 from tests.api.test_faults import Gate
 from tests.helpers import assert_empty, reschedule, wait_until
@@ -51,6 +53,22 @@ def page(browser, server):
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
+
+
+def test_an_adapter_can_be_chosen(browser, checkpoint, tmp_path):
+    name = "<b>é</b>"
+    modules = {name: adapters.write_adapter(tmp_path, "attention")}
+    llm = LLM(checkpoint, lora_modules=modules, max_num_seqs=1, max_num_batched_tokens=4)
+    with in_thread(llm) as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(server.url)
+        page.get_by_role("button", name="Settings").click()
+        page.get_by_label("Max tokens").fill("2")
+        page.get_by_label("Adapter").select_option(label=name)
+        with page.expect_request("**/v1/chat/completions") as sent:
+            say(page, "Hi")
+        assert sent.value.post_data_json["model"] == name
+        expect(page.locator(".note")).to_contain_text("2 tokens")
 
 
 def test_text_stays_text_and_the_conversation_goes_on(page, script, prompts):  # noqa: F811

@@ -1,0 +1,256 @@
+"""Reads a PEFT LoRA adapter from a folder or the hub, and checks it against its model."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub as hub
+import jax
+import numpy as np
+from huggingface_hub import errors as hub_errors
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from jaxllm.checkpoint.adapters_config import CONFIG, MERGE, AdapterConfig
+from jaxllm.checkpoint.source import FolderSource
+from jaxllm.checkpoint.weights import FLOATS, find_parameters
+from jaxllm.errors import JaxllmError, first_line
+from jaxllm.files import read_json, read_text
+from jaxllm.models.adapters import HEAD, Adapter, Lora, Target, find_targets
+from jaxllm.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+WEIGHTS = "adapter_model.safetensors"
+WRAPPER = "base_model.model."
+TENSOR = re.compile(
+    r"(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|(?:base_layer\.)?(?:weight|bias))"
+)
+VISION = {"vision_tower", "multi_modal_projector"}  # of Gemma 3, whose text tower alone is served
+OTHER_MODEL = "was it made for another model?"
+COMPARED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    """An adapter whose settings and shapes are checked, and whose numbers are not yet read."""
+
+    source: str
+    file: Path
+    model: Decoder
+    shapes: Adapter  # with a ShapeDtypeStruct for each array
+    tensors: dict[str, tuple[str, str]]  # the names of each module's a and b
+    # Beside an adapter on the embeddings or the head, peft saves their weights too.
+    copies: dict[str, tuple[str, ...]]  # such tensors, and the parameters that they replace
+
+    @classmethod
+    def open(cls, source: str, model: Decoder, token_path: Path | None = None) -> Self:
+        """`source` is a folder or a hub id."""
+        with _about(source):
+            folder = _find_folder(source, token_path)
+            config = AdapterConfig.read(read_json(folder / CONFIG))
+            if not (folder / WEIGHTS).is_file():
+                raise JaxllmError(
+                    f"it has no {WEIGHTS}; jaxllm never unpickles adapter_model.bin; if you trust "
+                    "one, load it with peft and call save_pretrained"
+                )
+            found = cls(source, folder / WEIGHTS, model, {}, {}, {})
+            found._match(config)
+        # Only a warning, since mirrors and fine-tunes of a model have other names.
+        stated, own = config.base_model_name_or_path, hub_id(model)
+        if stated and own and Path(stated).name.casefold() != Path(own).name.casefold():
+            log.warning("The adapter %r was made for %r, and the model is %r", source, stated, own)
+        return found
+
+    def read(self) -> Adapter:
+        """With float32 numpy arrays. The model's own weights must have been downloaded."""
+        with _about(self.source), _open(self.file) as file:
+
+            def read(name: str) -> NDArray[np.float32]:
+                array = np.asarray(file.get_tensor(name), np.float32)
+                if not np.isfinite(array).all():
+                    raise JaxllmError(f"tensor {name} has NaN or infinite values")
+                return array
+
+            for name, path in self.copies.items():
+                _check_copy(self.model, name, file.get_tensor(name), path)
+            return {
+                module: Lora(read(a), read(b), self.shapes[module].scale)
+                for module, (a, b) in self.tensors.items()
+            }
+
+    def _match(self, config: AdapterConfig) -> None:
+        """Finds each tensor's module, and holds the tensors and the config against each other."""
+        with _open(self.file) as file:
+            headers = {name: file.get_slice(name) for name in file.offset_keys()}
+            shapes = {name: tuple(header.get_shape()) for name, header in headers.items()}
+            types = {name: header.get_dtype() for name, header in headers.items()}
+        targets, prefixes = find_targets(self.model), (*self.model.PREFIXES, "")
+        bare = {name: name.removeprefix(prefixes[0]) for name in targets}
+        known = {prefix + bare[name]: name for prefix in prefixes for name in targets}
+        spelt: dict[str, str] = {}  # each adapted module as the adapter names it
+        factors: dict[str, dict[str, str]] = {}
+        for name in sorted(shapes):
+            if VISION & set(name.split(".")):
+                continue
+            parsed = TENSOR.fullmatch(name.removeprefix(WRAPPER))
+            module = known.get(parsed[1]) if parsed else None
+            if parsed is None or module is None:
+                raise JaxllmError(_unknown(name, parsed is not None and "lora_" in parsed[2]))
+            if types[name] not in FLOATS:
+                supported = ", ".join(FLOATS)
+                raise JaxllmError(f"tensor {name} has type {types[name]}; supported: {supported}")
+            if parsed[2] in factor_names(targets[module]):
+                spelt[module] = parsed[1]
+                factors.setdefault(module, {})[parsed[2]] = name
+            elif "lora_" in parsed[2] or targets[module].is_inner:
+                raise JaxllmError(_unknown(name, False))
+            else:
+                self._add_copy(name, shapes[name], module == HEAD)
+        if not factors:
+            raise JaxllmError(f"{WEIGHTS} has no LoRA tensors")
+        for module, own in factors.items():
+            self._add(module, spelt[module], targets[module], config, own, shapes)
+
+        # An adapter for a model with fewer layers may have no tensor that is out of place.
+        prefix = next((spelt[n].removesuffix(bare[n]) for n in spelt if n != HEAD), prefixes[0])
+        for module, target in targets.items() if config.target_modules else ():
+            name = spelt.get(module, prefix + bare[module])
+            selected, tied = config.selects(name, target.is_inner), config.ensure_weight_tying
+            if selected and module not in spelt and target.is_inner:
+                raise JaxllmError(f"it has no tensors for {name}, which it targets; {OTHER_MODEL}")
+            if module in spelt and not selected and not (tied and module == HEAD):
+                raise JaxllmError(f"it has tensors for {name}, which {CONFIG} does not target")
+
+    def _add(
+        self,
+        module: str,
+        spelt: str,
+        target: Target,
+        config: AdapterConfig,
+        tensors: dict[str, str],
+        shapes: dict[str, tuple[int, ...]],
+    ) -> None:
+        rank, (a, b) = config.rank(spelt), factor_names(target)
+        wanted = {a: (rank, target.in_features), b: (target.out_features, rank)}
+        for factor, shape in wanted.items():
+            if factor not in tensors:
+                raise JaxllmError(f"it has no tensor {spelt}.{factor}")
+            if (given := shapes[tensors[factor]]) != shape:
+                ranked = given[:1] == (rank,) if factor == a else given[1:] == (rank,)
+                raise JaxllmError(
+                    f"tensor {tensors[factor]} has shape {given}, and this model at rank {rank} "
+                    f"takes {shape}; {OTHER_MODEL if ranked else f'check the ranks in {CONFIG}'}"
+                )
+        down, up = (jax.ShapeDtypeStruct(wanted[factor], np.float32) for factor in (a, b))
+        self.shapes[module] = Lora(down, up, config.scale(spelt))
+        self.tensors[module] = tensors[a], tensors[b]
+
+    def _add_copy(self, name: str, shape: tuple[int, ...], is_head: bool) -> None:
+        owner, kind = self.model.head_name if is_head else "embed_tokens", name.rpartition(".")[2]
+        own = self.model.param_shapes()[owner].get(kind)
+        if own is None:
+            raise JaxllmError(_unknown(name, False))
+        if own.shape != shape:
+            raise JaxllmError(
+                f"tensor {name} has shape {shape}, and the model's has {own.shape}; {OTHER_MODEL} "
+                f"If it adds tokens, {MERGE}"
+            )
+        self.copies[name] = owner, kind
+
+
+def factor_names(target: Target) -> tuple[str, str]:
+    """How the names of a module's a and b end."""
+    if target.is_embedding:
+        return "lora_embedding_A", "lora_embedding_B"
+    return "lora_A.weight", "lora_B.weight"
+
+
+def hub_id(model: Decoder) -> str | None:
+    """If the model lies in the hub's cache."""
+    cached = re.search(r"models--([^/]+)/snapshots/\w+$", Path(model.folder or "").as_posix())
+    return cached[1].replace("--", "/") if cached else None
+
+
+def _unknown(name: str, is_lora: bool) -> str:
+    if not is_lora:
+        return f"tensor {name} is not part of plain LoRA, and is not supported; {MERGE}"
+    if re.search(r"\.(experts|gate|wpe|embed_positions|shared|embed_tokens)\.", name):
+        return (
+            f"tensor {name} is not supported: experts, routers, position tables and an "
+            f"encoder-decoder's embeddings take no adapter; {MERGE}"
+        )
+    return f"tensor {name} is for a module that this model does not have; {OTHER_MODEL}"
+
+
+def _check_copy(model: Decoder, name: str, copy: NDArray[Any], path: tuple[str, ...]) -> None:
+    """peft would use the copy, so it may differ from the model's tensor only by rounding."""
+    try:
+        (tensor,) = find_parameters(FolderSource("", model.origin()), model)[path].tensors
+    except JaxllmError:  # as for a GGUF file, whose numbers are not those of any copy
+        log.warning("The adapter's tensor %s is taken to equal the model's own", name)
+        return
+    own = tensor.read()
+    for first in range(0, len(own), COMPARED_ROWS):
+        a, b = (x[first : first + COMPARED_ROWS].astype(np.float32) for x in (copy, own))
+        if not np.allclose(a, b, rtol=2**-7, atol=1e-6):
+            raise JaxllmError(
+                f"tensor {name} differs from the model's {tensor.name}; {OTHER_MODEL} If it "
+                f"changes that tensor on purpose, {MERGE}"
+            )
+
+
+def _find_folder(source: str, token_path: Path | None) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if not (path / CONFIG).is_file():
+            raise JaxllmError(f"it has no {CONFIG}; give the folder that peft saved")
+        return path
+    if path.exists():
+        raise JaxllmError("it is a file; give the adapter's folder, or a hub id")
+    if source.startswith((os.sep, ".", "~")):
+        raise JaxllmError("there is no such folder")
+    token = read_text(token_path).strip() if token_path else None
+    if token is not None and not (token.isascii() and len(token.split()) == 1):
+        raise JaxllmError(f"{token_path} must hold a Hugging Face token and nothing else")
+    config = _download(source, CONFIG, None, token)
+    if config is None:
+        raise JaxllmError(f"it has no {CONFIG} on the hub, so it is not a PEFT adapter")
+    _download(source, WEIGHTS, config.parent.name, token)  # of the same commit
+    return config.parent
+
+
+def _download(name: str, file: str, revision: str | None, token: str | None) -> Path | None:
+    """From the cache, if the hub cannot be reached. None if there is no such file."""
+    try:
+        return Path(hub.hf_hub_download(name, file, revision=revision, token=token))
+    except hub_errors.HFValidationError:
+        raise JaxllmError("it is neither a folder nor a hub id (owner/name)") from None
+    except Exception as error:
+        uncached = isinstance(error, hub_errors.LocalEntryNotFoundError)
+        if isinstance(error, hub_errors.EntryNotFoundError) and not uncached:
+            return None
+        raise JaxllmError(
+            f"it is not a folder, and cannot be downloaded ({first_line(error)}); check the "
+            "spelling, and for a private or gated one set HF_TOKEN or pass --hf-token-path"
+        ) from None
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="numpy", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise JaxllmError(f"{file} is truncated or damaged ({first_line(error)})") from None
+
+
+@contextlib.contextmanager
+def _about(source: str) -> Iterator[None]:
+    try:
+        yield
+    except JaxllmError as error:
+        raise JaxllmError(f"adapter {source}: {error}") from None

@@ -1,0 +1,146 @@
+"""PEFT's adapter_config.json: which modules an adapter changes, at what rank and scale."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import msgspec
+
+from jaxllm.errors import JaxllmError
+from jaxllm.models.adapters import Adapter
+from jaxllm.models.config import Size
+
+CONFIG = "adapter_config.json"
+ALL_LINEAR = "all-linear"
+# Settings that change what an adapter computes, with what they are called.
+UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "replacing whole modules",
+    "bias": "training the model's biases",
+    "lora_bias": "a bias in the adapter",
+    "trainable_token_indices": "replacing tokens' embeddings",
+    "target_parameters": "adapting experts and other bare parameters",
+    "layer_replication": "repeating layers",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "BD-LoRA",
+    "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+}
+# The others, such as PiSSA, OLoRA and LoftQ, subtract the new adapter from the base weights.
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+MERGE = "merge it into its model with peft's merge_and_unload, and serve that"
+
+Names = str | tuple[str, ...]  # a regular expression for whole names, or their last parts
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterConfig:
+    """The fields have PEFT's names and defaults."""
+
+    r: Size = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, Size] = field(default_factory=dict)
+    alpha_pattern: dict[str, float] = field(default_factory=dict)
+    target_modules: Names | None = None
+    exclude_modules: Names = ()
+    layers_to_transform: int | tuple[int, ...] = ()
+    layers_pattern: Names = ()
+    ensure_weight_tying: bool = False
+    base_model_name_or_path: str = ""
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> Self:
+        """Null counts as absent. Unknown fields are ignored, since peft keeps adding them."""
+        given = {key: value for key, value in fields.items() if value is not None}
+        if (kind := given.get("peft_type", "LORA")) != "LORA":
+            raise JaxllmError(f"{CONFIG} has peft_type {kind!r}, and only LORA is supported")
+        for key, meaning in UNSUPPORTED.items():
+            if (value := given.get(key)) and value != "none":
+                raise JaxllmError(
+                    f"{CONFIG} sets {key} to {value!r}, and {meaning} is not supported; {MERGE}"
+                )
+        init = given.get("init_lora_weights", True)
+        if (init.lower() if isinstance(init, str) else init) not in PLAIN_INITS:
+            raise JaxllmError(
+                f"{CONFIG} sets init_lora_weights to {init!r}, which is not supported, since the "
+                f"adapter then belongs to changed base weights; {MERGE}"
+            )
+        try:
+            return msgspec.convert(given, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise JaxllmError(f"{CONFIG}: {error}") from None
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, (self.lora_alpha, *self.alpha_pattern.values()))):
+            raise ValueError("lora_alpha and alpha_pattern must be finite")
+
+    def selects(self, module: str, is_inner: bool) -> bool:
+        """Whether peft would adapt the module, if `target_modules` is given."""
+        targets = self.target_modules or ()
+        if _matches(self.exclude_modules, module):
+            return False
+        if isinstance(targets, str):
+            return is_inner if targets.lower() == ALL_LINEAR else _matches(targets, module)
+        return module in targets or (_matches(targets, module) and self._in_layers(module))
+
+    def rank(self, module: str) -> int:
+        return int(_look_up(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        rank, alpha = self.rank(module), _look_up(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _in_layers(self, module: str) -> bool:
+        layers, lists = self.layers_to_transform, self.layers_pattern or r"[^.]+"
+        if layers == ():
+            return True
+        choices = lists if isinstance(lists, str) else "|".join(lists)
+        found = _match(rf"(?:.*?\.)??(?:{choices})\.(?P<layer>\d+)\..*", module)
+        wanted = (layers,) if isinstance(layers, int) else layers
+        return found is not None and int(found["layer"]) in wanted
+
+
+def describe_adapter(adapter: Adapter, modules: Collection[str]) -> dict[str, Any]:
+    """The fields from which peft makes this adapter, in a model that has these `modules`."""
+
+    def alpha(name: str) -> float:
+        value = round(float(adapter[name].scale) * adapter[name].rank, 10)
+        return int(value) if value.is_integer() else value
+
+    def settings(key: str, patterns: str, values: dict[str, float]) -> dict[str, Any]:
+        usual = Counter(values.values()).most_common(1)[0][0]
+        return {key: usual, patterns: {re.escape(n): v for n, v in values.items() if v != usual}}
+
+    # Last parts alone are shorter, and what people expect, if they choose no more than these.
+    endings = tuple(sorted({name.rpartition(".")[2] for name in adapter}))
+    exact = {name for name in modules if _matches(endings, name)} == adapter.keys()
+    return {
+        "peft_type": "LORA",
+        "target_modules": list(endings) if exact else sorted(adapter),
+        **settings("r", "rank_pattern", {name: lora.rank for name, lora in adapter.items()}),
+        **settings("lora_alpha", "alpha_pattern", {name: alpha(name) for name in adapter}),
+    }
+
+
+def _matches(names: Names, module: str) -> bool:
+    if isinstance(names, str):
+        return _match(names, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in names)
+
+
+def _look_up(patterns: Mapping[str, float], module: str, default: float) -> float:
+    found = (value for key, value in patterns.items() if _match(rf"(.*\.)?({key})", module))
+    return next(found, patterns.get(module, default))
+
+
+def _match(pattern: str, module: str) -> re.Match[str] | None:
+    try:
+        return re.fullmatch(pattern, module)
+    except re.error as error:
+        raise JaxllmError(f"{pattern!r} is not a regular expression: {error}") from None

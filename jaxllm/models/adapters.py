@@ -1,0 +1,135 @@
+"""LoRA adapters: which modules may have one, and the form in which a model reads several.
+
+An adapter goes by the checkpoint's modules, as PEFT does. So where a checkpoint fuses projections,
+they share one `a`, in training too.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from jaxllm.errors import ArgumentError
+from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.stored import Stored
+
+HEAD = "lm_head"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Lora:
+    """Adds scale * x @ a.T @ b.T to a module's output. For embeddings, x is one-hot."""
+
+    a: Any  # [rank, in_features]
+    b: Any  # [out_features, rank]
+    scale: float = field(metadata={"static": True})
+
+    @property
+    def rank(self) -> int:
+        return int(self.a.shape[0])
+
+
+Adapter = dict[str, Lora]  # by the names that transformers has for the modules
+
+
+class Target(NamedTuple):
+    """A module of the checkpoint that may have a Lora."""
+
+    in_features: int
+    out_features: int
+    parts: dict[tuple[str, ...], Stored]  # the model's modules, and their shares of its outputs
+
+    @property
+    def is_embedding(self) -> bool:
+        return ("embed_tokens",) in self.parts
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether PEFT's "all-linear" takes it."""
+        return not self.is_embedding and (HEAD,) not in self.parts
+
+
+def find_targets(model: Decoder) -> dict[str, Target]:
+    """Not experts, routers or position tables, nor embeddings that an encoder shares."""
+    c, targets = model.config, dict[str, Target]()
+    for (*path, kind), leaf in traverse_util.flatten_dict(model.param_shapes()).items():
+        embeds = path == ["embed_tokens"] and c.marker is None
+        projects = path[-1].endswith("_proj") or path[-1].startswith("project_")
+        if kind == "weight" and (embeds or projects):
+            stored = model.stored((*path, kind))
+            name = model.PREFIXES[0] + stored.name.removesuffix(".weight")
+            rows, columns = sum(stored.parts) or leaf.shape[0], leaf.shape[1]
+            inputs, outputs = (rows, columns) if embeds else (columns, rows)
+            targets.setdefault(name, Target(inputs, outputs, {})).parts[tuple(path)] = stored
+    return targets | {HEAD: Target(c.embedding_size, c.vocab_size, {(HEAD,): Stored(HEAD)})}
+
+
+def is_adapter(tree: Any) -> bool:
+    return isinstance(tree, Mapping) and any(isinstance(value, Lora) for value in tree.values())
+
+
+def check_adapter(model: Decoder, adapter: Any) -> None:
+    if not is_adapter(adapter):
+        raise ArgumentError(
+            f"adapter is a {type(adapter).__name__} with no Lora in it; expected one from "
+            "jaxllm.load_adapter or jaxllm.new_adapter"
+        )
+    targets = find_targets(model)
+    for name, lora in adapter.items():
+        if name not in targets or not isinstance(lora, Lora):
+            raise ArgumentError(f"adapter[{name!r}] is not a Lora for one of the model's modules")
+        given, (inputs, outputs, _) = (np.shape(lora.a), np.shape(lora.b)), targets[name]
+        if given != ((*given[0][:1], inputs), (outputs, *given[0][:1])):
+            raise ArgumentError(
+                f"adapter[{name!r}] has a of shape {given[0]} and b of {given[1]}; the model takes "
+                f"(rank, {inputs}) and ({outputs}, rank)"
+            )
+
+
+def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
+    """The collection "adapters" for `model.apply`. Pure and differentiable.
+
+    `Batch.adapters` chooses among them for each sequence. Without it, all get the first.
+    """
+    for adapter in adapters:
+        check_adapter(model, adapter)
+    # Outside a trace numpy does the work, since JAX would compile each of the small steps.
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(list(adapters)))
+    xp: Any = jnp if traced else np
+    stacks, shapes = {}, traverse_util.flatten_dict(stack_shapes(model, adapters))
+
+    def stack(matrices: list[Any], like: jax.ShapeDtypeStruct) -> jax.Array:
+        _, rank, width = like.shape
+        own = [xp.zeros((0, width), np.float32) if x is None else x for x in matrices]
+        padded = xp.stack([xp.pad(x, ((0, rank - len(x)), (0, 0))) for x in own])
+        return jnp.asarray(padded.astype(like.dtype))
+
+    def up(lora: Lora, stored: Stored) -> Any:
+        share = replace(stored, transposed=False).view(xp.asarray(lora.b, np.float32))
+        return lora.scale * share.reshape(-1, lora.rank).T
+
+    for name, target in find_targets(model).items():
+        loras = [adapter.get(name) for adapter in adapters]
+        for path, stored in target.parts.items() if any(loras) else ():
+            downs = [lora and xp.asarray(lora.a, np.float32) for lora in loras]
+            ups = [lora and up(lora, stored) for lora in loras]
+            for key, matrices in (((*path, "down"), downs), ((*path, "up"), ups)):
+                stacks[key] = stack(matrices, shapes[key])
+    return dict(traverse_util.unflatten_dict(stacks))
+
+
+def stack_shapes(model: Decoder, adapters: Sequence[Adapter]) -> Params:
+    """Those of `stack_adapters`. Only a module that some adapter targets has an entry."""
+    shapes, dtype = {}, model.backend.activation_dtype(model.dtype)
+    for name, target in find_targets(model).items():
+        rank = max((adapter[name].rank for adapter in adapters if name in adapter), default=0)
+        for path, stored in target.parts.items() if rank else ():
+            outputs = stored.parts[stored.part] if stored.parts else target.out_features
+            for key, width in (("down", target.in_features), ("up", outputs)):
+                shapes[*path, key] = jax.ShapeDtypeStruct((len(adapters), rank, width), dtype)
+    return dict(traverse_util.unflatten_dict(shapes))
