@@ -2,6 +2,8 @@
 
     python benchmarks/versus_llama_cpp.py --llama-server PATH --gguf F16.gguf --gguf BF16.gguf
 
+With `--model` the same GGUF file, both servers read the same weights.
+
 The peer first tries each file with flash attention on and off, and keeps its best setting for each
 workload. Then the two servers alternate, one at a time, with the same prompts in each round.
 """
@@ -23,6 +25,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import cyclopts
+import psutil
 
 from jaxllm import host
 from jaxllm.cli.bench import client, report
@@ -62,7 +65,8 @@ def compare(
     def run(command: Command, name: Name, seed: int) -> float:
         summary = measure(command, replace(WORKLOADS[name], seed=seed))
         rate = summary["input_tokens_per_s" if name == "prefill" else "output_tokens_per_s"]
-        print(f"{name:8} {rate:7.1f} tokens/s  {label(command)}", file=sys.stderr)
+        resident = f"{summary['resident_bytes'] / 1e9:5.2f} GB"
+        print(f"{name:8} {rate:7.1f} tokens/s {resident}  {label(command)}", file=sys.stderr)
         records.append({"name": name, "server": label(command), **summary})
         if output_json:
             output_json.write_text(json.dumps(records, indent=1))
@@ -89,16 +93,17 @@ def label(command: Command) -> str:
 
 def measure(command: Command, workload: Workload) -> dict[str, Any]:
     """One workload on a fresh server, so that nothing is cached."""
-    with running(command) as url:
+    with running(command) as (url, pid):
         run = asyncio.run(client.measure(url, workload))
+        resident = psutil.Process(pid).memory_info().rss
     short = [trace for trace in run.traces if trace.output_tokens != workload.output_len]
     if run.errors or short:
         sys.exit(f"{label(command)}: {len(short)} replies had the wrong length; {run.errors}")
-    return report.summarize(run)
+    return report.summarize(run) | {"resident_bytes": resident}
 
 
 @contextlib.contextmanager
-def running(command: Command) -> Iterator[str]:
+def running(command: Command) -> Iterator[tuple[str, int]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -112,7 +117,7 @@ def running(command: Command) -> Iterator[str]:
                     log.seek(0)
                     sys.exit(f"{label(command)} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            yield url
+            yield url, process.pid
         finally:
             process.terminate()
 

@@ -59,17 +59,16 @@ def test_the_large_matrices_are_quantized_and_the_head_gets_more_bits(tmp_path):
 
 
 @pytest.mark.parametrize("name", every_family(["gpt2", "qwen3_moe", "t5"]))
-def test_every_family_computes_what_its_rounded_weights_stand_for(tmp_path, name):
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
+def test_every_family_computes_what_its_rounded_weights_stand_for(tmp_path, name, backend):
     """`xla` within float32's rounding, and `cpu` within that of its activations."""
     folder, tokens = families.write_checkpoint(tmp_path, name), families.tokens(name)[:142]
-    model, params, _ = jaxllm.load(folder, dtype="float32", backend="xla", quantization="int4")
-    expected = all_logits(model, jax.jit(widened)(params), tokens, step=142)[-60:]
-    np.testing.assert_allclose(
-        all_logits(model, params, tokens, step=142)[-60:], expected, atol=2e-4
-    )
-
-    model, params, _ = jaxllm.load(folder, dtype="float32", backend="cpu", quantization="int4")
+    plain, _, _ = jaxllm.load(folder, dtype="float32")
+    model, params, _ = jaxllm.load(folder, dtype="float32", backend=backend, quantization="int4")
+    expected = all_logits(plain, jax.jit(widened)(params), tokens, step=142)[-60:]
     errors = all_logits(model, params, tokens, step=142)[-60:] - expected
+    if backend == "xla":
+        assert abs(errors).max() < 2e-4
     assert np.median(errors.std(axis=1)) < 0.05 * expected.std()
 
 
