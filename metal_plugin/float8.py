@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+TYPES = jnp.float8_e5m2, jnp.float8_e4m3fn
 NAN = 0x7F  # in both types
 
 

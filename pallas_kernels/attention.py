@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxllm.pallas_kernels import plan, softmax, triton
+from jaxllm.pallas_kernels import plan, slots, softmax, triton
 from jaxllm.pallas_kernels.card import Card
 from jaxllm.pallas_kernels.plan import Tasks, Tiles
 from jaxllm.pallas_kernels.softmax import Scoring
@@ -42,7 +42,7 @@ def obstacle(card: Card, head_dim: int) -> str | None:
 
 def paged_attention(
     queries: Array,  # [tokens, heads, head_dim]
-    blocks: Array,  # [blocks, block_size, 2 * kv_heads, head_dim]; see _read for 8-bit types
+    blocks: Array,  # [blocks, block_size, 2 * kv_heads, head_dim]; see slots.py for 8-bit types
     query_starts: Array,
     context_lens: Array,
     block_tables: Array,
@@ -53,8 +53,8 @@ def paged_attention(
     tuning: Tuning,
     interpret: bool = False,
 ) -> Array:
-    tokens, heads, _ = queries.shape
-    kv_heads = blocks.shape[2] if jnp.dtype(kv_dtype).itemsize == 1 else blocks.shape[2] // 2
+    tokens, heads, head_dim = queries.shape
+    kv_heads = slots.count_heads(blocks.shape[2], head_dim, jnp.dtype(kv_dtype))
     group, seqs = heads // kv_heads, min(len(context_lens), tokens)
     narrow, wide = tuning.narrow, tuning.wide
 
@@ -104,7 +104,7 @@ def _attend(
     _, heads, head_dim = queries.shape
     kv_heads, block_size = heads // group, blocks.shape[1]
     width = max(pl.next_power_of_2(head_dim), 16)  # a shape that Triton can multiply
-    dtype = product_dtype(queries.dtype, kv_dtype)
+    dtype, scaled = product_dtype(queries.dtype, kv_dtype), kv_dtype == jnp.int8
     dot = functools.partial(triton.dot, interpret=interpret)
     exp2 = jnp.exp2 if interpret else triton.exp2
 
@@ -141,17 +141,27 @@ def _attend(
             column, offset = _divmod(key, block_size)
             slot = triton.load(tables_ref, (seq, column), wanted) * block_size + offset
             mask = wanted[:, None] & (feature < head_dim)
-            k, v = _read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, card)
+            if scaled:
+                k, v = slots.read_codes(pool_ref, slot[:, None], kv_head * head_dim + feature, mask)
+                sizes = kv_heads * head_dim + 2 * kv_head
+                key_sizes, value_sizes = slots.read_sizes(pool_ref, slot, sizes, wanted)
+            else:
+                k, v = slots.read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, card)
+            products = dot(q, k.astype(dtype).T)
+            if scaled:
+                products *= (key_sizes * slots.STEP)[None]
             relative = (position - start)[:, None], _range(tiling.keys)[None]
-            scores = softmax.score(dot(q, k.astype(dtype).T), *relative, row_slopes, scoring)
+            scores = softmax.score(products, *relative, row_slopes, scoring)
             weights, decay, top, total = softmax.weigh(scores, top, total, exp2)
+            if scaled:  # the step comes last, or small weights would underflow in float16
+                weights *= value_sizes[None]
             return top, total, mixed * decay[:, None] + dot(weights.astype(dtype), v.astype(dtype))
 
         zeros = jnp.zeros(tiling.rows, jnp.float32)
         start = zeros + softmax.LOWEST, zeros, jnp.zeros(q.shape, jnp.float32)
         passes = _divmod(first_key, tiling.keys)[0], _divmod(end_key - 1, tiling.keys)[0] + 1
         top, total, mixed = lax.fori_loop(*passes, add_pass, start)
-        mean, log = softmax.finish(mixed, top, total)
+        mean, log = softmax.finish(mixed * slots.STEP if scaled else mixed, top, total)
 
         if not partial_refs:
             return triton.store(out_ref, place, mean, real)
@@ -175,40 +185,6 @@ def _attend(
         stages=tiling.stages,
         interpret=interpret,
     )
-
-
-def _read(
-    pool_ref: Any,
-    slot: Array,
-    kv_head: Array,
-    feature: Array,
-    mask: Array,
-    kv_dtype: jnp.dtype,
-    card: Card,
-) -> tuple[Array, Array]:
-    """Keys and values, each [keys, width].
-
-    An 8-bit key shares a 16-bit word with its value, the key in the high byte. Pallas indexes an
-    array of up to 4 GiB with signed 32-bit offsets, which would overflow if they counted bytes.
-    """
-    if kv_dtype.itemsize > 1:
-        k, v = (triton.load(pool_ref, (slot, 2 * kv_head + i, feature), mask) for i in (0, 1))
-        return k, v
-    words = triton.load(pool_ref, (slot, kv_head, feature), mask)
-    if kv_dtype == jnp.float8_e4m3fn and card.capability >= 89:
-        k, v = (x.astype(jnp.int8).view(kv_dtype).astype(jnp.float16) for x in (words >> 8, words))
-        return k, v
-    k, v = words & ~0xFF, words << 8
-    if kv_dtype == jnp.float8_e5m2:  # the high byte of a float16
-        return k.view(jnp.float16), v.view(jnp.float16)
-    return _widen_e4m3(k), _widen_e4m3(v)
-
-
-def _widen_e4m3(high_byte: Array) -> Array:
-    """By way of its bits, since cards before Ada have no instruction for it."""
-    bits = high_byte >> 1 & ~0x4000  # as a float16, 1/256 of the value
-    nan = (bits + 0x80) & 0x4000  # only all ones carry into the spare exponent bit
-    return (bits | nan).view(jnp.float16) * 256
 
 
 def _merge(

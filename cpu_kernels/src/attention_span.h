@@ -70,7 +70,9 @@ class Lookahead {
   INLINE void advance() {
     if (group_ == end_) return;
     prefetch_pass(*group_ + done_);
-    if ((done_ += kPassSize) == group_size_) ++group_, done_ = 0;
+    if ((done_ += kPassSize) != group_size_) return;
+    if constexpr (kScaled<T>) __builtin_prefetch(*group_ + done_);
+    ++group_, done_ = 0;
   }
 
  private:
@@ -106,6 +108,25 @@ struct Partial {
   }
 };
 
+// Multiplies each row's scores or weights from `first`, where a group starts, to `end` by their
+// tokens' scales. Those lie `to_scales` after a group's keys.
+template <int Rows, class T>
+INLINE void apply_scales(float* scores, const Span<T>& span, int first, int end,
+                         int64_t to_scales) {
+  if constexpr (kScaled<T>) {
+    for (int token = first; token < end; token += kDepth) {
+      using Group = float __attribute__((vector_size(4 * kDepth)));
+      Group scales, own;
+      std::memcpy(&scales, span.keys[token / kDepth] + to_scales, sizeof scales);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        std::memcpy(&own, scores + r * kSpan + token, sizeof own);
+        own *= scales;
+        std::memcpy(scores + r * kSpan + token, &own, sizeof own);
+      }
+    }
+  }
+}
+
 template <int Rows, class T>
 INLINE void score_keys(const float* queries, const Span<T>& span, int from, int tokens,
                        int64_t width, Lookahead<T>& ahead, float* scores) {
@@ -125,6 +146,7 @@ INLINE void score_keys(const float* queries, const Span<T>& span, int from, int 
     tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
       store(scores + r * kSpan + first + c * kLanes, sum);
     });
+    apply_scales<Rows>(scores, span, first, first + kColumns * kLanes, kDepth * width);
   }
 }
 
@@ -203,9 +225,10 @@ NOINLINE void attend_span(const float* queries, const Sight* sights, float soft_
   }
   const int stretch = next ? kStretch : kSpan;
   for (int first = values_from; first < tokens; first += stretch) {
-    mix_values<Rows, tile_columns(Rows, 4)>(scores, span, greater(first, seen),
-                                            lesser(first + stretch, tokens), first == values_from,
-                                            cache.to_values(), 0, ahead, out);
+    const int end = lesser(first + stretch, tokens);
+    apply_scales<Rows>(scores, span, first, end, cache.to_values() + kDepth * cache.width);
+    mix_values<Rows, tile_columns(Rows, 4)>(scores, span, greater(first, seen), end,
+                                            first == values_from, cache.to_values(), 0, ahead, out);
   }
 }
 

@@ -16,6 +16,7 @@ struct Float16 { uint16_t bits; };
 struct Bfloat16 { uint16_t bits; };
 struct Float8E5M2 { uint8_t bits; };
 struct Float8E4M3 { uint8_t bits; };
+struct ScaledByte { int8_t code; };  // its scale lies elsewhere (see cache.h)
 
 // Calls `f` with a value of the type that `dtype` names.
 template <class F>
@@ -29,6 +30,7 @@ template <class F>
 INLINE void with_cache_type(Dtype dtype, F f) {
   if (dtype == Dtype::kFloat8E5M2) return f(Float8E5M2{});
   if (dtype == Dtype::kFloat8E4M3) return f(Float8E4M3{});
+  if (dtype == Dtype::kInt8) return f(ScaledByte{});
   with_type(dtype, f);
 }
 
@@ -37,6 +39,17 @@ template <class Halves>
 INLINE Halves e4m3_as_float16(Halves extended) {
   const Halves bits = extended << 7 & 0xbfff;
   return bits | ((bits + 0x80) & 0x4000);  // NaN: only all ones carry into the spare bit
+}
+
+INLINE Floats widen_codes(Bytes codes) {
+#if defined(JAXLLM_AVX512)
+  return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)codes));
+#elif defined(JAXLLM_AVX2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)codes)));
+#else
+  using Ints = int32_t __attribute__((vector_size(4 * kWidth)));
+  return __builtin_convertvector(__builtin_convertvector(codes, Ints), Floats);
+#endif
 }
 
 template <class T, int Width>
@@ -57,6 +70,10 @@ INLINE Floats load_part(int k, int part, const T* low, const T* high = nullptr) 
   if constexpr (sizeof(T) == 1) {
     // Four bytes would fill half a register, so a part is half of eight.
     const int8x8_t raw = read<int8x8_t>(from - part % 2 * kWidth);
+    if constexpr (std::is_same_v<T, ScaledByte>) {
+      const int16x8_t both = vmovl_s8(raw);
+      return vcvtq_f32_s32(part % 2 ? vmovl_high_s16(both) : vmovl_s16(vget_low_s16(both)));
+    }
     const bool e4m3 = std::is_same_v<T, Float8E4M3>;
     const auto both = (float16x8_t)(e4m3 ? e4m3_as_float16((uint16x8_t)vmovl_s8(raw))
                                          : (uint16x8_t)vshll_n_s8(raw, 8));
@@ -77,6 +94,8 @@ INLINE Floats load_part(int k, int part, const T* low, const T* high = nullptr) 
     return widen_float16(sign_extend(raw) << 8);
   } else if constexpr (std::is_same_v<T, Float8E4M3>) {
     return widen_float16(e4m3_as_float16(sign_extend(raw))) * 256;
+  } else if constexpr (std::is_same_v<T, ScaledByte>) {
+    return widen_codes(raw);
   } else if constexpr (kPaired) {
     return (Floats)(k & 1 ? raw & 0xffff0000 : raw << 16);
   } else {

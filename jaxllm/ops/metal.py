@@ -78,7 +78,7 @@ class MetalBackend(XlaBackend):
         return primitives.gelu(x) if up is None else primitives.gelu(x) * up
 
     def encode(self, keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
-        if jnp.dtype(dtype).itemsize > 1:
+        if jnp.dtype(dtype) not in float8.TYPES:
             return super().encode(keys, values, dtype)
         return (float8.encode(keys, dtype) << 8 | float8.encode(values, dtype)).astype(jnp.uint16)
 
@@ -102,7 +102,7 @@ class MetalBackend(XlaBackend):
         slots = blocks[own.blocks].reshape(len(own.blocks), -1, *blocks.shape[2:])
         return attention.attend(
             jnp.asarray(queries),
-            *_decode(slots, dtype),
+            *_decode(slots, dtype, queries.shape[2]),
             own,
             scale=scoring.scale,
             soft_cap=scoring.soft_cap,
@@ -142,9 +142,9 @@ class MetalBackend(XlaBackend):
         return module and self.platform != "cpu" and importlib.import_module(module)
 
 
-def _decode(slots: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    if jnp.dtype(dtype).itemsize > 1:
-        return xla_cache.decode(slots, dtype)
+def _decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Array, jax.Array]:
+    if jnp.dtype(dtype) not in float8.TYPES:
+        return xla_cache.decode(slots, dtype, head_dim)
     pairs = slots.astype(jnp.int32)
     return float8.decode(pairs >> 8 & 0xFF, dtype), float8.decode(pairs & 0xFF, dtype)
 

@@ -36,6 +36,8 @@ class Problem:
 
         self.q = normal(shape.heads, 2)
         self.k, self.v = normal(spec.kv_heads, 1), normal(spec.kv_heads, 1)
+        if jnp.dtype(spec.dtype) == jnp.int8:
+            self.k, self.v = ([_in_whole_steps(x, rng) for x in xs] for xs in (self.k, self.v))
         counts = [-(-n // spec.block_size) for n in lengths]
         num_blocks = sum(counts) + 3
         self.tables = np.split(1 + rng.permutation(num_blocks - 1), np.cumsum(counts))[:-1]
@@ -108,8 +110,9 @@ class Problem:
         spec, scoring = self.shape.block, self.shape.scoring
         group = self.shape.heads // spec.kv_heads
         q = self.q[seq][start:end].astype(float).swapaxes(0, 1)
+        stored = self.dtype if jnp.dtype(spec.dtype) == jnp.int8 else spec.dtype
         k, v = (
-            x[seq][:end].astype(spec.dtype).astype(float).swapaxes(0, 1).repeat(group, axis=0)
+            x[seq][:end].astype(stored).astype(float).swapaxes(0, 1).repeat(group, axis=0)
             for x in (self.k, self.v)
         )
         scores = q @ k.swapaxes(1, 2) * scoring.scale  # [heads, queries, keys]
@@ -122,6 +125,14 @@ class Problem:
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         return (weights @ v).swapaxes(0, 1), (weights @ np.abs(v)).swapaxes(0, 1)
+
+
+def _in_whole_steps(x: Floats, rng: np.random.Generator) -> Floats:
+    """Numbers that an int8 cache holds exactly, so that it has no tie to round either way."""
+    wide = x.astype(np.float32)
+    codes = np.rint(wide / np.abs(wide).max(axis=-1, keepdims=True) * 127)
+    steps = 2.0 ** rng.integers(-7, -4, (*x.shape[:-1], 1))
+    return np.asarray(codes * steps, x.dtype)
 
 
 @functools.cache

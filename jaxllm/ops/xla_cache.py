@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
+from jaxllm.ops import int8_cache
 from jaxllm.ops.backend import BlockSpec, Reach, Scoring
 
 SPAN = 128  # keys per pass
@@ -39,8 +40,10 @@ def block_layout(spec: BlockSpec) -> jax.ShapeDtypeStruct:
 def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A slot for each row: [2 * kv_heads, head_dim], with a head's key and value side by side.
 
-    With an 8-bit type it is int16 [kv_heads, head_dim], with keys in the high bytes.
+    With an 8-bit float it is int16 [kv_heads, head_dim], with keys in the high bytes.
     """
+    if jnp.dtype(dtype) == jnp.int8:
+        return int8_cache.encode(keys, values)
     if jnp.dtype(dtype).itemsize > 1:
         return jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2]).astype(dtype)
     most = float(jnp.finfo(dtype).max)
@@ -48,8 +51,10 @@ def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
     return k.view(jnp.int8).astype(jnp.int16) << 8 | v.view(jnp.uint8).astype(jnp.int16)
 
 
-def decode(slots: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+def decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Array, jax.Array]:
     """The float32 keys and values, each [..., kv_heads, head_dim]."""
+    if jnp.dtype(dtype) == jnp.int8:
+        return int8_cache.decode(slots, head_dim)
     if jnp.dtype(dtype).itemsize > 1:
         k, v = (lax.slice_in_dim(slots, first, None, 2, slots.ndim - 2) for first in (0, 1))
     else:
@@ -143,7 +148,7 @@ def _attend_spans(
 ) -> jax.Array:
     """Online softmax, one span of keys at a time. Each tile starts at its window's first block."""
     group, tile, _, head_dim = queries.shape
-    block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype)[0].shape[2]
+    block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype, head_dim)[0].shape[2]
     span_blocks = max(SPAN // block_size, 1)
     span = span_blocks * block_size
     window = scoring.window or NO_WINDOW
@@ -159,7 +164,8 @@ def _attend_spans(
         top, total, mixed = state
         columns = first_block + index * span_blocks + jnp.arange(span_blocks)
         chosen = tables[jnp.arange(group)[:, None], jnp.minimum(columns, tables.shape[1] - 1)]
-        keys, values = decode(blocks[chosen].reshape(group, span, *blocks.shape[2:]), dtype)
+        slots = blocks[chosen].reshape(group, span, *blocks.shape[2:])
+        keys, values = decode(slots, dtype, head_dim)
         places = first_block * block_size + index * span + jnp.arange(span)
         scores = matmul("ghtqd,gshd->ghtqs", q, keys)
         scores, seen = adjust_scores(scores, positions, places, scoring, reach)

@@ -70,6 +70,7 @@ SHAPES = [
     shape(1, 1, 80, 8, "bfloat16", alibi=True),
     shape(1, 1, 80, 24, "float32", E5M2),
     shape(1, 1, 80, 16, "float32", E4M3, window=37, soft_cap=4.0, alibi=True),
+    shape(1, 1, 80, 24, "float32", "int8", window=270),
     shape(6, 2, 10, 16, "bfloat16", alibi=True),
 ]
 
@@ -88,6 +89,10 @@ def test_attention_gives_a_row_the_same_right_bits_at_every_tile_height(backend,
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", E5M2, E4M3])
 def test_written_values_are_rounded_to_nearest_even(backend, dtype):
     test_paged.check_rounding(backend, dtype)
+
+
+def test_int8_rounds_each_head_to_steps_of_its_own(backend):
+    test_paged.test_int8_rounds_each_head_to_steps_of_its_own_and_keeps_what_is_not_finite(backend)
 
 
 def test_padding_writes_to_no_block_but_the_null_one(backend):

@@ -27,6 +27,7 @@ SHAPES = [
     shape(16, 8, 256, 32, "bfloat16", **EXTRAS),
     shape(32, 1, 112, 16, "float16", E5M2),
     shape(8, 4, 256, 16, "bfloat16", E4M3),
+    shape(32, 8, 128, 16, "bfloat16", "int8"),
     shape(32, 32, 96, 32, "float32", **EXTRAS),
     shape(8, 4, 256, 16, "float32"),
 ]
@@ -64,7 +65,7 @@ def compile_step(target, tokens, dialect="triton"):
     return forward, head, 30_001 * 16 * 2 * 8 * 128 * 2
 
 
-def check_kernels(target, program, names):
+def check_kernels(target, program, names, scaled=False):
     assert {re.sub(r"_+\d+$", "", kernel.name) for kernel in program.kernels} == names
     for kernel in program.kernels:
         assert kernel.spilled_bytes == 0, kernel.name
@@ -72,8 +73,12 @@ def check_kernels(target, program, names):
         if kernel.name.startswith("paged_attention"):
             assert kernel.shared_bytes > 0, "the launch must have been found"
             assert re.search(r"\bHG?MMA\.", kernel.sass), "no tensor-core instruction"
-            # The only other loads in the loop are of the block table, 32 bits each.
+            # The only other loads in the loop are of the block table, 32 bits each, and of an int8
+            # cache's sizes: two for each of a thread's 16 keys or fewer.
             loads = {op for op in kernel.loop if op.startswith(("LDG.", "LDGSTS."))}
+            if scaled:
+                assert 0 < kernel.loop.count("LDG.E.U16") <= 32
+                loads.remove("LDG.E.U16")
             assert {op for op in loads if op not in ("LDG.E", "LDGSTS.E")} in WIDE_LOADS, loads
         elif kernel.name != "merge_parts":
             assert "LDG.E.128" in kernel.sass or "LDG.E.64" in kernel.sass, kernel.name
@@ -86,7 +91,7 @@ ALL = {"write_slots", "copy_pairs", "paged_attention", "merge_parts"}
 @every_card
 @pytest.mark.parametrize("shape", SHAPES, ids=conformance.name)
 def test_kernels_fit_the_card_and_use_it_well(target, shape):
-    check_kernels(target, compile_ops(target, shape), ALL)
+    check_kernels(target, compile_ops(target, shape), ALL, shape.block.dtype == jnp.int8)
 
 
 @every_card

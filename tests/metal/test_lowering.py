@@ -74,7 +74,7 @@ def test_a_familys_step_asks_only_for_what_the_plugin_has(backend, name):
 
 
 @every_plugin
-@pytest.mark.parametrize("cache", [None, "float8_e4m3fn"])
+@pytest.mark.parametrize("cache", [None, "float8_e4m3fn", "int8"])
 def test_so_do_the_samplers_and_the_programs_that_move_blocks(backend, cache):
     model = lowering.model_of("lfm2", backend, dtype_for(backend))
     model = model.clone(config=dataclasses.replace(model.config, vocab_size=50_000))

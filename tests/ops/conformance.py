@@ -35,6 +35,8 @@ SHAPES = [
     shape(3, 3, 64, 8, "float32", E4M3, window=100, soft_cap=4.0, alibi=True),
     shape(4, 1, 96, 8, "bfloat16", "float32", window=1),
     shape(4, 2, 10, 24, "float32", E5M2, window=256),
+    shape(9, 3, 80, 16, "bfloat16", "int8", window=300, soft_cap=4.0, alibi=True),
+    shape(4, 2, 10, 24, "float32", "int8"),
 ]
 
 LENGTHS = [1, 17, 256, 257, 1100, 70, 9, 33, 40, 3, 5, 64]

@@ -37,9 +37,12 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, k
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("scoring", [{}, {"window": 253, "soft_cap": 9.0, "alibi": True}])
-def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, scoring):
+@pytest.mark.parametrize("cache", ["bfloat16", "int8"])
+def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, scoring, cache):
     kernels.configure(isa, 1)
-    problem = Problem(cpu, shape(6, 2, 64, 16, "bfloat16", **scoring), [700])
+    problem = Problem(cpu, shape(6, 2, 64, 16, "bfloat16", cache, **scoring), [700])
+    slots = problem.batch([(0, 0, 700)]).slots
+    problem.write(*normal(2, 700, 2, 64), slots, 700)  # whose scales are not powers of two
     whole = problem.attend([(0, 0, 700)])
     for threads, start, end in [
         (1, 699, 700),

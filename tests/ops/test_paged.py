@@ -66,6 +66,26 @@ def check_rounding(backend, dtype):
 
 
 @every_backend
+def test_int8_rounds_each_head_to_steps_of_its_own_and_keeps_what_is_not_finite(backend):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((1, 16, 64)) * np.logspace(-20, 20, 16)[:, None]
+    values = values.astype(np.float32)
+    values[0, 0], values[0, 1, 5], values[0, 2, 9] = 0, np.nan, -np.inf
+    problem = Problem(backend, shape(16, 16, 64, 8, "float32", "int8"), [1, 1])
+    keys, spans = problem.k[0].copy(), [(0, 0, 1), (1, 0, 1)]
+    keys[0, 3, 63] = np.nan
+    problem.write(keys, values, problem.batch(spans[:1]).slots, live=1)
+    # With one key, attention returns its value.
+    result, other = problem.attend(spans)
+    assert not result[0].any()
+    assert np.isnan(result[1:4]).all()
+    np.testing.assert_allclose(other, problem.v[1][0], rtol=1e-6)
+    mantissas, exponents = np.frexp(np.abs(values[0, 4:]).max(axis=1, keepdims=True))
+    steps = np.ldexp(np.ceil(mantissas.astype(float) * 256) / 256, exponents) / 127
+    np.testing.assert_allclose(result[4:], np.rint(values[0, 4:] / steps) * steps, rtol=1e-6)
+
+
+@every_backend
 def test_padding_writes_to_no_block_but_the_null_one(backend):
     problem = Problem(backend, shape(2, 2, 80, 8, "float16"), [20])
     before, batch = np.asarray(problem.blocks), problem.batch([(0, 17, 20)], tokens=8)
@@ -75,7 +95,7 @@ def test_padding_writes_to_no_block_but_the_null_one(backend):
 
 
 @every_backend
-@pytest.mark.parametrize("cache", ["bfloat16", E5M2])
+@pytest.mark.parametrize("cache", ["bfloat16", E5M2, "int8"])
 def test_copied_blocks_attend_like_their_sources(backend, cache):
     problem = Problem(backend, shape(6, 3, 80, 16, "bfloat16", cache), [40, 40, 40])
     before, old = problem.attend([(0, 30, 40), (2, 30, 40)]), problem.blocks
@@ -90,7 +110,7 @@ def test_copied_blocks_attend_like_their_sources(backend, cache):
     assert np.asarray(old).tobytes() == snapshot, "an undonated cache must not change"
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", E4M3, "int8"])
 def test_xla_does_the_same_work_whatever_the_size_of_the_pool(dtype):
     backend = select_backend("xla")
     layout = backend.block_layout(BlockSpec(16, 2, 64, dtype))

@@ -10,8 +10,7 @@ from jaxllm.ops.problem import Problem
 from tests.ops.conformance import shape
 from tests.ops.test_dense import normal
 
-SHAPE, BIASES = shape(4, 2, 24, 16, "float32"), normal(4, 2 * 20 + 1)
-BOUNDS = np.int32([261, 5, 1, 0])
+BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 
 
 @pytest.mark.parametrize(
@@ -23,14 +22,16 @@ BOUNDS = np.int32([261, 5, 1, 0])
     ],
     ids=["encoder", "decoder", "across"],
 )
-def test_queries_see_their_reach_and_nothing_else(backend, spans, reach):
-    problem, expected = Problem(backend, SHAPE, [600, 40, 2]), []
+@pytest.mark.parametrize("cache", ["float32", "int8"])
+def test_queries_see_their_reach_and_nothing_else(backend, spans, reach, cache):
+    problem = Problem(backend, shape(4, 2, 24, 16, "float32", cache), [600, 40, 2])
+    scoring, expected = problem.shape.scoring, []
     for (seq, start, end), bound in zip(spans, BOUNDS, strict=False):
         places = np.arange(len(problem.k[seq]))
         inside = places >= bound if reach.ends is None else places < bound
         ahead = places - np.arange(start, end)[:, None]
         k, v = (x[seq].astype(float).repeat(2, axis=1) for x in (problem.k, problem.v))
-        scores = np.einsum("qhd,khd->hqk", problem.q[seq][start:end], k) * SHAPE.scoring.scale
+        scores = np.einsum("qhd,khd->hqk", problem.q[seq][start:end], k) * scoring.scale
         scores += 0 if reach.biases is None else BIASES[:, ahead.clip(-20, 20) + 20]
         seen = inside & ((ahead <= 0) | (reach.ends is not None))
         expected.append(np.einsum("hqk,khd->qhd", softmax(np.where(seen, scores, -np.inf), 2), v))
@@ -41,5 +42,5 @@ def test_queries_see_their_reach_and_nothing_else(backend, spans, reach):
     queries = np.concatenate([problem.q[seq][start:end] for seq, start, end in spans])
     attend = jax.jit(backend.paged_attention, static_argnums=(2, 4))
     batch = problem.batch(spans, seqs=4)
-    result = attend(queries, problem.blocks, SHAPE.block.dtype, batch, SHAPE.scoring, reach)
+    result = attend(queries, problem.blocks, cache, batch, scoring, reach)
     np.testing.assert_allclose(result, np.concatenate(expected), atol=1e-5)
