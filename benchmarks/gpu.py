@@ -14,6 +14,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -45,6 +46,7 @@ from jaxllm.ops.pallas import PallasBackend
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.self_check import find_fault
 from jaxllm.pallas_kernels import tuning
+from jaxllm.quantized import FORMATS, QuantizedWeight
 from jaxllm.scheduler.block_pool import BlockPool
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.scheduler import Scheduler
@@ -63,9 +65,11 @@ class Scale:
     checks: list[tuple[int, int, int, int, str, str, bool]]
     attention: list[tuple[int, int, int]]  # sequences, queries of each, context of each
     engine: list[tuple[int, int, int]]  # sequences, tokens in, tokens out
+    products: list[tuple[int, int, int]]  # rows, output features, input features
+    formats: list[str]
     budget: int  # tokens in a step
     matrix: int  # the side of the product that measures the card's arithmetic
-    chain: int  # attention calls in one timed program
+    chain: int  # attention calls, or products, in one timed program
 
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500_000.0}
@@ -81,9 +85,12 @@ FULL = Scale(
         (32, 1, 96, 16, "float32", "float32", True),
         (32, 8, 128, 16, "bfloat16", "float8_e4m3fn", False),
         (32, 8, 112, 16, "float16", "float8_e5m2", True),
+        (32, 8, 128, 16, "bfloat16", "int8", False),
     ],
     [(1, 1, 32768), (64, 1, 4096), (256, 1, 1024), (1, 2048, 2048), (8, 256, 256)],
     [(1, 128, 128), (32, 512, 128), (8, 2048, 1)],
+    [(1, 4096, 4096), (1, 14336, 4096), (16, 4096, 14336), (2048, 14336, 4096)],
+    list(FORMATS),
     budget=2048,
     matrix=8192,
     chain=16,
@@ -95,6 +102,8 @@ TINY = Scale(
     [(64, 1, 64, 32, "bfloat16", "bfloat16", True)],
     [(2, 1, 64), (1, 160, 160)],
     [(2, 8, 3)],
+    [(1, 64, 256)],
+    ["Q4_K"],
     budget=2,
     matrix=128,
     chain=1,
@@ -162,6 +171,28 @@ class Benchmark:
                 if not backend.obstacle(self.shape):
                     yield self._rates(case, backend.dialect, self._paged, backend)
             yield self._rates(case, "cuDNN", self._contiguous)
+
+    def products(self) -> Iterator[Row]:
+        """Quantized weights, beside bfloat16 ones. Each call has its own, to miss the L2 cache."""
+
+        def random(like: jax.ShapeDtypeStruct) -> jax.Array:
+            return jnp.abs(normal(*like.shape, size=40)).astype(like.dtype)
+
+        def chain(x: jax.Array, weights: list[Any]) -> jax.Array:
+            for weight in weights:
+                (y,) = self.backend.linear(x, [weight], jnp.int32(len(x)))
+                x, _ = jax.lax.optimization_barrier((x + 0 * y[:, :1], y))
+            return x
+
+        for case, name in itertools.product(self.scale.products, ["bfloat16", *self.scale.formats]):
+            like = jax.ShapeDtypeStruct(case[1:], jnp.bfloat16)
+            if name in FORMATS:
+                like = QuantizedWeight.abstract(FORMATS[name], like.shape, like.dtype)
+            weights = jax.tree.map(random, [like] * self.scale.chain)
+            taken = seconds(chain, normal(case[0], case[2]), weights) / self.scale.chain
+            gb = sum(array.nbytes for array in jax.tree.leaves(weights[0])) / 1e9
+            row = {"rows x outputs x inputs": "x".join(map(str, case)), "weights": name}
+            yield row | self._against_limits(gb, 2 * math.prod(case) / 1e12, taken)
 
     def sweep(self) -> Iterator[Row]:
         """Other tile settings for the Triton kernel. A better one belongs in tuning.py."""
@@ -246,9 +277,12 @@ class Benchmark:
         pairs = seqs * queries * (context - (queries - 1) / 2)
         gb = 4 * seqs * spec.head_dim * (context * spec.kv_heads + queries * self.shape.heads) / 1e9
         tflop = 4 * pairs * self.shape.heads * spec.head_dim / 1e12
+        return row | self._against_limits(gb, tflop, taken)
+
+    def _against_limits(self, gb: float, tflop: float, taken: float) -> Row:
         share = max(gb / self.gb_per_s, tflop / self.tflop_per_s) / taken
         rates = {"us": taken * 1e6, "GB/s": gb / taken, "TFLOP/s": tflop / taken}
-        return row | rates | {"% of the limit": 100 * share}
+        return rates | {"% of the limit": 100 * share}
 
     def _chained(self, attend: Callable[..., jax.Array], *arguments: Any) -> float:
         """Each call's queries are the last one's output, so that launch costs are a step's."""
@@ -338,7 +372,7 @@ def main() -> None:
         sys.exit(f"{error}; --tiny runs without one")
     print(f"\njax {jax.__version__}, {backend.describe()}, {backend.card}")
     benchmark = Benchmark(scale, backend, started)
-    for part in ("checks", "limits", "attention", "engine", "sweep"):
+    for part in ("checks", "limits", "attention", "products", "engine", "sweep"):
         results[part] = report(part, getattr(benchmark, part)())
         if options.output_json:
             options.output_json.write_text(json.dumps(results, indent=1))

@@ -1,4 +1,4 @@
-"""Chooses the attention kernel's tile shapes for a card, within its registers and shared memory."""
+"""Chooses the Triton kernels' tile shapes for a card, within its registers and shared memory."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Tuning:
 
 
 def product_dtype(queries: DTypeLike, cache: DTypeLike) -> DTypeLike:
-    """The type that both matrix products read. Either 8-bit type fits in float16 exactly."""
+    """The type that both matrix products read. Every 8-bit type fits in float16 exactly."""
     if jnp.float32 in (queries, cache):
         return "float32"
     return "float16" if jnp.dtype(cache).itemsize == 1 else cache
@@ -49,3 +49,34 @@ def choose(card: Card, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> T
     # Hopper's tensor cores read keys from shared memory, which leaves registers for more of them.
     wide = Tiling(128, 64, 3, 8) if width <= 64 or card.capability == 90 else Tiling(128, 32, 5, 8)
     return Tuning(Tiling(16, 64, stages, 4), wide)
+
+
+@dataclass(frozen=True)
+class ProductTiling:
+    """How a product with a quantized weight is shaped."""
+
+    columns: int  # output features of a program
+    depth: int  # input features per pass; at most 256, so that a pass lies in one block
+    stages: int
+    warps: int
+
+
+def product_rows(rows: int, activations: DTypeLike) -> int:
+    """The height of a tile. Each tile widens its weights anew, so it is as tall as fits."""
+    most = 32 if activations == jnp.float32 else 128
+    return int(min(max(pl.next_power_of_2(rows), 16), most))
+
+
+def choose_product(rows: int, bits: int, activations: DTypeLike) -> ProductTiling:
+    """For tiles of `rows`, and a first plane of `bits`."""
+    if activations == jnp.float32:
+        return ProductTiling(64, 64, 3, 4)
+    if rows <= 32:  # bound by memory: a pass reads a whole cache line of each row of the plane
+        return ProductTiling(64, 1024 // bits, 3, 4)
+    return ProductTiling(64, 128, 3, 4) if rows == 64 else ProductTiling(128, 64, 3, 8)
+
+
+def passes_per_split(card: Card, tiling: ProductTiling, programs: int, features: int) -> int:
+    """Splits the input features until each core has a dozen warps, or the parts get too short."""
+    splits = min(12 * card.cores // (programs * tiling.warps), features // 512)
+    return int(pl.cdiv(pl.cdiv(features, tiling.depth), max(splits, 1)))

@@ -1,4 +1,4 @@
-"""The `pallas` backend: the `xla` backend, with GPU kernels for the cache, experts and sampler."""
+"""The `pallas` backend: the `xla` backend, with GPU kernels where XLA's own code would be slow."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,10 +11,11 @@ from jaxllm.batch import Batch, Ints
 from jaxllm.ops import xla_cache, xla_experts
 from jaxllm.ops.backend import AttentionShape, BlockSpec, Reach, Scoring, Weight, powers
 from jaxllm.ops.xla import XlaBackend
-from jaxllm.pallas_kernels import attention, experts, mosaic, sample, tuning
+from jaxllm.pallas_kernels import attention, experts, mosaic, quantized, sample, tuning
 from jaxllm.pallas_kernels import blocks as block_kernels
 from jaxllm.pallas_kernels.card import Card
 from jaxllm.pallas_kernels.tuning import Tuning
+from jaxllm.quantized import QuantizedWeight
 
 Dialect = Literal["triton", "mosaic"]
 
@@ -52,11 +53,19 @@ class PallasBackend(XlaBackend):
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
         return weight_dtype
 
+    def quantized_product(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
+        if self.dialect == "mosaic" or not quantized.can_index(weight):
+            return super().quantized_product(x, weight)
+        return quantized.multiply(x, weight, card=self.card, interpret=self.interpret)
+
     def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
-        if self.dialect == "mosaic":
+        is_quantized = isinstance(weight, QuantizedWeight)
+        if self.dialect == "mosaic" or (is_quantized and not quantized.can_index(weight)):
             return super().expert_linear(tiles, weight, plan)
-        tiles = tiles.astype(weight.dtype)
-        return experts.multiply(tiles, weight, plan.owners, plan.used, interpret=self.interpret)
+        operands = tiles.astype(weight.dtype), weight, plan.owners, plan.used
+        if is_quantized:
+            return quantized.multiply_experts(*operands, card=self.card, interpret=self.interpret)
+        return experts.multiply(*operands, interpret=self.interpret)
 
     def reshape_and_cache(
         self,

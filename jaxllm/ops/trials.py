@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.ops.backend import Activation, AttentionShape, Backend, Routing
 from jaxllm.ops.problem import Problem, Span
+from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 
 ROWS, WIDTH = 24, 128
 
@@ -29,6 +30,8 @@ def trials(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
     yield from _cache(backend, shape)
     yield from _sampler(backend)
     yield from _dense(backend, shape.weight_dtype)
+    if backend.name.startswith("pallas"):  # the other accelerators have no kernel for it
+        yield _quantized(backend, shape.weight_dtype)
     if shape.has_experts:
         yield _experts(backend, shape.weight_dtype)
     yield from _between_kernels()
@@ -139,6 +142,18 @@ def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
         yield _trial(kind, activate, (x, y, live), wide * gate * y)
     soft_cap = functools.partial(backend.soft_cap, cap=2.0, live=live)
     yield _trial("soft_cap", soft_cap, [x], 2 * np.tanh(wide / 2))
+
+
+def _quantized(backend: Backend, dtype: DTypeLike) -> Trial:
+    """A format with two planes and factors, and rows long enough to be split."""
+    rng, format, shape = np.random.default_rng(0), FORMATS["Q6_K"], (96, 1024)
+    x, codes = rng.integers(-1, 2, (ROWS, shape[1])), rng.integers(64, size=shape, dtype=np.uint8)
+    scales, factors = 2.0 ** rng.integers(-2, 2, (96, 4)), rng.integers(-3, 4, (96, 64), np.int8)
+    matrix = scales.repeat(256, axis=1) * factors.repeat(16, axis=1) * (codes - 32.0)
+    arrays = to_planes(codes, format), scales.astype(np.float16), factors, None, None
+    weight = QuantizedWeight(*arrays, format, shape[1], jnp.dtype(dtype))
+    inputs = x.astype(np.float32), weight, np.int32(ROWS)
+    return _trial("a quantized product", backend.logits, inputs, x @ matrix.T)
 
 
 def _experts(backend: Backend, dtype: DTypeLike) -> Trial:

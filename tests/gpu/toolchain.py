@@ -19,7 +19,8 @@ from jaxllm.pallas_kernels.card import Card
 
 LAUNCHES = "*thunk_sequence.txt"
 OURS = re.compile(
-    r"\.entry \w*(paged_attention|merge_parts|write_slots|copy_pairs|sample_row|expert_product)"
+    r"\.entry \w*(paged_attention|merge_parts|write_slots|copy_pairs|sample_row|"
+    r"expert_product|quantized_product)"
 )
 
 

@@ -1,0 +1,98 @@
+"""What the compilers make of the products with quantized weights. Nothing here is run."""
+
+import itertools
+import re
+
+import jax
+import pytest
+
+from jaxllm.ops.backend import Routing
+from jaxllm.ops.pallas import PallasBackend
+from jaxllm.quantized import FORMATS, QuantizedWeight
+from tests.gpu.toolchain import TARGETS, build
+
+# Between them, these have every format, card, type and choice of tiles. `-m slow` has the rest.
+QUICK = {
+    ("sm_90a", "Q4_0", 1, "bfloat16"),
+    ("sm_80", "Q8_0", 16, "float16"),
+    ("sm_89", "Q6_K", 1, "bfloat16"),
+    ("sm_80", "Q5_0", 64, "bfloat16"),
+    ("sm_90a", "Q4_K", 2048, "bfloat16"),
+    ("sm_89", "Q5_K", 2048, "float32"),
+}
+SIZES = [(1, "bfloat16"), (16, "float16"), (32, "bfloat16"), (64, "bfloat16"), (2048, "bfloat16")]
+
+
+def every_case():
+    for target, name, size in itertools.product(TARGETS, FORMATS, [*SIZES, (2048, "float32")]):
+        case = target.arch, name, *size
+        marks = () if case in QUICK else pytest.mark.slow
+        yield pytest.param(target, name, *size, marks=marks, id="-".join(map(str, case)))
+
+
+def compile_product(target, name, rows, dtype, shape):
+    x = jax.ShapeDtypeStruct((rows, shape[1]), dtype)
+    weight = QuantizedWeight.abstract(FORMATS[name], shape, dtype)
+    return build(target, PallasBackend("gpu", card=target.card).quantized_product, (x, weight))
+
+
+def check_kernel(target, kernel):
+    assert kernel.spilled_bytes == 0
+    assert 0 < kernel.shared_bytes <= target.shared_bytes
+    tensor_cores = "HGMMA" if target.arch == "sm_90a" else "HMMA"
+    assert tensor_cores in {op.split(".")[0] for op in kernel.loop}
+    # Codes and activations are fetched ahead of their use, and at least 64 bits at a time. That
+    # leaves a few loads for the scales, where one for each weight would make dozens.
+    loads = [op for op in kernel.loop if op.startswith(("LDG.", "LDGSTS."))]
+    narrow = [op for op in loads if not re.fullmatch(r"LDGSTS\..*\.(64|128)", op)]
+    assert len(narrow) < len(loads)
+    assert len(narrow) <= 12, narrow
+
+
+@pytest.mark.parametrize(("target", "name", "rows", "dtype"), list(every_case()))
+def test_a_product_fits_and_fills_the_card_and_expands_no_weight(target, name, rows, dtype):
+    """With the shape of Llama-3-8B's o_proj, which has too few rows to fill a card unsplit."""
+    program = compile_product(target, name, rows, dtype, (4096, 4096))
+    (kernel,) = program.kernels
+    check_kernel(target, kernel)
+    (launch,) = [line for line in program.launches if kernel.name in line]
+    assert programs_of(launch) >= 2 * target.card.cores
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 / 2
+
+
+def programs_of(launch):
+    x, y, z = map(int, re.search(r"blocks: \{(\d+), (\d+), (\d+)\}", launch).groups())
+    return x * y * z
+
+
+@pytest.mark.parametrize(("target", "tokens"), [(TARGETS[0], 1), (TARGETS[-1], 2048)])
+def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
+    """With Qwen3-30B-A3B's shapes."""
+    backend, routing = PallasBackend("gpu", card=target.card), Routing(8, True, "silu")
+    shapes = [(128, 768, 2048), (128, 768, 2048), (128, 2048, 768)]
+    program = build(
+        target,
+        lambda x, logits, weights, live: backend.experts(x, logits, weights, routing, live),
+        (
+            jax.ShapeDtypeStruct((tokens, 2048), "float32"),
+            jax.ShapeDtypeStruct((tokens, 128), "float32"),
+            [QuantizedWeight.abstract(FORMATS["Q4_0"], shape, "bfloat16") for shape in shapes],
+            jax.ShapeDtypeStruct((), "int32"),
+        ),
+    )
+    assert program.kernels
+    for kernel in program.kernels:
+        check_kernel(target, kernel)
+    assert not [line for line in program.launches if "kWhile" in line or "kConditional" in line]
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 4e6 + 160_000 * tokens
+
+
+@pytest.mark.parametrize(("gibibytes", "fused"), [(2, True), (3, False), (5, True)])
+def test_a_plane_whose_offsets_would_overflow_is_left_to_xla(gibibytes, fused):
+    backend = PallasBackend("gpu", card=TARGETS[0].card)
+    weight = QuantizedWeight.abstract(FORMATS["Q8_0"], (gibibytes * 64, 4096, 4096), "bfloat16")
+    x, logits = (jax.ShapeDtypeStruct((1, n), "float32") for n in (4096, weight.shape[0]))
+    experts = jax.make_jaxpr(backend.experts, static_argnums=(3, 4))
+    assert (
+        "pallas_call" in str(experts(x, logits, [weight] * 3, Routing(1, True, "silu"), 1))
+    ) == fused
