@@ -12,6 +12,7 @@ import numpy as np
 from flax import traverse_util
 from safetensors import SafetensorError, safe_open
 
+from jaxllm.checkpoint.heap import trim_heap
 from jaxllm.checkpoint.source import Source
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
@@ -115,6 +116,7 @@ def load_params(parameters: Parameters, forms: Params, prepare: Callable[[Any], 
         array = convert(assemble(parameters[path]), flat_forms[path])
         params[path] = jax.block_until_ready(prepare(array))
         del array
+    trim_heap()
     return dict(traverse_util.unflatten_dict(params))
 
 

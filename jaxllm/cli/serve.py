@@ -24,11 +24,13 @@ def serve(
         A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     """
     from jaxllm.api.server import Server, bind
+    from jaxllm.checkpoint.heap import trim_heap
     from jaxllm.engine.startup import start_engine
 
     with bind(server_options.host, server_options.port) as listener:
         engine = start_engine(model, options)
         server = Server(engine, server_options.served_model_name or model, listener, server_options)
         gc.collect()
+        trim_heap()
         gc.freeze()  # or each full collection would walk all of JAX, and stall every stream
         server.serve_until_stopped()

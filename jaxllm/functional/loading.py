@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxllm.checkpoint import weights
-from jaxllm.checkpoint.gguf.source import GgufSource
 from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
 from jaxllm.errors import ArgumentError
@@ -23,6 +22,9 @@ from jaxllm.ops.select import select_backend
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.text.tokenizer import FILES
 
+if TYPE_CHECKING:
+    from jaxllm.checkpoint.gguf.source import GgufSource
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -32,6 +34,7 @@ class Checkpoint:
     model: Decoder  # on the `xla` backend, until its shapes have chosen one
     tokenizer: ArrayTokenizer
     own_dtype: bool  # none was asked for
+    gguf: "GgufSource | None"  # the source, if it is one
 
     @classmethod
     def open(
@@ -42,8 +45,12 @@ class Checkpoint:
         token_path: Path | None,
         chat_template: Path | None = None,
     ) -> Self:
-        gguf = find_gguf(name, revision, token_path)
-        source = GgufSource.open(name, *gguf) if gguf else open_source(name, revision, token_path)
+        gguf = None
+        if place := find_gguf(name, revision, token_path):
+            from jaxllm.checkpoint.gguf.source import GgufSource  # its library is slow to import
+
+            gguf = GgufSource.open(name, *place)
+        source = gguf or open_source(name, revision, token_path)
         settings = Settings.read(source)
         model = build_model(settings.config, XlaBackend())
         for file in FILES:
@@ -51,26 +58,26 @@ class Checkpoint:
         tokenizer = ArrayTokenizer(source.folder, chat_template)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
         own_dtype = dtype == "auto"
-        if own_dtype and isinstance(source, GgufSource):
-            dtype = source.dtype(model)
+        if own_dtype and gguf:
+            dtype = gguf.dtype(model)
         elif own_dtype:
             dtype = settings.dtype or weights.stored_dtype(weights.find_parameters(source, model))
         model = model.clone(dtype=dtype, eos_ids=tuple(eos_ids), folder=source.folder.absolute())
-        return cls(source, model, tokenizer, own_dtype)
+        return cls(source, model, tokenizer, own_dtype, gguf)
 
     def parameters(self) -> weights.Parameters:
         """Downloads the weights, and checks their shapes."""
-        if isinstance(self.source, GgufSource):
-            return self.source.parameters(self.model)
+        if self.gguf:
+            return self.gguf.parameters(self.model)
         return weights.find_parameters(self.source, self.model)
 
     def forms(self, model: Decoder, quantization: Quantization | None) -> Params:
         """How the parameters are to be held, in the type that `model`'s backend has settled."""
-        if isinstance(self.source, GgufSource):
+        if self.gguf:
             kept = {*DTYPES} if self.own_dtype else set()
             if model.dtype != self.model.dtype:  # which the device lacks
                 kept.discard(self.model.dtype)
-            return self.source.forms(model, quantization, kept)
+            return self.gguf.forms(model, quantization, kept)
         return choose_forms(model, quantization)
 
 

@@ -35,6 +35,10 @@ UNRECORDED = {
 SLOW = pytest.mark.slow
 
 
+def quick(names, but):
+    return [pytest.param(name, marks=SLOW if name in but else ()) for name in names]
+
+
 def weights_of(name):
     shapes = families.recorded(name)["shapes"]
     if name == "t5":
@@ -61,7 +65,9 @@ def wide_pair(folder, kind):
     return write_model(folder / "model.gguf", WIDE, stored), reference
 
 
-@pytest.mark.parametrize("name", [*tiny.CONFIGS, "mistral", "mixtral", "flan-t5"])
+@pytest.mark.parametrize(
+    "name", quick([*tiny.CONFIGS, "mistral", "mixtral", "flan-t5"], but=["llama", "mixtral"])
+)
 def test_logits_equal_transformers(tmp_path, name):
     stored = encode_all(weights_of(name), "F32")
     file = write_model(tmp_path / "model.gguf", families.CONFIGS[name], stored)
@@ -107,14 +113,25 @@ def test_values_and_types_stay_as_stored(tmp_path, monkeypatch, kind):
         assert str(file) not in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.parametrize("kind", FLOATS[1:] + QUANTIZED)
-@pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=SLOW)])
+@pytest.mark.parametrize("kind", quick(FLOATS + QUANTIZED, but=[*FLOATS, "Q4_0", "Q5_0", "Q5_K"]))
+@pytest.mark.parametrize("backend", quick(["auto", "xla"], but=["xla"]))
 def test_logits_equal_those_of_the_dequantized_values(tmp_path, kind, backend):
     file, reference = wide_pair(tmp_path, kind)
     expected = all_logits(*load(reference, "auto"), tiny.TOKENS[:32], step=32)
     logits = all_logits(*load(file, backend, "auto"), tiny.TOKENS[:32], step=32)
     # Activations are rounded to 8 bits or more, each time by up to 0.4% of their largest.
     assert np.linalg.norm(logits - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@SLOW
+def test_the_engine_serves_a_file_as_generate_does(tmp_path):
+    file, _ = wide_pair(tmp_path, "Q4_K")
+    model, params, tokenizer = jaxllm.load(file)
+    chats = [[{"role": "user", "content": "the hall"}]]
+    out = jaxllm.generate(model, params, *tokenizer.batch(chats), max_tokens=8, stop_ids=())
+    llm = jaxllm.LLM(file, max_num_seqs=1, max_num_batched_tokens=8)
+    (result,) = llm.chat(chats, jaxllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+    assert [result.outputs[0].token_ids] == out.tokens.tolist()
 
 
 def test_mixed_types_quantized_vectors_and_experts_stay_as_stored(tmp_path):

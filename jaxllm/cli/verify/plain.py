@@ -5,14 +5,13 @@ from typing import Any
 
 from flax import traverse_util
 
-from jaxllm.checkpoint.gguf.source import GgufSource
 from jaxllm.functional.loading import Checkpoint
 from jaxllm.functional.saving import save
 
 
 def plain_folder(found: Checkpoint, spare: Path) -> Path:
     """Its own, or `spare` with the float32 values that the gguf library gives a GGUF file."""
-    if not isinstance(found.source, GgufSource):
+    if not found.gguf:
         return found.source.folder
     tensors: Any = {path: own.tensors[0] for path, own in found.parameters().items()}
     values = {path: tensor.dequantize() for path, tensor in tensors.items()}
