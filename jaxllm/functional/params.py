@@ -52,7 +52,7 @@ def forms_of(
     def form(weight: Weight, chosen: Any) -> Any:
         if is_quantized(weight):
             return QuantizedWeight.abstract(weight.format, weight.shape, model.dtype)
-        if keep_types and weight.ndim == 1:  # as a GGUF file's float32 norms
+        if keep_types and len(weight.shape) == 1:  # as a GGUF file's float32 norms
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
         return chosen
 
