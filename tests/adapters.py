@@ -61,6 +61,10 @@ def tensors(name, shapes=None):
         else:
             tied = next(tensor for tensor in base.values() if tensor.shape == tuple(shape))
             made[key] = base.get(key.removeprefix(WRAPPER).replace(".base_layer", ""), tied)
+    if SETTINGS[name][1].get("ensure_weight_tying"):  # the head's factors are the embeddings'
+        for own, other in ("AB", "BA"):
+            shared = made[f"{WRAPPER}model.embed_tokens.lora_embedding_{other}"]
+            made[f"{WRAPPER}lm_head.lora_{own}.weight"] = shared.T.copy()
     return made
 
 

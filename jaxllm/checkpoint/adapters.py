@@ -235,8 +235,9 @@ def _download(name: str, file: str, revision: str | None, token: str | None) -> 
         uncached = isinstance(error, hub_errors.LocalEntryNotFoundError)
         if isinstance(error, hub_errors.EntryNotFoundError) and not uncached:
             return None
+        reason = first_line(error.__cause__ or error)
         raise JaxllmError(
-            f"it is not a folder, and cannot be downloaded ({first_line(error)}); check the "
+            f"it is not a folder, and cannot be downloaded ({reason}); check the "
             "spelling, and for a private or gated one set HF_TOKEN or pass --hf-token-path"
         ) from None
 

@@ -40,7 +40,8 @@ def test_generate_gives_pefts_tokens(tmp_path, name):
     assert out.tokens.tolist() == adapters.recorded(name)["greedy"]
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("flan-t5", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", adapters.DIFFERENTIATED)
 def test_gradients_equal_pefts(tmp_path, name):
     """In GPT-2, queries, keys and values share an `a`."""
     (model, params, adapter), ids = load(tmp_path, name), np.array([families.tokens(name)])
