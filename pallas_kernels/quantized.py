@@ -67,7 +67,7 @@ def _multiply(
     interpret: bool,
 ) -> Array:
     outs, features = weight.shape[-2:]
-    tiling = tuning.choose_product(rows, weight.format.planes[0], x.dtype)
+    tiling = tuning.choose_product(rows, weight.format.planes, x.dtype)
     grid = pl.cdiv(len(x), rows), pl.cdiv(outs, tiling.columns)
     passes = tuning.passes_per_split(card, tiling, grid[0] * grid[1], features)
     splits = pl.cdiv(features, passes * tiling.depth)

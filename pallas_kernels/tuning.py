@@ -67,13 +67,15 @@ def product_rows(rows: int, activations: DTypeLike) -> int:
     return int(min(max(pl.next_power_of_2(rows), 16), most))
 
 
-def choose_product(rows: int, bits: int, activations: DTypeLike) -> ProductTiling:
-    """For tiles of `rows`, and a first plane of `bits`."""
+def choose_product(rows: int, planes: tuple[int, ...], activations: DTypeLike) -> ProductTiling:
+    """For tiles of `rows`, and a format with planes of these bits."""
     if activations == jnp.float32:
         return ProductTiling(64, 64, 3, 4)
-    if rows <= 32:  # bound by memory: a pass reads a whole cache line of each row of the plane
-        return ProductTiling(64, 1024 // bits, 3, 4)
-    return ProductTiling(64, 128, 3, 4) if rows == 64 else ProductTiling(128, 64, 3, 8)
+    if rows > 64:
+        return ProductTiling(128, 64, 3, 8)
+    # A decode's pass reads a whole cache line of each row. With two planes it reads half of one,
+    # or a core would have the shared memory for only one program.
+    return ProductTiling(64, 256 if planes == (4,) and rows <= 32 else 128, 3, 4)
 
 
 def passes_per_split(card: Card, tiling: ProductTiling, programs: int, features: int) -> int:

@@ -55,6 +55,8 @@ def test_a_product_fits_and_fills_the_card_and_expands_no_weight(target, name, r
     program = compile_product(target, name, rows, dtype, (4096, 4096))
     (kernel,) = program.kernels
     check_kernel(target, kernel)
+    if rows <= 16:
+        assert 2 * kernel.shared_bytes <= target.shared_bytes, "two programs must share a core"
     (launch,) = [line for line in program.launches if kernel.name in line]
     assert programs_of(launch) >= 2 * target.card.cores
     assert program.compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 / 2
