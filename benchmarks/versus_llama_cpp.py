@@ -51,8 +51,10 @@ def compare(
     workloads: tuple[Name, ...] = tuple(WORKLOADS),
     flash_attention: tuple[Literal["on", "off"], ...] = ("on", "off"),
     rounds: int = 3,
+    single_requests: int | None = None,
     output_json: Path | None = None,
 ) -> None:
+    """`single_requests` shortens the workloads that send one at a time, for a slow model."""
     ours = (str(Path(sys.executable).with_name("jaxllm")), "serve", model)
     flags = f"-t {host.available_cores()} -np 32 -c 40960 --cache-ram 0".split()
     peers = [
@@ -63,7 +65,10 @@ def compare(
     records: list[dict[str, Any]] = []
 
     def run(command: Command, name: Name, seed: int) -> float:
-        summary = measure(command, replace(WORKLOADS[name], seed=seed))
+        workload = replace(WORKLOADS[name], seed=seed)
+        if single_requests and workload.max_concurrency == 1:
+            workload = replace(workload, num_prompts=single_requests)
+        summary = measure(command, workload)
         rate = summary["input_tokens_per_s" if name == "prefill" else "output_tokens_per_s"]
         resident = f"{summary['resident_bytes'] / 1e9:5.2f} GB"
         print(f"{name:8} {rate:7.1f} tokens/s {resident}  {label(command)}", file=sys.stderr)

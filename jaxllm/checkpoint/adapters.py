@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.checkpoint.adapters_config import CONFIG, MERGE, AdapterConfig
-from jaxllm.checkpoint.source import FolderSource
+from jaxllm.checkpoint.source import FolderSource, read_token
 from jaxllm.checkpoint.weights import FLOATS, find_parameters
 from jaxllm.errors import JaxllmError, first_line
-from jaxllm.files import read_json, read_text
+from jaxllm.files import read_json
 from jaxllm.models.adapters import HEAD, Adapter, Lora, Target, find_targets
 from jaxllm.models.decoder import Decoder
 
@@ -215,9 +215,7 @@ def _find_folder(source: str, token_path: Path | None) -> Path:
         raise JaxllmError("it is a file; give the adapter's folder, or a hub id")
     if source.startswith((os.sep, ".", "~")):
         raise JaxllmError("there is no such folder")
-    token = read_text(token_path).strip() if token_path else None
-    if token is not None and not (token.isascii() and len(token.split()) == 1):
-        raise JaxllmError(f"{token_path} must hold a Hugging Face token and nothing else")
+    token = read_token(token_path)
     config = _download(source, CONFIG, None, token)
     if config is None:
         raise JaxllmError(f"it has no {CONFIG} on the hub, so it is not a PEFT adapter")

@@ -103,7 +103,7 @@ def open_source(model: str, revision: str | None = None, token_path: Path | None
         raise JaxllmError(f"{path} is a file; give the model's folder, a .gguf file or a hub id")
     if model.startswith((os.sep, ".", "~")):
         raise JaxllmError(f"the folder {path} does not exist")
-    return HubSource.open(model, revision, _read_token(token_path))
+    return HubSource.open(model, revision, read_token(token_path))
 
 
 def find_gguf(
@@ -116,7 +116,7 @@ def find_gguf(
         return (FolderSource(model, path.parent), path.name) if is_gguf else None
     if on_hub := re.fullmatch(r"(\w[\w.-]*/[\w.-]+):(.*)", model):
         name, file = on_hub.groups()
-        return HubSource.open(name, revision, _read_token(token_path), file), file
+        return HubSource.open(name, revision, read_token(token_path), file), file
     if named:
         raise JaxllmError(f"the file {path} does not exist; one on the hub is owner/name:file.gguf")
     return None
@@ -150,7 +150,7 @@ def _refuse_only_gguf(name: str, separator: str, files: Collection[str]) -> None
         )
 
 
-def _read_token(token_path: Path | None) -> str | None:
+def read_token(token_path: Path | None) -> str | None:
     token = read_text(token_path).strip() if token_path else None
     if token is not None and not (token.isascii() and len(token.split()) == 1):
         raise JaxllmError(f"{token_path} must hold a Hugging Face token and nothing else")

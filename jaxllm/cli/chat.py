@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from jaxllm.engine.options import EngineOptions
-from jaxllm.errors import RequestError
+from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.scheduler.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ def chat(
         The same seed and conversation give the same reply.
     """
     params = SamplingParams(temperature=temperature, top_p=top_p, max_tokens=max_tokens, seed=seed)
+    if len(options.adapters) > 1:
+        raise JaxllmError("jaxllm chat takes one adapter in --lora-modules")
     from jaxllm.engine.startup import start_engine
 
     engine = start_engine(model, replace(options, max_num_seqs=1))
@@ -102,7 +104,8 @@ def _reply(engine: "Engine", messages: list[dict[str, str]], params: SamplingPar
 
     factory = engine.requests
     prompt, form = factory.encode_chat(Chat(messages))
-    (request,) = factory.create_all([prompt], factory.for_chat(params), form=form)
+    adapter = next(iter(factory.adapters), None)
+    (request,) = factory.create_all([prompt], factory.for_chat(params), form=form, adapter=adapter)
     parser, text, gap, times = ReplyParser(form), "", "", []
     try:
         with contextlib.closing(foreground.run(engine, [request])) as deltas:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jaxllm.api.options import ServerOptions
+from jaxllm.api.options import ServerOptions, check_names
 from jaxllm.engine.options import EngineOptions
 
 
@@ -27,9 +27,11 @@ def serve(
     from jaxllm.checkpoint.heap import trim_heap
     from jaxllm.engine.startup import start_engine
 
+    name = server_options.served_model_name or model
+    check_names(name, options.adapters)
     with bind(server_options.host, server_options.port) as listener:
         engine = start_engine(model, options)
-        server = Server(engine, server_options.served_model_name or model, listener, server_options)
+        server = Server(engine, name, listener, server_options)
         gc.collect()
         trim_heap()
         gc.freeze()  # or each full collection would walk all of JAX, and stall every stream

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from jaxllm import JaxllmError, SamplingParams, cli
-from tests import tiny
+from tests import adapters, tiny
 from tests.fixtures import cases
 from tests.helpers import JAXLLM, serving
 
@@ -53,6 +53,17 @@ def test_chat_remembers_its_turns_until_it_is_cleared(checkpoint, llm):
     printable = [char for char in "\n".join(replies) if category(char) != "Cc" or char in "\t\n"]
     assert len(printable) < len("\n".join(replies)), "this model writes control characters"
     assert (result.returncode, result.stdout) == (0, "".join(printable))
+
+
+@pytest.mark.slow
+def test_chat_uses_its_adapter(tmp_path, checkpoint):
+    modules = f"own={adapters.write_adapter(tmp_path, 'all-linear')}"
+    flags = ["--temperature", 0, "--max-tokens", 30, *SMALL, "--lora-modules", modules]
+    result = run("chat", checkpoint, *flags, typed="a\n")
+    plain = run("chat", checkpoint, *flags[:-2], typed="a\n")
+    assert (result.returncode, plain.returncode) == (0, 0)
+    assert result.stdout != plain.stdout
+    assert_one_line(run("chat", checkpoint, *flags, "other=x"), "takes one adapter")
 
 
 def test_bench_measures_a_server(url, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxllm
-from tests import adapters, families
+from tests import adapters, families, gguf_files
 from tests.helpers import load
 from tests.models.test_families import expected_logits
 
@@ -60,6 +60,13 @@ def test_adapters_of_other_ranks_and_modules_equal_pefts_alone_and_mixed(tmp_pat
     np.testing.assert_allclose(alone, adapters.logits(names[0]), atol=2e-4)
     if backend == "cpu":
         np.testing.assert_array_equal(alone, mixed[0])
+
+
+def test_an_adapter_fits_a_gguf_file_whose_rows_are_in_another_order(tmp_path):
+    model, params = load(gguf_files.write_model(tmp_path / "model.gguf"))
+    adapter = jaxllm.load_adapter(model, adapters.write_adapter(tmp_path / "own", "attention"))
+    (logits,) = batch_logits(model, params, [adapter], [0], "llama")
+    np.testing.assert_allclose(logits, adapters.logits("attention"), atol=2e-4)
 
 
 def test_only_targeted_modules_have_stacks(tmp_path):
