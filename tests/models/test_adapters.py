@@ -63,7 +63,8 @@ def test_adapters_of_other_ranks_and_modules_equal_pefts_alone_and_mixed(tmp_pat
 
 
 def test_an_adapter_fits_a_gguf_file_whose_rows_are_in_another_order(tmp_path):
-    model, params = load(gguf_files.write_model(tmp_path / "model.gguf"))
+    stored = gguf_files.encode_all(families.weights(families.recorded("llama")["shapes"]), "F32")
+    model, params = load(gguf_files.write_model(tmp_path / "model.gguf", stored=stored))
     adapter = jaxllm.load_adapter(model, adapters.write_adapter(tmp_path / "own", "attention"))
     (logits,) = batch_logits(model, params, [adapter], [0], "llama")
     np.testing.assert_allclose(logits, adapters.logits("attention"), atol=2e-4)
