@@ -58,10 +58,11 @@ CUDA ?= cuda
 check-card: $(READY)
 	"$(BIN)/pip" install --quiet --no-compile $$("$(BIN)/python" -c "$$EXTRA" $(CUDA))
 	JAXLLM_TEST_CARD=1 "$(BIN)/pytest" tests/card tests/models/test_families.py \
-		tests/ops/test_experts.py tests/ops/test_paged.py tests/ops/test_sample.py $(ARGS)
+		$(addprefix tests/ops/test_,experts.py paged.py sample.py gpu_quantized.py) $(ARGS)
 
 # The metal backend on the CPU and lowered for each plugin, and the NEON kernels. Needs no Mac.
-CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py reach.py experts.py sample.py)
+CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py reach.py experts.py sample.py \
+	quantized.py adapt.py)
 check-metal: $(READY) .venv-metal/ready .venv-mps/ready
 	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 --quick-compile $(CONFORMANCE) tests/metal \
 		-m 'not new_jax and not interpreted and not slow' $(ARGS)

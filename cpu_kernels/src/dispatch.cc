@@ -94,7 +94,8 @@ void project(const float* x, int64_t rows, const Projection* projections, int co
   for (int first = 0, end = 0; first < count; first = end) {
     const int64_t kind = projections[first].weight.slab_bytes;
     while (end < count && projections[end].weight.slab_bytes == kind) ++end;
-    (kind ? quantized_kernels().linear : kernels().linear)(x, rows, projections + first, end - first);
+    const auto linear = kind ? quantized_kernels().linear : kernels().linear;
+    linear(x, rows, projections + first, end - first);
   }
 }
 

@@ -21,22 +21,13 @@ constexpr int kHeld = 2;
 constexpr int kHeld = 1;
 #endif
 
-INLINE Ints widen_bytes(Bytes bytes) {
-#if defined(JAXLLM_AVX512)
-  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)bytes);
-#elif defined(JAXLLM_AVX2)
-  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
-#else
-  return __builtin_convertvector(bytes, Ints);
-#endif
-}
-
 // Stores the lowest byte of each lane.
 INLINE void store_low_bytes(int8_t* to, const Vec& v) {
 #ifdef JAXLLM_AVX2
   const __m256i low = _mm256_set1_epi32(0xff);
   const __m256i both = _mm256_packus_epi32((__m256i)v.part[0] & low, (__m256i)v.part[1] & low);
-  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+  const __m128i upper = _mm256_extracti128_si256(both, 1);
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(both), upper);
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm_shuffle_epi32(bytes, 0xd8));
 #else
   UNROLL for (int i = 0; i < kParts; ++i) {
@@ -59,7 +50,7 @@ INLINE Ints fetch_quad(const int8_t* values) {
 // Each section below defines:
 //   kSignedCodes     whether codes are multiplied as signed bytes
 //   kPairsSaturate   whether two neighbouring products must add up within 16 bits
-//   Sum<Bits>        whose add<Q> adds to its `total`. It is called for four or all eight quads.
+//   Sum<Bits>        whose add<Q> adds to its `total`; called for four quads or all eight
 
 #if defined(JAXLLM_AVX512_VNNI) || defined(JAXLLM_AVX2_VNNI)
 
@@ -87,12 +78,16 @@ constexpr bool kSignedCodes = false, kPairsSaturate = true;
 INLINE Halves multiply_pairs(Ints codes, Ints quad) {
   return (Halves)_mm512_maddubs_epi16((__m512i)codes, (__m512i)quad);
 }
-INLINE Ints add_pairs(Halves x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+INLINE Ints add_pairs(Halves x) {
+  return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
+}
 #else
 INLINE Halves multiply_pairs(Ints codes, Ints quad) {
   return (Halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)quad);
 }
-INLINE Ints add_pairs(Halves x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+INLINE Ints add_pairs(Halves x) {
+  return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+}
 #endif
 
 // The fewer bits a code has, the more quads can be added before the sums must be widened.

@@ -223,7 +223,8 @@ void quantized_embed(const int32_t* ids, int64_t rows, const Weight& table, floa
       for (int64_t k = 0; k < width; k += kGroup) {
         float group[kGroup];
         dequantize<Format>({panel, k / kGroup}, ids[row] % kLanes, group);
-        std::memcpy(out + row * width + k, group, lesser<int64_t>(kGroup, width - k) * sizeof(float));
+        const int64_t count = lesser<int64_t>(kGroup, width - k);
+        std::memcpy(out + row * width + k, group, count * sizeof(float));
       }
     });
   });

@@ -53,14 +53,13 @@ struct Format {
       constexpr int kFrom = Q / Bits * Bits;
       const Words words = read<Words>(plane + (Q % Bits * kLanes + part * kWidth) * 4);
       const Words moved = words >> greater(kFrom - To, 0) << greater(To - kFrom, 0);
-      return moved & 0x01010101u * ((1 << Bits) - 1) << To;
+      return moved & (0x01010101u * ((1 << Bits) - 1) << To);
     }
     INLINE Floats head(int row, int part) const {
       return load_part<kLanes>(row, part, reinterpret_cast<const Float16*>(slab));
     }
     INLINE Floats factor(int row, int part) const {
-      const Bytes factors = read<Bytes>(bytes + kCodeBytes + row * kLanes + part * kWidth);
-      return __builtin_convertvector(widen_bytes(factors), Floats);
+      return widen_codes(read<Bytes>(bytes + kCodeBytes + row * kLanes + part * kWidth));
     }
   };
 

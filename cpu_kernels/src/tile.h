@@ -33,6 +33,8 @@ constexpr int kMostRows = kTileRows;
 #ifdef JAXLLM_NEON
 template <>
 constexpr int kMostRows<Float8E4M3> = kTileRows - 1;  // widening it takes three constants
+template <>
+constexpr int kMostRows<ScaledByte> = kTileRows - 1;  // gcc would spill the last
 #endif
 
 // How many Vecs wide a tile of `rows` is, up to `most`. Few rows need more columns to keep the

@@ -17,7 +17,9 @@ LABEL_OR_BRANCH = re.compile(r"^(?:\.L\w+:|\s+(?:b|b\.?(?!ic)\w\w|[ct]bn?z)\s).*
 
 @pytest.mark.parametrize("compiler", [toolchain.gcc, toolchain.clang], ids=["gcc", "clang"])
 @pytest.mark.parametrize(
-    ("flags", "floats"), [((), [24, 24, 24, 24, 24, 20]), (DOTPROD, [])], ids=["plain", "dotprod"]
+    ("flags", "floats"),
+    [((), [24, 24, 24, 24, 24, 20, 20]), (DOTPROD, [])],
+    ids=["plain", "dotprod"],
 )
 def test_the_tiles_keep_their_sums_in_registers(compiler, flags, floats):
     """A pass has no branch, and adds eight terms to each sum. A quantized row has two sums."""

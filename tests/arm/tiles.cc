@@ -14,6 +14,7 @@ void* floats[] = {
     (void*)multiply_panels<3, tile_columns(3, kStreams), Bfloat16>,
     (void*)attend_span<kMostRows<Bfloat16>, Bfloat16>,
     (void*)attend_span<kMostRows<Float8E4M3>, Float8E4M3>,
+    (void*)attend_span<kMostRows<ScaledByte>, ScaledByte>,
 };
 #endif
 

@@ -5,6 +5,7 @@ from jax.interpreters.mlir import ir
 
 from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.models.families import build_model
+from jaxllm.models.forms import choose_forms
 from tests import families
 
 CONTROL = {"while", "case", "if"}
@@ -16,13 +17,10 @@ def model_of(name, backend, dtype):
     return build_model(families.CONFIGS[name], backend).clone(dtype=dtype)
 
 
-def shapes_of(model):
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, model.dtype), model.param_shapes())
-
-
-def step_programs(model, cache_dtype=None):
+def step_programs(model, cache_dtype=None, quantization=None):
     specs = model.block_specs(16, jax.numpy.dtype(cache_dtype or model.dtype))
-    return Programs(model, shapes_of(model), Sizes(specs, 64, 512, 4, 32, num_swap_blocks=1)).all()
+    sizes = Sizes(specs, 64, 512, 4, 32, num_swap_blocks=1)
+    return Programs(model, choose_forms(model, quantization), sizes).all()
 
 
 def operations(function, arguments, platform):

@@ -14,6 +14,7 @@ from jax._src import xla_bridge
 
 import jaxllm
 from jaxllm.metal_plugin.plugins import PLUGINS
+from jaxllm.models.forms import choose_forms
 from jaxllm.ops.metal import MetalBackend
 from jaxllm.ops.self_check import find_fault
 from jaxllm.ops.xla import XlaBackend
@@ -84,6 +85,15 @@ def test_so_do_the_samplers_and_the_programs_that_move_blocks(backend, cache):
     assert_fine(backend, programs)
 
 
+@every_plugin
+def test_so_does_a_step_with_quantized_weights(backend):
+    """At these sizes, int4 takes Q4_K, Q4_0 and Q6_K."""
+    model = lowering.model_of("mixtral", backend, dtype_for(backend))
+    model = model.clone(config=dataclasses.replace(model.config, hidden_size=768))
+    programs = lowering.step_programs(model, quantization="int4")
+    assert_fine(backend, {key: programs[key] for key in [next(iter(programs)), ("greedy", 4)]})
+
+
 @pytest.mark.new_jax
 @pytest.mark.parametrize("backend", ["jax-mps"], indirect=True)
 @pytest.mark.parametrize(("name", "norm"), [("qwen3", "rms_norm"), ("gpt2", "layer_norm")])
@@ -122,7 +132,7 @@ def test_without_loops_generate_says_what_works_instead_and_score_needs_none(bac
     with pytest.raises(jaxllm.JaxllmError, match=r'jax-metal.*LLM\(model, params\).*"cpu"'):
         jaxllm.generate(model, None, ids, [300])
     score = functools.partial(jaxllm.score, model, ids=ids, lengths=[300])
-    assert not objections(backend, score, [lowering.shapes_of(model)])
+    assert not objections(backend, score, [choose_forms(model)])
 
 
 @pytest.mark.new_jax
