@@ -6,7 +6,7 @@ import pytest
 
 from tests.ops.test_dense import assert_rows, normal
 
-IDS = pytest.mark.parametrize("ids", [[2, -1, 0], [3, 3, -1, 0, 2, 2, 2, 2, 1, 1, -1] * 4])
+IDS = pytest.mark.parametrize("ids", [[2, -1, 0], [3, 3, -1, 1, 2, 2, 2, 2, 1, -1, 0] * 4])
 
 
 def problem(rows):
