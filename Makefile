@@ -6,8 +6,8 @@ STAGE := build/stage
 # Installs leave bytecode to be written on first use; without it, every start would take seconds more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-card check-metal \
-	check-metal-slow check-clients check-install soak check-all
+.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-card \
+	check-metal check-metal-slow check-clients check-install soak check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -53,6 +53,10 @@ check-gpu: $(READY) .venv-gpu/ready
 	"$(BIN)/pytest" -n 2 --quick-compile -m interpreted
 	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
 
+# Every quantized format at every choice of tiles, for each card.
+check-gpu-slow: .venv-gpu/ready
+	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu -m slow $(ARGS)
+
 # Runs the kernels and whole models on an NVIDIA card. CUDA=cuda12 is for drivers older than 580.
 CUDA ?= cuda
 check-card: $(READY)
@@ -88,7 +92,7 @@ soak: $(READY)
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-slow test-checkpoints notebooks check-gpu check-metal \
+check-all: lint test test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-metal \
 	check-metal-slow check-clients check-install soak
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)

@@ -11,7 +11,7 @@ from jaxllm.ops.pallas import PallasBackend
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests.gpu.toolchain import TARGETS, build
 
-# Between them, these have every format, card, type and choice of tiles. `-m slow` has the rest.
+# Between them, these have every format, card, type and choice of tiles.
 QUICK = {
     ("sm_90a", "Q4_0", 1, "bfloat16"),
     ("sm_80", "Q8_0", 16, "float16"),
