@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import math
 import signal
 import socket
 import time
@@ -41,6 +42,8 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
+    failing_seconds = 0.0  # for which /health says 503, between the engine's failure and the exit
+
     def __init__(
         self, engine: Engine, model_name: str, listener: socket.socket, options: ServerOptions
     ) -> None:
@@ -50,6 +53,7 @@ class Server(uvicorn.Server):
         self._model_name = model_name
         self._listener = listener
         self._out_of_time = EngineError("the server is shutting down")
+        self._closes = math.inf
         self._drain_seconds = options.shutdown_timeout
         config = uvicorn.Config(
             create_app(self._engine, model_name, options),
@@ -75,7 +79,13 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         self._status.tick()
-        return await super().on_tick(counter) or self._engine.failure is not None
+        if self._engine.failure:
+            self._closes = min(self._closes, time.monotonic() + self.failing_seconds)
+        return await super().on_tick(counter) or time.monotonic() >= self._closes
+
+    def abandon(self, reason: str) -> None:
+        """Fails all requests and stops. Any thread may call it."""
+        self._engine.abandon(EngineError(f"the engine has stopped: {reason}"))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit or sig == signal.SIGINT:

@@ -36,6 +36,12 @@ def available_cores() -> int:
     return cores
 
 
+def trim_heap() -> None:
+    """glibc keeps freed pages that lie among used ones: over 100 MB of them after loading."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 def _performance_cores() -> int:
     """0 where the system does not say. A kernel would wait for a task on an efficiency core."""
     cores = ctypes.c_int32(0)  # which a failed call leaves alone

@@ -121,6 +121,11 @@ class QuantizedWeight:
         return weights
 
 
+def format_of(weight: Any) -> Format | None:
+    """Of a weight in any form. A JAX array's own `format` is something else."""
+    return None if jax.tree_util.all_leaves([weight]) else weight.format
+
+
 def to_planes(codes: Array, format: Format) -> tuple[Array, ...]:
     """From uint8 codes [..., padded in_features]."""
     planes, rows = [], codes.shape[:-1]

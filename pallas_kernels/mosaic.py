@@ -80,8 +80,8 @@ def paged_attention(
     # A tile may start at any row, and reads past its own last one.
     by_head = queries.reshape(tokens, kv_heads, group, head_dim).swapaxes(0, 1)
     by_head = jnp.pad(by_head.reshape(kv_heads, rows, head_dim), ((0, 0), (0, ROWS), (0, 0)))
-    slopes = jnp.asarray(scoring.slopes or [0] * heads, jnp.float32).reshape(kv_heads, group)
-    slopes = slopes[:, jnp.arange(group + ROWS) % group]
+    slopes = jnp.asarray([0] * heads if scoring.slopes is None else scoring.slopes, jnp.float32)
+    slopes = slopes.reshape(kv_heads, group)[:, jnp.arange(group + ROWS) % group]
     means, logs = _attend(tasks, block_tables, slopes, by_head, blocks, group, scoring, interpret)
 
     tile, row, real = plan.spread(tiles.num_rows, rows)

@@ -15,6 +15,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 # Tracing makes millions of objects that live on, and by default the collector keeps visiting them.
 gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_num_cpu_devices", 4)  # virtual ones, for tests/mesh
 
 
 def pytest_addoption(parser):

@@ -12,12 +12,13 @@ import numpy as np
 from flax import traverse_util
 from safetensors import SafetensorError, safe_open
 
-from jaxllm.checkpoint.heap import trim_heap
+from jaxllm import host
 from jaxllm.checkpoint.source import Source
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import convert
+from jaxllm.models.placement import Placement
 from jaxllm.models.stored import Stored
 from jaxllm.progress import progress
 from jaxllm.quantized import QuantizedWeight
@@ -39,6 +40,11 @@ class Tensor:
     def read(self) -> Any:
         with _open(self.file) as shard:
             return shard.get_tensor(self.name)
+
+    def read_part(self, dim: int, span: slice) -> Any:
+        """A range of one axis. The file is mapped, since `pread` would read the whole tensor."""
+        with _open(self.file, "mmap") as shard:
+            return shard.get_slice(self.name)[(*[slice(None)] * dim, span)]
 
 
 @dataclass(frozen=True)
@@ -92,32 +98,56 @@ def stored_dtype(parameters: Parameters) -> str:
     return FLOATS[min(parameters.values(), key=_largest_first).tensors[0].dtype]
 
 
-def load_params(parameters: Parameters, forms: Params, prepare: Callable[[Any], Any]) -> Params:
-    """Each is converted and prepared before the next is read, so the model is never held twice."""
+def load_params(
+    parameters: Parameters,
+    forms: Params,
+    prepare: Callable[[Any], Any],
+    placement: Placement | None = None,
+) -> Params:
+    """Each is converted and prepared before the next is read, so the model is never held twice.
+
+    With a `placement`, `prepare` gets Pieces.
+    """
 
     @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
         return tensor.read()
 
-    def assemble(own: Parameter) -> Any:
+    def read_whole(own: Parameter, form: Any) -> Any:
         arrays = [read(tensor) for tensor in own.tensors]
         if not own.stored.parts:
             read.cache_clear()
-        if isinstance(arrays[0], QuantizedWeight):
-            return arrays[0]
-        views = list(map(own.stored.view, arrays))
-        array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
-        return array.reshape(own.shape)
+        return _assemble(own.stored, arrays, form)
+
+    def read_part(own: Parameter, dim: int, span: slice, form: Any) -> Any:
+        if form.shape == own.shape:
+            return read_whole(own, form)
+        dim, span, stored = own.stored.narrow(own.shape, dim, span)
+        return _assemble(stored, [tensor.read_part(dim, span) for tensor in own.tensors], form)
 
     params, flat_forms = {}, traverse_util.flatten_dict(forms)
     # The largest go first, while there is room for their temporary copies.
     order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
     for path in progress(order, "Loading weights"):
-        array = convert(assemble(parameters[path]), flat_forms[path])
+        own, form = parameters[path], flat_forms[path]
+        if placement:
+            array = placement.load(path, form, functools.partial(read_part, own))
+        else:
+            array = read_whole(own, form)
         params[path] = jax.block_until_ready(prepare(array))
         del array
-    trim_heap()
+    host.trim_heap()
     return dict(traverse_util.unflatten_dict(params))
+
+
+def _assemble(stored: Stored, arrays: list[Any], form: Any) -> Any:
+    """Empties `arrays`, so that they are freed as soon as they have been copied."""
+    if isinstance(arrays[0], QuantizedWeight):
+        return convert(arrays.pop(), form)
+    views = list(map(stored.view, arrays))
+    array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
+    del views, arrays[:]
+    return convert(array.reshape(form.shape), form)
 
 
 def _fetch_shards(source: Source) -> list[Path]:
@@ -149,9 +179,9 @@ def _read_header(file: Path) -> list[Tensor]:
         return [Tensor(file, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
 
 
-def _open(file: Path) -> Any:
+def _open(file: Path, backend: str = "pread") -> Any:
     try:
-        return safe_open(file, framework="numpy", backend="pread")
+        return safe_open(file, framework="numpy", backend=backend)
     except (SafetensorError, OSError) as error:
         raise JaxllmError(
             f"{file} is truncated or damaged ({first_line(error)}); delete {file.resolve()} and "

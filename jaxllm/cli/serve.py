@@ -1,12 +1,26 @@
 """`jaxllm serve`."""
 
+import contextlib
 import gc
-from typing import Annotated
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from cyclopts import Parameter
 
 from jaxllm.api.options import ServerOptions, check_names
-from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.options import ClusterOptions, EngineOptions
+from jaxllm.errors import JaxllmError, first_line
+
+if TYPE_CHECKING:
+    from jaxllm.engine.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+FAILING_SECONDS = 3  # long enough for a router's health check to see the 503
 
 
 def serve(
@@ -15,6 +29,7 @@ def serve(
     *,
     server_options: Annotated[ServerOptions, Parameter(name="*")] = ServerOptions(),  # noqa: B008
     options: Annotated[EngineOptions, Parameter(name="*")] = EngineOptions(),  # noqa: B008
+    hosts: Annotated[ClusterOptions, Parameter(name="*")] = ClusterOptions(),  # noqa: B008
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs, with a chat page.
 
@@ -24,15 +39,60 @@ def serve(
         A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     """
     from jaxllm.api.server import Server, bind
-    from jaxllm.checkpoint.heap import trim_heap
+    from jaxllm.engine.ranks import follow
     from jaxllm.engine.startup import start_engine
 
     name = server_options.served_model_name or model
     check_names(name, options.adapters)
-    with bind(server_options.host, server_options.port) as listener:
-        engine = start_engine(model, options)
-        server = Server(engine, name, listener, server_options)
-        gc.collect()
-        trim_heap()
-        gc.freeze()  # or each full collection would walk all of JAX, and stall every stream
-        server.serve_until_stopped()
+    with _joined(hosts) as cluster:
+        if cluster and cluster.rank:
+            runner = start_engine(model, options, cluster).runner
+            _settle()
+            log.info("Following rank 0")
+            follow(runner, cluster)
+            return
+        with bind(server_options.host, server_options.port) as listener:
+            server = Server(start_engine(model, options, cluster), name, listener, server_options)
+            if cluster:
+                server.failing_seconds, cluster.on_failure = FAILING_SECONDS, server.abandon
+            _settle()
+            server.serve_until_stopped()
+
+
+def _settle() -> None:
+    from jaxllm.host import trim_heap
+
+    gc.collect()
+    trim_heap()
+    gc.freeze()  # or each full collection would walk all of JAX, and stall every stream
+
+
+@contextlib.contextmanager
+def _joined(hosts: ClusterOptions) -> Iterator["Cluster | None"]:
+    if hosts.nnodes == 1:
+        yield None
+        return
+    from jaxllm.engine.cluster import Cluster
+
+    def stop(reason: str) -> NoReturn:
+        """At once: a thread may be waiting for another host, and JAX's own exit would too."""
+        try:
+            print(f"jaxllm: error: {reason}", file=sys.stderr, flush=True)
+            cluster.fail(reason)
+        finally:
+            os._exit(1)
+
+    cluster = Cluster.join(hosts, on_failure=stop)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL if cluster.rank == 0 else _terminated)
+    try:
+        yield cluster
+        cluster.on_failure = stop
+        cluster.leave()
+    except BaseException as error:
+        if not isinstance(error, JaxllmError | KeyboardInterrupt):
+            log.exception("Rank %d has failed", cluster.rank)
+        stop(cluster.failure or first_line(error))
+
+
+def _terminated(*_: object) -> NoReturn:
+    raise JaxllmError("it got SIGTERM")

@@ -1,6 +1,7 @@
 """Runs the engine on a thread of its own, for callers on an asyncio loop."""
 
 import asyncio
+import contextlib
 import logging
 import queue
 import threading
@@ -39,6 +40,7 @@ class BackgroundEngine:
     def __init__(self, engine: Engine, max_requests: int) -> None:
         self.engine = engine
         self.failure: EngineError | None = None  # once set, every request gets it
+        self.abandoned = False
         self._max_requests = max_requests
         self._commands: queue.SimpleQueue[tuple[Action, list[Request]] | None] = queue.SimpleQueue()
         self._mailboxes: dict[Request, Mailbox] = {}
@@ -51,9 +53,16 @@ class BackgroundEngine:
         self._thread.start()
 
     def stop(self) -> None:
-        """Waits for the step in progress."""
+        """Waits for the step in progress, unless that may be waiting for a host that is gone."""
         self._commands.put(None)
-        self._thread.join()
+        while self._thread.is_alive() and not self.abandoned:
+            self._thread.join(0.1)
+
+    def abandon(self, failure: EngineError) -> None:
+        """Like `fail`, from any thread."""
+        self.failure, self.abandoned = failure, True
+        with contextlib.suppress(AttributeError, RuntimeError):  # the loop is not running
+            self._loop.call_soon_threadsafe(self.fail, failure)
 
     def check_room(self) -> None:
         if self.failure:

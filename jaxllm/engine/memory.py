@@ -1,10 +1,13 @@
 """Sizes the cache and the context from the free memory and the model's real shapes."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
 from jaxllm import host
 from jaxllm.cache import bytes_per_block
@@ -13,9 +16,10 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.passes import Passes
 from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.errors import JaxllmError
-from jaxllm.functional.params import map_weights
+from jaxllm.functional.params import prepare
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import choose_forms, describe_forms, num_bytes
+from jaxllm.models.mesh import Pieces
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +54,12 @@ def plan_memory(
     device: Device,
     forms: Params | None = None,
     adapters: Params | None = None,
+    least: Callable[[int], int] = int,
 ) -> Plan:
     """Call it before the weights are loaded. By default they have the forms that `options` give.
 
-    `adapters` has the shapes of their stacks.
+    `adapters` has the shapes of their stacks. On a mesh, bytes are each device's, and `least`
+    gives the smallest of all processes' numbers.
     """
     forms = forms or choose_forms(model, options.quantization)
     shapes, dtype, traits = model.param_shapes(), model.dtype, model.backend.traits
@@ -67,13 +73,15 @@ def plan_memory(
     specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
     block_bytes = bytes_per_block(model.backend, specs)
     num_params = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    weight_bytes, adapter_bytes = num_bytes(forms), num_bytes(adapters or {})
+    shared = jax.eval_shape(model.share, {"params": forms, "adapters": adapters or {}})
+    weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
 
     swap_bytes, free = int(options.swap_space * 2**30), host.available_memory()
     if swap_bytes > free:
         raise JaxllmError(
             f"--swap-space is {options.swap_space:g} GiB, and the host has {free / 2**30:.1f} free"
         )
+    swap_bytes //= len(model.mesh.local_devices) if model.mesh else 1
     in_ram, fixed = device.is_cpu or traits.shares_memory, weight_bytes + adapter_bytes
     context = min(options.max_model_len or 2**31, model.config.context_length)
     bound = _step_bytes(shapes, model.config.vocab_size, budget, seqs)
@@ -83,17 +91,18 @@ def plan_memory(
     if in_ram:
         fixed += swap_bytes + bound + RUNTIME_BYTES
     elif fixed < usable:  # or there is no need to compile
-        params = jax.eval_shape(lambda tree: map_weights(model.backend.prepare, tree), forms)
+        params = jax.eval_shape(functools.partial(prepare, model), forms)
         programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget), adapters)
         fixed += (programs.working_bytes() or bound) + SLACK_BYTES
-    fitting = (usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1
+    fitting = least((usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1)
     if fitting < 1:
         extra = f" with {gigabytes(adapter_bytes)} of adapters" if adapters else ""
+        extra += " on each device" if model.mesh else ""
         raise JaxllmError(
             f"the model needs {gigabytes(fixed)} in {describe_forms(forms)}{extra} before any "
             f"cache, and {gigabytes(usable)} is available at --gpu-memory-utilization "
-            f"{options.gpu_memory_utilization}; free some, or use a smaller model, --dtype or "
-            "--quantization"
+            f"{options.gpu_memory_utilization}; free some, or use a smaller model, --dtype, "
+            "--quantization or --tensor-parallel-size"
         )
     if options.num_blocks and options.num_blocks > fitting:
         raise JaxllmError(
@@ -122,6 +131,14 @@ def plan_memory(
 
 def gigabytes(count: int) -> str:
     return f"{count / 1e9:,.2f} GB"
+
+
+def _own_bytes(tree: Params) -> int:
+    """One device's."""
+    return sum(
+        num_bytes(x) // (x.count if isinstance(x, Pieces) and x.dim is not None else 1)
+        for x in flatten_dict(tree).values()
+    )
 
 
 def _rounded(blocks: int) -> int:

@@ -53,6 +53,8 @@ class EngineOptions:
     """Either name splits think tags from the text. auto does so if the model knows those tags."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes sampling defaults from generation_config.json; vllm leaves them neutral."""
+    tensor_parallel_size: int = 1
+    """The number of devices, on all hosts together, that share each layer and the cache."""
     backend: str = "auto"
     """cpu (C++ kernels), pallas (NVIDIA), pallas-interpret, metal (Apple), xla (plain JAX), or one
     that a package has registered. auto takes the fastest."""
@@ -91,6 +93,28 @@ class EngineOptions:
     def _refuse(self, name: str, expected: str) -> None:
         flag = name.replace("_", "-")
         raise JaxllmError(f"--{flag} is {getattr(self, name)!r}; it must be {expected}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions:
+    nnodes: int = 1
+    """The number of hosts that serve the model together. Each runs the same command."""
+    node_rank: int = 0
+    """This host's number among them. Rank 0 serves HTTP."""
+    master_addr: str = "127.0.0.1"
+    """The address of rank 0's host."""
+    master_port: int = 29501
+    """The port on which rank 0 waits for the others."""
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("nnodes", 1, 2**16),
+            ("node_rank", 0, self.nnodes - 1),
+            ("master_port", 1, 2**16 - 1),
+        ):
+            if not least <= (value := getattr(self, name)) <= most:
+                flag = name.replace("_", "-")
+                raise JaxllmError(f"--{flag} is {value}; it must be from {least} to {most}")
 
 
 def _lora_modules(given: Any) -> tuple[str, ...]:

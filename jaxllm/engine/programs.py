@@ -22,6 +22,7 @@ from jaxllm.engine import head
 from jaxllm.engine.passes import Passes, Room
 from jaxllm.engine.step_inputs import ForwardInputs, forward_inputs, pack, padded, unpack
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.mesh import abstract, on_each, on_mesh
 from jaxllm.ops.backend import powers
 from jaxllm.scheduler.sequence import AWAITED
 from jaxllm.scheduler.step import Chunk
@@ -66,7 +67,11 @@ class Program(NamedTuple):
     donated: tuple[int, ...] = ()
 
     def lower(self) -> jax.stages.Lowered:
-        return jax.jit(self.function, donate_argnums=self.donated).lower(*self.arguments)
+        # Hosts would wait for each other to share out the tuning, and one may have it cached.
+        apart = jax.process_count() > 1 and jax.default_backend() == "gpu"
+        options = {"xla_gpu_shard_autotuning": False} if apart else None
+        jitted = jax.jit(self.function, donate_argnums=self.donated, compiler_options=options)
+        return jitted.lower(*self.arguments)
 
 
 class Programs:
@@ -74,9 +79,12 @@ class Programs:
         self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
     ) -> None:
         """Only the shapes of `params` matter, and those of the stacked `adapters`."""
-        self._model, self._sizes = model, sizes
-        self._variables = {"params": params, "adapters": adapters or {}}
-        self._head_variables = head.variables_of(model, params, adapters or {})
+        self._model, self._mesh, self._sizes = model.shard, model.mesh, sizes
+        variables = {"params": params, "adapters": adapters or {}}
+        if model.mesh:
+            variables = abstract(model.mesh, jax.eval_shape(model.share, variables))
+        self._variables: Params = {"adapters": {}} | variables
+        self._head_variables = head.variables_of(model, **self._variables)
         self.mask_words = -(-model.config.vocab_size // 32)
         self.token_buckets = model.backend.buckets(sizes.max_num_batched_tokens)
         self.row_buckets = model.backend.buckets(sizes.max_num_seqs)
@@ -86,13 +94,16 @@ class Programs:
             limits = sizes.max_model_len, seqs, sizes.max_num_batched_tokens
             pool = sizes.num_blocks * sizes.block_size
             self.passes = Passes(model.config, sizes.block_size, *limits, pool)
-        self.state = jax.eval_shape(self.new_state)
+        self.state = abstract(model.mesh, jax.eval_shape(on_mesh(model.mesh, self._new_state)))
         # The detailed head works on padding too, so it takes a step's rows in pieces: each just
         # large enough to pay for reading the head's weights again.
         base, most = (4, 16) if model.backend.platform == "cpu" else (16, 128)
         self.detailed_buckets = powers(base, min(most, sizes.max_num_batched_tokens))
 
     def new_state(self) -> State:
+        return on_each(self._mesh, self._new_state)
+
+    def _new_state(self) -> State:
         sizes, backend = self._sizes, self._model.backend
         rows, width = sizes.max_num_seqs + 1, self._model.config.embedding_size
         # A step's last pass may have padding beyond the step's end.
@@ -140,16 +151,19 @@ class Programs:
         weights, tree = jax.tree.flatten(self._variables)
         empty = self.inputs([], bucket, padded([], 1))
 
-        def forward(weights: list[jax.Array], state: State, packed: jax.Array) -> Any:
-            variables = jax.tree.unflatten(tree, weights)
+        def on_device(variables: Params, state: State, packed: jax.Array) -> Any:
             return _forward(self._model, variables, state, unpack(packed, empty))
 
-        return Program(forward, (weights, self.state, pack(empty)), donated=(1,))
+        def forward(weights: list[jax.Array], *others: Any) -> Any:
+            return on_mesh(self._mesh, on_device)(jax.tree.unflatten(tree, weights), *others)
+
+        arguments = weights, self.state, abstract(self._mesh, pack(empty))
+        return Program(forward, arguments, donated=(1,))
 
     def plain_head(self, rows: int, greedy: bool = False) -> Program:
         arguments = self._head_variables, self.state.hidden, self.state.history, *self._rows(rows)
         function = functools.partial(head.plain, self._model, greedy=greedy)
-        return Program(function, arguments, donated=(2,))
+        return self._program(function, arguments, donated=(2,))
 
     def detailed_head(self, rows: int) -> Program:
         state = self.state
@@ -160,31 +174,31 @@ class Programs:
             state.edits,
             *self._rows(rows),
         )
-        return Program(functools.partial(head.detailed, self._model), arguments, donated=(2,))
+        return self._program(functools.partial(head.detailed, self._model), arguments, donated=(2,))
 
     def set_table(self) -> Program:
-        return _row_setter(self.state.tables)
+        return self._program(*_row_setter(self.state.tables))
 
     def set_details(self) -> Program:
-        return _row_setter((self.state.history, *self.state.edits))
+        return self._program(*_row_setter((self.state.history, *self.state.edits)))
 
     def copy_blocks(self) -> Program:
         """(cache, sources over targets) -> cache."""
-        return Program(
+        return self._program(
             lambda cache, pairs: cache.copy_blocks(*pairs),
             (self.state.cache, _ints(2, COPIED)),
             donated=(0,),
         )
 
     def read_blocks(self) -> Program:
-        """(cache, block ids) -> those blocks of each layer."""
-        return Program(_read_blocks, (self.state.cache, _ints(SWAPPED)))
+        """(cache, block ids) -> a cache of those blocks."""
+        return self._program(_read_blocks, (self.state.cache, _ints(SWAPPED)))
 
     def write_blocks(self) -> Program:
         """(cache, block ids, what `read_blocks` gave) -> cache."""
-        arguments = self.state.cache, _ints(SWAPPED)
-        contents = jax.eval_shape(_read_blocks, *arguments)
-        return Program(_write_blocks, (*arguments, contents), donated=(0,))
+        read = self.read_blocks()
+        contents = jax.eval_shape(read.function, *read.arguments)
+        return self._program(_write_blocks, (*read.arguments, contents), donated=(0,))
 
     def working_bytes(self) -> int | None:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""
@@ -197,6 +211,9 @@ class Programs:
         kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state[1:]))
         # A head counts too, since it is enqueued while the forward pass still runs.
         return int(kept + needs[0] + max(needs[1:]))
+
+    def _program(self, function: Any, arguments: Any, donated: tuple[int, ...] = ()) -> Program:
+        return Program(on_mesh(self._mesh, function), abstract(self._mesh, arguments), donated)
 
     def _rows(self, count: int) -> tuple[jax.ShapeDtypeStruct | None, ...]:
         """A head's records, masks and adapters."""
@@ -227,22 +244,20 @@ def _forward(
     return State(cache, tables, history, state.edits, kept), sound
 
 
-def _read_blocks(cache: PagedKVCache, blocks: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(layer[blocks] for layer in cache.layers)
+def _read_blocks(cache: PagedKVCache, blocks: jax.Array) -> PagedKVCache:
+    return replace(cache, layers=tuple(layer[blocks] for layer in cache.layers))
 
 
-def _write_blocks(
-    cache: PagedKVCache, blocks: jax.Array, contents: tuple[jax.Array, ...]
-) -> PagedKVCache:
+def _write_blocks(cache: PagedKVCache, blocks: jax.Array, contents: PagedKVCache) -> PagedKVCache:
     """Block by block, since XLA:CPU converts a whole bfloat16 array to scatter into it."""
     if not cache.backend.traits.branches:
-        pairs = zip(cache.layers, contents, strict=True)
+        pairs = zip(cache.layers, contents.layers, strict=True)
         return replace(cache, layers=tuple(layer.at[blocks].set(new) for layer, new in pairs))
 
     def write(index: jax.Array, layers: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple(
             lax.dynamic_update_index_in_dim(layer, content[index], blocks[index], 0)
-            for layer, content in zip(layers, contents, strict=True)
+            for layer, content in zip(layers, contents.layers, strict=True)
         )
 
     return replace(cache, layers=lax.fori_loop(0, len(blocks), write, cache.layers))

@@ -1,12 +1,14 @@
 """Gives steps to the device, without waiting for them. It owns the cache, and alone donates it.
 
-All programs are compiled ahead of time, so a step cannot compile.
+All programs are compiled ahead of time, so a step cannot compile. On several hosts, each has a
+runner, and what rank 0's does to its devices the others do to theirs.
 """
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -19,21 +21,40 @@ from jaxllm.engine.mover import BlockMover
 from jaxllm.engine.passes import Room
 from jaxllm.engine.programs import Key, Program, Programs, Sizes, State, fit
 from jaxllm.engine.step_inputs import ForwardInputs, forward_inputs, pack, padded
+from jaxllm.errors import EngineError
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.mesh import on_each
 from jaxllm.progress import progress
 from jaxllm.scheduler.sequence import Sampler
-from jaxllm.scheduler.step import Chunk, Step
+from jaxllm.scheduler.step import Chunk, Move, Step
 
 COMPILE_THREADS = 4  # each holds a whole program in memory
+MIRRORED: dict[str, Callable[..., Any]] = {}
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def mirrored(method: Method) -> Method:
+    """For a method that runs a program. Its arguments must be arrays or numbers on the host."""
+
+    @functools.wraps(method)
+    def run(self: "Runner", *arguments: Any) -> Any:
+        if self.tell:
+            self.tell(method.__name__, arguments)
+        return method(self, *arguments)
+
+    MIRRORED[method.__name__] = method
+    return cast(Method, run)
 
 
 class Runner:
     state: State
+    tell: Callable[[str, Any], None] | None = None  # other hosts, if this one leads any
 
     def __init__(
         self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
     ) -> None:
-        """`adapters` are stacked."""
+        """`adapters` are stacked, and on a mesh they are Pieces."""
         self.sizes = sizes
         self.model = model
         self._adapters = adapters or {}
@@ -43,7 +64,6 @@ class Runner:
         self._known: dict[Any, Any] = {}  # every program so far, by its key and arguments' shapes
         # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
         self.compile()
-        self._mover = BlockMover(self.compiled, self.programs.state.cache, sizes.num_swap_blocks)
         # For each row of the device's tables, its record and whether it needs the detailed head.
         self._records = np.zeros(sizes.max_num_seqs + 1, head.RECORD)
         self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
@@ -52,13 +72,14 @@ class Runner:
         self._adapter_ids = np.full(sizes.max_num_seqs + 1, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
+        self._mover = BlockMover(self.compiled, self.state.cache, sizes.num_swap_blocks, model.mesh)
 
     def held_sizes(self) -> Sizes:
         """Those of the device's arrays."""
         return self.sizes
 
     def on_device(self) -> Any:
-        return jax.default_device(jax.devices(self.model.backend.platform)[0])
+        return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
 
     def compile(self) -> None:
         """Makes `compiled` hold the programs for `held_sizes`."""
@@ -80,6 +101,8 @@ class Runner:
 
     def restart(self) -> None:
         """Starts again with an empty cache, since a step that fails may consume the old one."""
+        if self.tell:
+            raise EngineError("a step failed, and the hosts may no longer be in step")
         for array in jax.tree.leaves(self.state):
             with contextlib.suppress(RuntimeError):
                 array.delete()
@@ -87,7 +110,16 @@ class Runner:
 
     def move_blocks(self, step: Step) -> None:
         if step.swap_outs or step.copies or step.swap_ins:
-            self.state = self.state._replace(cache=self._mover.move(self.state.cache, step))
+            self._move(step.swap_outs, step.copies, step.swap_ins)
+
+    def obey(self, method: str, arguments: list[Any]) -> None:
+        """Does what the leading runner tells."""
+        MIRRORED[method](self, *arguments)
+
+    @mirrored
+    def _move(self, outs: list[Move], copies: list[Move], ins: list[Move]) -> None:
+        cache = self._mover.move(self.state.cache, Step(outs, copies, ins))
+        self.state = self.state._replace(cache=cache)
 
     def launch(self, step: Step) -> Flight:
         """Launches the forward pass. The blocks must have been moved."""
@@ -129,10 +161,11 @@ class Runner:
             programs = self.programs
             self.state = programs.new_state()
             # These stay on the device, so that a step with no grammar sends no masks.
-            self._allow_all = {
-                rows: jax.device_put(np.full((rows, programs.mask_words), -1, np.int32))
+            masks = {
+                rows: np.full((rows, programs.mask_words), -1, np.int32)
                 for rows in {*programs.row_buckets, *programs.detailed_buckets}
             }
+            self._allow_all = on_each(self.model.mesh, lambda: jax.device_put(masks))
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -147,23 +180,26 @@ class Runner:
     def _seat(self, chunk: Chunk) -> None:
         """Fills in a sequence's new row with what no step of its own will write there."""
         sequence, state = chunk.sequence, self.state
-        row, detail = np.int32(sequence.row), sequence.sampler.detail
+        row, detail = sequence.row, sequence.sampler.detail
         self._records[row] = head.record(sequence.row, sequence.sampler)
         self._detailed[row], self._planned[row] = detail is not None, sequence.planned
         self._adapter_ids[row] = sequence.adapter
         if chunk.start:
-            blocks = padded(chunk.blocks, state.tables.shape[1])
-            state = state._replace(tables=self.compiled["set_table", 0](state.tables, row, blocks))
+            self._set_table(row, padded(chunk.blocks, state.tables.shape[1]))
         if detail and detail.adjusts:
-            rows = (
-                padded(sequence.tokens[: chunk.start], state.history.shape[1]),
-                *head.edits(detail),
-            )
-            history, *edits = self.compiled["set_details", 0](
-                (state.history, *state.edits), row, rows
-            )
-            state = state._replace(history=history, edits=head.Edits(*edits))
-        self.state = state
+            history = padded(sequence.tokens[: chunk.start], state.history.shape[1])
+            self._set_details(row, history, *head.edits(detail))
+
+    @mirrored
+    def _set_table(self, row: int, blocks: NDArray[np.int32]) -> None:
+        tables = self.compiled["set_table", 0](self.state.tables, np.int32(row), blocks)
+        self.state = self.state._replace(tables=tables)
+
+    @mirrored
+    def _set_details(self, row: int, *rows: NDArray[Any]) -> None:
+        tables = self.state.history, *self.state.edits
+        history, *edits = self.compiled["set_details", 0](tables, np.int32(row), rows)
+        self.state = self.state._replace(history=history, edits=head.Edits(*edits))
 
     def _forward_step(self, step: Step) -> tuple[ForwardInputs, Sound]:
         """Also gives the layout of the whole step."""
@@ -184,11 +220,14 @@ class Runner:
         self, chunks: list[Chunk], bucket: int | Room, offset: int = 0
     ) -> tuple[ForwardInputs, jax.Array]:
         inputs = self.programs.inputs(chunks, bucket, self._planned, offset)
-        self.state, sound = self.compiled["forward", bucket](
-            self._weights, self.state, pack(inputs)
-        )
+        sound = self._call_forward(bucket, pack(inputs))
         sound.copy_to_host_async()
         return inputs, sound
+
+    @mirrored
+    def _call_forward(self, bucket: int | Room, packed: NDArray[np.int32]) -> jax.Array:
+        self.state, sound = self.compiled["forward", bucket](self._weights, self.state, packed)
+        return cast(jax.Array, sound)
 
     def _head(self, records: NDArray[Any], masks: Mapping[int, bytes]) -> jax.Array:
         if self._detailed[records["row"]].any():
@@ -202,23 +241,29 @@ class Runner:
     def _run_head(
         self, name: str, records: NDArray[Any], rows: int, masks: Mapping[int, bytes]
     ) -> jax.Array:
-        allowed: Any = self._allow_all[rows]
+        allowed = None
         if masks:
-            allowed = np.full(allowed.shape, -1, np.int32)
+            allowed = np.full((rows, self.programs.mask_words), -1, np.int32)
             for row, mask in masks.items():
                 allowed[row] = np.frombuffer(mask, np.int32, allowed.shape[1])
         table = np.empty((rows, len(head.FIELDS)), np.int32)
         table[: len(records)] = records.view(np.int32).reshape(-1, len(head.FIELDS))
         table[len(records) :] = self._records[-1:].view(np.int32)
-        state, edits = self.state, [self.state.edits] if name == "detailed" else []
         adapters = None
         if self._head_variables["adapters"]:
             adapters = self._adapter_ids[table[:, head.FIELDS.index("row")]]
-        history, output = self.compiled[name, rows](
+        output = self._call_head(name, table, allowed, adapters)
+        output.copy_to_host_async()
+        return output
+
+    @mirrored
+    def _call_head(self, name: str, table: NDArray[Any], allowed: Any, adapters: Any) -> jax.Array:
+        state, edits = self.state, [self.state.edits] if name == "detailed" else []
+        allowed = self._allow_all[len(table)] if allowed is None else allowed
+        history, output = self.compiled[name, len(table)](
             self._head_variables, state.hidden, state.history, *edits, table, allowed, adapters
         )
         self.state = state._replace(history=history)
-        output.copy_to_host_async()
         return cast(jax.Array, output)
 
 

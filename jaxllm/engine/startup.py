@@ -8,13 +8,17 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.adapters import AdapterFile
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import FolderSource
+from jaxllm.engine import ranks
+from jaxllm.engine.cluster import Cluster
 from jaxllm.engine.compile_cache import persistent_compile_cache
-from jaxllm.engine.device import Device, reserving
+from jaxllm.engine.device import Device, check_parallel_size, find_mesh, reserving
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.growing import GrowingRunner
 from jaxllm.engine.intake import RequestFactory
@@ -22,7 +26,7 @@ from jaxllm.engine.memory import Plan, gigabytes, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, RequestError
-from jaxllm.functional.loading import Checkpoint, with_backend
+from jaxllm.functional.loading import Checkpoint, check_mesh, with_backend
 from jaxllm.functional.params import (
     Preparer,
     adopt_params,
@@ -34,6 +38,7 @@ from jaxllm.functional.params import (
 from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import describe_forms, num_bytes
+from jaxllm.models.split import MODEL
 from jaxllm.ops.backend import StateSpec
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
@@ -44,17 +49,24 @@ from jaxllm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def start_engine(name: str, options: EngineOptions) -> Engine:
+def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = None) -> Engine:
     """For a hub id, a folder or a GGUF file."""
+    if cluster:
+        cluster.agree(ranks.settings(options, cluster.size))
     found = Checkpoint.open(
         name, options.dtype, options.revision, options.hf_token_path, options.chat_template
     )
+    if cluster:
+        cluster.agree(ranks.description(found.model))
 
     def find_params(model: Decoder, forms: Params) -> Callable[[], Params]:
-        return partial(weights.load_params, found.parameters(), forms, Preparer(model.backend))
+        parameters, placement = found.parameters(), model.placement(forms) if model.mesh else None
+        if cluster:
+            cluster.agree({"their weights": ranks.checksum(ranks.sample(parameters))})
+        return partial(weights.load_params, parameters, forms, Preparer(model), placement)
 
     find_forms = partial(found.forms, quantization=options.quantization)
-    return _start(found.model, find_forms, find_params, found.tokenizer, options)
+    return _start(found.model, find_forms, find_params, found.tokenizer, options, cluster=cluster)
 
 
 def start_loaded_engine(
@@ -66,6 +78,8 @@ def start_loaded_engine(
     dtype: Any = weight_dtype(model, params) if keep_types else options.dtype
     backend = model.backend.name if options.backend == "auto" else options.backend
     model, options = model.clone(dtype=dtype), replace(options, dtype=dtype, backend=backend)
+    if options.tensor_parallel_size == 1:
+        options = replace(options, tensor_parallel_size=model.num_shards)
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
     forms = forms_of(model, params, options.quantization, keep_types)
@@ -74,6 +88,7 @@ def start_loaded_engine(
         return partial(adopt_params, model, forms, params)
 
     resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, forms)))
+    resident *= options.tensor_parallel_size == model.num_shards
     return _start(model, lambda _: forms, find_params, tokenizer, options, resident)
 
 
@@ -81,7 +96,8 @@ def _shared_bytes(weight: Any, form: Any) -> int:
     """On an accelerator, the engine reads the caller's own arrays if they have the right form."""
     own, wanted = jax.tree.leaves(weight), jax.tree.leaves(form)
     same = [x.dtype for x in own] == [x.dtype for x in wanted]
-    return sum(x.nbytes for x in own if same and isinstance(x, jax.Array))
+    arrays = (x for x in own if same and isinstance(x, jax.Array))
+    return sum(x.addressable_shards[0].data.nbytes for x in arrays)
 
 
 def _start(
@@ -91,25 +107,41 @@ def _start(
     tokenizer: Tokenizer,
     options: EngineOptions,
     resident_bytes: int = 0,
+    cluster: Cluster | None = None,
 ) -> Engine:
     """`find_params` downloads and checks the weights, and returns what reads them."""
+    size, nnodes = options.tensor_parallel_size, cluster.size if cluster else 1
+    check_parallel_size(model, size, nnodes)
+    given, model = model, model.clone(mesh=None, num_shards=size)
     defaults = _sampling_defaults(model, options)
     files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         cache = options.block_size, options.cache_dtype
         model = with_backend(model, options.backend, options.dtype == "auto", *cache)
         platform, traits = model.backend.platform, model.backend.traits
-        with jax.default_device(jax.devices(platform)[0]):
+        if cluster:
+            cluster.agree({"their backends": model.backend.name})
+        if size > 1:
+            model = model.with_mesh(_own_mesh(given, size) or find_mesh(model, size, nnodes))
+            check_mesh(model)
+        with jax.default_device(jax.local_devices(backend=platform)[0]):
             share = 1 if reserved and platform == "gpu" else options.gpu_memory_utilization
-            device = Device.measure(platform, share, traits.shares_memory)
+            device = Device.measure(platform, share, traits.shares_memory, model.mesh)
             if not device.is_cpu:
                 device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
             forms = find_forms(model)
             shapes = stack_shapes(model, [file.shapes for file in files])
-            plan = plan_memory(model, options, device, forms, shapes)
+            plan = plan_memory(
+                model, options, device, forms, shapes, cluster.least if cluster else int
+            )
             read_params = find_params(model, forms)
             adapters = stack_adapters(model, [file.read() for file in files])
+            if cluster:
+                cluster.agree({"their adapters": ranks.checksum([adapters])})
             log.info("Backend: %s", model.backend.describe())
+            if model.mesh:
+                adapters = model.placement(forms).put_adapters(adapters)
+                log.info("Devices: %d. The bytes below are each one's.", size)
             _log_plan(plan, describe_forms(forms))
             if files:
                 names = ", ".join(options.adapters)
@@ -118,6 +150,9 @@ def _start(
                 runner = Runner(model, read_params(), plan, adapters)
             else:
                 runner = GrowingRunner(model, read_params(), plan, adapters, plan.first_blocks)
+    if cluster:
+        cluster.ready()
+        runner.tell = cluster.tell if cluster.rank == 0 else None
     scheduler = Scheduler(
         BlockPool(plan.num_blocks + 1, plan.max_idle_blocks, plan.first_blocks),
         plan.block_size,
@@ -135,6 +170,14 @@ def _start(
         tokenizer, *limits, defaults, *encoder, *parsers, tuple(options.adapters)
     )
     return Engine(requests, scheduler, runner, options.async_scheduling, forms)
+
+
+def _own_mesh(model: Decoder, size: int) -> Mesh | None:
+    """The first devices of a caller's mesh that hold one whole copy of the model."""
+    if model.mesh is None or model.num_shards != size:
+        return None
+    devices = np.moveaxis(model.mesh.devices, model.mesh.axis_names.index(MODEL), -1)
+    return Mesh(devices.reshape(-1, size)[0], (MODEL,))
 
 
 def _needs(model: Decoder, plan: Plan) -> Needs:

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.split import DATA, MODEL
 
 
 def is_traced(value: Any) -> bool:
@@ -19,6 +21,17 @@ def is_traced(value: Any) -> bool:
 def model(value: Any) -> None:
     if not isinstance(value, Decoder):
         raise ArgumentError(f"model is a {type(value).__name__}; expected one from jaxllm.load")
+
+
+def mesh(value: Any) -> Mesh | None:
+    if value is not None and not isinstance(value, Mesh):
+        raise ArgumentError(f"mesh is a {type(value).__name__}; expected one from jax.make_mesh")
+    if value is not None and not {MODEL, DATA} & {*value.axis_names}:
+        raise ArgumentError(
+            f"mesh has the axes {value.axis_names}; name one {MODEL!r} to shard the weights, or "
+            f"{DATA!r} to divide the rows"
+        )
+    return value
 
 
 def array(name: str, value: Any, integers: bool) -> Any:

@@ -18,6 +18,7 @@ from jaxllm.functional.params import prepare
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.dense import encoder_lengths
+from jaxllm.models.mesh import as_rows, by_rows, constrain
 from jaxllm.sampling import Penalties
 
 Setting = ArrayLike | Sequence[float] | None  # one value, or one for each prompt
@@ -117,14 +118,15 @@ def generate(
         None if min_p is None else setting("min_p", min_p, 0, *share),
         penalties if penalized else None,
     )
-    loop = Loop(model, max_tokens, checks.layers(model, layers))
+    loop = Loop(model.shard, max_tokens, checks.layers(model, layers))
     functions = hooks.as_argument("steer", steer), hooks.as_argument("logits_fn", logits_fn)
-    result: Generation = _generate(loop, n and samples, params, adapter, rows, *functions)
+    result: Generation = _generate(model, loop, n and samples, params, adapter, rows, *functions)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
+    model: Decoder,
     loop: Loop,
     n: int | None,
     params: Params,
@@ -134,7 +136,7 @@ def _generate(
     logits_fn: Any,
 ) -> Generation:
     """`rows.seeds` comes as keys, and the arrays of `rows` with any number of leading axes."""
-    model, shape, width = loop.model, rows.lengths.shape, rows.ids.shape[-1]
+    shape, width, rows = rows.lengths.shape, rows.ids.shape[-1], constrain(model.mesh, rows)
     if logits_fn is not None:
         logits = jax.ShapeDtypeStruct((model.config.vocab_size,), jnp.float32)
         tokens = jax.ShapeDtypeStruct((loop.max_tokens,), jnp.int32)
@@ -156,8 +158,9 @@ def _generate(
     if (marker := model.config.marker) is not None:
         flat, width = _start_decoder(flat, marker), width + 1
     adapters = stack_adapters(model, [adapter]) if adapter else {}
-    variables = {"params": prepare(model, params), "adapters": adapters}
-    outputs = fold_vmap(loop)(Shared(variables, steers, logits_fn), flat)
+    variables = model.share({"params": prepare(model, params), "adapters": adapters})
+    run = fold_vmap(functools.partial(by_rows, model.mesh, loop))
+    outputs = run(Shared(variables, steers, logits_fn), flat)
 
     given = flat.lengths.clip(0, width)[:, None]
     position = jnp.arange(width + loop.max_tokens)
@@ -166,7 +169,8 @@ def _generate(
     new = jnp.take_along_axis(outputs.tokens, place, axis=2, mode="fill", fill_value=0)
     sequences = jnp.where(place < 0, prompt, new)
     fields = *outputs[:3], sequences, given + outputs.lengths, outputs.activations
-    return Generation(*(x.reshape((*shape, *([n] if n else []), *x.shape[2:])) for x in fields))
+    shaped = (x.reshape((*shape, *([n] if n else []), *x.shape[2:])) for x in fields)
+    return as_rows(model.mesh, Generation(*shaped))
 
 
 def _start_decoder(rows: Rows, marker: int) -> Rows:

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
 from jaxllm.errors import ArgumentError
+from jaxllm.functional import checks
 from jaxllm.functional.tokenizer import ArrayTokenizer
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.families import build_model
 from jaxllm.models.forms import Quantization, choose_forms
+from jaxllm.models.placement import as_plain
 from jaxllm.ops.apple import expected_plugin
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.xla import XlaBackend
@@ -96,18 +99,34 @@ def with_backend(
     return (tried if backend.name == "metal" else model).clone(backend=backend)
 
 
+def check_mesh(model: Decoder) -> None:
+    """That its backend can run on its mesh."""
+    assert model.mesh
+    backend, platform = model.backend, model.mesh.devices.flat[0].platform
+    if backend.name == "metal":
+        raise ArgumentError("the metal backend runs on one device, and takes no mesh")
+    if backend.platform != platform:
+        raise ArgumentError(
+            f"the mesh has {platform} devices, and the backend is {backend.describe()}"
+        )
+
+
 def load(
     name: str | os.PathLike[str],
     *,
     dtype: str = "auto",
     backend: str = "auto",
     quantization: Quantization | None = None,
+    mesh: Mesh | None = None,
     revision: str | None = None,
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> tuple[Decoder, Params, ArrayTokenizer]:
     """A model, its parameters as a nested dict of plain arrays, and its tokenizer.
 
     With `quantization`, or from a GGUF file, the large matrices are QuantizedWeights instead.
+
+    With a `mesh`, the weights are sharded over its axis "model", and `generate` and `score` divide
+    their rows over its axis "data".
 
     The model is a Flax module that holds no arrays. It is hashable, so it can be a static argument.
     The options are those of `jaxllm serve`.
@@ -117,11 +136,15 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}; it must be auto or one of {', '.join(DTYPES)}")
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
-    model = with_backend(checkpoint.model, backend, dtype == "auto")
-    platform = model.backend.platform
+    model = with_backend(checkpoint.model.with_mesh(checks.mesh(mesh)), backend, dtype == "auto")
+    platform, forms = model.backend.platform, checkpoint.forms(model, quantization)
+    if mesh:
+        check_mesh(model)
+        placement = model.placement(forms, plain=True)
+        params = weights.load_params(checkpoint.parameters(), forms, as_plain, placement)
+        return model, params, checkpoint.tokenizer
     # Parameters are tied to a device only where computations would not go there by themselves.
-    device = None if platform == jax.default_backend() else jax.devices(platform)[0]
-    forms = checkpoint.forms(model, quantization)
+    device = None if platform == jax.default_backend() else jax.local_devices(backend=platform)[0]
     params = weights.load_params(
         checkpoint.parameters(), forms, lambda array: jax.device_put(array, device)
     )

@@ -1,19 +1,23 @@
 """A model's parameter tree: checking one, and putting it in the form that its backend reads."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
+from jax.sharding import Mesh
 
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import Quantization, choose_forms, convert
+from jaxllm.models.mesh import Pieces, on_mesh
 from jaxllm.ops.backend import Backend, Weight
 from jaxllm.ops.huge_pages import HugePages
-from jaxllm.quantized import QuantizedWeight
+from jaxllm.quantized import QuantizedWeight, format_of
 
 
 def prepare(model: Decoder, params: Params) -> Params:
@@ -23,24 +27,34 @@ def prepare(model: Decoder, params: Params) -> Params:
     gradient, so `score` takes the plain parameters.
     """
     check_params(model, params)
-    prepared: Params = map_weights(Preparer(model.backend), params)
+    prepared: Params = map_weights(Preparer(model), model.share({"params": params})["params"])
     return prepared
 
 
 def adopt_params(model: Decoder, forms: Params, params: Params) -> Params:
     """Like `prepare`, after giving the weights their forms and moving them to the device."""
     check_params(model, params)
-    preparer, device = Preparer(model.backend), jax.devices(model.backend.platform)[0]
+    preparer, device = Preparer(model), jax.local_devices(backend=model.backend.platform)[0]
+    placement = model.placement(forms) if model.mesh else None
 
-    def adopt(weight: Weight, form: Any) -> Weight:
+    def adopt(weight: Weight, form: Any, path: tuple[str, ...]) -> Weight:
         held, wanted = _describe(weight), _describe(form)
         if held != wanted and not is_plain(weight):
             raise ArgumentError(f"params were prepared in {held}; expected {wanted}")
-        if is_packed(weight):
+        if isinstance(weight, Pieces):
+            own = weight.weight
+            typed = own if is_plain(own) else replace(own, dtype=form.dtype)
+            weight = replace(weight, weight=typed)
+        elif is_packed(weight):
             return replace(weight, dtype=form.dtype)
-        return preparer(jax.device_put(convert(weight, form), device))
+        else:
+            weight = convert(weight, form)
+        return preparer(
+            placement.put(path, weight) if placement else jax.device_put(weight, device)
+        )
 
-    adopted: Params = map_weights(adopt, params, forms)
+    paths = traverse_util.path_aware_map(lambda path, _: path, forms)
+    adopted: Params = map_weights(adopt, params, forms, paths)
     return adopted
 
 
@@ -63,14 +77,37 @@ def forms_of(
 class Preparer:
     """Prepares weights one at a time. New arrays outside any trace share huge pages."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._pages = backend, HugePages(backend.platform)
+    def __init__(self, model: Decoder) -> None:
+        self._backend, self._mesh = model.backend, model.mesh
+        self._pages = HugePages(model.backend.platform)
 
     def __call__(self, weight: Weight) -> Weight:
-        prepared = self._backend.prepare(weight)
+        """On a mesh it takes Pieces."""
+        if self._mesh is None:
+            prepared = self._backend.prepare(weight)
+        else:
+            ready = _is_prepared(self._backend, weight.weight)
+            prepared = weight if ready else _prepare_pieces(self._backend, self._mesh, weight)
         if prepared is weight or checks.is_traced(prepared):
             return prepared
         return self._pages.adopt(prepared)
+
+
+def _is_prepared(backend: Backend, weight: Weight) -> bool:
+    def layout(tree: Any) -> Any:
+        return jax.tree.structure(tree), [leaf.dtype for leaf in jax.tree.leaves(tree)]
+
+    if isinstance(weight, QuantizedWeight):  # whose arrays are those of all devices
+        weight = QuantizedWeight.abstract(weight.format, weight.shape, weight.dtype)
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weight)
+    return bool(layout(jax.eval_shape(backend.prepare, like)) == layout(weight))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _prepare_pieces(backend: Backend, mesh: Mesh, pieces: Pieces) -> Pieces:
+    """Whatever a backend makes of a weight has a first axis."""
+    empty = replace(pieces, weight=None, dim=None if pieces.dim is None else 0)
+    return on_mesh(mesh, lambda weight: replace(empty, weight=backend.prepare(weight)))(pieces)
 
 
 def map_weights(function: Any, params: Any, *others: Any) -> Any:
@@ -88,7 +125,7 @@ def is_plain(weight: Weight) -> bool:
 
 
 def is_quantized(weight: Weight) -> bool:
-    return not is_plain(weight) and weight.format is not None
+    return format_of(weight) is not None
 
 
 def is_packed(weight: Weight) -> bool:
@@ -105,16 +142,14 @@ def check_params(model: Decoder, params: Any, plain_for: str | None = None) -> N
     `plain_for` names a caller that cannot take prepared weights.
     """
     checks.model(model)
-    if plain_for is None and model.backend.name != "cpu":
-        plain_for = f"the {model.backend.name} backend"
-    _check(model.param_shapes(), params, "params", plain_for)
+    _check(model, model.param_shapes(), params, "params", plain_for)
 
 
 def _describe(weight: Weight) -> str:
     return str(weight.format.name if is_quantized(weight) else weight.dtype.name)
 
 
-def _check(expected: Any, given: Any, path: str, plain_for: str | None) -> None:
+def _check(model: Decoder, expected: Any, given: Any, path: str, plain_for: str | None) -> None:
     if isinstance(expected, Mapping):
         if not isinstance(given, Mapping):
             raise ArgumentError(f"{path} is a {type(given).__name__}; expected a dict")
@@ -122,12 +157,19 @@ def _check(expected: Any, given: Any, path: str, plain_for: str | None) -> None:
             if name not in given or name not in expected:
                 fault = "is missing" if name in expected else "is not a parameter of the model"
                 raise ArgumentError(f"{path}[{name!r}] {fault}")
-            _check(expected[name], given[name], f"{path}[{name!r}]", plain_for)
+            _check(model, expected[name], given[name], f"{path}[{name!r}]", plain_for)
     elif not hasattr(given, "shape"):
         raise ArgumentError(f"{path} is a {type(given).__name__}; expected an array")
     elif given.shape != expected.shape:
         raise ArgumentError(f"{path} has shape {given.shape}; the model's is {expected.shape}")
     elif not jnp.issubdtype(given.dtype, jnp.floating):
         raise ArgumentError(f"{path} has type {given.dtype}; expected a floating-point type")
-    elif plain_for and is_packed(given):
-        raise ArgumentError(f"{path} is prepared, and {plain_for} takes the plain parameters")
+    elif is_packed(given):
+        shared = isinstance(given, Pieces)
+        if not plain_for and model.backend.name != "cpu":
+            own = given.weight if shared else given
+            plain_for = f"the {model.backend.name} backend" if is_packed(own) else None
+        if plain_for:
+            raise ArgumentError(f"{path} is prepared, and {plain_for} takes the plain parameters")
+        if (given.count if shared else None) != (model.mesh and model.num_shards):
+            raise ArgumentError(f"{path} was prepared for other devices; give the plain parameters")

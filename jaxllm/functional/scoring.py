@@ -17,6 +17,7 @@ from jaxllm.functional.params import check_params
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.dense import Dense, encoder_lengths, in_chunks
+from jaxllm.models.mesh import as_rows, by_rows, constrain
 from jaxllm.models.step import Step
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.sampling import pick
@@ -67,18 +68,31 @@ def _score(
     steer: Any,
 ) -> tuple[Array, Array]:
     check_params(model, params, plain_for="score")
-    loops = model.backend.traits.loops
+    adapters = stack_adapters(model, [adapter]) if adapter else {}
+    shared = model.share({"params": params, "adapters": adapters}), hooks.lift_steer(model, steer)
+    ids, lengths = constrain(model.mesh, (ids, lengths))
+    rows = ids.reshape(-1, ids.shape[-1]), lengths.ravel()
+    score_rows = functools.partial(_score_rows, model.shard, remat, layers)
+    results = by_rows(model.mesh, score_rows, shared, rows)
+    scores, activations = (x.reshape((*ids.shape, *x.shape[2:])) for x in results)
+    return as_rows(model.mesh, (scores, activations))
+
+
+def _score_rows(
+    model: Decoder, remat: bool, layers: tuple[int, ...], shared: Any, rows: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (variables, steers), (ids, lengths), loops = shared, rows, model.backend.traits.loops
     if not model.backend.traits.has_gradient:
         model = model.clone(backend=XlaBackend(model.backend.platform))
-    adapters = stack_adapters(model, [adapter]) if adapter else {}
-    apply: Any = functools.partial(model.apply, {"params": params, "adapters": adapters})
+    apply: Any = functools.partial(model.apply, variables)
     width = ids.shape[-1]
     real = jnp.arange(width) < lengths[..., None]
     tokens, positions = jnp.where(real, ids, 0).ravel(), jnp.arange(ids.size, dtype="int32") % width
 
-    tap = hooks.Tap(hooks.lift_steer(model, steer), layers, positions)
+    tap = hooks.Tap(steers, layers, positions)
     states = [None] * len(model.block_specs(BLOCK_SIZE, model.dtype))
-    step = Step(model.backend, jnp.int32(ids.size), Dense(width, lengths.ravel(), loops=loops))
+    context = Dense(width, lengths, loops=loops)
+    step = Step(model.backend, jnp.int32(ids.size), context, split=model.split)
     hidden, _ = apply(tokens, positions, step, states, tap, remat, method="run")
 
     def logprobs(hidden: Array, tokens: Array) -> Array:

@@ -7,14 +7,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.layers import Layer, parameter
+from jaxllm.models.layers import Layer
 from jaxllm.models.step import State, Step
 
 
 def apply_layer(
     owner: nn.Module, name: str, layer: Layer, x: jax.Array, state: State, step: Step, remat: bool
 ) -> tuple[jax.Array, State]:
-    params = parameter(owner, name, functools.partial(_init_layer, layer), x, state, step)
+    if owner.is_initializing() and not owner.has_variable("params", name):
+        for kind, tree in _init_layer(layer, owner.make_rng("params"), x, state, step).items():
+            owner.put_variable(kind, name, tree)
+    params: Any = owner.get_variable("params", name)
     variables = {"params": params, "adapters": owner.get_variable("adapters", name, {})}
     x, state = (_recompute_layer if remat else _apply_layer)(layer, variables, x, state, step)
     return x, state
@@ -47,4 +50,4 @@ _recompute_layer.defvjp(_keep_inputs, _recompute)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init_layer(layer: Layer, key: jax.Array, *args: Any) -> Any:
-    return layer.init(key, *args)["params"]
+    return layer.init(key, *args)

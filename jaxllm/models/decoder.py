@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
@@ -17,11 +19,14 @@ from jaxllm.cache import PagedKVCache
 from jaxllm.errors import JaxllmError
 from jaxllm.models.applying import apply_layer
 from jaxllm.models.config import Config
-from jaxllm.models.layers import Layer, Linear, Norm
+from jaxllm.models.layers import Layer, Linear, Named, Norm
+from jaxllm.models.mesh import on_mesh
 from jaxllm.models.paged import Paged
+from jaxllm.models.placement import Placement
+from jaxllm.models.split import MODEL, Axes, Split, check_size
 from jaxllm.models.step import State, Step
 from jaxllm.models.stored import Stored
-from jaxllm.ops.backend import AttentionShape, Backend, BlockSpec, StateSpec
+from jaxllm.ops.backend import AttentionShape, Backend, BlockSpec, Scoring, StateSpec
 from jaxllm.ops.xla import XlaBackend
 
 Params = dict[str, Any]
@@ -48,13 +53,17 @@ class Decoder(nn.Module):
     dtype: str = "float32"  # that its weights were loaded in
     eos_ids: tuple[int, ...] = ()
     folder: Path | None = None  # holds its config and its tokenizer
+    mesh: Mesh | None = None
+    num_shards: int = 1  # devices that share each layer. With no `mesh`, this model is one's part.
 
     def setup(self) -> None:
         c = self.config
-        self.embed_tokens = Linear(c.embedding_size, c.vocab_size)
+        self.embed_tokens = Linear(c.embedding_size, c.vocab_size, axes=("vocab", "embed"))
         self.norm = Norm(c)
         if not c.tie_word_embeddings:
-            self.lm_head = Linear(c.embedding_size, c.vocab_size, self.HEAD_BIAS)
+            self.lm_head = Linear(
+                c.embedding_size, c.vocab_size, self.HEAD_BIAS, ("vocab", "embed")
+            )
 
     def __call__(
         self, batch: Batch, cache: PagedKVCache, tap: Tap | None = None
@@ -63,7 +72,7 @@ class Decoder(nn.Module):
         batch = self.backend.plan(batch, {kind.scoring.window for kind in self.config.kinds})
         context = Paged(self.backend, self._keys_and_values(cache.block_size, cache.dtype), batch)
         adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
-        step = Step(self.backend, batch.num_tokens, context, adapters=adapters)
+        step = Step(self.backend, batch.num_tokens, context, adapters=adapters, split=self.split)
         hidden, states = self.run(batch.tokens, batch.positions, step, cache.layers, tap)
         return hidden, replace(cache, layers=tuple(states))
 
@@ -107,14 +116,48 @@ class Decoder(nn.Module):
         if stacks:
             ids = None if adapters is None else jnp.asarray(adapters)
             logits = Step(self.backend, live, adapters=ids).adapt(hidden, logits, stacks)
-        cap = self.config.logit_cap
-        return self.backend.soft_cap(logits, cap, live) if cap else logits
+        if cap := self.config.logit_cap:
+            logits = self.backend.soft_cap(logits, cap, live)
+        return self.split.gather(logits, "vocab", self.config.vocab_size)
 
     def lens(self, residual: jax.Array) -> jax.Array:
         """The logits [..., vocab] of a residual stream [..., hidden], as if no layer followed."""
         x = jnp.reshape(residual, (-1, self.config.hidden_size))
-        hidden = self.finish(x, Step(self.backend, jnp.int32(len(x))))
+        hidden = self.finish(x, Step(self.backend, jnp.int32(len(x)), split=self.split))
         return self.logits(hidden).reshape(*residual.shape[:-1], -1)
+
+    @nn.nowrap
+    def apply(self, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.mesh is None:
+            return super().apply(variables, *args, **kwargs)
+        return on_mesh(self.mesh, self.shard.apply)(self.share(variables), *args, **kwargs)
+
+    @nn.nowrap
+    def with_mesh(self, mesh: Mesh | None) -> Self:
+        size = mesh.shape.get(MODEL, 1) if mesh else 1
+        check_size(
+            size, self.config.num_attention_heads, self.config.kv_heads, "the mesh's model axis"
+        )
+        return self.clone(mesh=mesh, num_shards=size)
+
+    @property
+    def split(self) -> Split:
+        return Split(self.num_shards, self.config.kv_heads)
+
+    @property
+    def shard(self) -> Self:
+        """The model that each device of the mesh runs."""
+        return self.clone(mesh=None) if self.mesh else self
+
+    @nn.nowrap
+    def share(self, variables: Mapping[str, Any]) -> Any:
+        """The variables as `on_mesh` takes them."""
+        return self.placement(variables["params"]).share(variables) if self.mesh else variables
+
+    @nn.nowrap
+    def placement(self, weights: Params, plain: bool = False) -> Placement:
+        assert self.mesh
+        return Placement(self.mesh, self.split, self._describe()[1], weights, plain)
 
     @nn.nowrap
     def layers(self) -> list[Layer]:
@@ -134,7 +177,8 @@ class Decoder(nn.Module):
     ) -> PagedKVCache:
         """An empty cache, by default in the type that the weights were loaded in."""
         specs = self.block_specs(block_size, jnp.dtype(dtype or self.dtype))
-        return PagedKVCache.create(self.backend, specs, num_blocks)
+        create = functools.partial(PagedKVCache.create, self.backend, specs, num_blocks)
+        return jax.jit(on_mesh(self.mesh, create))() if self.mesh else create()
 
     @nn.nowrap
     def origin(self) -> Path:
@@ -149,16 +193,29 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def block_specs(self, block_size: int, dtype: DTypeLike) -> list[BlockSpec | StateSpec]:
-        """What each layer keeps in the cache."""
-        return [layer.keeps(self._keys_and_values(block_size, dtype)) for layer in self.layers()]
+        """What each layer keeps in the cache, on each device."""
+
+        def own(spec: BlockSpec | StateSpec) -> BlockSpec | StateSpec:
+            if isinstance(spec, BlockSpec) or not spec.axes:
+                return spec
+            return replace(spec, shape=tuple(map(self.split.width, spec.axes, spec.shape)))
+
+        return [
+            own(layer.keeps(self._keys_and_values(block_size, dtype))) for layer in self.layers()
+        ]
 
     @nn.nowrap
     def attention_shapes(self, block_size: int, kv_dtype: DTypeLike) -> set[AttentionShape]:
         """The kinds of attention that a backend must have kernels for."""
         c, specs = self.config, self.block_specs(block_size, jnp.dtype(kv_dtype))
         stacks = any(leaf.ndim == 3 for leaf in jax.tree.leaves(self.param_shapes()))
+        heads = self.split.width("heads", c.num_attention_heads)
+
+        def own(scoring: Scoring) -> Scoring:
+            return replace(scoring, slopes=scoring.slopes and scoring.slopes[:heads])
+
         return {
-            AttentionShape(c.num_attention_heads, spec, jnp.dtype(self.dtype), kind.scoring, stacks)
+            AttentionShape(heads, spec, jnp.dtype(self.dtype), own(kind.scoring), stacks)
             for spec, kind in zip(specs, c.kinds, strict=False)
             if isinstance(spec, BlockSpec)
         }
@@ -166,20 +223,28 @@ class Decoder(nn.Module):
     @nn.nowrap
     def param_shapes(self) -> Params:
         """The parameter tree with a ShapeDtypeStruct at each leaf. Allocates nothing."""
+        return self._describe()[0]
+
+    @nn.nowrap
+    def _describe(self) -> tuple[Params, dict[tuple[str, ...], Axes]]:
         family: Any = type(self)  # mypy does not know that a class is hashable
-        return _param_shapes(family, self.config)
+        return _describe(family, self.config)
 
     @nn.nowrap
     def _keys_and_values(self, block_size: int, dtype: DTypeLike) -> BlockSpec:
-        return BlockSpec(block_size, self.config.kv_heads, self.config.head_size, dtype)
+        heads = self.split.width("kv_heads", self.config.kv_heads)
+        return BlockSpec(block_size, heads, self.config.head_size, dtype)
 
 
 @functools.cache
-def _param_shapes(family: type[Decoder], config: Config) -> Params:
+def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[tuple[str, ...], Axes]]:
+    """The parameters' shapes, and each one's axes by its path."""
+
     def touch_everything(model: Decoder) -> None:
         batch = Batch.from_chunks([], block_size=BLOCK_SIZE, tokens=1, seqs=1, max_blocks=1)
         model.logits(model(batch, model.new_cache(1))[0])
 
     model = family(config, XlaBackend(), parent=None)  # which takes any shape and type
     variables = jax.eval_shape(lambda: model.init(jax.random.key(0), method=touch_everything))
-    return dict(variables["params"])
+    shapes, named = dict(variables["params"]), flatten_dict(variables["axes"])
+    return shapes, {path: named.get(path, Named(())).axes for path in flatten_dict(shapes)}

@@ -17,7 +17,7 @@ from jaxllm.batch import Ints
 from jaxllm.models.applying import apply_layer
 from jaxllm.models.config import Config, Kind
 from jaxllm.models.decoder import Decoder, Tap
-from jaxllm.models.layers import Layer, Linear, Norm, project
+from jaxllm.models.layers import Layer, Norm, attention_projections, project
 from jaxllm.models.step import Halves, Memory, State, Step
 from jaxllm.ops.backend import BlockSpec, StateSpec
 
@@ -27,10 +27,7 @@ class CrossAttention(nn.Module):
     kind: Kind
 
     def setup(self) -> None:
-        c = self.config
-        inputs = [Linear(c.hidden_size, size) for size in c.qkv_sizes.values()]
-        self.q_proj, self.k_proj, self.v_proj = inputs
-        self.o_proj = Linear(c.qkv_sizes["q_proj"], c.hidden_size)
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = attention_projections(self.config)
 
     def keys_and_values(self, memory: Memory, step: Step) -> list[jax.Array]:
         encoded = Step(step.backend, memory.live, adapters=memory.adapters)
@@ -90,7 +87,8 @@ class EncoderDecoder(Decoder):
         remat: bool = False,
     ) -> tuple[jax.Array, list[State]]:
         assert self.config.marker is not None
-        halves = step.context.split(tokens, self.config.marker, states[-1], self.biases(step))
+        encoders, decoders = (step.split.own(biases, "heads") for biases in self.biases(step))
+        halves = step.context.split(tokens, self.config.marker, states[-1], (encoders, decoders))
         x = self.embed(tokens, positions, step)
         first, rows = step.for_half(halves.encoder), halves.decoder.rows
         encoded = self._encode(x, halves, first, remat)

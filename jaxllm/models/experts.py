@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 
 from jaxllm.models.layers import Linear, parameter
+from jaxllm.models.split import Axes
 from jaxllm.models.step import Step
 from jaxllm.ops.backend import Routing, Weight
 
@@ -12,10 +13,11 @@ class Stacked(nn.Module):
     """One matrix of each expert."""
 
     shape: tuple[int, int, int]
+    axes: Axes
 
     @nn.compact
     def __call__(self) -> Weight:
-        return parameter(self, "weight", nn.initializers.normal(0.02), self.shape)
+        return parameter(self, "weight", nn.initializers.normal(0.02), self.shape, axes=self.axes)
 
 
 class Experts(nn.Module):
@@ -28,12 +30,12 @@ class Experts(nn.Module):
         count, inner, width = self.count, self.inner_size, x.shape[1]
         router, _ = Linear(width, count, name="gate").weights()
         weights = [
-            Stacked((count, inner, width), name="experts_gate")(),
-            Stacked((count, inner, width), name="experts_up")(),
-            Stacked((count, width, inner), name="experts_down")(),
+            Stacked((count, inner, width), ("experts", "mlp", "embed"), name="experts_gate")(),
+            Stacked((count, inner, width), ("experts", "mlp", "embed"), name="experts_up")(),
+            Stacked((count, width, inner), ("experts", "embed", "mlp"), name="experts_down")(),
         ]
         logits = step.backend.logits(x, router, step.live)
-        return step.backend.experts(x, logits, weights, self.routing, step.live)
+        return step.split.sum(step.backend.experts(x, logits, weights, self.routing, step.live))
 
 
 def check_choice(chosen: int, count: int) -> None:

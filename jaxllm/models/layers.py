@@ -4,6 +4,7 @@ In every family, modules and parameters have the names that they have in Llama's
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import flax.linen as nn
@@ -13,13 +14,28 @@ from jax import lax
 
 from jaxllm.batch import Ints
 from jaxllm.models.config import Config, Kind
+from jaxllm.models.split import Axes
 from jaxllm.models.step import State, Step
-from jaxllm.ops.backend import BlockSpec, StateSpec, Weight
+from jaxllm.ops.backend import BlockSpec, Scoring, StateSpec, Weight
 
 
-def parameter(module: nn.Module, name: str, init: Callable[..., Any], *args: Any) -> Any:
-    """Like `module.param`, but accepts a stored value in any form, such as a packed weight."""
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Named:
+    """A parameter's entry in the collection "axes", which only `init` has."""
+
+    axes: Axes
+
+
+def parameter(
+    module: nn.Module, name: str, init: Callable[..., Any], *args: Any, axes: Axes = ()
+) -> Any:
+    """Like `module.param`, but accepts a stored value in any form, such as a packed weight.
+
+    With no `axes`, every device of a mesh has all of it.
+    """
     if module.is_initializing() and not module.has_variable("params", name):
+        module.put_variable("axes", name, Named(axes))
         return module.param(name, init, *args)
     return module.get_variable("params", name)
 
@@ -28,13 +44,15 @@ class Linear(nn.Module):
     in_features: int
     out_features: int
     use_bias: bool = False
+    axes: Axes = (None, None)  # of its outputs and its inputs
 
     @nn.compact
     def weights(self) -> tuple[Weight, jax.Array | None]:
-        shape = (self.out_features, self.in_features)
-        weight = parameter(self, "weight", nn.initializers.normal(0.02), shape)
-        bias = parameter(self, "bias", nn.initializers.zeros, shape[:1]) if self.use_bias else None
-        return weight, bias
+        shape, axes = (self.out_features, self.in_features), self.axes
+        weight = parameter(self, "weight", nn.initializers.normal(0.02), shape, axes=axes)
+        if not self.use_bias:
+            return weight, None
+        return weight, parameter(self, "bias", nn.initializers.zeros, shape[:1], axes=axes[:1])
 
     def stacks(self) -> dict[str, jax.Array] | None:
         """Its adapters' matrices, if any adapter targets it."""
@@ -43,11 +61,24 @@ class Linear(nn.Module):
         return {name: self.get_variable("adapters", name) for name in ("down", "up")}
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
-        return project(x, step, self)[0]
+        """Where devices have some of the inputs each, their products are added up."""
+        if not step.split.divides(self.axes[1]):
+            return project(x, step, self)[0]
+        (weight, bias), stacks = self.weights(), self.stacks()
+        (y,) = step.backend.linear(step.split.align(x, self.axes[1], weight), [weight], step.live)
+        y = step.split.sum(step.adapt(x, y, stacks) if stacks else y)
+        return y if bias is None else y + bias.astype(y.dtype)
 
     def rows(self, ids: Ints, step: Step) -> jax.Array:
         """Uses the weight as a table of embeddings."""
-        rows = step.backend.embed(self.weights()[0], ids, step.live)
+        table = self.weights()[0]
+        if step.split.divides(self.axes[0]):
+            places = ids - step.split.first(self.axes[0], table.shape[0])
+            own = places.clip(0, table.shape[0] - 1)
+            rows = step.backend.embed(table, own, step.live)
+            rows = step.split.sum(jnp.where((own == places)[:, None], rows, 0))
+        else:
+            rows = step.backend.embed(table, ids, step.live)
         if (stacks := self.stacks()) is None:
             return rows
         # A token picks its column of `down`, which then needs only the product with `up`.
@@ -94,10 +125,22 @@ class MLP(nn.Module):
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         c = self.config
         names = ["gate_proj", "up_proj"] if c.gated else ["up_proj"]
-        inputs = [Linear(c.hidden_size, c.inner_size, c.mlp_bias, name=name) for name in names]
+        sizes, bias = (c.hidden_size, c.inner_size), c.mlp_bias
+        inputs = [Linear(*sizes, bias, ("mlp", "embed"), name=name) for name in names]
         first, *up = project(x, step, *inputs)
         y = step.backend.activate(c.activation, first, up[0] if up else None, step.live)
-        return Linear(c.inner_size, c.hidden_size, c.mlp_bias, name="down_proj")(y, step)
+        return Linear(*sizes[::-1], bias, ("embed", "mlp"), name="down_proj")(y, step)
+
+
+def attention_projections(c: Config) -> list[Linear]:
+    """To queries, keys and values, and from the heads' outputs."""
+    axes = "heads", "kv_heads", "kv_heads"
+    inputs = [
+        Linear(c.hidden_size, size, c.attention_bias, (axis, "embed"), name=name)
+        for (name, size), axis in zip(c.qkv_sizes.items(), axes, strict=True)
+    ]
+    sizes = c.qkv_sizes["q_proj"], c.hidden_size
+    return [*inputs, Linear(*sizes, c.output_bias, ("embed", "heads"), name="o_proj")]
 
 
 class SelfAttention(nn.Module):
@@ -109,8 +152,7 @@ class SelfAttention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         c = self.config
-        sizes, bias = c.qkv_sizes, c.attention_bias
-        inputs = [Linear(c.hidden_size, size, bias, name=name) for name, size in sizes.items()]
+        *inputs, output = attention_projections(c)
         q, k, v = project(x, step, *inputs)
         if c.QK_NORM in ("whole", "heads"):
             q, k = self._normalise(q, k, step)
@@ -119,15 +161,27 @@ class SelfAttention(nn.Module):
         if c.QK_NORM == "rotated heads":
             q, k = self._normalise(q.reshape(len(x), -1), k.reshape(len(x), -1), step)
         q, k, v = (y.reshape(len(x), -1, c.head_size) for y in (q, k, v))
-        mixed, state = step.context.attend(q, k, v, state, self.kind.scoring)
-        output = Linear(sizes["q_proj"], c.hidden_size, c.output_bias, name="o_proj")
+        mixed, state = step.context.attend(q, k, v, state, self._scoring(step))
         return output(mixed.reshape(len(x), -1), step), state
 
     @nn.nowrap
     def _normalise(self, q: jax.Array, k: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:
-        c = self.config
-        width = None if c.QK_NORM == "whole" else c.head_size
-        return Norm(c, width, name="q_norm")(q, step), Norm(c, width, name="k_norm")(k, step)
+        c, split = self.config, step.split
+
+        def normalise(x: jax.Array, name: str, axis: str) -> jax.Array:
+            if c.QK_NORM != "whole":
+                return Norm(c, c.head_size, name=f"{name}_norm")(x, step)
+            whole = split.gather(x, axis, c.qkv_sizes[f"{name}_proj"])
+            return split.own(Norm(c, name=f"{name}_norm")(whole, step), axis, dim=1)
+
+        return normalise(q, "q", "heads"), normalise(k, "k", "kv_heads")
+
+    @nn.nowrap
+    def _scoring(self, step: Step) -> Scoring:
+        scoring = self.kind.scoring
+        if scoring.slopes is None or not step.split.divides("heads"):
+            return scoring
+        return replace(scoring, slopes=step.split.own(jnp.asarray(scoring.slopes), "heads"))
 
     @nn.nowrap
     def _halves(self, x: jax.Array) -> jax.Array:

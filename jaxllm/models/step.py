@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Ints
+from jaxllm.models.split import Split
 from jaxllm.ops.backend import Backend, Scoring
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
@@ -72,6 +73,7 @@ class Step:
     angles: tuple[jax.Array, jax.Array] | None = None  # the cosines and sines of the layer's RoPE
     memory: Memory | None = None
     adapters: jax.Array | None = None  # [tokens] like Batch.adapters
+    split: Split = field(default_factory=Split, metadata={"static": True})
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.backend.add(x, y, self.live)
@@ -86,4 +88,4 @@ class Step:
 
     def for_half(self, half: Half) -> "Step":
         adapters = None if self.adapters is None else self.adapters[half.rows]
-        return Step(self.backend, half.live, half.context, adapters=adapters)
+        return Step(self.backend, half.live, half.context, adapters=adapters, split=self.split)

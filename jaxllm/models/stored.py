@@ -39,6 +39,26 @@ class Stored:
         own = (sum(self.parts) or rows, *rest)[:: -1 if self.transposed else 1]
         return (own[0], 1, own[1]) if self.depthwise else own
 
+    def narrow(self, shape: tuple[int, ...], dim: int, span: slice) -> tuple[int, slice, Self]:
+        """For a range of the parameter's axis: a tensor's axis and range, and what that holds.
+
+        With `groups`, a range of rows must be whole groups.
+        """
+        dim -= EXPERT in self.name
+        start, stop, stored = span.start, span.stop, self
+        if self.parts and dim == 0:
+            if self.groups == 1:
+                first, stored = sum(self.parts[: self.part]), replace(self, parts=(), part=0)
+                start, stop = first + start, first + stop
+            else:
+                each = [rows // self.groups for rows in self.parts]
+                start, stop = (end // each[self.part] * sum(each) for end in (start, stop))
+                groups = (stop - start) // sum(each)
+                stored = replace(self, parts=tuple(rows * groups for rows in each), groups=groups)
+        if self.transposed and len(shape) > 1:
+            dim = 1 - dim
+        return dim * (2 if self.depthwise else 1), slice(start, stop), stored
+
     def view(self, tensor: NDArray[Any]) -> NDArray[Any]:
         """The parameter's elements, in order and not copied."""
         tensor = tensor[:, 0] if self.depthwise else tensor

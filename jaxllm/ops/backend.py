@@ -33,6 +33,7 @@ class StateSpec:
     # It is the state after the block's last token so far. So a sequence can go on only from the
     # end of a block, or from exactly where it was.
     per_block: bool = True
+    axes: tuple[str | None, ...] = ()  # their logical names, if a mesh may divide one
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Scoring:
     scale: float
     window: int | None = None  # how many keys a query sees, its own included
     soft_cap: float | None = None
-    slopes: tuple[float, ...] | None = None  # ALiBi's, by query head
+    # ALiBi's, by query head. On a mesh they differ among devices, and so come as an array.
+    slopes: Any = None
 
 
 class Reach(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 ALIGNMENT = 64  # at which JAX uses host memory without copying it
 REGION_BYTES = 256 << 20  # only the part that is written costs memory
@@ -26,6 +27,12 @@ class HugePages:
         return jax.tree.map(self._move, tree) if self._helps else tree
 
     def _move(self, array: jax.Array) -> jax.Array:
+        if not isinstance(array.sharding, NamedSharding):
+            return self._copy(array)
+        parts = [self._copy(shard.data, shard.device) for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+
+    def _copy(self, array: jax.Array, device: Any = None) -> jax.Array:
         size = array.nbytes + -array.nbytes % ALIGNMENT
         if size > len(self._rest):
             region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
@@ -34,5 +41,5 @@ class HugePages:
             self._rest = np.frombuffer(region, np.uint8)
         home, self._rest = self._rest[: array.nbytes], self._rest[size:]
         home[:] = np.asarray(array).reshape(-1).view(np.uint8)
-        moved: jax.Array = jax.device_put(home.view(array.dtype).reshape(array.shape))
+        moved: jax.Array = jax.device_put(home.view(array.dtype).reshape(array.shape), device)
         return moved

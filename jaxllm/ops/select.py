@@ -39,9 +39,9 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
         return metal
     if name in ("cpu", "metal"):
         return _on_cpu(required=name == "cpu")
-    device = jax.devices()[0]
+    device = jax.local_devices()[0]
     if device.platform in apple.PLATFORMS:  # which only `metal` may use
-        device = jax.devices("cpu")[0]
+        device = jax.local_devices(backend="cpu")[0]
     if name == "xla" and device.platform == "cpu":
         return XlaBackend()
 

@@ -32,7 +32,7 @@ def test_a_running_jax_keeps_its_reservation_and_the_engine_takes_a_share_of_the
     with reserving(0.5) as reserved:
         assert not reserved
     card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 1000, "bytes_in_use": 200})
-    monkeypatch.setattr(jax, "devices", lambda platform: [card])
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
     assert Device.measure("gpu", 0.5) == Device(False, 400)
 
 
@@ -47,7 +47,7 @@ def unsupported():
 def test_unified_memory_is_what_both_the_system_and_the_gpu_allow(
     monkeypatch, stats, available, usable
 ):
-    monkeypatch.setattr(jax, "devices", lambda platform: [SimpleNamespace(memory_stats=stats)])
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [SimpleNamespace(memory_stats=stats)])
     monkeypatch.setattr("jaxllm.host.available_memory", lambda: available)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1200))
     assert Device.measure("mps", 1, shares_memory=True) == Device(False, usable)

@@ -28,10 +28,11 @@ def pretend(monkeypatch):
         card = SimpleNamespace(
             platform=platform, compute_capability=capability, core_count=8, device_kind="Some Card"
         )
-        devices = jax.devices
-        monkeypatch.setattr(
-            jax, "devices", lambda kind=None: devices() if kind == "cpu" else [card]
-        )
+        cpus = jax.devices()
+        for name in ("devices", "local_devices"):
+            monkeypatch.setattr(
+                jax, name, lambda backend=None: cpus if backend == "cpu" else [card]
+            )
         monkeypatch.setattr(PallasBackend, "interpret", True)
 
     problem._jit.cache_clear()

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from io import FileIO
 from typing import Any
 
 import gguf
@@ -25,6 +26,8 @@ class GgufTensor(Tensor):
     num_bytes: int
     # With a head's size: in each head, the two rows that RoPE turns together are neighbours.
     paired: int = 0
+    # For a part of a tensor: its bytes come in runs of this length, and this far apart.
+    runs: tuple[int, int] | None = None
 
     @property
     def is_quantized(self) -> bool:
@@ -50,6 +53,21 @@ class GgufTensor(Tensor):
                 rooms[index] = rooms[index][len(part) :]
         return jax.tree.unflatten(tree, leaves)
 
+    def read_part(self, dim: int, span: slice) -> Any:
+        """The range must be whole heads if they are paired, and whole blocks of the last axis."""
+        if len(self.shape) == 1:
+            return self.read()[span]
+        count, size = math.prod(self.shape[:dim]), span.stop - span.start
+        stride = self.num_bytes // count
+        first, run = (stride * places // self.shape[dim] for places in (span.start, size))
+        shape = (*self.shape[:dim], size, *self.shape[dim + 1 :])
+        place: Any = {
+            "offset": self.offset + first,
+            "num_bytes": run * count,
+            "runs": (run, stride),
+        }
+        return replace(self, shape=shape, **place).read()
+
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 values that the gguf library gives it."""
         values = np.concatenate([self._widen(rows) for rows in self._pieces()])
@@ -69,15 +87,23 @@ class GgufTensor(Tensor):
         width, together = self.num_bytes // count, self.paired or 1
         step = max(PIECE // (width * together), 1) * together
         try:
-            with self.file.open("rb") as file:
-                file.seek(self.offset)
+            with self.file.open("rb", buffering=0) as file:
                 for first in range(0, count, step):
                     rows = np.empty((min(step, count - first), width), np.uint8)
-                    if file.readinto(rows.data) < rows.size:
-                        raise JaxllmError(f"{self.file} was truncated while it was being read")
+                    self._fill(file, first * width, rows.reshape(-1))
                     yield self._unpair(rows) if self.paired and count > 1 else rows
         except OSError as error:
             raise JaxllmError(f"cannot read {self.file}: {error.strerror}") from None
+
+    def _fill(self, file: FileIO, start: int, room: NDArray[np.uint8]) -> None:
+        """With the tensor's bytes from `start` on."""
+        run, stride = self.runs or (self.num_bytes, 0)
+        while len(room):
+            index, within = divmod(start, run)
+            file.seek(self.offset + index * stride + within)
+            if not (count := file.readinto(room[: run - within].data)):
+                raise JaxllmError(f"{self.file} was truncated while it was being read")
+            start, room = start + count, room[count:]
 
     def _unpair(self, rows: NDArray[Any]) -> NDArray[Any]:
         return (

@@ -69,14 +69,16 @@ class ShortConv(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         width, count, bias = x.shape[1], self.config.conv_L_cache, self.config.conv_bias
-        b, c, x = project(x, step, *(Linear(width, width, bias, name=name) for name in INPUTS))
+        inputs = [Linear(width, width, bias, ("channels", "embed"), name=name) for name in INPUTS]
+        b, c, x = project(x, step, *inputs)
         windows, state = step.context.recall(b * x, state, count)
         # The backend adds, since XLA might fuse sums and products in one way for each batch size.
-        terms = windows * Linear(width, count, name="taps").table(step)
+        terms = windows * Linear(width, count, axes=(None, "channels"), name="taps").table(step)
         y = functools.reduce(step.add, terms.swapaxes(0, 1))
         if bias:
-            y += parameter(self, "bias", nn.initializers.zeros, (width,))
-        return Linear(width, width, bias, name="o_proj")(c * y, step), state
+            y += parameter(self, "bias", nn.initializers.zeros, (width,), axes=("channels",))
+        output = Linear(width, width, bias, ("embed", "channels"), name="o_proj")
+        return output(c * y, step), state
 
 
 class Lfm2Layer(Layer):
@@ -88,8 +90,8 @@ class Lfm2Layer(Layer):
 
     @nn.nowrap
     def keeps(self, keys_and_values: BlockSpec) -> BlockSpec | StateSpec:
-        earlier = StateSpec((self.config.conv_L_cache - 1, self.config.hidden_size))
-        return earlier if self.kind.variant else keys_and_values
+        shape = self.config.conv_L_cache - 1, self.config.hidden_size
+        return StateSpec(shape, axes=(None, "channels")) if self.kind.variant else keys_and_values
 
 
 class Model(Decoder):

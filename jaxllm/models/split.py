@@ -1,0 +1,131 @@
+"""Tensor parallelism as one device sees it: which part of an axis it has, and how parts are joined.
+
+Weights name their axes, and RULES says which of those a mesh divides. The layers take their widths
+from the weights that they are given, so the same code runs on a whole model and on a part of it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.errors import ArgumentError
+from jaxllm.ops.backend import Weight
+
+MODEL, DATA = "model", "data"  # the axes of a mesh
+RULES = {
+    "batch": DATA,
+    "heads": MODEL,  # the features of all query heads
+    "kv_heads": MODEL,
+    "mlp": MODEL,  # each expert's too, so that all devices work whichever experts are chosen
+    "channels": MODEL,  # of a convolution
+    "vocab": MODEL,
+    "embed": None,
+    "experts": None,
+}
+
+Axes = tuple[str | None, ...]  # a name in RULES for each axis of an array, or None
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Device i has `width` places of the axis `dim`, from starts[i]. Past `total` they are zero."""
+
+    dim: int
+    total: int
+    width: int
+    starts: tuple[int, ...]
+
+    @property
+    def is_even(self) -> bool:
+        return (
+            self.starts == tuple(range(0, self.total, self.width)) and not self.total % self.width
+        )
+
+    def span(self, index: int) -> slice:
+        start = min(self.starts[index], self.total)
+        return slice(start, min(start + self.width, self.total))
+
+    def in_whole(self, block: int) -> Self:
+        """Widened to the blocks that each part touches."""
+        width = max(start % block for start in self.starts) + self.width
+        starts = tuple(start - start % block for start in self.starts)
+        return replace(self, width=width + -width % block, starts=starts)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Among `size` devices. With more than one, the methods on arrays work only in `on_mesh`."""
+
+    size: int = 1
+    kv_heads: int = 1
+
+    def divides(self, axis: str | None) -> bool:
+        return self.size > 1 and axis is not None and RULES[axis] == MODEL
+
+    def parts(self, axis: str | None) -> int:
+        """Where there are fewer than devices, neighbours have the same part."""
+        if not self.divides(axis):
+            return 1
+        return min(self.size, self.kv_heads) if axis == "kv_heads" else self.size
+
+    def width(self, axis: str | None, total: int) -> int:
+        return -(-total // self.parts(axis))
+
+    def cut(self, axes: Axes, shape: Sequence[int], unit: int = 1) -> Cut | None:
+        """Of an array, if any of its axes is divided. Its parts are whole `unit`s."""
+        for dim, axis in enumerate(axes):
+            if self.divides(axis):
+                width, sharing = self.width(axis, shape[dim]), self.size // self.parts(axis)
+                width += -width % unit
+                starts = tuple(index // sharing * width for index in range(self.size))
+                return Cut(dim, shape[dim], width, starts)
+        return None
+
+    def first(self, axis: str | None, width: int) -> jax.Array:
+        """Where this device's part starts, if parts are this wide."""
+        return lax.axis_index(MODEL) // (self.size // self.parts(axis)) * width
+
+    def own(self, x: jax.Array, axis: str, dim: int = 0) -> jax.Array:
+        """This device's heads of an array that all have."""
+        if not self.divides(axis):
+            return x
+        width = self.width(axis, x.shape[dim])
+        return lax.dynamic_slice_in_dim(x, self.first(axis, width), width, dim)
+
+    def gather(self, x: jax.Array, axis: str, total: int) -> jax.Array:
+        """[rows, total], from each device's columns."""
+        if not self.divides(axis):
+            return x
+        parts: jax.Array = lax.all_gather(x, MODEL, axis=1)
+        distinct = lax.slice_in_dim(parts, 0, None, self.size // self.parts(axis), axis=1)
+        return distinct.reshape(len(x), -1)[:, :total]
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        total: jax.Array = lax.psum(x, MODEL) if self.size > 1 else x
+        return total
+
+    def align(self, x: jax.Array, axis: str | None, weight: Weight) -> jax.Array:
+        """An input among zeros, for a quantized weight whose part is `Cut.in_whole` blocks."""
+        if weight.shape[1] == x.shape[1]:
+            return x
+        offset = self.first(axis, x.shape[1]) % weight.format.block
+        zeros = jnp.zeros((len(x), weight.shape[1]), x.dtype)
+        return lax.dynamic_update_slice_in_dim(zeros, x, offset, axis=1)
+
+
+def workable_sizes(heads: int, kv_heads: int) -> list[int]:
+    """Each device needs whole query heads, and the whole KV heads that those read."""
+    sizes = range(1, heads + 1)
+    return [n for n in sizes if not heads % n and not (kv_heads % n and n % kv_heads)]
+
+
+def check_size(size: int, heads: int, kv_heads: int, what: str) -> None:
+    if size not in (sizes := workable_sizes(heads, kv_heads)):
+        raise ArgumentError(
+            f"{what} is {size}, which cannot share out the model's {heads} heads and {kv_heads} KV "
+            f"heads; sizes that work: {', '.join(map(str, sizes))}"
+        )
