@@ -96,14 +96,24 @@ def test_other_families_equal_transformers_over_http(name):
 def test_the_interpreted_gpu_kernels_serve_the_same_replies(name):
     with serving(name, "--backend", "pallas-interpret", "--dtype", "float32") as (_, url, log):
         assert "Backend: pallas-interpret (triton" in log
-        create = openai.OpenAI(base_url=url, api_key="none").chat.completions.create
-        options = {"temperature": 0, "max_tokens": 24, "extra_body": {"ignore_eos": True}}
-        with ThreadPoolExecutor() as pool:
-            replies = pool.map(
-                lambda chat: create(model=name, messages=chat, **options), cases.CHATS
-            )
-            texts = [reply.choices[0].message.content for reply in replies]
-    assert texts == cases.recorded(name)["reply_texts"]
+        assert replies_over_http(url, name) == cases.recorded(name)["reply_texts"]
+
+
+@pytest.mark.parametrize("name", cases.MODELS[1:])
+def test_two_devices_serve_the_same_replies(name, monkeypatch):
+    exact_engine.cache_clear()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
+    with serving(name, "--tensor-parallel-size", 2, "--dtype", "float32") as (_, url, log):
+        assert "Devices: 2" in log
+        assert replies_over_http(url, name) == cases.recorded(name)["reply_texts"]
+
+
+def replies_over_http(url, name):
+    create = openai.OpenAI(base_url=url, api_key="none").chat.completions.create
+    options = {"temperature": 0, "max_tokens": 24, "extra_body": {"ignore_eos": True}}
+    with ThreadPoolExecutor() as pool:
+        replies = pool.map(lambda chat: create(model=name, messages=chat, **options), cases.CHATS)
+        return [reply.choices[0].message.content for reply in replies]
 
 
 @pytest.mark.parametrize("name", cases.MODELS)

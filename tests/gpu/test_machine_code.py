@@ -107,22 +107,26 @@ def test_a_step_of_llama_3_8b(target, tokens):
     assert head.compiled.memory_analysis().temp_size_in_bytes < 128_256 * 4096 * 2, "copied weights"
 
 
-@every_card
-@pytest.mark.parametrize("tokens", [1, 2048])
-def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
-    """With Qwen3-30B-A3B's shapes."""
+def compile_experts(target, tokens, form):
+    """With Qwen3-30B-A3B's shapes. `form` gives an abstract weight for a shape and a type."""
     backend, routing = PallasBackend("gpu", card=target.card), Routing(8, True, "silu")
     shapes = [(128, 768, 2048), (128, 768, 2048), (128, 2048, 768)]
-    program = build(
+    return build(
         target,
         lambda x, logits, weights, live: backend.experts(x, logits, weights, routing, live),
         (
             jax.ShapeDtypeStruct((tokens, 2048), "float32"),
             jax.ShapeDtypeStruct((tokens, 128), "float32"),
-            [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes],
+            [form(shape, "bfloat16") for shape in shapes],
             jax.ShapeDtypeStruct((), "int32"),
         ),
     )
+
+
+@every_card
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
+    program = compile_experts(target, tokens, jax.ShapeDtypeStruct)
     assert program.kernels
     for kernel in program.kernels:
         assert (kernel.spilled_bytes, kernel.shared_bytes <= target.shared_bytes) == (0, True)

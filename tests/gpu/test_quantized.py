@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from functools import partial
 
 import jax
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from jaxllm.ops.backend import Routing
 from jaxllm.ops.pallas import PallasBackend
 from jaxllm.quantized import FORMATS, QuantizedWeight
+from tests.gpu.test_machine_code import compile_experts
 from tests.gpu.toolchain import TARGETS, build
 
 # Between them, these have every format, card, type and choice of tiles.
@@ -69,19 +71,7 @@ def programs_of(launch):
 
 @pytest.mark.parametrize(("target", "tokens"), [(TARGETS[0], 1), (TARGETS[-1], 2048)])
 def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
-    """With Qwen3-30B-A3B's shapes."""
-    backend, routing = PallasBackend("gpu", card=target.card), Routing(8, True, "silu")
-    shapes = [(128, 768, 2048), (128, 768, 2048), (128, 2048, 768)]
-    program = build(
-        target,
-        lambda x, logits, weights, live: backend.experts(x, logits, weights, routing, live),
-        (
-            jax.ShapeDtypeStruct((tokens, 2048), "float32"),
-            jax.ShapeDtypeStruct((tokens, 128), "float32"),
-            [QuantizedWeight.abstract(FORMATS["Q4_0"], shape, "bfloat16") for shape in shapes],
-            jax.ShapeDtypeStruct((), "int32"),
-        ),
-    )
+    program = compile_experts(target, tokens, partial(QuantizedWeight.abstract, FORMATS["Q4_0"]))
     assert program.kernels
     for kernel in program.kernels:
         check_kernel(target, kernel)

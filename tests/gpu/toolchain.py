@@ -33,6 +33,9 @@ class Target:
 
     @functools.cached_property
     def device(self):
+        return self.devices(1)[0]
+
+    def devices(self, count):
         major, minor = divmod(self.card.capability, 10)
         extension = "feature_extension: ACCELERATED_FEATURES" if self.arch.endswith("a") else ""
         config = f"""
@@ -49,8 +52,10 @@ class Target:
             }}
             platform_name: "CUDA" device_description_str: "{self.name}"
             dnn_version_info {{ major: 9 minor: 12 }} runtime_version {{ major: 13 }}"""
-        topology = topologies.get_topology_desc("t", "cuda", target_config=config, topology="1x1x1")
-        return topology.devices[0]
+        shape = f"1x1x{count}"
+        return topologies.get_topology_desc(
+            "t", "cuda", target_config=config, topology=shape
+        ).devices
 
 
 TARGETS = [
@@ -101,12 +106,15 @@ def run(name, *arguments):
     return subprocess.run([path, *arguments], check=True, capture_output=True, text=True)
 
 
-def build(target, function, arguments, donated=(), options=None):
-    sharding = jax.sharding.make_single_device_sharding(target.device)
-    arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
-    )
+def build(target, function, arguments, donated=(), options=None, mesh=None):
+    """With a `mesh`, the arguments have their shardings already."""
     device = AbstractDevice(device_kind=target.name, num_cores=None, platform="gpu")
+    context = mesh.abstract_mesh if mesh else AbstractMesh((), (), abstract_device=device)
+    if mesh is None:
+        sharding = jax.sharding.make_single_device_sharding(target.device)
+        arguments = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
+        )
     modules, lower_kernel = [], triton_lowering.lower_jaxpr_to_triton_module
 
     def record(*args, **kwargs):
@@ -118,7 +126,7 @@ def build(target, function, arguments, donated=(), options=None):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         mock.patch.object(triton_lowering, "lower_jaxpr_to_triton_module", record),
-        use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+        use_abstract_mesh(context),
     ):
         traced = jax.jit(function, donate_argnums=donated).trace(*arguments)
         dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_autotune_level": 0}

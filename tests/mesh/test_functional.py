@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 import jaxllm
+from jaxllm.checkpoint.weights import Tensor
 from jaxllm.errors import ArgumentError
 from tests import adapters, families, gguf_files, tiny
 from tests.helpers import padded
@@ -124,6 +125,24 @@ def test_parts_of_fused_stacked_and_transposed_tensors_make_up_the_whole(tmp_pat
     jaxllm.save(*jaxllm.load(folder, backend="xla", mesh=mesh_of(model=2))[:2], tmp_path / "second")
     first, second = (load_file(tmp_path / f / "model.safetensors") for f in ("first", "second"))
     np.testing.assert_equal(second, first)
+
+
+def test_no_matrix_is_read_whole(checkpoint, monkeypatch):
+    def spy(method):
+        def read(tensor, *part):
+            array = method(tensor, *part)
+            shares.setdefault(tensor, []).append(array.size / np.prod(tensor.shape))
+            return array
+
+        return read
+
+    shares = {}
+    for name in ("read", "read_part"):
+        monkeypatch.setattr(Tensor, name, spy(getattr(Tensor, name)))
+    jaxllm.load(checkpoint, mesh=mesh_of(data=2, model=2))
+    assert len(shares) == len(tiny.weights(tiny.BASE))
+    for tensor, read in shares.items():
+        assert read == ([0.5, 0.5] if len(tensor.shape) == 2 else [1]), tensor.name
 
 
 def test_a_mesh_that_cannot_work_is_refused(checkpoint):
