@@ -55,6 +55,8 @@ def serve(
             server = Server(start_engine(model, options, cluster), name, listener, server_options)
             if cluster:
                 server.failing_seconds, cluster.on_failure = FAILING_SECONDS, server.abandon
+                # uvicorn raises it again when it is done, and the other ranks are yet to be told.
+                signal.signal(signal.SIGTERM, server.handle_exit)
             _settle()
             server.serve_until_stopped()
 
