@@ -66,7 +66,7 @@ check-card: $(READY)
 
 # The metal backend on the CPU and lowered for each plugin, and the NEON kernels. Needs no Mac.
 CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py reach.py experts.py sample.py \
-	quantized.py adapt.py)
+	quantized.py adapt.py adjust.py)
 check-metal: $(READY) .venv-metal/ready .venv-mps/ready
 	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 --quick-compile $(CONFORMANCE) tests/metal \
 		-m 'not new_jax and not interpreted and not slow' $(ARGS)

@@ -52,6 +52,8 @@ class _Collector(Collector):
             ("prefix_cache_hits", stats.cached_tokens, "Prompt tokens found there."),
             ("num_preemptions", scheduler.num_preemptions, "Times that a sequence gave way."),
             ("num_swap_outs", scheduler.num_swap_outs, "Preemptions into the swap space."),
+            ("spec_decode_num_draft_tokens", scheduler.num_drafted, "Tokens guessed."),
+            ("spec_decode_num_accepted_tokens", scheduler.num_accepted, "Right guesses."),
             ("num_failed_steps", stats.failed_steps, "Steps that raised an error."),
         ):
             counter = CounterMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)

@@ -20,7 +20,7 @@ if(NOT XLA_INCLUDE_DIR)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(jaxllm_kernels MODULE src/ffi.cc src/dispatch.cc src/thread_pool.cc)
+add_library(jaxllm_kernels MODULE src/ffi.cc src/dispatch.cc src/pack.cc src/thread_pool.cc)
 target_include_directories(jaxllm_kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(jaxllm_kernels PRIVATE Threads::Threads)
 set_target_properties(jaxllm_kernels PROPERTIES PREFIX "lib" SUFFIX ".so")

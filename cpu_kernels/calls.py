@@ -172,6 +172,17 @@ def paged_attention(
     )[0]
 
 
+def adjust(logits: Array, changes: Sequence[Array], live: Array, allowed: Array) -> Array:
+    """`changes` are the fields of `Adjustments`."""
+    (rows, vocab), (history, edited, amounts, *settings) = logits.shape, changes
+    _expect("the edits", edited, len(history), amounts.shape[1])
+    _expect("the edits' amounts", amounts, *edited.shape)
+    for setting in settings:
+        _expect("a row's adjustment", setting, rows)
+    _expect("allowed", allowed, rows, -(-vocab // 32))
+    return _call("adjust", [logits], live, logits, allowed, *changes)[0]
+
+
 def sample(
     logits: Array,
     temperature: Array,

@@ -12,7 +12,7 @@ from jaxllm import cpu_kernels
 FILE_NAME = "libjaxllm_kernels.so"
 HANDLERS = (
     *("linear", "embed", "experts", "adapt", "norm", "rotate", "activate", "soft_cap", "add"),
-    *("allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "sample"),
+    *("allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "adjust", "sample"),
 )
 
 
@@ -31,6 +31,9 @@ class Library:
             library.jaxllm_isa_name(i).decode() for i in range(library.jaxllm_num_isas())
         ]
         self.isa, self.num_threads = self.isas[0], 1
+        self.pack = library.jaxllm_pack
+        self.pack.argtypes = ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p
+        self.pack.restype = None
 
     def configure(self, isa: str, num_threads: int) -> None:
         self._library.jaxllm_use_isa(self.isas.index(isa))

@@ -1,11 +1,16 @@
 """Packs a weight matrix into the panels that src/panel.h and src/slab.h describe."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
+from jaxllm.cpu_kernels import library
 from jaxllm.quantized import GROUP, Format, QuantizedWeight
 
 # As in src/kernels.h.
@@ -40,6 +45,19 @@ def pack(weight: jax.Array) -> PackedWeight:
     panels = bits.reshape(-1, LANES, bits.shape[-1] // pair, pair).swapaxes(1, 2)
     panels = panels.reshape(*stack, bits.shape[-2] // LANES, -1)
     return PackedWeight(panels.view(weight.dtype), weight.shape, weight.dtype)
+
+
+def pack_into(weight: NDArray[Any], zeros: Callable[..., NDArray[Any]]) -> PackedWeight:
+    """Like `pack`, in one pass and with nothing to compile. `zeros` gives the panels' memory."""
+    *stack, rows, columns = weight.shape
+    count, depth = rows + -rows % (LANES * STREAMS), columns + -columns % DEPTH
+    panels = zeros((*stack, count // LANES, depth * LANES), weight.dtype)
+    size, word = weight.itemsize, 2 if weight.dtype == np.float16 else 4
+    sizes = rows, columns * size, word, depth * LANES * size
+    for index in np.ndindex(*stack):
+        matrix = np.ascontiguousarray(weight[index])
+        library.load().pack(matrix.ctypes.data, *sizes, panels[index].ctypes.data)
+    return PackedWeight(jax.device_put(panels), weight.shape, weight.dtype)
 
 
 def pack_quantized(weight: QuantizedWeight) -> PackedWeight:

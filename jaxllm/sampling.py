@@ -1,7 +1,7 @@
 """Logits and per-row settings in, tokens and logprobs out."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,33 +25,13 @@ class RowSettings:
     positions: Column  # int32 [rows], of the token being drawn
 
 
-class Penalties(NamedTuple):
-    """Each is float32 [rows]."""
-
-    repetition: jax.Array  # divides the logits of tokens in the prompt or the output; 1 is off
-    presence: jax.Array  # is taken from those of tokens in the output
-    frequency: jax.Array  # is taken from them once for each time
-
-
-def penalize(
-    logits: jax.Array, penalties: Penalties, counts: jax.Array, in_prompt: jax.Array
+def log_softmax(
+    backend: Backend, logits: jax.Array, live: jax.Array, tokens: jax.Array | None = None
 ) -> jax.Array:
-    """`counts` [rows, vocab] is how often each token is in the output so far."""
-    repetition, presence, frequency = (penalty[:, None] for penalty in penalties)
-    lowered = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    logits = jnp.where(in_prompt | (counts > 0), lowered, logits)
-    return logits - presence * (counts > 0) - frequency * counts.astype(logits.dtype)
-
-
-def drop_unlikely(logits: jax.Array, min_p: jax.Array, temperature: jax.Array) -> jax.Array:
-    """Rules out the tokens that are less than `min_p` times as likely as the best."""
-    gaps = logits.max(axis=-1, keepdims=True) - logits
-    return jnp.where(gaps > (-temperature * jnp.log(min_p))[:, None], -jnp.inf, logits)
-
-
-def log_softmax(backend: Backend, logits: jax.Array, live: jax.Array) -> jax.Array:
-    """To the bit, what `sample` would report for each token."""
+    """To the bit, what `sample` would report for each token, or for one of each row."""
     best, logprobs = backend.greedy(logits, live)
+    if tokens is not None:
+        return logprobs - (pick(logits, best) - pick(logits, tokens))
     return logprobs[:, None] - (pick(logits, best)[:, None] - logits)
 
 
@@ -82,15 +62,19 @@ def sample(
     live: jax.Array,
     allowed: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Tokens [rows], and their logprobs under the unfiltered logits [rows, vocab].
-
-    A row's random number depends on its seed and position alone: not on its neighbours, and not
-    on whether its sequence was preempted on the way.
-    """
-    uniform = jax.vmap(_uniform)(settings.seeds, settings.positions)
+    """Tokens [rows], and their logprobs under the unfiltered logits [rows, vocab]."""
+    numbers = uniform(settings.seeds, settings.positions)
     filters = map(jnp.asarray, (settings.temperature, settings.top_k, settings.top_p))
     temperature, top_k, top_p = filters
-    return backend.sample(logits, temperature, top_k, top_p, uniform, live, allowed)
+    return backend.sample(logits, temperature, top_k, top_p, numbers, live, allowed)
+
+
+def uniform(seeds: Column, positions: Column) -> jax.Array:
+    """A row's random number depends on its seed and position alone.
+
+    So its neighbours do not change it, nor a preemption on the way, nor guessed tokens.
+    """
+    return jax.vmap(_uniform)(seeds, positions)
 
 
 def _uniform(seed: Any, position: Any) -> jax.Array:

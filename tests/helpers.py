@@ -64,7 +64,9 @@ def all_logits(model, params, tokens, dtype="float32", step=128):
     return np.concatenate(parts)[: len(tokens)]
 
 
-def reschedule(llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, run_ahead=True):
+def reschedule(
+    llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, run_ahead=True, drafting=None
+):
     """Gives an engine a new scheduler within its compiled sizes, which is quicker than a start."""
     engine, sizes = llm._engine, llm._engine.runner.sizes
     assert not engine._outputs
@@ -80,6 +82,7 @@ def reschedule(llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, r
         caching and engine.requests.marker is None,
         SwapPool(swap),
         engine.scheduler.needs,
+        sizes.drafting if drafting is None else drafting,
     )
     return engine.scheduler
 

@@ -231,6 +231,31 @@ Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens
   return Error::Success();
 }
 
+Error Adjust(S32 live, F32 logits, S32 allowed, S32 history, S32 edited, F32 amounts, S32 owners,
+             S32 num_edits, S32 first, S32 end, S32 num_prompt_tokens, F32 repetition, F32 presence,
+             F32 frequency, F32 most_gap, Result<F32> out) {
+  const Adjustments args{
+      logits.typed_data(),    allowed.typed_data(),           history.typed_data(),
+      edited.typed_data(),    amounts.typed_data(),           owners.typed_data(),
+      num_edits.typed_data(), first.typed_data(),             end.typed_data(),
+      num_prompt_tokens.typed_data(), repetition.typed_data(), presence.typed_data(),
+      frequency.typed_data(), most_gap.typed_data(),          pad(out, scalar(live)),
+      dim(logits, 1),         dim(history, 1),                dim(edited, 1),
+      out->typed_data()};
+  RETURN_IF_ERROR(check_range("table row", args.owners, args.rows, dim(history, 0)));
+  RETURN_IF_ERROR(check_range("number of edits", args.num_edits, args.rows, args.edits_width + 1));
+  RETURN_IF_ERROR(check_range("position", args.first, args.rows, args.history_width + 1));
+  RETURN_IF_ERROR(check_range("position", args.end, args.rows, args.history_width + 1));
+  for (int64_t row = 0; row < args.rows; ++row) {
+    const int32_t* edits = args.edited + args.owners[row] * args.edits_width;
+    const int32_t* seen = args.history + args.owners[row] * args.history_width + args.first[row];
+    RETURN_IF_ERROR(check_range("token id", edits, args.num_edits[row], args.vocab));
+    RETURN_IF_ERROR(check_range("token id", seen, args.end[row] - args.first[row], args.vocab));
+  }
+  kernels().adjust(args);
+  return Error::Success();
+}
+
 Error Sample(S32 live, F32 logits, F32 temperature, S32 top_k, F32 top_p, F32 uniform,
              S32 allowed, Result<S32> tokens, Result<F32> logprobs) {
   pad(logprobs, scalar(live));
@@ -269,6 +294,9 @@ HANDLER(paged_attention, PagedAttention,
         .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
         .Arg<S32>().Arg<S32>().Arg<F32>()
         .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("soft_cap").Ret<F32>())
+HANDLER(adjust, Adjust,
+        .Arg<S32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<S32>().Arg<S32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>())
 HANDLER(sample, Sample,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>()
         .Ret<S32>().Ret<F32>())

@@ -5,6 +5,7 @@
 #include "kernels.h"
 
 #include "adapters.h"
+#include "adjust.h"
 #include "attention.h"
 #include "cache.h"
 #include "experts.h"
@@ -16,7 +17,7 @@ namespace jaxllm::JAXLLM_ISA {
 
 extern const Kernels table = {
     linear, embed, experts, adapt, norm, rotate, activate, soft_cap, add, reshape_and_cache,
-    paged_attention, sample,
+    paged_attention, adjust, sample,
 };
 
 }  // namespace jaxllm::JAXLLM_ISA

@@ -82,6 +82,18 @@ struct Attention {
   float* out;  // [tokens, heads, head_dim]
 };
 
+// The Adjustments of ops/backend.py say what these mean.
+struct Adjustments {
+  const float* logits;     // [rows, vocab]
+  const int32_t* allowed;  // as in Sampling
+  const int32_t *history, *edited;
+  const float* amounts;
+  const int32_t *owners, *num_edits, *first, *end, *num_prompt_tokens;
+  const float *repetition, *presence, *frequency, *most_gap;
+  int64_t rows, vocab, history_width, edits_width;
+  float* out;  // [rows, vocab]
+};
+
 struct Sampling {
   const float* logits;  // [rows, vocab]
   const float* temperature;
@@ -110,6 +122,7 @@ struct Kernels {
   void (*reshape_and_cache)(const float* keys, const float* values, const int32_t* slots,
                             int64_t rows, const Cache& cache);
   void (*paged_attention)(const Attention& args);
+  void (*adjust)(const Adjustments& args);
   void (*sample)(const Sampling& args);
 };
 

@@ -1,6 +1,7 @@
 """Reads safetensors shards into a parameter tree, one tensor at a time."""
 
 import functools
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from safetensors import SafetensorError, safe_open
@@ -36,10 +38,15 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    offset: int  # of its bytes in the file
 
     def read(self) -> Any:
         with _open(self.file) as shard:
             return shard.get_tensor(self.name)
+
+    def map(self) -> Any:
+        """Like `read`, but the array changes if the file does."""
+        return np.memmap(self.file, jnp.dtype(FLOATS[self.dtype]), "r", self.offset, self.shape)
 
     def read_part(self, dim: int, span: slice) -> Any:
         """A range of one axis. The file is mapped, since `pread` would read the whole tensor."""
@@ -103,15 +110,17 @@ def load_params(
     forms: Params,
     prepare: Callable[[Any], Any],
     placement: Placement | None = None,
+    mapped: bool = False,
 ) -> Params:
     """Each is converted and prepared before the next is read, so the model is never held twice.
 
-    With a `placement`, `prepare` gets Pieces.
+    With a `placement`, `prepare` gets Pieces. With `mapped`, it gets matrices that lie in the
+    files, and must copy them.
     """
 
     @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
-        return tensor.read()
+        return tensor.map() if mapped and len(tensor.shape) > 1 else tensor.read()
 
     def read_whole(own: Parameter, form: Any) -> Any:
         arrays = [read(tensor) for tensor in own.tensors]
@@ -174,9 +183,14 @@ def _fetch_shards(source: Source) -> list[Path]:
 
 
 def _read_header(file: Path) -> list[Tensor]:
-    with _open(file) as shard:
-        slices = {name: shard.get_slice(name) for name in shard.offset_keys()}
-        return [Tensor(file, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
+    """The library checks it, but does not tell the offsets."""
+    with _open(file), file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        header.pop("__metadata__", None)
+        return [
+            Tensor(file, name, tuple(t["shape"]), t["dtype"], stream.tell() + t["data_offsets"][0])
+            for name, t in header.items()
+        ]
 
 
 def _open(file: Path, backend: str = "pread") -> Any:

@@ -97,8 +97,7 @@ class Engine:
         flights = self._flights
         if flights and flights[0].pieces is None:
             self._draw(flights[0])
-        # Beams cannot go on before the host has chosen among them.
-        while not flights or (self.run_ahead and len(flights) < 2 and not flights[0].has_beams):
+        while not flights or (self.run_ahead and len(flights) < 2 and not flights[0].is_awaited):
             step = self._launching = self.scheduler.schedule()
             now = time.monotonic()
             for chunk in step.seated:
@@ -124,7 +123,7 @@ class Engine:
         if not self._flights:
             return []
         flight, outputs = self._flights[0], self._outputs
-        sound, tokens, logprobs, all_odds = flight.read()
+        sound, tokens, logprobs, all_odds, void = flight.read()
         self.scheduler.finish(flight.step, sound)
         deltas: list[Delta] = []
         if not all(sound):
@@ -132,11 +131,10 @@ class Engine:
             deltas += self._fail_owners((c.sequence for c, fine in chunks if not fine), NAN_MESSAGE)
 
         served, ended = [], []
-        for sequence, position, token, logprob, odds in zip(
-            flight.sequences, flight.positions, tokens, logprobs, all_odds, strict=True
-        ):
+        rows = zip(flight.sequences, flight.positions, tokens, logprobs, all_odds, strict=True)
+        for row, (sequence, position, token, logprob, odds) in enumerate(rows):
             output = outputs.get(sequence)
-            if output is None:  # it ended while this step ran
+            if output is None or row in void:  # it may have ended while this step ran
                 continue
             request = output.request
             try:
@@ -157,6 +155,7 @@ class Engine:
                 deltas += self._fail(
                     request, EngineError(f"the request failed: {first_line(error)}")
                 )
+        self.scheduler.settle(flight.step)
         self.stats.step_tokens.add(flight.step.num_tokens)
         self.stats.generated(served, time.monotonic())
         for request in ended:

@@ -35,6 +35,7 @@ class Results(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     odds: list[Odds | None]
+    void: set[int]  # the rows that follow a wrong guess
 
 
 @dataclass(slots=True)
@@ -44,7 +45,8 @@ class Flight:
     positions: list[int]  # of the token that each row predicts
     sound: Sound
     records: NDArray[Any]  # of the rows
-    has_beams: bool
+    is_awaited: bool  # the host has to choose among beams or judge guesses before the next step
+    guesses: dict[int, int]  # by row, the token that the next row takes it to draw
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
     pieces: list[tuple[jax.Array, int]] | None = None
 
@@ -53,7 +55,7 @@ class Flight:
         (self.pieces or self.sound)[-1][0].block_until_ready()
 
     def read(self) -> Results:
-        results = Results([True] * len(self.step.chunks), [], [], [])
+        results = Results([True] * len(self.step.chunks), [], [], [], set())
         for flags, chunks in self.sound:
             for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
                 results.sound[chunks[place]] = False
@@ -62,4 +64,7 @@ class Flight:
             results.tokens.extend(rows[:, 0].tolist())
             results.logprobs.extend(rows[:, 1].view(np.float32).tolist())
             results.odds.extend(map(Odds, rows) if rows.shape[1] > 2 else [None] * count)
+        for row, guess in self.guesses.items():
+            if row in results.void or results.tokens[row] != guess:
+                results.void.add(row + 1)
         return results

@@ -4,17 +4,20 @@ A row is one prediction. The host describes each in a record, and the device kee
 to send at every step: each sequence's tokens, and its changes to single logits.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from numpy.typing import NDArray
 
 from jaxllm import sampling
 from jaxllm.models.adapters import HEAD
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.ops.xla_sampling import keep_allowed
+from jaxllm.ops.backend import Adjustments
+from jaxllm.ops.penalties import gap_of
 from jaxllm.scheduler.params import MAX_BEAMS, MAX_BIASES, MAX_STOPS
 from jaxllm.scheduler.sequence import Detail, Sampler
 
@@ -34,6 +37,7 @@ RECORD = np.dtype(
         ("top_k", "i4"),
         *[(name, "f4") for name in ("min_p", "repetition", "presence", "frequency")],
         *[(name, "i4") for name in ("window", "num_prompt_tokens", "is_beam")],
+        ("adjusts", "i4"),
         *[(name, "i4") for name in ("num_biases", "num_banned", "banned_until", "first_penalized")],
     ]
 )
@@ -54,6 +58,7 @@ def record(row: int, sampler: Sampler) -> tuple[float, ...]:
         *(0, row, 0, DRAW, 1),
         *(sampler.temperature, sampler.top_p, *divmod(sampler.seed, 2**32), sampler.top_k),
         *(d.min_p, d.repetition, d.presence, d.frequency, d.window, d.num_prompt_tokens, d.is_beam),
+        d.adjusts or d.min_p > 0,
         *(len(d.biases), len(d.banned), d.banned_until, d.first_penalized),
     )
 
@@ -76,6 +81,7 @@ def plain(
     variables: Params,
     hidden: jax.Array,
     history: jax.Array,
+    edits: Edits,
     records: jax.Array,
     allowed: jax.Array,
     adapters: jax.Array | None,
@@ -84,12 +90,21 @@ def plain(
     """The new history, and for each row its token and the bits of that token's logprob.
 
     `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
-    `adapters` has each row's, if any adapter targets the head.
+    `adapters` has each row's, if any adapter targets the head. Where branches are cheap, rows
+    may have penalties, biases and min-p.
     """
     rows = _Rows(records)
     logits = rows.logits(model, variables, hidden, adapters)
+
+    def adjusted() -> tuple[jax.Array, jax.Array]:
+        tokens, _ = rows.draw(model, rows.adjust(model, logits, history, edits, allowed))
+        return tokens, sampling.log_softmax(model.backend, logits, rows.live, tokens)
+
     if greedy:
         tokens, logprobs = model.backend.greedy(logits, rows.live, allowed)
+    elif model.backend.traits.cheap_branches:
+        as_they_are = functools.partial(rows.draw, model, logits, allowed)
+        tokens, logprobs = lax.cond(rows["adjusts"].any(), adjusted, as_they_are)
     else:
         tokens, logprobs = rows.draw(model, logits, allowed)
     return rows.remember(history, tokens), jnp.stack([tokens, logprobs.view(jnp.int32)], axis=1)
@@ -113,8 +128,7 @@ def detailed(
     logits, draws = rows.logits(model, variables, hidden, adapters), rows["given"] == DRAW
     is_beam = (draws & (rows["is_beam"] > 0))[:, None]
     logprobs = sampling.log_softmax(model.backend, logits, rows.live)
-    kept = keep_allowed(jnp.where(is_beam, logprobs, logits), allowed)
-    adjusted = _adjust(kept, rows, history, edits)
+    adjusted = rows.adjust(model, jnp.where(is_beam, logprobs, logits), history, edits, allowed)
     tokens = jnp.where(draws, rows.draw(model, adjusted)[0], rows["given"])
     chosen = sampling.pick(logprobs, tokens)[:, None]
     ranks = 1 + (logprobs > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
@@ -131,6 +145,8 @@ class _Rows:
     def __init__(self, records: jax.Array) -> None:
         self._records = records
         self.live = self["live"].sum(dtype=jnp.int32)
+        seeds = jnp.stack([self["seed_high"], self["seed_low"]], axis=1)
+        self._uniform = sampling.uniform(seeds, self["position"])
 
     def __getitem__(self, name: str) -> jax.Array:
         return self._records[:, FIELDS.index(name)].view(RECORD[name])
@@ -146,32 +162,22 @@ class _Rows:
     def draw(
         self, model: Decoder, logits: jax.Array, allowed: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        seeds = jnp.stack([self["seed_high"], self["seed_low"]], axis=1)
         filters = self["temperature"], self["top_k"], self["top_p"]
-        settings = sampling.RowSettings(*filters, seeds, self["position"])
-        return sampling.sample(model.backend, logits, settings, self.live, allowed)
+        return model.backend.sample(logits, *filters, self._uniform, self.live, allowed)
+
+    def adjust(
+        self, model: Decoder, logits: jax.Array, history: jax.Array, edits: Edits, mask: jax.Array
+    ) -> jax.Array:
+        position = self["position"]
+        banned = jnp.where(position < self["banned_until"], self["num_banned"], 0)
+        first = jnp.maximum(position - self["window"], self["first_penalized"])
+        changes = Adjustments(
+            *(history, *edits, self["row"], self["num_biases"] + banned),
+            *(first, position, self["num_prompt_tokens"]),
+            *(self["repetition"], self["presence"], self["frequency"]),
+            gap_of(self["min_p"], self["temperature"]),
+        )
+        return model.backend.adjust(logits, changes, self.live, mask)
 
     def remember(self, history: jax.Array, tokens: jax.Array) -> jax.Array:
         return history.at[self["row"], self["position"]].set(tokens)
-
-
-def _adjust(logits: jax.Array, rows: _Rows, history: jax.Array, edits: Edits) -> jax.Array:
-    """Biases, bans, penalties and min-p, in that order."""
-    count, vocab = logits.shape
-    index, position = jnp.arange(count)[:, None], rows["position"]
-
-    banned = jnp.where(position < rows["banned_until"], rows["num_banned"], 0)
-    used = jnp.arange(MAX_EDITS) < (rows["num_biases"] + banned)[:, None]
-    tokens, amounts = (jnp.where(used, table[rows["row"]], 0) for table in edits)
-    logits = logits.at[index, tokens].add(amounts)
-
-    # Places outside the window add zero, each to another token so that a GPU need not queue them.
-    places = jnp.arange(history.shape[1])
-    first = jnp.maximum(position - rows["window"], rows["first_penalized"])
-    seen = (places < position[:, None]) & (places >= first[:, None])
-    tokens = jnp.where(seen, history[rows["row"]], places % vocab)
-    in_output = (places >= rows["num_prompt_tokens"][:, None]).astype(jnp.int32)
-    counts = jnp.zeros((2, count, vocab), jnp.int32).at[in_output, index, tokens].add(seen)
-    penalties = sampling.Penalties(rows["repetition"], rows["presence"], rows["frequency"])
-    logits = sampling.penalize(logits, penalties, counts[1], counts[0] > 0)
-    return sampling.drop_unlikely(logits, rows["min_p"], rows["temperature"])

@@ -271,6 +271,6 @@ class RequestFactory:
             banned=tuple(banned) if too_soon else (),
             banned_until=too_soon.stop,
             is_beam=is_beam,
+            reports=params.logprobs is not None or params.scores_prompt or is_beam,
         )
-        reports = params.logprobs is not None or params.scores_prompt
-        return detail if reports or is_beam or detail.adjusts or detail.min_p else None
+        return detail if detail.reports or detail.adjusts or detail.min_p else None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from jaxllm import host
-from jaxllm.cache import bytes_per_block
+from jaxllm.cache import Specs, bytes_per_block
 from jaxllm.engine.device import Device
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.passes import Passes
@@ -20,6 +20,8 @@ from jaxllm.functional.params import prepare
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import choose_forms, describe_forms, num_bytes
 from jaxllm.models.mesh import Pieces
+from jaxllm.ops.backend import StateSpec
+from jaxllm.scheduler.drafts import Drafting
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ UNIFIED_SHARE = 0.25
 # A pool that a step copies exists three times, with two steps in flight. It starts at no more than
 # this share of the weights' size, and no less than this many tokens.
 COPIES, FIRST_SHARE, FIRST_TOKENS = 3, 1 / 16, 1024
+DRAFTED = 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ def plan_memory(
     budget = options.max_num_batched_tokens or (32 if interpreted else 512 if small else 2048)
     seqs = min(options.max_num_seqs, budget)
     specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
+    drafting = _drafting(model, specs, options.speculative_tokens, device.is_cpu)
     block_bytes = bytes_per_block(model.backend, specs)
     num_params = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     shared = jax.eval_shape(model.share, {"params": forms, "adapters": adapters or {}})
@@ -92,7 +96,8 @@ def plan_memory(
         fixed += swap_bytes + bound + RUNTIME_BYTES
     elif fixed < usable:  # or there is no need to compile
         params = jax.eval_shape(functools.partial(prepare, model), forms)
-        programs = Programs(model, params, Sizes(specs, 1, context, seqs, budget), adapters)
+        least_pool = Sizes(specs, 1, context, seqs, budget, drafting=drafting)
+        programs = Programs(model, params, least_pool, adapters)
         fixed += (programs.working_bytes() or bound) + SLACK_BYTES
     fitting = least((usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1)
     if fitting < 1:
@@ -126,11 +131,23 @@ def plan_memory(
         share = int(weight_bytes * FIRST_SHARE) // block_bytes or 1
         first = min(max(1 << share.bit_length() - 1, -(-FIRST_TOKENS // block_size)), num_blocks)
     sizes = specs, num_blocks, max_model_len, seqs, budget, max_idle, first, num_params
-    return Plan(*sizes, weight_bytes, block_bytes, num_swap_blocks=swap_bytes // block_bytes)
+    swapped = swap_bytes // block_bytes
+    return Plan(*sizes, weight_bytes, block_bytes, num_swap_blocks=swapped, drafting=drafting)
 
 
 def gigabytes(count: int) -> str:
     return f"{count / 1e9:,.2f} GB"
+
+
+def _drafting(model: Decoder, specs: Specs, wanted: int | None, is_cpu: bool) -> Drafting:
+    """By default, only where a step's size changes no bit of its results."""
+    if any(isinstance(spec, StateSpec) and spec.per_block for spec in specs):
+        if wanted:
+            log.warning("--speculative-tokens is off: this model's state cannot be wound back")
+        return Drafting()
+    if wanted is None:
+        wanted = DRAFTED if model.backend.name == "cpu" else 0
+    return Drafting(wanted, cheap_tokens=16 if is_cpu else 128)
 
 
 def _own_bytes(tree: Params) -> int:

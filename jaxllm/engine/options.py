@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from jaxllm.errors import JaxllmError
 
+MOST_DRAFTED = 64
 SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
 
 
@@ -43,6 +44,9 @@ class EngineOptions:
     """GiB of host memory for the blocks of preempted sequences, which are otherwise recomputed."""
     async_scheduling: bool = True
     """Prepare and launch each step while the last one runs."""
+    speculative_tokens: int | None = None
+    """The most tokens that a step guesses from a sequence's own text. By default, 8 on the cpu
+    backend and otherwise 0."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None
@@ -66,7 +70,10 @@ class EngineOptions:
                 self._refuse(name, f"one of {', '.join(get_args(field.type))}")
             if value is None and field.default is None:
                 continue
-            if field.type in (int, int | None) and not (isinstance(value, int) and value > 0):
+            if name == "speculative_tokens":
+                if not (isinstance(value, int) and 0 <= value <= MOST_DRAFTED):
+                    self._refuse(name, f"from 0 to {MOST_DRAFTED}")
+            elif field.type in (int, int | None) and not (isinstance(value, int) and value > 0):
                 self._refuse(name, "a positive integer")
             if field.type == Path | None:
                 object.__setattr__(self, name, Path(value).expanduser())

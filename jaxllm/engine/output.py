@@ -48,6 +48,10 @@ class Output:
     logprob: float = 0
     held: list[Delta] = field(default_factory=list)  # while it may yet lose to another
 
+    def __post_init__(self) -> None:
+        if self.guide:  # whose mask for a row would depend on the row before
+            self.sequence.lookup = None
+
     def append(self, position: int, token: int, logprob: float, ranked: Ranked | None) -> Delta:
         """Adds a token, and decides whether it is the last."""
         request, detokenizer, tokens = self.request, self.detokenizer, self.sequence.tokens

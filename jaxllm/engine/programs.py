@@ -24,6 +24,7 @@ from jaxllm.engine.step_inputs import ForwardInputs, forward_inputs, pack, padde
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.mesh import abstract, on_each, on_mesh
 from jaxllm.ops.backend import powers
+from jaxllm.scheduler.drafts import Drafting
 from jaxllm.scheduler.sequence import AWAITED
 from jaxllm.scheduler.step import Chunk
 
@@ -41,6 +42,7 @@ class Sizes:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_swap_blocks: int = field(default=0, kw_only=True)
+    drafting: Drafting = field(default_factory=Drafting, kw_only=True)
 
     @property
     def block_size(self) -> int:
@@ -87,7 +89,8 @@ class Programs:
         self._head_variables = head.variables_of(model, **self._variables)
         self.mask_words = -(-model.config.vocab_size // 32)
         self.token_buckets = model.backend.buckets(sizes.max_num_batched_tokens)
-        self.row_buckets = model.backend.buckets(sizes.max_num_seqs)
+        drafted = min(sizes.drafting.largest_step, sizes.max_num_batched_tokens)
+        self.row_buckets = model.backend.buckets(max(sizes.max_num_seqs, drafted))
         self.passes = None
         if not model.backend.traits.branches:
             seqs = min(sizes.max_num_seqs, sizes.num_blocks)
@@ -122,7 +125,7 @@ class Programs:
         size, seqs = self._sizes.block_size, self._sizes.max_num_seqs
         adapted = bool(self._variables["adapters"])
         if isinstance(bucket, int):
-            seqs = fit(self.row_buckets, min(bucket, seqs))
+            seqs = min(fit(self.row_buckets, min(bucket, seqs)), seqs)
             return forward_inputs(chunks, size, bucket, seqs, planned, adapted)
         tokens, tiling = bucket
         batch, rows, _ = forward_inputs(chunks, size, tokens, min(tokens, seqs), planned, adapted)
@@ -161,20 +164,10 @@ class Programs:
         return Program(forward, arguments, donated=(1,))
 
     def plain_head(self, rows: int, greedy: bool = False) -> Program:
-        arguments = self._head_variables, self.state.hidden, self.state.history, *self._rows(rows)
-        function = functools.partial(head.plain, self._model, greedy=greedy)
-        return self._program(function, arguments, donated=(2,))
+        return self._head(functools.partial(head.plain, self._model, greedy=greedy), rows)
 
     def detailed_head(self, rows: int) -> Program:
-        state = self.state
-        arguments = (
-            self._head_variables,
-            state.hidden,
-            state.history,
-            state.edits,
-            *self._rows(rows),
-        )
-        return self._program(functools.partial(head.detailed, self._model), arguments, donated=(2,))
+        return self._head(functools.partial(head.detailed, self._model), rows)
 
     def set_table(self) -> Program:
         return self._program(*_row_setter(self.state.tables))
@@ -215,10 +208,11 @@ class Programs:
     def _program(self, function: Any, arguments: Any, donated: tuple[int, ...] = ()) -> Program:
         return Program(on_mesh(self._mesh, function), abstract(self._mesh, arguments), donated)
 
-    def _rows(self, count: int) -> tuple[jax.ShapeDtypeStruct | None, ...]:
-        """A head's records, masks and adapters."""
-        adapters = _ints(count) if self._head_variables["adapters"] else None
-        return _ints(count, len(head.FIELDS)), _ints(count, self.mask_words), adapters
+    def _head(self, function: Any, rows: int) -> Program:
+        kept = self._head_variables, self.state.hidden, self.state.history, self.state.edits
+        adapters = _ints(rows) if self._head_variables["adapters"] else None
+        sent = _ints(rows, len(head.FIELDS)), _ints(rows, self.mask_words), adapters
+        return self._program(function, (*kept, *sent), donated=(2,))
 
 
 def fit(buckets: list[int], count: int) -> int:

@@ -69,6 +69,7 @@ class Runner:
         self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
         self._records[-1]["live"] = 0
         self._detailed = np.zeros(sizes.max_num_seqs + 1, bool)
+        self._plain_adjusts = model.backend.traits.cheap_branches
         self._adapter_ids = np.full(sizes.max_num_seqs + 1, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
@@ -132,6 +133,11 @@ class Runner:
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         owners = np.arange(len(sequences))  # only the last chunk can stop short
         positions = inputs.batch.context_lens[owners].tolist()
+        for index in reversed(step.drafted):
+            count = len(chunks[index].tokens) - 1
+            sequences[index:index] = [chunks[index].sequence] * count
+            owners = np.insert(owners, index, [index] * count)
+            positions[index:index] = range(positions[index] - count, positions[index])
         given: list[int] = []
         for index, scored in reversed(step.scored):
             sequences[:0] = [chunks[index].sequence] * len(scored)
@@ -143,7 +149,11 @@ class Runner:
         records["position"] = positions
         records["index"] = records["position"] - 1 + shifts[owners]
         records["given"][: len(given)] = given
-        return Flight(step, sequences, positions, sound, records, bool(records["is_beam"].any()))
+        guesses: dict[int, int] = {}
+        for index in step.drafted:
+            guesses.update(enumerate(chunks[index].tokens[1:], len(given) + index + len(guesses)))
+        is_awaited = bool(guesses or records["is_beam"].any())
+        return Flight(step, sequences, positions, sound, records, is_awaited, guesses)
 
     def draw(self, flight: Flight, masks: Mapping[int, bytes]) -> None:
         """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
@@ -182,8 +192,8 @@ class Runner:
         sequence, state = chunk.sequence, self.state
         row, detail = sequence.row, sequence.sampler.detail
         self._records[row] = head.record(sequence.row, sequence.sampler)
-        self._detailed[row], self._planned[row] = detail is not None, sequence.planned
-        self._adapter_ids[row] = sequence.adapter
+        self._detailed[row] = detail is not None and (detail.reports or not self._plain_adjusts)
+        self._planned[row], self._adapter_ids[row] = sequence.planned, sequence.adapter
         if chunk.start:
             self._set_table(row, padded(chunk.blocks, state.tables.shape[1]))
         if detail and detail.adjusts:
@@ -258,10 +268,10 @@ class Runner:
 
     @mirrored
     def _call_head(self, name: str, table: NDArray[Any], allowed: Any, adapters: Any) -> jax.Array:
-        state, edits = self.state, [self.state.edits] if name == "detailed" else []
+        state = self.state
         allowed = self._allow_all[len(table)] if allowed is None else allowed
         history, output = self.compiled[name, len(table)](
-            self._head_variables, state.hidden, state.history, *edits, table, allowed, adapters
+            self._head_variables, state.hidden, state.history, state.edits, table, allowed, adapters
         )
         self.state = state._replace(history=history)
         return cast(jax.Array, output)

@@ -63,7 +63,8 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         parameters, placement = found.parameters(), model.placement(forms) if model.mesh else None
         if cluster:
             cluster.agree({"their weights": ranks.checksum(ranks.sample(parameters))})
-        return partial(weights.load_params, parameters, forms, Preparer(model), placement)
+        prepare = Preparer(model)
+        return partial(weights.load_params, parameters, forms, prepare, placement, prepare.repacks)
 
     find_forms = partial(found.forms, quantization=options.quantization)
     return _start(found.model, find_forms, find_params, found.tokenizer, options, cluster=cluster)
@@ -162,6 +163,7 @@ def _start(
         options.enable_prefix_caching and model.config.marker is None,
         SwapPool(plan.num_swap_blocks),
         _needs(model, plan),
+        plan.drafting,
     )
     limits = model.config.vocab_size, plan.max_model_len, frozenset(model.eos_ids)
     encoder = model.config.marker, plan.max_num_batched_tokens

@@ -19,7 +19,7 @@ from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.dense import encoder_lengths
 from jaxllm.models.mesh import as_rows, by_rows, constrain
-from jaxllm.sampling import Penalties
+from jaxllm.ops.penalties import Penalties
 
 Setting = ArrayLike | Sequence[float] | None  # one value, or one for each prompt
 

@@ -15,6 +15,7 @@ from jaxllm.functional.hooks import Tap
 from jaxllm.functional.params import weight_dtype
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.dense import encoder_lengths
+from jaxllm.ops.penalties import Penalties, drop_unlikely, gap_of, penalize
 
 Array = jax.Array
 
@@ -36,7 +37,7 @@ class Rows(NamedTuple):
     top_k: Array
     top_p: Array
     min_p: Array | None
-    penalties: sampling.Penalties | None
+    penalties: Penalties | None
 
 
 class Outputs(NamedTuple):
@@ -219,9 +220,9 @@ class Loop:
         if shared.logits_fn is not None:
             logits = jax.vmap(shared.logits_fn, (0, 0, None))(logits, tokens, step)
         if rows.penalties is not None:
-            logits = sampling.penalize(logits, rows.penalties, counts, in_prompt)
+            logits = penalize(logits, rows.penalties, counts, in_prompt)
         if rows.min_p is not None:
-            logits = sampling.drop_unlikely(logits, rows.min_p, rows.temperature)
+            logits = drop_unlikely(logits, gap_of(rows.min_p, rows.temperature))
         filters = rows.temperature, rows.top_k, rows.top_p
         settings = sampling.RowSettings(*filters, rows.seeds, rows.lengths + step)
         token, logprob = sampling.sample(self.model.backend, logits, settings, live)

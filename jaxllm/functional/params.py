@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
+from jaxllm.cpu_kernels import packing
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
 from jaxllm.models.decoder import Decoder, Params
@@ -80,9 +82,14 @@ class Preparer:
     def __init__(self, model: Decoder) -> None:
         self._backend, self._mesh = model.backend, model.mesh
         self._pages = HugePages(model.backend.platform)
+        #: Whether it keeps nothing of a matrix that it is given, which may then lie in a file.
+        self.repacks = model.backend.name == "cpu" and model.mesh is None
 
     def __call__(self, weight: Weight) -> Weight:
         """On a mesh it takes Pieces."""
+        on_host = isinstance(weight, np.ndarray) and weight.dtype in packing.DTYPES
+        if self.repacks and on_host and weight.ndim > 1:
+            return packing.pack_into(weight, self._pages.zeros)
         if self._mesh is None:
             prepared = self._backend.prepare(weight)
         else:

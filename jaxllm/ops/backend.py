@@ -56,6 +56,24 @@ class Reach(NamedTuple):
     biases: jax.Array | None = None
 
 
+class Adjustments(NamedTuple):
+    """What changes logits before a draw. Each is [rows], but for the tables of all sequences."""
+
+    history: jax.Array  # [seqs, positions] tokens
+    edited: jax.Array  # [seqs, edits] tokens
+    amounts: jax.Array  # [seqs, edits] that are added to their logits
+    owners: jax.Array  # each row's place in those tables
+    num_edits: jax.Array
+    # The penalties see the history from `first` to `end`. The output starts at `num_prompt_tokens`.
+    first: jax.Array
+    end: jax.Array
+    num_prompt_tokens: jax.Array
+    repetition: jax.Array  # divides the logits of the tokens seen
+    presence: jax.Array  # is taken from those of tokens in the output
+    frequency: jax.Array  # is taken from them once for each time
+    most_gap: jax.Array  # tokens further than this below the best are ruled out; NaN is off
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a row's experts are chosen, and what they are."""
@@ -82,6 +100,7 @@ class Traits:
 
     # A step may loop and branch. If not, the host cuts it into passes with a `Batch.tiling`.
     branches: bool = True
+    cheap_branches: bool = False  # a branch does not make the device wait for the host
     loops: bool = True  # it can run `generate`
     in_place: bool = True  # a donated array is updated without being copied
     shares_memory: bool = False  # it is an accelerator whose memory is the host's
@@ -243,6 +262,11 @@ class Backend(Protocol):
         first query. Padding rows come out as zeros. A `reach` must leave each query a key, and the
         slots outside it may hold anything.
         """
+
+    def adjust(
+        self, logits: jax.Array, changes: Adjustments, live: jax.Array, allowed: jax.Array
+    ) -> jax.Array:
+        """Logits [rows, vocab] after `sample`'s mask, the edits, the penalties and the gap."""
 
     def sample(
         self,

@@ -14,7 +14,7 @@ from jaxllm import host
 from jaxllm.batch import Batch, Ints
 from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
-from jaxllm.ops.backend import BlockSpec, Reach, Routing, Scoring, Weight, powers
+from jaxllm.ops.backend import BlockSpec, Reach, Routing, Scoring, Traits, Weight, powers
 from jaxllm.ops.defaults import Defaults
 from jaxllm.quantized import QuantizedWeight
 
@@ -40,6 +40,10 @@ class CpuBackend(Defaults):
             raise JaxllmError(f"JAXLLM_CPU_ISA is {isa!r}; this processor runs {choices}")
         kernels.configure(isa, int(threads))
         return cls()
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(cheap_branches=True)
 
     def describe(self) -> str:
         kernels = library.load()
@@ -126,4 +130,5 @@ class CpuBackend(Defaults):
     add = staticmethod(calls.add)
     allocate = staticmethod(calls.allocate)
     copy_blocks = staticmethod(calls.copy_blocks)
+    adjust = staticmethod(calls.adjust)
     sample = staticmethod(calls.sample)

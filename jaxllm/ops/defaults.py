@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.batch import Batch
+from jaxllm.ops import penalties
 from jaxllm.ops.backend import AttentionShape, Traits
 from jaxllm.ops.xla_cache import matmul
 
@@ -48,6 +49,8 @@ class Defaults:
             change = jnp.where(sound.all(axis=1)[own], change, jnp.nan)
         adapted = (ids == own) & (jnp.arange(rows) < live)
         return jnp.where(adapted[:, None], (y + change).astype(y.dtype), y)
+
+    adjust = staticmethod(penalties.adjust)
 
     def greedy(
         self: Any, logits: jax.Array, live: jax.Array, allowed: jax.Array | None = None

@@ -5,16 +5,18 @@ translating addresses. Most tensors are too small for a huge page of their own, 
 """
 
 import contextlib
+import math
 import mmap
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
+from numpy.typing import NDArray
 
 ALIGNMENT = 64  # at which JAX uses host memory without copying it
 REGION_BYTES = 256 << 20  # only the part that is written costs memory
-ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)  # only Linux has it
+ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)  # only Linux has it; 0 is the usual advice
 
 
 class HugePages:
@@ -26,6 +28,18 @@ class HugePages:
         """The same arrays, moved if that helps here. They last as long as any array needs them."""
         return jax.tree.map(self._move, tree) if self._helps else tree
 
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        """An array that JAX can use where it lies."""
+        count = math.prod(shape) * np.dtype(dtype).itemsize
+        size = count + -count % ALIGNMENT
+        if size > len(self._rest):
+            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # a kernel built without them
+                region.madvise(ADVICE)
+            self._rest = np.frombuffer(region, np.uint8)
+        home, self._rest = self._rest[:count], self._rest[size:]
+        return np.ndarray(shape, dtype, home)
+
     def _move(self, array: jax.Array) -> jax.Array:
         if not isinstance(array.sharding, NamedSharding):
             return self._copy(array)
@@ -33,13 +47,7 @@ class HugePages:
         return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
 
     def _copy(self, array: jax.Array, device: Any = None) -> jax.Array:
-        size = array.nbytes + -array.nbytes % ALIGNMENT
-        if size > len(self._rest):
-            region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel built without them
-                region.madvise(ADVICE)
-            self._rest = np.frombuffer(region, np.uint8)
-        home, self._rest = self._rest[: array.nbytes], self._rest[size:]
-        home[:] = np.asarray(array).reshape(-1).view(np.uint8)
-        moved: jax.Array = jax.device_put(home.view(array.dtype).reshape(array.shape), device)
+        home = self.zeros(array.shape, array.dtype)
+        home.reshape(-1).view(np.uint8)[:] = np.asarray(array).reshape(-1).view(np.uint8)
+        moved: jax.Array = jax.device_put(home, device)
         return moved

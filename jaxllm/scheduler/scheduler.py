@@ -14,6 +14,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool, block_key
+from jaxllm.scheduler.drafts import Drafting
 from jaxllm.scheduler.needs import Needs
 from jaxllm.scheduler.sequence import AWAITED, Sequence
 from jaxllm.scheduler.step import Chunk, Step
@@ -30,10 +31,13 @@ class Scheduler:
     prefix_caching: bool = True
     swap: SwapPool = field(default_factory=SwapPool)
     needs: Needs = field(default_factory=Needs)
+    drafting: Drafting = field(default_factory=Drafting)
     running: list[Sequence] = field(default_factory=list)  # oldest first
     waiting: deque[Sequence] = field(default_factory=deque)  # none older than a running one
     num_preemptions: int = 0
     num_swap_outs: int = 0  # the preemptions that kept their blocks
+    num_drafted: int = 0  # tokens
+    num_accepted: int = 0
 
     def __post_init__(self) -> None:
         self._free_rows = list(range(self.max_num_seqs))[::-1]
@@ -140,7 +144,9 @@ class Scheduler:
             # Beams that wait for their siblings have left those no room, so they take turns.
             family = itertools.takewhile(lambda s: s.arrival == running[-1].arrival, self.waiting)
             self._preempt(step, sum(1 for _ in family))
-        step.num_tokens, step.extent = self.max_num_batched_tokens - budget, self.pool.extent
+        step.num_tokens = self.max_num_batched_tokens - budget
+        self._draft(step, min(budget, self.drafting.room(step.num_tokens)))
+        step.extent = self.pool.extent
         self._num_in_flight += bool(chunks)
         return step
 
@@ -156,6 +162,41 @@ class Scheduler:
                 sequence.num_published = filled
                 if len(chunk.tokens) > 1:  # part of a prompt, which the next one may start with
                     self._refused = None
+
+    def settle(self, step: Step) -> None:
+        """Keeps the guesses that their sequences have been given since the step was finished."""
+        for chunk in (step.chunks[index] for index in step.drafted):
+            sequence, blocks = chunk.sequence, chunk.blocks
+            accepted = len(sequence.tokens) - chunk.start - 2
+            self.num_drafted += len(chunk.tokens) - 1
+            self.num_accepted += accepted
+            assert sequence.lookup
+            sequence.lookup.judge(accepted)
+            if sequence.blocks is blocks:
+                sequence.num_computed += accepted
+                needed = self._blocks_for(sequence.num_computed)
+                self.pool.release(blocks[needed:])
+                del blocks[needed:]
+                self._refused = None
+
+    def _draft(self, step: Step, room: int) -> None:
+        """Adds guesses to the chunks that decode. They take only blocks that nobody holds."""
+        for index, chunk in enumerate(step.chunks if room > 0 else ()):
+            sequence, blocks, end = chunk.sequence, chunk.blocks, chunk.start + 1
+            if len(chunk.tokens) > 1 or sequence.num_forks or not sequence.lookup:
+                continue
+            slots = (len(blocks) + self.pool.num_available) * self.block_size
+            switch = self._switch if sequence.planned <= self._switch else math.inf
+            most = min(self.drafting.most, room, min(sequence.max_len - 1, slots, switch) - end)
+            awaited = chunk.tokens[0] == AWAITED
+            if most > 0 and (
+                guesses := sequence.lookup.draft(sequence.tokens, end - awaited, awaited, int(most))
+            ):
+                self._extend(blocks, end + len(guesses))
+                chunk.tokens += guesses
+                step.drafted.append(index)
+                step.num_tokens += len(guesses)
+                room -= len(guesses)
 
     def _admit(self, step: Step) -> bool:
         """Starts the oldest waiting sequence, if all of its tokens have room."""
@@ -239,9 +280,12 @@ class Scheduler:
             step.copies.append((source, blocks[first]))
             self.pool.release([source])
         self.pool.forget(blocks[first : first + 1])  # a parent may have filled it
-        blocks += [self.pool.allocate() for _ in range(missing)]
-        self.pool.reach(len(blocks))  # the device's tables are only as wide as its pool
+        self._extend(blocks, len(sequence.tokens))
         return True
+
+    def _extend(self, blocks: list[int], tokens: int) -> None:
+        blocks += [self.pool.allocate() for _ in range(self._blocks_for(tokens) - len(blocks))]
+        self.pool.reach(len(blocks))  # the device's tables are only as wide as its pool
 
     def _preempt(self, step: Step, place: int = 0) -> None:
         """Sends the youngest back to wait. What the swap space cannot take is computed again."""

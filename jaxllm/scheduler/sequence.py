@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxllm.scheduler.drafts import Lookup
+
 AWAITED = -1  # stands for a token that a step in flight is sampling, and only the device has
 
 Biases = tuple[tuple[int, float], ...]  # tokens, with what is added to their logits
@@ -20,7 +22,7 @@ class Sampler(NamedTuple):
 
 
 class Detail(NamedTuple):
-    """Settings that cost more passes over the vocabulary. Logprobs need one with none set."""
+    """Settings that cost more passes over the vocabulary."""
 
     num_prompt_tokens: int
     min_p: float = 0
@@ -33,6 +35,7 @@ class Detail(NamedTuple):
     banned_until: int = 0  # a position
     first_penalized: int = 0  # a position, after any encoder's tokens
     is_beam: bool = False
+    reports: bool = False  # ranks and the likeliest tokens, for logprobs or beams
 
     @property
     def adjusts(self) -> bool:
@@ -52,6 +55,7 @@ class Sequence:
     planned: int = 0  # the least length that RoPE takes it to have: at first, its prompt's
     num_encoded: int = 0  # leading tokens that are an encoder's, and so must be in one chunk
     adapter: int = -1  # the index of its LoRA adapter, if it has one
+    lookup: Lookup | None = field(default_factory=Lookup)  # None if its tokens cannot be guessed
 
     # The rest is the scheduler's.
     queue: "list[Sequence] | deque[Sequence] | None" = None  # the one that it is in

@@ -34,3 +34,6 @@ class Step:
     filled: list[tuple[int, int]] = field(default_factory=list)
     # For prompt logprobs: the index of a chunk, and its positions whose predictions are wanted.
     scored: list[tuple[int, range]] = field(default_factory=list)
+    # The chunks, by index, whose tokens after the first are guesses. Such a step must be finished
+    # and settled before the next is scheduled.
+    drafted: list[int] = field(default_factory=list)

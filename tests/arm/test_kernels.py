@@ -9,6 +9,7 @@ from jaxllm.ops.problem import Problem
 from tests.ops import conformance, test_cpu, test_dense, test_experts, test_paged, test_sample
 from tests.ops.conformance import E4M3, E5M2, shape
 from tests.ops.test_adapt import test_each_row_gets_its_own_adapter  # noqa: F401
+from tests.ops.test_adjust import test_each_row_gets_its_own_changes  # noqa: F401
 from tests.ops.test_dense import (  # noqa: F401
     assert_rows,
     normal,

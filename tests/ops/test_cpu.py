@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxllm import JaxllmError
-from jaxllm.cpu_kernels import library
+from jaxllm.cpu_kernels import library, packing
 from jaxllm.ops.cpu import CpuBackend
 from jaxllm.ops.problem import Problem
 from jaxllm.ops.select import select_backend
@@ -53,6 +53,15 @@ def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, sco
     ]:
         kernels.configure(isa, threads)
         np.testing.assert_array_equal(problem.attend([(0, start, end)]), whole[start:end])
+
+
+@pytest.mark.parametrize("dtype", packing.DTYPES)
+@pytest.mark.parametrize("shape", [(1, 1), (70, 301), (128, 512), (3, 17, 9)])
+def test_the_loader_packs_like_the_traced_function(cpu, shape, dtype):
+    weight = normal(*shape, dtype=dtype)
+    packed, expected = packing.pack_into(weight, np.zeros), packing.pack(weight)
+    assert jax.tree.structure(packed) == jax.tree.structure(expected)
+    np.testing.assert_array_equal(packed.panels, expected.panels, strict=True)
 
 
 def test_many_threads_may_call_the_kernels_at_once(cpu, kernels):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool
+from jaxllm.scheduler.drafts import Drafting
 from jaxllm.scheduler.needs import Needs
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import AWAITED, Sampler, Sequence
@@ -25,6 +26,23 @@ NEEDS = [
 
 def successor(tokens):
     return (sum(tokens) + len(tokens) // 3) % 2  # few tokens, so that prefixes collide
+
+
+class Guesser:
+    """Knows the successors, and gets some wrong."""
+
+    def __init__(self, random):
+        self.random = random
+
+    def draft(self, tokens, known, skipped, most):
+        text = tokens[:known]
+        assert AWAITED not in text
+        for _ in range(skipped + self.random.randint(0, most)):
+            text.append(successor(text) ^ (len(text) % 5 == 0))
+        return text[known + skipped :]
+
+    def judge(self, accepted):
+        assert accepted >= 0
 
 
 class Device:
@@ -97,11 +115,13 @@ class Machine(RuleBasedStateMachine):
         caching=st.booleans(),
         swap=st.sampled_from([0, 2, 5, 30]),
         needs=st.sampled_from(NEEDS),
+        drafted=st.sampled_from([0, 2, 6]),
         random=st.randoms(use_true_random=False),
     )
-    def start(self, blocks, max_idle, first, seqs, budget, caching, swap, needs, random):
+    def start(self, blocks, max_idle, first, seqs, budget, caching, swap, needs, drafted, random):
         pool = BlockPool(blocks + 1, max_idle, first)
         self.scheduler = Scheduler(pool, BLOCK, seqs, budget, caching, SwapPool(swap), needs)
+        self.scheduler.drafting = Drafting(0 if needs.snapshots else drafted, 12)
         self.device, self.random = Device(needs), random
         self.owners, self.flights = {}, deque()
 
@@ -119,7 +139,7 @@ class Machine(RuleBasedStateMachine):
     def arrive(self, prompt, more, forks, beams, scored):
         max_len, unscored = min(len(prompt) + more, MAX_LEN), range((len(prompt) - 1) * scored)
         sequence = Sequence(prompt.copy(), Sampler(), 0 if beams else max_len, forks, unscored)
-        sequence.planned = len(prompt)
+        sequence.planned, sequence.lookup = len(prompt), Guesser(self.random)
         if not (self.scheduler.prefix_caching or scored) and self.device.needs == Needs():
             sequence.num_encoded = min(len(prompt) - 1, self.scheduler.max_num_batched_tokens)
         self.owners[sequence] = Request([sequence], max_len, (forks + 1) * beams, list(unscored))
@@ -167,6 +187,8 @@ class Machine(RuleBasedStateMachine):
         flying = [chunk.sequence for step, _ in self.flights for chunk in step.chunks]
         if len(self.flights) == 2 or any(sequence.max_len == 0 for sequence in flying):
             return
+        if any(step.drafted for step, _ in self.flights):
+            return
         scheduler = self.scheduler
         oldest = next((s for s in [*scheduler.running, *scheduler.waiting]), None)
         oldest, step = scheduler._squeezed or oldest, scheduler.schedule()
@@ -202,10 +224,11 @@ class Machine(RuleBasedStateMachine):
             return
         step, prefixes = self.flights.popleft()
         self.scheduler.finish(step, [True] * len(step.chunks))
-        for chunk, prefix in zip(step.chunks, prefixes, strict=True):
+        for index, (chunk, guessed) in enumerate(zip(step.chunks, prefixes, strict=True)):
             sequence = chunk.sequence
             if not chunk.samples or not (request := self.owners.get(sequence)):
                 continue
+            prefix = guessed[: chunk.start + 1] if index in step.drafted else guessed
             assert sequence.tokens[: len(prefix)] == prefix
             assert not request.unscored
             forks, sequence.num_forks = sequence.num_forks, 0
@@ -215,9 +238,14 @@ class Machine(RuleBasedStateMachine):
                 continue
             for _ in range(forks):
                 self.fork(sequence, prefix.copy())
-            sequence.tokens[len(prefix) : len(prefix) + 1] = [successor(prefix)]
-            if len(prefix) + 1 == request.max_len:
+            assert len(guessed) < request.max_len
+            for length in range(len(prefix), len(guessed) + 1):
+                sequence.tokens[length : length + 1] = [successor(guessed[:length])]
+                if sequence.tokens[: length + 1] != guessed[: length + 1]:
+                    break
+            if length + 1 == request.max_len:
                 self.end(sequence)
+        self.scheduler.settle(step)
 
     def select(self, request):
         parents = request.sequences.copy()

@@ -22,7 +22,6 @@ PIECE = 1 << 18  # bytes that are read at once, so that their temporaries stay i
 
 @dataclass(frozen=True)
 class GgufTensor(Tensor):
-    offset: int
     num_bytes: int
     # With a head's size: in each head, the two rows that RoPE turns together are neighbours.
     paired: int = 0
@@ -52,6 +51,9 @@ class GgufTensor(Tensor):
                 rooms[index][: len(part)] = part
                 rooms[index] = rooms[index][len(part) :]
         return jax.tree.unflatten(tree, leaves)
+
+    def map(self) -> Any:
+        return self.read()
 
     def read_part(self, dim: int, span: slice) -> Any:
         """The range must be whole heads if they are paired, and whole blocks of the last axis."""
