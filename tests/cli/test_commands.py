@@ -1,3 +1,4 @@
+import gzip
 import importlib.util
 import json
 import signal
@@ -74,6 +75,18 @@ def test_bench_measures_a_server(url, tmp_path):
     summary = json.loads((tmp_path / "out").read_text())
     counts = [summary[key] for key in ("completed", "failed", "input_tokens", "output_tokens")]
     assert (summary["model"], counts) == ("tiny", [6, 0, 120, 54])
+
+
+def test_bench_traces_an_engine_of_its_own(checkpoint, tmp_path):
+    shape = ["--input-len", 20, "--output-len", 9, "--num-prompts", 3, "--vocab-size", 300]
+    command = "bench", "throughput", checkpoint, *shape, *SMALL, "--output-json", tmp_path / "out"
+    result = run(*command, "--profile", tmp_path / "trace")
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "out").read_text())["output_tokens"] == 27
+    (trace,) = (tmp_path / "trace" / "plugins" / "profile").glob("*/*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert "jit_forward" in {event.get("args", {}).get("hlo_module") for event in events}
+    assert_one_line(run(*command, "--profile", tmp_path / "out"), "is not a writable folder")
 
 
 def test_bench_reports_refused_requests(url):

@@ -1,7 +1,7 @@
 import pytest
 
-from jaxllm.cli.bench.client import Run, Trace
 from jaxllm.cli.bench.report import summarize
+from jaxllm.cli.bench.run import Run, Trace
 from jaxllm.cli.bench.workload import Workload
 
 

@@ -1,6 +1,7 @@
 """`jaxllm bench`."""
 
 import asyncio
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from jaxllm.cli.bench.run import Run
 from jaxllm.cli.bench.workload import Workload
+from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import JaxllmError
 
 app = App(name="bench", help="Measure speed.")
@@ -36,14 +39,59 @@ def serve(
     output_json
         Also write the results to this file.
     """
-    from jaxllm.cli.bench import client, report
+    from jaxllm.cli.bench import client
 
-    if output_json and (output_json.is_dir() or not os.access(output_json.parent, os.W_OK)):
-        raise JaxllmError(f"--output-json {output_json} is not a file in a writable folder")
-    run = asyncio.run(client.measure(base_url, workload, model, api_key))
+    _check_output(output_json)
+    _report(asyncio.run(client.measure(base_url, workload, model, api_key)), output_json)
+
+
+@app.command
+def throughput(
+    model: str,
+    /,
+    *,
+    workload: Annotated[Workload, Parameter(name="*")] = Workload(),  # noqa: B008
+    options: Annotated[EngineOptions, Parameter(name="*")] = EngineOptions(),  # noqa: B008
+    profile: Path | None = None,
+    output_json: Path | None = None,
+) -> None:
+    """Measure the engine in this process, with the same requests and no HTTP.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
+    profile
+        Write a JAX profiler trace of the requests to this folder, for Perfetto or XProf.
+    output_json
+        Also write the results to this file.
+    """
+    from jaxllm.cli.bench import local
+    from jaxllm.engine.startup import start_engine
+
+    _check_output(output_json)
+    if profile:
+        with contextlib.suppress(OSError):
+            profile.mkdir(parents=True, exist_ok=True)
+        if not (profile.is_dir() and os.access(profile, os.W_OK)):
+            raise JaxllmError(f"--profile {profile} is not a writable folder")
+    engine = start_engine(model, options)
+    _report(asyncio.run(local.measure(engine, model, workload, profile)), output_json)
+    if profile:
+        print(f"The trace is in {profile / 'plugins' / 'profile'}")
+
+
+def _check_output(file: Path | None) -> None:
+    if file and (file.is_dir() or not os.access(file.parent, os.W_OK)):
+        raise JaxllmError(f"--output-json {file} is not a file in a writable folder")
+
+
+def _report(run: Run, file: Path | None) -> None:
+    from jaxllm.cli.bench import report
+
     summary = report.summarize(run)
     report.show(summary)
-    if output_json:
-        output_json.write_text(json.dumps(summary, indent=2) + "\n")
+    if file:
+        file.write_text(json.dumps(summary, indent=2) + "\n")
     if run.errors:
         raise JaxllmError(f"{len(run.errors)} of the requests failed; the first: {run.errors[0]}")

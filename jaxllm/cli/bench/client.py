@@ -1,42 +1,23 @@
 """Sends a workload to a server, and notes when each token arrives."""
 
-import asyncio
 import time
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import aiohttp
 import msgspec
 
+from jaxllm.cli.bench.run import Run, Trace
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.errors import JaxllmError, first_line
 
 _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError)
 
 
-@dataclass(frozen=True)
-class Trace:
-    """One request. Times are in seconds from its sending, not from its wait for a free slot."""
-
-    chunk_times: list[float]
-    input_tokens: int
-    output_tokens: int
-
-
-@dataclass
-class Run:
-    model: str
-    workload: Workload
-    seconds: float = 0
-    traces: list[Trace] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-
-
 async def measure(
     base_url: str, workload: Workload, model: str | None = None, api_key: str | None = None
 ) -> Run:
     url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
-    prompts = workload.prompts()
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         # Some servers close a connection after a stream without saying so.
@@ -46,24 +27,10 @@ async def measure(
         try:
             run = Run(model or await _first_model(session, url), workload)
             # One short request, not timed, finds a wrong address or model before the others do.
-            await _complete(session, url, run.model, prompts[0][:-9:-1], 2)
+            await _complete(session, url, run.model, workload.prompts()[0][:-9:-1], 2)
         except _FAILURES as error:
             raise JaxllmError(f"cannot use the server at {url}: {first_line(error)}") from None
-
-        slots = asyncio.Semaphore(workload.max_concurrency)
-
-        async def send(prompt: list[int], arrival: float) -> None:
-            await asyncio.sleep(arrival)
-            async with slots:
-                try:
-                    trace = await _complete(session, url, run.model, prompt, workload.output_len)
-                    run.traces.append(trace)
-                except _FAILURES as error:
-                    run.errors.append(first_line(error))
-
-        start = time.perf_counter()
-        await asyncio.gather(*map(send, prompts, workload.arrivals()))
-        run.seconds = time.perf_counter() - start
+        await run.perform(partial(_complete, session, url, run.model), _FAILURES)
     return run
 
 

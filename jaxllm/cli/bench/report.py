@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jaxllm.cli.bench.client import Run
+from jaxllm.cli.bench.run import Run
 
 LATENCIES = {
     "ttft_ms": "TTFT (time to first token)",
