@@ -49,7 +49,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model, params, _ = jaxllm.load(options.model)
-    llm = jaxllm.LLM(options.model, enable_prefix_caching=False)
+    llm = jaxllm.LLM(options.model, enable_prefix_caching=False, speculative_tokens=0)
     params = jaxllm.prepare(model, params)
     ids = np.random.default_rng(0).integers(100, model.config.vocab_size, (BATCH, GIVEN), np.int32)
     lengths = np.full(BATCH, GIVEN, np.int32)

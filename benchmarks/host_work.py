@@ -80,7 +80,8 @@ def stand_in(engine: Engine) -> Engine:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    engine = LLM(parser.parse_args().model, max_num_seqs=SEQS, async_scheduling=False)._engine
+    options = {"max_num_seqs": SEQS, "async_scheduling": False, "speculative_tokens": 0}
+    engine = LLM(parser.parse_args().model, **options)._engine
     gc.collect()
     gc.freeze()  # as the server does
     engine.runner.compiled |= {key: Timed(call) for key, call in engine.runner.compiled.items()}

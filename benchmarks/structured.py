@@ -41,7 +41,7 @@ def speed(llm: LLM, size: int, wanted: StructuredOutputsParams | None, seed: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    llm = LLM(parser.parse_args().model, max_model_len=1024)
+    llm = LLM(parser.parse_args().model, max_model_len=1024, speculative_tokens=0)
     speed(llm, 1, SCHEMA, 0)  # indexes the vocabulary, which a server does at its start
     gc.collect()
     gc.freeze()

@@ -5,12 +5,10 @@ python benchmarks/versus_flags.py --first=--async-scheduling --second=--no-async
 
 import shlex
 import statistics
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import cyclopts
-from versus_llama_cpp import WORKLOADS, Name, measure
+from servers import WORKLOADS, Name, jaxllm_server, measure
 
 
 def compare(
@@ -21,18 +19,16 @@ def compare(
     workloads: tuple[Name, ...] = ("decode", "chat"),
     rounds: int = 5,
 ) -> None:
-    serve = (str(Path(sys.executable).with_name("jaxllm")), "serve", model)
-
     def rate(flags: str, name: Name, seed: int) -> float:
-        summary = measure((*serve, *shlex.split(flags)), replace(WORKLOADS[name], seed=seed))
-        return float(summary["output_tokens_per_s"])
+        command = jaxllm_server(model, *shlex.split(flags))
+        return float(measure(command, replace(WORKLOADS[name], seed=seed))["rate"])
 
     for name in workloads:
         pairs = [(rate(first, name, seed), rate(second, name, seed)) for seed in range(rounds)]
         ratios = [a / b for a, b in pairs]
         one, other = map(statistics.median, zip(*pairs, strict=True))
         print(
-            f"{name}: {one:.1f} and {other:.1f} output tokens/s, {statistics.median(ratios):.2f}x "
+            f"{name}: {one:.1f} and {other:.1f} tokens/s, {statistics.median(ratios):.2f}x "
             f"({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )

@@ -1,0 +1,89 @@
+// Prints how many bytes a second some threads can read from memory, and how many float32
+// operations they can do. Each is the best of a few trials. Usage: limits THREADS
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+using Floats = float __attribute__((vector_size(kBytes)));
+
+constexpr size_t kMemory = size_t{1} << 30, kLine = 64;
+constexpr int kPasses = 4, kChains = kBytes == 16 ? 20 : 12;
+constexpr long kSteps = 60'000'000;
+volatile float sink;
+
+template <class F>
+double least_seconds(int threads, int trials, F work) {
+  double least = 1e9;
+  while (trials--) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> team;
+    for (int t = 0; t < threads; ++t) team.emplace_back(work, t);
+    for (auto& thread : team) thread.join();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    least = std::min(least, taken.count());
+  }
+  return least;
+}
+
+// Some processors need several streams to fill their queue of reads.
+template <int Streams>
+double bandwidth(const char* memory, int threads) {
+  const size_t length = kMemory / threads / Streams / kLine * kLine - 67 * kLine;
+  const double seconds = least_seconds(threads, 2, [=](int t) {
+    Floats sums[Streams] = {};
+    for (int pass = 0; pass < kPasses; ++pass) {
+      for (size_t at = 0; at < length; at += kLine) {
+#pragma GCC unroll 8
+        for (int s = 0; s < Streams; ++s) {
+          const char* line = memory + (t * Streams + s) * length + at;
+          __builtin_prefetch(line + 2048 / Streams);
+          sums[s] += *reinterpret_cast<const Floats*>(line);
+        }
+      }
+    }
+    for (const Floats& sum : sums) sink = sum[0];
+  });
+  return 1.0 * kPasses * threads * Streams * length / seconds;
+}
+
+double operations(int threads) {
+  const double seconds = least_seconds(threads, 3, [](int) {
+    const Floats factor = Floats{} + sink, term = factor + 1;
+    Floats chains[kChains];
+    for (Floats& chain : chains) chain = Floats{} + sink;
+    for (long step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 32
+      for (Floats& chain : chains) chain = chain * factor + term;
+    }
+    Floats total = {};
+    for (const Floats& chain : chains) total += chain;
+    for (int i = 0; i < kBytes / 4; ++i) sink = 0 * total[i];
+  });
+  return 2.0 * threads * kSteps * kChains * (kBytes / 4) / seconds;
+}
+
+int main(int, char** arguments) {
+  const int threads = std::atoi(arguments[1]);
+  auto* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kMemory));
+#ifdef MADV_HUGEPAGE
+  madvise(memory, kMemory, MADV_HUGEPAGE);
+#endif
+  std::memset(memory, 0x30, kMemory);
+  const double bytes = std::max({bandwidth<1>(memory, threads), bandwidth<4>(memory, threads),
+                                 bandwidth<8>(memory, threads)});
+  sink = 0;
+  std::printf("%g %g\n", bytes, operations(threads));
+}

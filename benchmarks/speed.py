@@ -1,0 +1,172 @@
+"""Measures all that docs/performance.md shows, and rewrites its table and its chart.
+
+    python benchmarks/speed.py --llama-server PATH --gguf-folder FOLDER --peer-python PATH
+
+Each part's rows are kept in the results file, so a run that is stopped goes on where it was.
+"""
+
+import gc
+import json
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import cyclopts
+import features
+import msgspec
+import processes
+import results
+import servers
+from limits import Machine, Shape
+from padding import padding
+from results import RATE, Row
+from servers import WORKLOADS, Command, Name
+
+from jaxllm import host
+from jaxllm.cli.bench.workload import Workload
+from jaxllm.cpu_kernels import library
+
+SMALL, LARGE = "SmolLM2", "OLMo-2"
+MODELS = {SMALL: "HuggingFaceTB/SmolLM2-135M-Instruct", LARGE: "allenai/OLMo-2-0425-1B-Instruct"}
+LARGE_REQUESTS = {"decode": 1, "prefill": 1, "chat": 16, "serve": 8}
+# Shorter workloads of the same kinds, on which llama.cpp's settings are compared.
+TRIALS: dict[Name, Workload] = {
+    "decode": replace(WORKLOADS["decode"], num_prompts=1, output_len=48),
+    "prefill": replace(WORKLOADS["prefill"], num_prompts=1),
+    "chat": replace(WORKLOADS["chat"], input_len=32, output_len=24),
+}
+
+Part = Callable[[str, str, int], Iterator[Row]]  # a model's short name and hub id, and rounds
+
+
+class Saved(msgspec.Struct):
+    rows: dict[str, list[Row]] = {}
+    machines: list[Machine] = []
+    settings: dict[str, Command] = {}  # llama.cpp's best, for a model and a trial
+
+
+@dataclass
+class Peers:
+    llama_server: Path
+    gguf_folder: Path
+    python: Path
+    saved: Saved = field(default_factory=Saved)
+
+    def race(self, kind: Name, name: str, model: str, rounds: int) -> Iterator[Row]:
+        """In each round the servers take turns on the same prompts."""
+        workload, peer = WORKLOADS[kind], self._best_llama(kind, model)
+        if name == LARGE:
+            workload = replace(workload, num_prompts=LARGE_REQUESTS[kind])
+        ours, theirs, others, limits = [], [], [], []
+        for seed in range(1, rounds + 1):
+            own, machine = replace(workload, seed=seed), Machine.measure()
+            self.saved.machines.append(machine)
+            limits.append(servers.counted_tokens(own) / machine.least_seconds(Shape.of(model), own))
+            ours.append(servers.measure(servers.jaxllm_server(model), own))
+            theirs.append(servers.measure(peer, own))
+            if (kind, name) == ("serve", SMALL):
+                others.append(self._openvino(model, own))
+        rates = [[summary["rate"] for summary in side] for side in (ours, theirs)]
+        setting = servers.label(peer).rpartition(f"{Path(model).name}-")[2].replace(".gguf,", "")
+        yield Row(name, kind, RATE, rates[0], "llama.cpp", rates[1], limits, f"`{setting}`")
+        if others:
+            yield Row(name, kind, RATE, rates[0], "OpenVINO GenAI", others, limits)
+        for key in ("ttft", "tpot") if kind == "serve" else ():
+            means = [[s[f"{key}_ms"]["mean"] / 1000 for s in side] for side in (ours, theirs)]
+            yield Row(name, f"serve, mean {key.upper()}", "s", means[0], "llama.cpp", means[1])
+
+    def _best_llama(self, kind: Name, model: str) -> Command:
+        """Most of the serve workload's time goes to its prompts."""
+        kind = "prefill" if kind == "serve" else kind
+        if (key := f"{model} {kind}") not in self.saved.settings:
+            files = self._gguf(model, "F16"), self._gguf(model, "BF16")
+            self.saved.settings[key] = max(
+                (
+                    servers.llama_server(self.llama_server, f, a)
+                    for f in files
+                    for a in ("on", "off")
+                ),
+                key=lambda command: servers.measure(command, TRIALS[kind])["rate"],
+            )
+        return self.saved.settings[key]
+
+    def _openvino(self, model: str, workload: Workload) -> float:
+        job = [str(self._gguf(model, "F16")), workload.prompts(), workload.arrivals()]
+        job += [workload.output_len, host.available_cores()]
+        command = [self.python, Path(__file__).with_name("openvino_serve.py")]
+        printed = subprocess.check_output(command, input=json.dumps(job), text=True)
+        rate = servers.counted_tokens(workload) / float(printed.splitlines()[-1])
+        print(f"{rate:7.1f} tokens/s  OpenVINO GenAI", file=sys.stderr)
+        return rate
+
+    def _gguf(self, model: str, kind: str) -> Path:
+        return self.gguf_folder / f"{Path(model).name}-{kind}.gguf"
+
+
+def measure(
+    *,
+    llama_server: Path,
+    gguf_folder: Path,
+    peer_python: Path,
+    rounds: int = 3,
+    results_file: Path = Path("build/speed.json"),
+    again: tuple[str, ...] = (),
+) -> None:
+    """
+    Parameters
+    ----------
+    gguf_folder
+        Has NAME-F16.gguf and NAME-BF16.gguf for each model.
+    peer_python
+        Has torch, transformers and openvino-genai.
+    again
+        Measures only the parts whose names contain one of these words, even if they are saved.
+    """
+    peers = Peers(llama_server, gguf_folder, peer_python)
+    results_file.parent.mkdir(exist_ok=True)
+    if results_file.exists():
+        peers.saved = msgspec.json.decode(results_file.read_bytes(), type=Saved)
+    both: dict[str, Part] = {
+        "speculation": features.speculation,
+        "start": partial(processes.start_up, peer_python),
+    }
+    small = features.sampling, features.long_context, features.pool, processes.idle, padding
+    parts = [(name, kind, partial(peers.race, kind)) for name in MODELS for kind in WORKLOADS]
+    parts += [(name, title, part) for title, part in both.items() for name in MODELS]
+    parts += [(SMALL, part.__name__, part) for part in small]
+
+    saved, rows = peers.saved, []
+    for name, title, part in parts:
+        key = f"{name} {title}"
+        if any(word in key for word in again) if again else key not in saved.rows:
+            print(key, file=sys.stderr)
+            saved.rows[key] = list(part(name, MODELS[name], rounds))
+            results_file.write_bytes(msgspec.json.encode(saved))
+            gc.collect()
+        rows += saved.rows.get(key, [])
+    print(results.table(rows))
+    if len(saved.rows) == len(parts):
+        results.publish(rows, _hardware(saved.machines))
+
+
+def _hardware(machines: list[Machine]) -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    reads = statistics.median(machine.bytes_per_s for machine in machines) / 1e9
+    operations = statistics.median(machine.operations_per_s for machine in machines) / 1e9
+    return (
+        f"{host.available_cores()} cores of {next(names, platform.processor())} "
+        f"({library.load().isas[0]}), which read {reads:.1f} GB/s and do {operations:.0f} GFLOP/s."
+        f"\nPython {platform.python_version()}, jax {version('jax')}."
+    )
+
+
+if __name__ == "__main__":
+    cyclopts.run(measure)
