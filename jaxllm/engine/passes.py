@@ -15,6 +15,7 @@ from jaxllm.scheduler.step import Chunk
 # More tasks than this take a further pass, which bounds the memory of a pass.
 MOST_TASKS = {NARROW: 1024, WIDE: 128}
 FEWEST_KEYS = 1024  # below this, attention is too cheap to be worth another program
+FULL_TOKENS = 512  # long prompts spend their time in such rooms, which so get finer sizes
 CHEAP_PADDING = 64  # tokens, which cost less than reading the weights once more
 
 
@@ -75,8 +76,8 @@ class Passes:
             )
             most = max(most, 2 * tiles, whole)
         fewest = max(2 * tiles, FEWEST_KEYS // SPANS[queries])
-        rooms = [Room(tokens, Tiling(queries, tasks)) for tasks in _ladder(fewest, most)]
-        self._rooms[queries] += rooms
+        sizes = _ladder(fewest, most, fewest if tokens >= FULL_TOKENS else most)
+        self._rooms[queries] += [Room(tokens, Tiling(queries, tasks)) for tasks in sizes]
 
     def _fill(self, pending: deque[tuple[int, Chunk]]) -> Pass:
         """Takes what fits in one pass. Decodes that follow a longer chunk share its wide tiles."""
