@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.mesh import outside_any_mesh
 
 # (layer, one token's residual [hidden] after it, the token's position) -> a new residual
 Steer = Callable[[int, jax.Array, jax.Array], jax.Array]
@@ -33,7 +34,8 @@ def lift(name: str, function: Callable[..., Any], *examples: jax.ShapeDtypeStruc
 
     Its result must be shaped like its first argument.
     """
-    traced, result = jax.make_jaxpr(function, return_shape=True)(*examples)
+    with outside_any_mesh():  # it will run on one device's rows
+        traced, result = jax.make_jaxpr(function, return_shape=True)(*examples)
     if getattr(result, "shape", None) != examples[0].shape:
         raise ArgumentError(f"{name} returned {result}; expected shape {examples[0].shape}")
     jaxpr = traced.jaxpr

@@ -4,6 +4,7 @@ What a value is says how it is sharded: Pieces and a PagedKVCache lie along the 
 and all devices have the whole of anything else. Without a mesh, these functions change nothing.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -106,6 +107,13 @@ def constrain(mesh: Mesh | None, tree: T, spec: Spec = ()) -> T:
     sharding = _sharding(mesh, tuple(axis if axis in explicit else None for axis in spec))
     placed: T = jax.tree.map(lambda x: jax.sharding.reshard(x, sharding), tree)
     return placed
+
+
+def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Keeps the mesh of a caller's `jax.set_mesh` out of what is traced."""
+    if not hasattr(jax, "set_mesh"):
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def shardings(mesh: Mesh, tree: Any) -> Any:
