@@ -1,5 +1,5 @@
-// Prints how many bytes a second some threads can read from memory, and how many float32
-// operations they can do. Each is the best of a few trials. Usage: limits THREADS
+// Prints how many bytes a second some threads can read from memory, and how many operations they
+// can do, in float32 or on bfloat16 pairs. Each is the best of a few trials. Usage: limits THREADS
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -9,6 +9,10 @@
 #include <cstring>
 #include <thread>
 #include <vector>
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 constexpr int kBytes = 64;
@@ -38,8 +42,8 @@ double least_seconds(int threads, int trials, F work) {
   return least;
 }
 
-// Some processors need several streams to fill their queue of reads.
-template <int Streams>
+// Some processors need several streams to fill their queue of reads, or prefetches into the L2 cache.
+template <int Streams, int Locality = 3>
 double bandwidth(const char* memory, int threads) {
   const size_t length = kMemory / threads / Streams / kLine * kLine - 67 * kLine;
   const double seconds = least_seconds(threads, 2, [=](int t) {
@@ -49,7 +53,7 @@ double bandwidth(const char* memory, int threads) {
 #pragma GCC unroll 8
         for (int s = 0; s < Streams; ++s) {
           const char* line = memory + (t * Streams + s) * length + at;
-          __builtin_prefetch(line + 2048 / Streams);
+          __builtin_prefetch(line + (Locality == 3 ? 2048 : 8192) / Streams, 0, Locality);
           sums[s] += *reinterpret_cast<const Floats*>(line);
         }
       }
@@ -59,20 +63,22 @@ double bandwidth(const char* memory, int threads) {
   return 1.0 * kPasses * threads * Streams * length / seconds;
 }
 
-double operations(int threads) {
-  const double seconds = least_seconds(threads, 3, [](int) {
+// `add` puts `products` more into each lane of a chain.
+template <class Add>
+double operations(int threads, int products, Add add) {
+  const double seconds = least_seconds(threads, 3, [=](int) {
     const Floats factor = Floats{} + sink, term = factor + 1;
     Floats chains[kChains];
     for (Floats& chain : chains) chain = Floats{} + sink;
     for (long step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 32
-      for (Floats& chain : chains) chain = chain * factor + term;
+      for (Floats& chain : chains) chain = add(chain, factor, term);
     }
     Floats total = {};
     for (const Floats& chain : chains) total += chain;
     for (int i = 0; i < kBytes / 4; ++i) sink = 0 * total[i];
   });
-  return 2.0 * threads * kSteps * kChains * (kBytes / 4) / seconds;
+  return 2.0 * products * threads * kSteps * kChains * (kBytes / 4) / seconds;
 }
 
 int main(int, char** arguments) {
@@ -83,7 +89,13 @@ int main(int, char** arguments) {
 #endif
   std::memset(memory, 0x30, kMemory);
   const double bytes = std::max({bandwidth<1>(memory, threads), bandwidth<4>(memory, threads),
-                                 bandwidth<8>(memory, threads)});
+                                 bandwidth<8>(memory, threads), bandwidth<4, 2>(memory, threads)});
   sink = 0;
-  std::printf("%g %g\n", bytes, operations(threads));
+  double most = operations(threads, 1, [](Floats sum, Floats a, Floats b) { return sum * a + b; });
+#if defined(__AVX512BF16__)
+  most = std::max(most, operations(threads, 2, [](Floats sum, Floats a, Floats b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  }));
+#endif
+  std::printf("%g %g\n", bytes, most);
 }

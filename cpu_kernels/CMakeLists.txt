@@ -37,11 +37,11 @@ function(add_isa name base sources)
 endfunction()
 
 # Adds a build for a dot-product instruction, if the compiler and its assembler know it.
-function(add_dot_product name base instruction)
+function(add_dot_product name base source instruction)
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" COMPILES_${name})
   if(COMPILES_${name})
-    add_isa(${name} ${base} src/quantized.cc ${ARGN})
+    add_isa(${name} ${base} src/${source} ${ARGN})
   endif()
 endfunction()
 
@@ -56,15 +56,19 @@ if(FOR_X86_64)
   add_isa(avx2 avx2 "${both}" ${avx2})
   set(avx512 -mavx512f -mavx512bw ${avx2})
   add_isa(avx512 avx512 "${both}" ${avx512})
-  add_dot_product(avx2_vnni avx2 "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" -mavxvnni ${avx2})
-  add_dot_product(avx512_vnni avx512 "vpdpbusd %zmm0, %zmm0, %zmm0" -mavx512vnni ${avx512})
+  add_dot_product(avx2_vnni avx2 quantized.cc "{vex} vpdpbusd %ymm0, %ymm0, %ymm0"
+                  -mavxvnni ${avx2})
+  add_dot_product(avx512_vnni avx512 quantized.cc "vpdpbusd %zmm0, %zmm0, %zmm0"
+                  -mavx512vnni ${avx512})
+  add_dot_product(avx512_bf16 avx512 bfloat16.cc "vdpbf16ps %zmm0, %zmm0, %zmm0"
+                  -mavx512bf16 ${avx512})
 elseif(FOR_AARCH64)
   add_isa(neon neon "${both}")
   check_cxx_symbol_exists(__ARM_FEATURE_DOTPROD "" ASSUMES_DOTPROD)  # as on a Mac
   if(NOT ASSUMES_DOTPROD)
     set(dotprod -march=armv8.2-a+dotprod)
   endif()
-  add_dot_product(neon_dotprod neon "sdot v0.4s, v0.16b, v0.16b" ${dotprod})
+  add_dot_product(neon_dotprod neon quantized.cc "sdot v0.4s, v0.16b, v0.16b" ${dotprod})
 endif()
 
 install(TARGETS jaxllm_kernels LIBRARY DESTINATION jaxllm/cpu_kernels)

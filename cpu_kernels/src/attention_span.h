@@ -46,7 +46,7 @@ struct Sight {
 
 // Prefetches groups in the order that they will be read: a span's keys, its values, the next
 // span's keys. Blocks are scattered, so the processor cannot guess them. It stays only one stretch
-// ahead, so that each line goes to the L1 cache once and is still there when it is used.
+// ahead: more gains nothing, and costs where every prefetch goes to the L1 cache.
 template <class T>
 class Lookahead {
  public:
@@ -71,7 +71,7 @@ class Lookahead {
     if (group_ == end_) return;
     prefetch_pass(*group_ + done_);
     if ((done_ += kPassSize) != group_size_) return;
-    if constexpr (kScaled<T>) __builtin_prefetch(*group_ + done_);
+    if constexpr (kScaled<T>) prefetch_line(*group_ + done_);
     ++group_, done_ = 0;
   }
 

@@ -12,6 +12,7 @@
 
 namespace jaxllm {
 
+namespace avx512_bf16 { void linear(const float*, int64_t, const Projection*, int); }
 namespace avx512_vnni { extern const QuantizedKernels quantized; }
 namespace avx512 { extern const Kernels table; extern const QuantizedKernels quantized; }
 namespace avx2_vnni { extern const QuantizedKernels quantized; }
@@ -26,13 +27,16 @@ struct Isa {
   const char* name;
   const Kernels* table;
   const QuantizedKernels* quantized;
+  decltype(Kernels::linear) bfloat16_linear = table->linear;
 };
 
-#ifdef JAXLLM_HAS_AVX2_VNNI
-// Most versions of clang cannot ask about it with __builtin_cpu_supports.
-bool has_avx_vnni() {
+#ifdef JAXLLM_HAS_AVX2
+// Most versions of clang cannot ask about these with __builtin_cpu_supports.
+enum Extension { kAvxVnni = 4, kAvx512Bf16 = 5 };
+
+[[maybe_unused]] bool has(Extension bit) {
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> bit & 1;
 }
 #endif
 
@@ -58,13 +62,20 @@ std::vector<Isa> find_supported() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
 #ifdef JAXLLM_HAS_AVX512_VNNI
       if (__builtin_cpu_supports("avx512vnni")) {
+#ifdef JAXLLM_HAS_AVX512_BF16
+        // Intel's cores do not start it as often as a multiply-add.
+        if (has(kAvx512Bf16) && __builtin_cpu_is("amd")) {
+          found.push_back(
+              {"avx512_bf16", &avx512::table, &avx512_vnni::quantized, avx512_bf16::linear});
+        }
+#endif
         found.push_back({"avx512_vnni", &avx512::table, &avx512_vnni::quantized});
       }
 #endif
       found.push_back({"avx512", &avx512::table, &avx512::quantized});
     }
 #ifdef JAXLLM_HAS_AVX2_VNNI
-    if (has_avx_vnni()) found.push_back({"avx2_vnni", &avx2::table, &avx2_vnni::quantized});
+    if (has(kAvxVnni)) found.push_back({"avx2_vnni", &avx2::table, &avx2_vnni::quantized});
 #endif
     found.push_back({"avx2", &avx2::table, &avx2::quantized});
   }
@@ -91,10 +102,16 @@ const QuantizedKernels& quantized_kernels() {
 }
 
 void project(const float* x, int64_t rows, const Projection* projections, int count) {
+  const Isa& isa = *chosen.load(std::memory_order_relaxed);
   for (int first = 0, end = 0; first < count; first = end) {
-    const int64_t kind = projections[first].weight.slab_bytes;
-    while (end < count && projections[end].weight.slab_bytes == kind) ++end;
-    const auto linear = kind ? quantized_kernels().linear : kernels().linear;
+    const Weight& weight = projections[first].weight;
+    const auto alike = [&](const Weight& other) {
+      return other.dtype == weight.dtype && other.slab_bytes == weight.slab_bytes;
+    };
+    while (end < count && alike(projections[end].weight)) ++end;
+    const auto linear = weight.slab_bytes                  ? isa.quantized->linear
+                        : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16_linear
+                                                           : isa.table->linear;
     linear(x, rows, projections + first, end - first);
   }
 }

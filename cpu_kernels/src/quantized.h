@@ -12,7 +12,7 @@ namespace jaxllm {
 namespace {
 
 constexpr int kDotRows = 48;       // that share one unpacking of a group's codes
-constexpr int kLookAhead = 1024;   // bytes, in each panel
+constexpr int kLookAhead = kWidth == 16 ? 2048 : 1024;  // bytes, in each panel
 constexpr int kRoundedAtOnce = 8;  // groups of a tile, in one task
 
 // From here to 2^22 either way, floats are whole numbers, and their bits count like an integer's.
@@ -150,7 +150,7 @@ NOINLINE void multiply_slabs(const Rounded<Format>* x, int rows, const Projectio
       constexpr int kShare = ceil_div(kLines * kHeld, kStreams * kParts);
       UNROLL for (int line = 0; line < kShare; ++line) {
         const char* at = later + lesser(first / kHeld * kShare + line, kLines - 1) * kCacheLine;
-        UNROLL for (int c = 0; c < kStreams; ++c) __builtin_prefetch(at + c * stride);
+        UNROLL for (int c = 0; c < kStreams; ++c) prefetch_line(at + c * stride);
       }
       add_group<Format>(x, rows, panels, stride, g, first, totals);
     }

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kRun = 16 * kLanes;  // rows are padded to whole runs, which the draw skips by
 
+constexpr auto one_each = [](int64_t) INLINE_LAMBDA { return splat(1); };
+
 // The sum of weight(i) over the tokens from `first` to `end` whose gap is at most `limit`.
 template <class Weight>
 INLINE float mass_within(const float* gaps, int64_t first, int64_t end, float limit,
@@ -26,48 +28,79 @@ INLINE float mass_within(const float* gaps, int64_t first, int64_t end, float li
   return sum_lanes(sums[0] + sums[1]);
 }
 
-// The least gap, up to `limit`, within which the tokens weigh `target`. Floats that are not
-// negative are ordered like their bits, so bisecting the bits is exact.
-template <class Weight>
-INLINE float least_gap(const float* gaps, int64_t size, float limit, float target, Weight weight) {
-  uint32_t low = 0, high = read<uint32_t>(&limit);
-  while (low < high) {
-    const uint32_t middle = low + (high - low) / 2;
-    if (mass_within(gaps, 0, size, read<float>(&middle), weight) >= target) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return read<float>(&high);
-}
+// The tokens that may still be drawn, in order, and padded to whole runs with infinite gaps.
+struct Candidates {
+  float *gaps, *weights;
+  int32_t* spare;  // room for `ids`
+  int64_t size;
+  const int32_t* ids = nullptr;  // null while they are all the tokens
 
-inline int64_t draw(const Sampling& args, int64_t row, const float* gaps, float* weights,
-                    int64_t size) {
+  int64_t id(int64_t i) const { return ids ? ids[i] : i; }
+
+  void keep_within(float limit) {
+    constexpr int kChecked = 4 * kLanes;  // tokens that are mostly passed over together
+    int64_t kept = 0;
+    for (int64_t first = 0; first < size; first += kChecked) {
+      if (mass_within(gaps, first, first + kChecked, limit, one_each) == 0) continue;
+      for (int64_t i = first; i < first + kChecked; ++i) {
+        const float gap = gaps[i];
+        gaps[kept] = gap, weights[kept] = weights[i], spare[kept] = static_cast<int32_t>(id(i));
+        kept += gap <= limit;
+      }
+    }
+    ids = spare, size = round_up(kept, kRun);
+    for (; kept < size; ++kept) gaps[kept] = kInfinity;
+  }
+
+  // The least gap, up to `limit`, within which they weigh `target`. It is usually small, and few
+  // are left to search. Floats that are not negative are ordered like their bits, so bisecting the
+  // bits is exact.
+  template <class Weight>
+  float least_gap(float limit, float target, Weight weight) {
+    for (float bound = 2; bound <= 16 && bound < limit; bound *= 2) {
+      if (mass_within(gaps, 0, size, bound, weight) >= target) keep_within(limit = bound);
+    }
+    uint32_t low = 0, high = read<uint32_t>(&limit);
+    while (low < high) {
+      const uint32_t middle = low + (high - low) / 2;
+      if (mass_within(gaps, 0, size, read<float>(&middle), weight) >= target) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return read<float>(&high);
+  }
+};
+
+// `gaps` is followed by room for two more arrays of its size.
+inline int64_t draw(const Sampling& args, int64_t row, float* gaps, int64_t size) {
+  float* weights = gaps + size;
   const Vec temperature = splat(-args.temperature[row]);
   for (int64_t i = 0; i < size; i += kLanes) store(weights + i, exp(load(gaps + i) / temperature));
   const auto weight = [=](int64_t i) INLINE_LAMBDA { return load(weights + i); };
 
+  Candidates tokens{gaps, weights, reinterpret_cast<int32_t*>(weights + size), size};
   float limit = __FLT_MAX__;
   if (args.top_k[row] > 0 && args.top_k[row] < args.vocab) {
-    limit = least_gap(gaps, size, limit, args.top_k[row], [](int64_t) { return splat(1); });
+    limit = tokens.least_gap(limit, args.top_k[row], one_each);
   }
   if (args.top_p[row] < 1) {
-    const float target = args.top_p[row] * mass_within(gaps, 0, size, limit, weight);
-    limit = least_gap(gaps, size, limit, target, weight);
+    const float target = args.top_p[row] * mass_within(gaps, 0, tokens.size, limit, weight);
+    limit = tokens.least_gap(limit, target, weight);
   }
 
   // Rounding can leave a little over at the end, so both walks remember their last candidate.
-  double left = double{args.uniform[row]} * mass_within(gaps, 0, size, limit, weight);
+  double left = double{args.uniform[row]} * mass_within(gaps, 0, tokens.size, limit, weight);
   int64_t run = 0;
   double left_in_run = left;
-  for (int64_t first = 0; first < size && left >= 0; first += kRun) {
+  for (int64_t first = 0; first < tokens.size && left >= 0; first += kRun) {
     const float mass = mass_within(gaps, first, first + kRun, limit, weight);
     if (mass > 0) run = first, left_in_run = left, left -= mass;
   }
   int64_t token = 0;
   for (int64_t i = run; i < run + kRun && left_in_run >= 0; ++i) {
-    if (gaps[i] <= limit && weights[i] > 0) token = i, left_in_run -= weights[i];
+    if (gaps[i] <= limit && weights[i] > 0) token = tokens.id(i), left_in_run -= weights[i];
   }
   return token;
 }
@@ -100,7 +133,7 @@ void sample(const Sampling& args) {
   const int64_t vocab = args.vocab, size = round_up(vocab, kRun), words = (vocab + 31) / 32;
   parallel_for(args.rows, [&](int64_t row) {
     const float* logits = args.logits + row * vocab;
-    float* gaps = scratch<float>(Scratch::kTask, 2 * size);
+    float* gaps = scratch<float>(Scratch::kTask, 3 * size);
 
     Vec tops = splat(-kInfinity), totals = splat(0);
     for (int64_t i = 0; i < vocab; i += kLanes) {
@@ -118,7 +151,7 @@ void sample(const Sampling& args) {
                                                                        logits, vocab, gaps));
     int64_t token = 0;  // a row with NaN in it gets token 0, and NaN as its logprob
     if (open && args.temperature[row] > 0) {
-      token = draw(args, row, gaps, gaps + size, size);
+      token = draw(args, row, gaps, size);
     } else if (open) {
       while (gaps[token] > 0) ++token;
     }

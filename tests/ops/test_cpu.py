@@ -15,7 +15,7 @@ from jaxllm.ops.problem import Problem
 from jaxllm.ops.select import select_backend
 from tests.ops.conformance import shape
 from tests.ops.conftest import ISAS
-from tests.ops.test_dense import normal
+from tests.ops.test_dense import assert_rows, normal
 
 
 @pytest.fixture
@@ -23,7 +23,21 @@ def cpu(kernels):
     return select_backend("cpu")
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", library.load().isas)
+@pytest.mark.parametrize("features", [1, 8, 43, 48])
+def test_only_bfloat16_dot_products_round_activations(cpu, kernels, isa, features):
+    kernels.configure(isa, 2)
+    x, bias = normal(26, features), normal(150)
+    rounded = x.astype(jnp.bfloat16) if isa == "avx512_bf16" else x
+    weights = [normal(150, features, dtype=dtype) for dtype in (jnp.bfloat16, jnp.float16)]
+    linear = jax.jit(lambda live: cpu.linear(x, weights, live, [bias, None]))
+    for live in range(27):
+        first, second = linear(np.int32(live))
+        assert_rows(first, rounded.astype(float) @ weights[0].astype(float).T + bias, live)
+        assert_rows(second, x.astype(float) @ weights[1].astype(float).T, live)
+
+
+@pytest.mark.parametrize("isa", library.load().isas)
 def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, kernels, isa):
     x, weight = normal(200, 1000), cpu.prepare(normal(90, 1000, dtype=jnp.bfloat16))
     kernels.configure(isa, 1)
