@@ -126,6 +126,7 @@ class PagedAttention {
                  r, rows, queries + first * width);
       }
     }
+    pair_up(queries, task.rows * width);
 
     Span<T> span, next;
     locate(next, task, task.first_key);
@@ -177,9 +178,11 @@ class PagedAttention {
   Partial shared_{};
 };
 
-void paged_attention(const Attention& args) {
-  with_cache_type(args.cache.dtype,
-                  [&](auto type) { PagedAttention<decltype(type)>(args).run(); });
+template <class T>
+void attention_as(const Attention& args) { PagedAttention<T>(args).run(); }
+
+inline void paged_attention(const Attention& args) {
+  with_cache_type(args.cache.dtype, [&](auto type) { attention_as<decltype(type)>(args); });
 }
 
 }  // namespace

@@ -170,7 +170,7 @@ inline void weigh_scores(float* scores, int from, int tokens, Sight sight, float
   const float top = max_lanes(tops);
   for (int i = from; i < end; i += kLanes) {
     const Vec weights = exp(load(scores + i) - splat(top));
-    store(scores + i, weights);
+    store(scores + i, paired(weights));
     totals = totals + weights;
   }
   out.top() = top;

@@ -69,8 +69,8 @@ INLINE void write_token(const float* x, int64_t head_dim, int64_t width, int64_t
   }
 }
 
-void reshape_and_cache(const float* keys, const float* values, const int32_t* slots, int64_t rows,
-                       const Cache& cache) {
+inline void reshape_and_cache(const float* keys, const float* values, const int32_t* slots,
+                              int64_t rows, const Cache& cache) {
   with_cache_type(cache.dtype, [&](auto type) {
     using T = decltype(type);
     const CacheView<T> view(cache);

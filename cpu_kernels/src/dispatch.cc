@@ -12,7 +12,7 @@
 
 namespace jaxllm {
 
-namespace avx512_bf16 { void linear(const float*, int64_t, const Projection*, int); }
+namespace avx512_bf16 { extern const Products bfloat16; }
 namespace avx512_vnni { extern const QuantizedKernels quantized; }
 namespace avx512 { extern const Kernels table; extern const QuantizedKernels quantized; }
 namespace avx2_vnni { extern const QuantizedKernels quantized; }
@@ -27,7 +27,7 @@ struct Isa {
   const char* name;
   const Kernels* table;
   const QuantizedKernels* quantized;
-  decltype(Kernels::linear) bfloat16_linear = table->linear;
+  Products bfloat16 = {table->linear, table->paged_attention};
 };
 
 #ifdef JAXLLM_HAS_AVX2
@@ -66,7 +66,7 @@ std::vector<Isa> find_supported() {
         // Intel's cores do not start it as often as a multiply-add.
         if (has(kAvx512Bf16) && __builtin_cpu_is("amd")) {
           found.push_back(
-              {"avx512_bf16", &avx512::table, &avx512_vnni::quantized, avx512_bf16::linear});
+              {"avx512_bf16", &avx512::table, &avx512_vnni::quantized, avx512_bf16::bfloat16});
         }
 #endif
         found.push_back({"avx512_vnni", &avx512::table, &avx512_vnni::quantized});
@@ -110,10 +110,16 @@ void project(const float* x, int64_t rows, const Projection* projections, int co
     };
     while (end < count && alike(projections[end].weight)) ++end;
     const auto linear = weight.slab_bytes                  ? isa.quantized->linear
-                        : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16_linear
+                        : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16.linear
                                                            : isa.table->linear;
     linear(x, rows, projections + first, end - first);
   }
+}
+
+void attend(const Attention& args) {
+  const Isa& isa = *chosen.load(std::memory_order_relaxed);
+  if (args.cache.dtype == Dtype::kBfloat16) return isa.bfloat16.paged_attention(args);
+  isa.table->paged_attention(args);
 }
 
 JAXLLM_EXPORT int jaxllm_num_isas() { return static_cast<int>(supported.size()); }

@@ -227,7 +227,7 @@ Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens
         check_range("block", args.block_tables + seq * args.table_width, used, dim(blocks, 0)));
   }
   pad(out, args.query_starts[args.seqs]);
-  kernels().paged_attention(args);
+  attend(args);
   return Error::Success();
 }
 

@@ -131,12 +131,21 @@ struct QuantizedKernels {
   decltype(Kernels::embed) embed;
 };
 
+// Those for one type of weights, or of cache.
+struct Products {
+  decltype(Kernels::linear) linear;
+  decltype(Kernels::paged_attention) paged_attention;
+};
+
 // The build in use: the best that this processor runs, unless jaxllm_use_isa chose another.
 const Kernels& kernels();
 const QuantizedKernels& quantized_kernels();
 
 // `linear` for weights of any types and formats.
 void project(const float* x, int64_t rows, const Projection* projections, int count);
+
+// `paged_attention`, in the best build for the cache's type.
+void attend(const Attention& args);
 
 }  // namespace jaxllm
 

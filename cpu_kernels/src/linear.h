@@ -9,28 +9,9 @@ namespace {
 // Zen 4 gains from prefetching farther ahead. Zen 3, which has no AVX-512, does not.
 constexpr int kFarther = kWidth == 16 ? 6 : 1;
 
-// A method of multiplying. This one widens weights of type T, and keeps activations in float32.
-template <class T>
-struct Widening {
-  using Left = float;
-  using Right = T;
-
-  static INLINE void pack(const float* x, int64_t count, int64_t depth, int r, int rows, Left* to) {
-    pack_row(x, count, depth, 1, r, rows, to);
-  }
-
-  template <int Rows, int Columns>
-  static INLINE void add_pass(Tile<Rows, Columns>& tile, const Left* x, const Right** panels) {
-    tile.template accumulate<kDepth>(x, [&](int k, int c, int part) INLINE_LAMBDA {
-      return load_part<kLanes>(k, part, panels[c]);
-    });
-  }
-};
-
-template <int Rows, int Columns, class Method>
-NOINLINE void multiply_panels(const typename Method::Left* x, const Projection& projection,
-                              int64_t first, int64_t spacing, Prefetch prefetch, float* out) {
-  using T = typename Method::Right;
+template <int Rows, int Columns, class T>
+NOINLINE void multiply_panels(const float* x, const Projection& projection, int64_t first,
+                              int64_t spacing, Prefetch prefetch, float* out) {
   const Weight& weight = projection.weight;
   const int64_t depth = round_up(weight.in_features, kDepth);
   const T* panels[Columns];
@@ -39,9 +20,11 @@ NOINLINE void multiply_panels(const typename Method::Left* x, const Projection& 
   }
 
   Tile<Rows, Columns> tile;
-  for (const auto* end = x + Rows * depth; x < end; x += Rows * kDepth) {
+  for (const float* end = x + Rows * depth; x < end; x += Rows * kDepth) {
     UNROLL for (int c = 0; c < Columns; ++c) prefetch_pass(opaque(panels[c] + prefetch.ahead));
-    Method::add_pass(tile, x, panels);
+    tile.template accumulate<kDepth>(x, [&](int k, int c, int part) INLINE_LAMBDA {
+      return load_part<kLanes>(k, part, panels[c]);
+    });
     UNROLL for (int c = 0; c < Columns; ++c) panels[c] = opaque(panels[c] + kPassSize);
     prefetch.ahead -= prefetch.lag;
   }
@@ -53,8 +36,8 @@ NOINLINE void multiply_panels(const typename Method::Left* x, const Projection& 
 }
 
 // Multiplies `count` row tiles, from tile `first` on, with one strip.
-template <class Method>
-void multiply_strip(const typename Method::Left* packed, Split tiles, int64_t first, int count,
+template <class T>
+void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
                     const Projection& projection, Strip strip) {
   const Weight& weight = projection.weight;
   const int64_t depth = round_up(weight.in_features, kDepth), panel = depth * kLanes;
@@ -67,9 +50,9 @@ void multiply_strip(const typename Method::Left* packed, Split tiles, int64_t fi
       const Prefetch prefetch = count == 1 ? Prefetch{kPasses * kPassSize, 0}
                                            : Prefetch::share(t, count, panel, kPassSize);
       for (int i = 0; i < strip.count; i += kColumns) {
-        multiply_panels<rows, kColumns, Method>(
-            packed + row * depth, projection, strip.first + i * strip.spacing, strip.spacing,
-            prefetch, projection.out + row * weight.out_features);
+        multiply_panels<rows, kColumns, T>(packed + row * depth, projection,
+                                           strip.first + i * strip.spacing, strip.spacing, prefetch,
+                                           projection.out + row * weight.out_features);
       }
     });
   }
@@ -77,33 +60,33 @@ void multiply_strip(const typename Method::Left* packed, Split tiles, int64_t fi
 
 // Projects the same `x` through several weights of one type, packing it and waking the threads
 // only once.
-template <class Method>
-void linear_by(const float* x, int64_t rows, const Projection* projections, int count) {
+template <class T>
+void linear_as(const float* x, int64_t rows, const Projection* projections, int count) {
   if (rows == 0) return;
   const int64_t features = projections[0].weight.in_features;
   const int64_t depth = round_up(features, kDepth);
   const Split tiles = Split::at_most(rows, kTileRows);
 
-  auto* packed = scratch<typename Method::Left>(Scratch::kShared, rows * depth);
+  float* packed = scratch<float>(Scratch::kShared, rows * depth);
   parallel_rows(tiles.parts, kTileRows * depth, [&](int64_t t) {
     const int64_t first = tiles.start(t);
     const int length = tiles.length(t);
     for (int r = 0; r < length; ++r) {
-      Method::pack(x + (first + r) * features, features, depth, r, length, packed + first * depth);
+      pack_row(x + (first + r) * features, features, depth, 1, r, length, packed + first * depth);
     }
+    pair_up(packed + first * depth, length * depth);
   });
 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
-    multiply_strip<Method>(packed, tiles, first, length, projection, strip);
+    multiply_strip<T>(packed, tiles, first, length, projection, strip);
   };
   for_each_strip<kTileRows>(projections, count, tiles, tile_columns(tiles.length(0), kStreams),
-                            depth * sizeof *packed, multiply);
+                            depth * sizeof(float), multiply);
 }
 
 inline void linear(const float* x, int64_t rows, const Projection* projections, int count) {
-  with_type(projections[0].weight.dtype, [&](auto type) {
-    linear_by<Widening<decltype(type)>>(x, rows, projections, count);
-  });
+  with_type(projections[0].weight.dtype,
+            [&](auto type) { linear_as<decltype(type)>(x, rows, projections, count); });
 }
 
 // Reads rows of a packed matrix, so that tied embeddings need no second copy.

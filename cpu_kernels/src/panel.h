@@ -18,6 +18,24 @@ struct Float8E5M2 { uint8_t bits; };
 struct Float8E4M3 { uint8_t bits; };
 struct ScaledByte { int8_t code; };  // its scale lies elsewhere (see cache.h)
 
+// In the build for bfloat16 dot products, the left side of a product must be in pairs too. Each
+// takes the place of its first term, so that no layout changes.
+#ifdef JAXLLM_AVX512_BF16
+constexpr bool kMultipliesPairs = true;
+INLINE Vec paired(const Vec& terms) {
+  return {(Floats)_mm512_maskz_cvtepu32_epi64(0xff, (__m256i)_mm512_cvtneps_pbh(terms.part[0]))};
+}
+#else
+constexpr bool kMultipliesPairs = false;
+INLINE Vec paired(const Vec& terms) { return terms; }
+#endif
+
+INLINE void pair_up(float* terms, int64_t count) {
+  for (int64_t i = 0; kMultipliesPairs && i < count; i += kLanes) {
+    store(terms + i, paired(load(terms + i, count - i)), count - i);
+  }
+}
+
 // Calls `f` with a value of the type that `dtype` names.
 template <class F>
 INLINE void with_type(Dtype dtype, F f) {
@@ -59,7 +77,7 @@ constexpr int64_t panel_index(int64_t k, int64_t column) {
 }
 
 // Register `part` of row `k` of kLanes columns: of the panel at `low`, or of two half-width panels
-// side by side.
+// side by side. A build that multiplies pairs gets rows k and k + 1 as they are stored.
 template <int Width, class T>
 INLINE Floats load_part(int k, int part, const T* low, const T* high = nullptr) {
   constexpr bool kPaired = std::is_same_v<T, Bfloat16>;
@@ -96,7 +114,7 @@ INLINE Floats load_part(int k, int part, const T* low, const T* high = nullptr) 
     return widen_float16(e4m3_as_float16(sign_extend(raw))) * 256;
   } else if constexpr (std::is_same_v<T, ScaledByte>) {
     return widen_codes(raw);
-  } else if constexpr (kPaired) {
+  } else if constexpr (kPaired && !kMultipliesPairs) {
     return (Floats)(k & 1 ? raw & 0xffff0000 : raw << 16);
   } else {
     return (Floats)raw;

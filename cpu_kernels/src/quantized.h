@@ -12,8 +12,8 @@ namespace jaxllm {
 namespace {
 
 constexpr int kDotRows = 48;       // that share one unpacking of a group's codes
-constexpr int kLookAhead = kWidth == 16 ? 2048 : 1024;  // bytes, in each panel
 constexpr int kRoundedAtOnce = 8;  // groups of a tile, in one task
+constexpr int kLookAhead = kWidth == 16 ? 2048 : 1024;  // bytes, in each panel
 
 // From here to 2^22 either way, floats are whole numbers, and their bits count like an integer's.
 constexpr float kMagic = 0x1.8p23f;

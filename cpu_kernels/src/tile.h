@@ -76,6 +76,21 @@ struct Tile {
         asm volatile("" ::: "memory");
       });
     }
+#elif defined(JAXLLM_AVX512_BF16)
+    UNROLL for (int k = 0; k < kDepth; k += 2) {
+      if (k >= depth) break;
+      if (k + 1 < from) continue;
+      const uint32_t halves = (k >= from ? 0xffff : 0) | (k + 1 < depth ? 0xffff0000 : 0);
+      Words row[Columns];
+      UNROLL for (int c = 0; c < Columns; ++c) row[c] = (Words)right(k, c, 0) & halves;
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto x = (__m512bh)_mm512_set1_epi32(read<int32_t>(left + r * Stride + k));
+        UNROLL for (int c = 0; c < Columns; ++c) {
+          sums[r][c].part[0] = _mm512_dpbf16_ps(sums[r][c].part[0], (__m512bh)row[c], x);
+        }
+      }
+      asm volatile("" ::: "memory");
+    }
 #else
     UNROLL for (int k = 0; k < kDepth; ++k) {
       if (k >= depth) break;

@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jaxllm.cpu_kernels import library, packing
 from jaxllm.ops.cpu import CpuBackend
 from jaxllm.ops.problem import Problem
 from jaxllm.ops.select import select_backend
+from tests.ops import conformance
 from tests.ops.conformance import shape
-from tests.ops.conftest import ISAS
 from tests.ops.test_dense import assert_rows, normal
 
 
@@ -49,7 +50,20 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, k
         assert not part[live:].any()
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    "case", [s for s in conformance.SHAPES if s.block.dtype == jnp.bfloat16], ids=conformance.name
+)
+def test_the_best_attention_on_bfloat16_rounds_only_its_queries_and_weights(cpu, kernels, case):
+    kernels.configure(kernels.isas[0], 3)
+    scoring = replace(case.scoring, scale=1 / 8)  # which keeps the queries exact
+    problem = Problem(cpu, replace(case, scoring=scoring), conformance.LENGTHS)
+    problem.q = [q.astype(jnp.bfloat16).astype(np.float32) for q in problem.q]
+    for spans in conformance.BATCHES.values():
+        expected, size = map(np.concatenate, zip(*map(problem._expected, spans), strict=True))
+        assert (np.abs(problem.attend(spans) - expected) <= 2**-8 * size + 1e-5).all()
+
+
+@pytest.mark.parametrize("isa", library.load().isas)
 @pytest.mark.parametrize("scoring", [{}, {"window": 253, "soft_cap": 9.0, "alibi": True}])
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
 def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, scoring, cache):
