@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxllm.collector import collecting_rarely
+
 if TYPE_CHECKING:
     from jaxllm.batch import Batch
     from jaxllm.cache import PagedKVCache
@@ -65,7 +67,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"jaxllm.{_HOMES[name]}"), name)
+        with collecting_rarely():
+            return getattr(importlib.import_module(f"jaxllm.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,6 +15,7 @@ from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.adapters import AdapterFile
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import FolderSource
+from jaxllm.collector import collecting_rarely
 from jaxllm.engine import ranks
 from jaxllm.engine.cluster import Cluster
 from jaxllm.engine.compile_cache import persistent_compile_cache
@@ -49,6 +50,7 @@ from jaxllm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
+@collecting_rarely()
 def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = None) -> Engine:
     """For a hub id, a folder or a GGUF file."""
     if cluster:
