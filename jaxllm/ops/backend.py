@@ -105,6 +105,8 @@ class Traits:
     in_place: bool = True  # a donated array is updated without being copied
     shares_memory: bool = False  # it is an accelerator whose memory is the host's
     has_gradient: bool = False  # `score` can use its operations, and need not take `xla`'s
+    # Over a bfloat16 cache, attention rounds scaled float32 queries, and weights, to bfloat16.
+    rounds_attention: bool = False
 
 
 def powers(base: int, largest: int) -> list[int]:

@@ -43,7 +43,7 @@ class CpuBackend(Defaults):
 
     @property
     def traits(self) -> Traits:
-        return Traits(cheap_branches=True)
+        return Traits(cheap_branches=True, rounds_attention=library.load().isa == "avx512_bf16")
 
     def describe(self) -> str:
         kernels = library.load()

@@ -35,6 +35,10 @@ class Problem:
             return [(draw * size).astype(self.dtype) for draw in draws]
 
         self.q = normal(shape.heads, 2)
+        self.precision = self.dtype  # of what attention multiplies
+        if backend.traits.rounds_attention and spec.dtype == jnp.bfloat16:
+            self.precision, scale = jnp.dtype(jnp.bfloat16), shape.scoring.scale
+            self.q = [(q * scale).astype(self.precision).astype(self.dtype) / scale for q in self.q]
         self.k, self.v = normal(spec.kv_heads, 1), normal(spec.kv_heads, 1)
         if jnp.dtype(spec.dtype) == jnp.int8:
             self.k, self.v = ([_in_whole_steps(x, rng) for x in xs] for xs in (self.k, self.v))
@@ -97,7 +101,8 @@ class Problem:
         result = output.astype(float)
         expected, size = map(np.concatenate, zip(*map(self._expected, spans), strict=True))
         padding = result[len(expected) :]
-        allowed = 1.5 * float(jnp.finfo(self.dtype).eps) * size if self.dtype.itemsize == 2 else 0
+        roundings = 3 if self.dtype.itemsize == 2 else int(self.precision != self.dtype)
+        allowed = roundings / 2 * float(jnp.finfo(self.precision).eps) * size
         errors = np.abs(result[: len(expected)] - expected) - allowed
         return float(np.concatenate([errors, np.abs(padding)]).max(initial=0))
 

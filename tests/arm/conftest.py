@@ -53,6 +53,7 @@ def kernels(emulators, processor):
 def backend(kernels, monkeypatch):
     """`cpu`, with nothing traced and each kernel call sent to the emulator."""
     monkeypatch.setattr(calls, "_call", kernels.call)
+    monkeypatch.setattr("jaxllm.cpu_kernels.library.load", lambda: kernels)
     monkeypatch.setattr(jax, "jit", lambda function, **_: function)
     monkeypatch.setattr(problem, "_jit", problem._jit.__wrapped__)
     before = kernels.num_calls

@@ -2,7 +2,6 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -55,12 +54,7 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, k
 )
 def test_the_best_attention_on_bfloat16_rounds_only_its_queries_and_weights(cpu, kernels, case):
     kernels.configure(kernels.isas[0], 3)
-    scoring = replace(case.scoring, scale=1 / 8)  # which keeps the queries exact
-    problem = Problem(cpu, replace(case, scoring=scoring), conformance.LENGTHS)
-    problem.q = [q.astype(jnp.bfloat16).astype(np.float32) for q in problem.q]
-    for spans in conformance.BATCHES.values():
-        expected, size = map(np.concatenate, zip(*map(problem._expected, spans), strict=True))
-        assert (np.abs(problem.attend(spans) - expected) <= 2**-8 * size + 1e-5).all()
+    conformance.check_attention(cpu, case)
 
 
 @pytest.mark.parametrize("isa", library.load().isas)
