@@ -55,8 +55,9 @@ def serve(
             server = Server(start_engine(model, options, cluster), name, listener, server_options)
             if cluster:
                 server.failing_seconds, cluster.on_failure = FAILING_SECONDS, server.abandon
-                # uvicorn raises it again when it is done, and the other ranks are yet to be told.
-                signal.signal(signal.SIGTERM, server.handle_exit)
+                # uvicorn raises them again when it is done, and the other ranks are yet to be told.
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    signal.signal(number, server.handle_exit)
             _settle()
             server.serve_until_stopped()
 

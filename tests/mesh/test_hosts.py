@@ -81,7 +81,8 @@ def health(client):
         return error.code
 
 
-def test_two_hosts_give_transformers_tokens_and_stop_together(folder):
+@pytest.mark.parametrize("how", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=slow)])
+def test_two_hosts_give_transformers_tokens_and_stop_together(folder, how):
     with hosts(*[[folder, *SMALL]] * 2) as (leader, follower):
         client = client_of(leader)
         replies = [complete(client, prompt) for prompt in families.PROMPTS]
@@ -90,7 +91,7 @@ def test_two_hosts_give_transformers_tokens_and_stop_together(folder):
         assert re.fullmatch("[xy]{3}", guided.text)
         biased = complete(client, [5], max_tokens=2, logit_bias={"7": 100})
         assert_tokens([biased], folder, [[7, 7]])
-        leader.terminate()
+        leader.send_signal(how)
         assert (leader.wait(60), follower.wait(60)) == (0, 0)
 
 
