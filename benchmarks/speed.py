@@ -151,8 +151,10 @@ def measure(
             gc.collect()
         rows += saved.rows.get(key, [])
     print(results.table(rows))
-    if len(saved.rows) == len(parts):
-        results.publish(rows, _hardware(saved.machines))
+    if saved.machines:
+        missing = [key for name, title, _ in parts if (key := f"{name} {title}") not in saved.rows]
+        gaps = f" Not measured here: {', '.join(missing)}." if missing else ""
+        results.publish(rows, _hardware(saved.machines) + gaps)
 
 
 def _hardware(machines: list[Machine]) -> str:

@@ -70,7 +70,7 @@ def product_rows(rows: int, activations: DTypeLike) -> int:
 def choose_product(rows: int, planes: tuple[int, ...], activations: DTypeLike) -> ProductTiling:
     """For tiles of `rows`, and a format with planes of these bits."""
     if activations == jnp.float32:
-        return ProductTiling(64, 64, 3, 4)
+        return ProductTiling(64, 32 if planes == (8,) else 64, 3, 4)  # or Ada spills registers
     if rows > 64:
         return ProductTiling(128, 64, 3, 8)
     # A decode's pass reads a whole cache line of each row. With two planes it reads half of one,
