@@ -24,7 +24,7 @@ def seconds(
     settings = {"INFERENCE_NUM_THREADS": threads}
     pipeline = genai.ContinuousBatchingPipeline(file, scheduling, "CPU", settings)
 
-    def add(index: int, prompt: list[int], count: int) -> genai.GenerationHandle:
+    def add(index: int, prompt: list[int], count: int) -> object:
         config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
         return pipeline.add_request(index, openvino.Tensor(np.array([prompt], np.int64)), config)
 

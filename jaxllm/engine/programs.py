@@ -231,8 +231,10 @@ def _forward(
     batch = replace(batch, tokens=tokens, block_tables=tables[inputs.rows])
     outputs: Any = model.apply(variables, batch, state.cache)
     hidden, cache = outputs
-    # A NaN among a sequence's keys or values reaches its last token.
-    sound = jnp.isfinite(hidden[batch.last]).all(axis=1)
+    # A NaN among a sequence's keys or values reaches its last token. XLA:CPU counts nothing for our
+    # kernels, and runs a program of under 1,000 operations on the caller's thread, which then
+    # cannot work ahead. `isfinite` would leave a small model's decode just under that.
+    sound = (jnp.abs(hidden[batch.last]) < jnp.inf).all(axis=1)
     offset = 0 if inputs.offset is None else inputs.offset
     kept = lax.dynamic_update_slice(state.hidden, hidden, (offset, 0))
     return State(cache, tables, history, state.edits, kept), sound
