@@ -30,7 +30,7 @@ class Row(msgspec.Struct):
         if self.theirs:
             pair = (self.ours, self.theirs) if self.unit == RATE else (self.theirs, self.ours)
             ratios = _ratios(*pair)
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "one round"
             cells[3] = ", ".join(filter(None, [self.beside, self.setting]))
             cells[3] += f": {_figure(self.theirs)}"
             cells[4] = f"**{statistics.median(ratios):.2f}x** ({spread})"
