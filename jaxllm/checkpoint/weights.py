@@ -1,9 +1,11 @@
 """Reads safetensors shards into a parameter tree, one tensor at a time."""
 
+import contextlib
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +66,7 @@ class Parameter:
 
 
 Parameters = dict[tuple[str, ...], Parameter]
+Loaders = dict[tuple[str, ...], Callable[[], Any]]
 
 
 def find_parameters(source: Source, model: Decoder) -> Parameters:
@@ -110,14 +113,49 @@ def load_params(
     forms: Params,
     prepare: Callable[[Any], Any],
     placement: Placement | None = None,
-    mapped: bool = False,
 ) -> Params:
     """Each is converted and prepared before the next is read, so the model is never held twice.
 
-    With a `placement`, `prepare` gets Pieces. With `mapped`, it gets matrices that lie in the
-    files, and must copy them.
+    With a `placement`, `prepare` gets Pieces.
     """
+    return _gather(_loaders(parameters, forms, prepare, placement, mapped=False))
 
+
+@contextlib.contextmanager
+def loading_params(
+    parameters: Parameters, forms: Params, prepare: Callable[[Any], Any]
+) -> Iterator[Callable[[], Params]]:
+    """Loads them on another thread while the block runs, and gives a function that waits for them.
+
+    `prepare` gets matrices that lie in the files, and must copy them.
+    """
+    device, pool = jax.config.values["jax_default_device"], ThreadPoolExecutor(1)
+
+    def run(load: Callable[[], Any]) -> Any:
+        with jax.default_device(device):  # each thread has its own
+            return load()
+
+    try:
+        loaders = _loaders(parameters, forms, prepare, None, mapped=True)
+        jobs = {path: pool.submit(run, load).result for path, load in loaders.items()}
+        yield functools.partial(_gather, jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _gather(loaders: Loaders) -> Params:
+    params = {path: loaders[path]() for path in progress(list(loaders), "Loading weights")}
+    host.trim_heap()
+    return dict(traverse_util.unflatten_dict(params))
+
+
+def _loaders(
+    parameters: Parameters,
+    forms: Params,
+    prepare: Callable[[Any], Any],
+    placement: Placement | None,
+    mapped: bool,
+) -> Loaders:
     @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
         return tensor.map() if mapped and len(tensor.shape) > 1 else tensor.read()
@@ -134,19 +172,18 @@ def load_params(
         dim, span, stored = own.stored.narrow(own.shape, dim, span)
         return _assemble(stored, [tensor.read_part(dim, span) for tensor in own.tensors], form)
 
-    params, flat_forms = {}, traverse_util.flatten_dict(forms)
-    # The largest go first, while there is room for their temporary copies.
-    order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
-    for path in progress(order, "Loading weights"):
-        own, form = parameters[path], flat_forms[path]
+    def load(path: tuple[str, ...], form: Any) -> Any:
+        own = parameters[path]
         if placement:
             array = placement.load(path, form, functools.partial(read_part, own))
         else:
             array = read_whole(own, form)
-        params[path] = jax.block_until_ready(prepare(array))
-        del array
-    host.trim_heap()
-    return dict(traverse_util.unflatten_dict(params))
+        return jax.block_until_ready(prepare(array))
+
+    flat_forms = traverse_util.flatten_dict(forms)
+    # The largest go first, while there is room for their temporary copies.
+    order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
+    return {path: functools.partial(load, path, flat_forms[path]) for path in order}
 
 
 def _assemble(stored: Stored, arrays: list[Any], form: Any) -> Any:

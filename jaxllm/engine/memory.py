@@ -146,7 +146,7 @@ def _drafting(model: Decoder, specs: Specs, wanted: int | None, is_cpu: bool) ->
             log.warning("--speculative-tokens is off: this model's state cannot be wound back")
         return Drafting()
     if wanted is None:
-        wanted = DRAFTED if model.backend.name == "cpu" else 0
+        wanted = DRAFTED if model.backend.traits.same_bits else 0
     return Drafting(wanted, cheap_tokens=16 if is_cpu else 128)
 
 

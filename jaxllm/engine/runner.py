@@ -54,7 +54,10 @@ class Runner:
     def __init__(
         self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
     ) -> None:
-        """`adapters` are stacked, and on a mesh they are Pieces."""
+        """`adapters` are stacked, and on a mesh they are Pieces.
+
+        On a backend that does not warm up, the shapes of `params` will do until `set_params`.
+        """
         self.sizes = sizes
         self.model = model
         self._adapters = adapters or {}
@@ -176,7 +179,8 @@ class Runner:
                 for rows in {*programs.row_buckets, *programs.detailed_buckets}
             }
             self._allow_all = on_each(self.model.mesh, lambda: jax.device_put(masks))
-        self._warm_up()
+        if self.model.backend.traits.warms_up:
+            self._warm_up()
 
     def _warm_up(self) -> None:
         """Runs every forward pass and every head once."""

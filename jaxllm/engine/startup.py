@@ -34,6 +34,7 @@ from jaxllm.functional.params import (
     check_params,
     forms_of,
     map_weights,
+    prepare,
     weight_dtype,
 )
 from jaxllm.models.adapters import stack_adapters, stack_shapes
@@ -49,6 +50,9 @@ from jaxllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+MakeRunner = Callable[[Params], Runner]
+Load = Callable[[MakeRunner], Runner]  # reads the weights into a new runner
+
 
 @collecting_rarely()
 def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = None) -> Engine:
@@ -61,12 +65,11 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
     if cluster:
         cluster.agree(ranks.description(found.model))
 
-    def find_params(model: Decoder, forms: Params) -> Callable[[], Params]:
-        parameters, placement = found.parameters(), model.placement(forms) if model.mesh else None
+    def find_params(model: Decoder, forms: Params) -> Load:
+        parameters = found.parameters()
         if cluster:
             cluster.agree({"their weights": ranks.checksum(ranks.sample(parameters))})
-        prepare = Preparer(model)
-        return partial(weights.load_params, parameters, forms, prepare, placement, prepare.repacks)
+        return partial(_load, model, parameters, forms)
 
     find_forms = partial(found.forms, quantization=options.quantization)
     return _start(found.model, find_forms, find_params, found.tokenizer, options, cluster=cluster)
@@ -87,12 +90,25 @@ def start_loaded_engine(
         tokenizer = Tokenizer(model.origin(), options.chat_template)
     forms = forms_of(model, params, options.quantization, keep_types)
 
-    def find_params(model: Decoder, forms: Params) -> Callable[[], Params]:
-        return partial(adopt_params, model, forms, params)
+    def find_params(model: Decoder, forms: Params) -> Load:
+        return lambda make_runner: make_runner(adopt_params(model, forms, params))
 
     resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, forms)))
     resident *= options.tensor_parallel_size == model.num_shards
     return _start(model, lambda _: forms, find_params, tokenizer, options, resident)
+
+
+def _load(
+    model: Decoder, parameters: weights.Parameters, forms: Params, make_runner: MakeRunner
+) -> Runner:
+    preparer, placement = Preparer(model), model.placement(forms) if model.mesh else None
+    if model.backend.traits.warms_up or not preparer.repacks:
+        return make_runner(weights.load_params(parameters, forms, preparer, placement))
+    # Tracing holds the GIL, and reading and packing do not, so they go on side by side.
+    with weights.loading_params(parameters, forms, preparer) as loaded:
+        runner = make_runner(jax.eval_shape(partial(prepare, model), forms))
+        runner.set_params(loaded())
+    return runner
 
 
 def _shared_bytes(weight: Any, form: Any) -> int:
@@ -106,7 +122,7 @@ def _shared_bytes(weight: Any, form: Any) -> int:
 def _start(
     model: Decoder,
     find_forms: Callable[[Decoder], Params],
-    find_params: Callable[[Decoder, Params], Callable[[], Params]],
+    find_params: Callable[[Decoder, Params], Load],
     tokenizer: Tokenizer,
     options: EngineOptions,
     resident_bytes: int = 0,
@@ -137,7 +153,7 @@ def _start(
             plan = plan_memory(
                 model, options, device, forms, shapes, cluster.least if cluster else int
             )
-            read_params = find_params(model, forms)
+            load = find_params(model, forms)
             adapters = stack_adapters(model, [file.read() for file in files])
             if cluster:
                 cluster.agree({"their adapters": ranks.checksum([adapters])})
@@ -150,9 +166,9 @@ def _start(
                 names = ", ".join(options.adapters)
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
             if traits.in_place:
-                runner = Runner(model, read_params(), plan, adapters)
+                runner = load(lambda params: Runner(model, params, plan, adapters))
             else:
-                runner = GrowingRunner(model, read_params(), plan, adapters, plan.first_blocks)
+                runner = load(lambda p: GrowingRunner(model, p, plan, adapters, plan.first_blocks))
     if cluster:
         cluster.ready()
         runner.tell = cluster.tell if cluster.rank == 0 else None

@@ -83,7 +83,7 @@ class Preparer:
         self._backend, self._mesh = model.backend, model.mesh
         self._pages = HugePages(model.backend.platform)
         #: Whether it keeps nothing of a matrix that it is given, which may then lie in a file.
-        self.repacks = model.backend.name == "cpu" and model.mesh is None
+        self.repacks = model.backend.traits.repacks and model.mesh is None
 
     def __call__(self, weight: Weight) -> Weight:
         """On a mesh it takes Pieces."""
@@ -173,7 +173,7 @@ def _check(model: Decoder, expected: Any, given: Any, path: str, plain_for: str 
         raise ArgumentError(f"{path} has type {given.dtype}; expected a floating-point type")
     elif is_packed(given):
         shared = isinstance(given, Pieces)
-        if not plain_for and model.backend.name != "cpu":
+        if not plain_for and not model.backend.traits.repacks:
             own = given.weight if shared else given
             plain_for = f"the {model.backend.name} backend" if is_packed(own) else None
         if plain_for:

@@ -105,6 +105,9 @@ class Traits:
     in_place: bool = True  # a donated array is updated without being copied
     shares_memory: bool = False  # it is an accelerator whose memory is the host's
     has_gradient: bool = False  # `score` can use its operations, and need not take `xla`'s
+    same_bits: bool = False  # a row's results do not depend on the size or the rest of its step
+    repacks: bool = False  # `prepare` packs each matrix as the C++ kernels read it
+    warms_up: bool = True  # a program's first run is slower than the rest
     # Over a bfloat16 cache, attention rounds scaled float32 queries, and weights, to bfloat16.
     rounds_attention: bool = False
 

@@ -43,7 +43,13 @@ class CpuBackend(Defaults):
 
     @property
     def traits(self) -> Traits:
-        return Traits(cheap_branches=True, rounds_attention=library.load().isa == "avx512_bf16")
+        return Traits(
+            cheap_branches=True,
+            same_bits=True,
+            repacks=True,
+            warms_up=False,
+            rounds_attention=library.load().isa == "avx512_bf16",
+        )
 
     def describe(self) -> str:
         kernels = library.load()
