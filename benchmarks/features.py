@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from limits import Machine, Shape
 from results import RATE, Row
 
@@ -76,7 +77,7 @@ def sampling(name: str, model: str, rounds: int) -> Iterator[Row]:
     for count in (1, 32):
         prompts = [f"Story number {index}. Once upon a time" for index in range(count)]
         turns = [partial(_rate, llm, prompts, params) for params in (SAMPLED, GREEDY)]
-        sampled, greedy = _alternate(turns, 3 * rounds)
+        sampled, greedy = _alternate(turns, rounds, 24 if count == 1 else 8)
         yield Row(name, f"sampling, {count} at once", RATE, sampled, "greedy", greedy)
 
 
@@ -93,7 +94,7 @@ def long_context(name: str, model: str, rounds: int) -> Iterator[Row]:
     prompt += _random(4000, rounds)
     llm.generate(prompt, one)
     rates, limits, steps = [], [], GREEDY.max_tokens - 1
-    for _ in range(2 * rounds):
+    for _ in range(3 * rounds):
         read = Shape.of(model).bytes_read(1, len(prompt) + steps // 2)
         limits.append(Machine.measure().bytes_per_s / read)
         rates.append(steps / (_seconds(llm, prompt, GREEDY) - _seconds(llm, prompt, one)))
@@ -105,7 +106,7 @@ def pool(name: str, model: str, rounds: int) -> Iterator[Row]:
         sizes = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 1}
         engines = [_engine(model, backend=backend, num_blocks=n, **sizes) for n in (5000, 500)]
         params = replace(GREEDY, max_tokens=tokens)
-        large, small = _alternate([partial(_rate, e, ["A"], params) for e in engines], 3 * rounds)
+        large, small = _alternate([partial(_rate, e, ["A"], params) for e in engines], rounds, 3)
         yield Row(name, f"decode on `{backend}`, 5,000 blocks", RATE, large, "500 blocks", small)
 
 
@@ -115,8 +116,10 @@ def _engine(model: str, speculative_tokens: int | None = 0, **options: Any) -> L
     return llm
 
 
-def _alternate(turns: list[Callable[[], float]], rounds: int) -> Iterator[tuple[float, ...]]:
-    return zip(*([turn() for turn in turns] for _ in range(rounds)), strict=True)
+def _alternate(turns: list[Callable[[], float]], rounds: int, repeats: int) -> list[list[float]]:
+    """Each turn's rate in each round, over `repeats` turns."""
+    rates = np.array([[[turn() for turn in turns] for _ in range(repeats)] for _ in range(rounds)])
+    return (1 / (1 / rates).mean(axis=1)).T.tolist()
 
 
 def _seconds(llm: LLM, prompts: Any, params: SamplingParams) -> float:

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import math
+import random
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -50,9 +52,31 @@ def label(command: Command) -> str:
 
 def measure(command: Command, workload: Workload) -> dict[str, Any]:
     """One workload on a fresh server, so that nothing is cached."""
-    with running(command) as (url, pid):
-        run = asyncio.run(client.measure(url, workload))
-        resident = psutil.Process(pid).memory_info().rss
+    with running(command) as server:
+        return _send(command, *server, workload)
+
+
+def race(commands: Sequence[Command], workload: Workload) -> list[dict[str, Any]]:
+    """A fresh server for each command. With one request at a time, they take turns at each.
+
+    A shared machine's bandwidth drifts within a minute, and a lone stream's rate follows it.
+    """
+    if workload.max_concurrency > 1:
+        return [measure(command, workload) for command in commands]
+    rates: list[list[float]] = [[] for _ in commands]
+    seeds = random.Random(workload.seed)
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(running(command)) for command in commands]
+        for _ in range(workload.num_prompts):
+            one = replace(workload, num_prompts=1, seed=seeds.getrandbits(32))
+            for own, command, server in zip(rates, commands, started, strict=True):
+                own.append(_send(command, *server, one)["rate"])
+    return [{"rate": statistics.harmonic_mean(own)} for own in rates]
+
+
+def _send(command: Command, url: str, pid: int, workload: Workload) -> dict[str, Any]:
+    run = asyncio.run(client.measure(url, workload))
+    resident = psutil.Process(pid).memory_info().rss
     short = [trace for trace in run.traces if trace.output_tokens != workload.output_len]
     if run.errors or short:
         sys.exit(f"{label(command)}: {len(short)} replies had the wrong length; {run.errors}")

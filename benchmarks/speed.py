@@ -34,7 +34,7 @@ from jaxllm.cpu_kernels import library
 
 SMALL, LARGE = "SmolLM2", "OLMo-2"
 MODELS = {SMALL: "HuggingFaceTB/SmolLM2-135M-Instruct", LARGE: "allenai/OLMo-2-0425-1B-Instruct"}
-LARGE_REQUESTS = {"decode": 1, "prefill": 1, "chat": 16, "serve": 8}
+LARGE_REQUESTS = {"decode": 3, "prefill": 2, "chat": 16, "serve": 8}
 # Shorter workloads of the same kinds, on which llama.cpp's settings are compared.
 TRIALS: dict[Name, Workload] = {
     "decode": replace(WORKLOADS["decode"], num_prompts=1, output_len=48),
@@ -68,8 +68,9 @@ class Peers:
             own, machine = replace(workload, seed=seed), Machine.measure()
             self.saved.machines.append(machine)
             limits.append(servers.counted_tokens(own) / machine.least_seconds(Shape.of(model), own))
-            ours.append(servers.measure(servers.jaxllm_server(model), own))
-            theirs.append(servers.measure(peer, own))
+            summaries = servers.race([servers.jaxllm_server(model), peer], own)
+            ours.append(summaries[0])
+            theirs.append(summaries[1])
             if (kind, name) == ("serve", SMALL):
                 others.append(self._openvino(model, own))
         rates = [[summary["rate"] for summary in side] for side in (ours, theirs)]

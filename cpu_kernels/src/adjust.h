@@ -26,11 +26,7 @@ inline void penalize(const Adjustments& args, int64_t row, float* logits) {
 }
 
 inline void drop_unlikely(float* logits, int64_t vocab, float most_gap) {
-  Vec tops = splat(-kInfinity);
-  for (int64_t i = 0; i < vocab; i += kLanes) {
-    tops = max(tops, load(logits + i, vocab - i, -kInfinity));
-  }
-  const float top = max_lanes(tops);
+  const float top = largest(logits, vocab);
   for (int64_t i = 0; i < vocab; ++i) {
     logits[i] = top - logits[i] > most_gap ? -kInfinity : logits[i];
   }

@@ -8,14 +8,14 @@ namespace jaxllm {
 namespace {
 
 constexpr int kTaskRows = 96;       // rows that share each span while it is in the L2 cache
-constexpr int kMostSplitRows = 16;  // tasks this small are split by span when threads would idle
+constexpr int kMostSplitRows = 16;  // tasks this small are bound by memory, and split by span
 
 // Some query rows of one sequence and one KV head, against the tokens from `first_key`, where a
 // span starts, to `end_key`. A sequence's row i is query head i % group of its token i / group.
 struct Task {
   int64_t seq, head, first_row, rows, first_key, end_key;
   int64_t partials;  // the row of the shared partials that a split task writes from, else -1
-  bool follows;      // whether it continues the task before it
+  int64_t parts;     // in the first of a head's split tasks, how many there are; else 0
 };
 
 template <class T>
@@ -26,46 +26,51 @@ class PagedAttention {
 
   void run() {
     int64_t count = 0;
-    plan(false, [&](const Task&) { ++count; });
-    const bool split = count < 4 * num_threads();
-    if (split) count = 0, plan(true, [&](const Task&) { ++count; });
-
+    plan([&](const Task&) { ++count; });
     Task* tasks = scratch<Task>(Scratch::kPlan, count);
     Task* end = tasks;
-    const int64_t split_rows = plan(split, [&](const Task& task) { *end++ = task; });
+    const int64_t split_rows = plan([&](const Task& task) { *end++ = task; });
     shared_ = {scratch<float>(Scratch::kShared, split_rows * Partial::size(cache_.width)),
                cache_.width};
     parallel_for(count, [&](int64_t i) { attend(tasks[i], tasks + i + 1 < end); });
 
-    for (const Task* task = tasks; task < end; ++task) {
-      if (task->partials < 0 || task->follows) continue;
-      const Partial sums = shared_[task->partials];
-      for (const Task* part = task + 1; part < end && part->follows; ++part) {
-        for (int r = 0; r < task->rows; ++r) sums[r].merge(shared_[part->partials + r]);
+    parallel_rows(split_rows ? count : 0, 4 * cache_.width, [&](int64_t i) {
+      const Task& task = tasks[i];
+      if (task.parts == 0) return;
+      const Partial sums = shared_[task.partials];
+      for (int64_t part = 1; part < task.parts; ++part) {
+        for (int r = 0; r < task.rows; ++r) sums[r].merge(sums[part * task.rows + r]);
       }
-      finish(*task, sums);
-    }
+      finish(task, sums);
+    });
   }
 
  private:
   // Calls `emit` for each task, and returns how many rows of shared partials they need.
   template <class Emit>
-  int64_t plan(bool split, Emit emit) const {
+  int64_t plan(Emit emit) const {
     int64_t split_rows = 0;
     for (int64_t seq = 0; seq < args_.seqs; ++seq) {
       const int64_t all_rows = (args_.query_starts[seq + 1] - args_.query_starts[seq]) * group_;
+      if (all_rows == 0) continue;
+      const int64_t first = first_key(seq, 0) / kSpan * kSpan, end = end_key(seq, all_rows - 1);
+      const int64_t parts = ceil_div(end - first, kSpan);
+      if (all_rows <= kMostSplitRows && parts > 1) {
+        // A block's heads lie side by side in memory, so a span's tasks follow one another.
+        for (int64_t part = 0, key = first; part < parts; ++part, key += kSpan) {
+          for (int64_t head = 0; head < cache_.kv_heads; ++head) {
+            emit(Task{seq, head, 0, all_rows, key, lesser(key + kSpan, end),
+                      split_rows + (head * parts + part) * all_rows, part ? 0 : parts});
+          }
+        }
+        split_rows += cache_.kv_heads * parts * all_rows;
+        continue;
+      }
       for (int64_t head = 0; head < cache_.kv_heads; ++head) {
         for (int64_t row = 0; row < all_rows; row += kTaskRows) {
           const int64_t rows = lesser<int64_t>(kTaskRows, all_rows - row);
-          const int64_t end = end_key(seq, row + rows - 1);
-          const int64_t first = first_key(seq, row) / kSpan * kSpan;
-          if (!split || rows > kMostSplitRows || end - first <= kSpan) {
-            emit(Task{seq, head, row, rows, first, end, -1, false});
-            continue;
-          }
-          for (int64_t key = first; key < end; key += kSpan, split_rows += rows) {
-            emit(Task{seq, head, row, rows, key, lesser(key + kSpan, end), split_rows, key > first});
-          }
+          emit(Task{seq, head, row, rows, first_key(seq, row) / kSpan * kSpan,
+                    end_key(seq, row + rows - 1), -1, 0});
         }
       }
     }
@@ -130,6 +135,10 @@ class PagedAttention {
 
     Span<T> span, next;
     locate(next, task, task.first_key);
+    // A thread's first task, and those that it steals, come unannounced.
+    static thread_local const Task* announced;
+    if (announced != &task) Lookahead<T>(cache_, next).finish();
+    announced = &task + 1;
     for (int64_t key = task.first_key; key < task.end_key; key += kSpan) {
       span = next;
       next.groups = 0;
@@ -138,7 +147,7 @@ class PagedAttention {
       } else if (has_next) {  // threads mostly take tasks in order
         locate(next, (&task)[1], (&task)[1].first_key);
       }
-      const Span<T>* to_prefetch = &next;
+      Lookahead<T> ahead(cache_, next);
       for (int64_t t = 0; t < tiles.parts; ++t) {
         const int64_t first = tiles.start(t);
         const int count = tiles.length(t);
@@ -149,11 +158,11 @@ class PagedAttention {
         }
         with_rows<kMostRows<T>>(count, [&](auto rows) {
           attend_span<rows>(queries + first * width, sights + first, args_.soft_cap, cache_, span,
-                            to_prefetch, opens ? sums[first] : latest);
+                            ahead, opens ? sums[first] : latest);
         });
-        to_prefetch = nullptr;
         for (int r = 0; r < count && !opens; ++r) sums[first + r].merge(latest[r]);
       }
+      ahead.finish();
       for (Sight* s = sights; s < sights + task.rows; ++s) {
         s->first -= kSpan, s->end -= kSpan, s->own -= kSpan;
       }

@@ -11,7 +11,7 @@ namespace jaxllm {
 namespace {
 
 constexpr int kSpan = 256;
-constexpr int kStretch = 32;  // tokens that a tile reads together, when they come from memory
+constexpr int kStretch = 32;  // the most keys that a tile scores together
 
 // Where the tokens of one span and one KV head lie.
 template <class T>
@@ -44,41 +44,32 @@ struct Sight {
   int farthest;         // beyond which, either way, the bias stays the same
 };
 
-// Prefetches groups in the order that they will be read: a span's keys, its values, the next
-// span's keys. Blocks are scattered, so the processor cannot guess them. It stays only one stretch
-// ahead: more gains nothing, and costs where every prefetch goes to the L1 cache.
+// Prefetches a span, a pass at a time, while the one before it is read. Blocks are scattered, so
+// the processor cannot guess them. Memory is fastest in long runs, two at once, so a block's values
+// come beside its keys, although they are needed later.
 template <class T>
 class Lookahead {
  public:
-  static constexpr int kGroups = kStretch / kDepth;
-  using Order = const T* [2 * kSpan / kDepth + kGroups];
-
-  Lookahead() = default;
-  Lookahead(Order& order, const CacheView<T>& cache, const Span<T>& span, const Span<T>& next)
-      : group_size_(kDepth * cache.width) {
-    const T** end = order;
-    const int first = span.first_group;
-    for (int g = first; g < span.groups; ++g) *end++ = span.keys[g];
-    for (int g = first; g < span.groups; ++g) *end++ = span.keys[g] + cache.to_values();
-    for (int g = next.first_group; g < lesser(next.groups, next.first_group + kGroups); ++g) {
-      *end++ = next.keys[g];
-    }
-    group_ = order + lesser(span.groups - first, kGroups);
-    end_ = end;
-  }
+  Lookahead(const CacheView<T>& cache, const Span<T>& span)
+      : group_(span.keys + span.first_group),
+        end_(span.keys + greater(span.groups, span.first_group)),
+        to_values_(cache.to_values()),
+        group_size_(kDepth * cache.pitch()) {}
 
   INLINE void advance() {
     if (group_ == end_) return;
-    prefetch_pass(*group_ + done_);
-    if ((done_ += kPassSize) != group_size_) return;
-    if constexpr (kScaled<T>) prefetch_line(*group_ + done_);
-    ++group_, done_ = 0;
+    prefetch_run<kPassSize / 2>(*group_ + done_);
+    prefetch_run<kPassSize / 2>(*group_ + to_values_ + done_);
+    if ((done_ += kPassSize / 2) >= group_size_) ++group_, done_ = 0;
+  }
+
+  void finish() {
+    while (group_ != end_) advance();
   }
 
  private:
-  const T* const* group_ = nullptr;
-  const T* const* end_ = nullptr;
-  int64_t group_size_ = 0, done_ = 0;
+  const T *const *group_, *const *end_;
+  int64_t to_values_, group_size_, done_ = 0;
 };
 
 // A row's attention over some spans, not yet normalised: `width` weighted values, then the top
@@ -129,7 +120,8 @@ INLINE void apply_scales(float* scores, const Span<T>& span, int first, int end,
 
 template <int Rows, class T>
 INLINE void score_keys(const float* queries, const Span<T>& span, int from, int tokens,
-                       int64_t width, Lookahead<T>& ahead, float* scores) {
+                       int64_t width, Lookahead<T>& next, float* scores) {
+  Lookahead<T> ahead = next;  // a copy can stay in registers
   constexpr int kColumns = tile_columns(Rows, kStretch / kLanes);
   for (int first = from; first < tokens; first += kColumns * kLanes) {
     const T* const* groups = span.keys + first / kDepth;
@@ -148,11 +140,13 @@ INLINE void score_keys(const float* queries, const Span<T>& span, int from, int 
     });
     apply_scales<Rows>(scores, span, first, first + kColumns * kLanes, kDepth * width);
   }
+  next = ahead;
 }
 
 // Turns a row's scores from `from` to `tokens` into weights, which are zero where it cannot see.
-inline void weigh_scores(float* scores, int from, int tokens, Sight sight, float soft_cap,
-                         Partial out) {
+template <class T>
+NOINLINE void weigh_scores(float* scores, int from, int tokens, Sight sight, float soft_cap,
+                           Lookahead<T>& next, Partial out) {
   const int end = static_cast<int>(round_up(tokens, kLanes));
   for (int i = from; soft_cap > 0 && i < end; i += kLanes) {
     store(scores + i, splat(soft_cap) * tanh(load(scores + i) / splat(soft_cap)));
@@ -168,27 +162,28 @@ inline void weigh_scores(float* scores, int from, int tokens, Sight sight, float
   Vec tops = splat(-__FLT_MAX__), totals = splat(0);
   for (int i = from; i < end; i += kLanes) tops = max(tops, load(scores + i));
   const float top = max_lanes(tops);
+  Lookahead<T> ahead = next;
   for (int i = from; i < end; i += kLanes) {
+    ahead.advance();
     const Vec weights = exp(load(scores + i) - splat(top));
     store(scores + i, paired(weights));
     totals = totals + weights;
   }
+  next = ahead;
   out.top() = top;
   out.total() = sum_lanes(totals);
 }
 
-// Adds the weighted values of the tokens from `first` to `end`, for the features from `d` on.
+// Sums the weighted values of the tokens from `first` to `end`, for the features from `d` on.
 template <int Rows, int Columns, class T>
-INLINE void mix_values(const float* weights, const Span<T>& span, int first, int end, bool opens,
-                       int64_t to_values, int64_t d, Lookahead<T>& ahead, Partial out) {
+INLINE void mix_values(const float* weights, const Span<T>& span, int first, int end,
+                       int64_t to_values, int64_t d, Lookahead<T>& next, Partial out) {
+  Lookahead<T> ahead = next;
   for (; d + Columns * kLanes <= out.width; d += Columns * kLanes) {
-    const auto place = [&](int r, int c) INLINE_LAMBDA { return out[r].values + d + c * kLanes; };
     Tile<Rows, Columns> tile;
-    if (!opens) {
-      tile.for_each([&](int r, int c, Vec& sum) INLINE_LAMBDA { sum = load(place(r, c)); });
-    }
     const auto add_group = [&](int token, int from, int depth) INLINE_LAMBDA {
-      UNROLL for (int c = 0; c < Columns; ++c) ahead.advance();
+      // Of four turns to prefetch, the softmax has had one.
+      UNROLL for (int c = 0; c < Columns - (Columns == 4 && Rows > 1); ++c) ahead.advance();
       const T* panels = opaque(span.keys[token / kDepth] + to_values + d * kDepth);
       const auto values = [&](int k, int c, int part) INLINE_LAMBDA {
         return load_part<kLanes>(k, part, panels + c * kPassSize);
@@ -200,36 +195,32 @@ INLINE void mix_values(const float* weights, const Span<T>& span, int first, int
       for (; token >= first && token + kDepth <= end; token += kDepth) add_group(token, 0, kDepth);
       if (token < end) add_group(token, first - token, end - token);
     }
-    tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA { store(place(r, c), sum); });
+    tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
+      store(out[r].values + d + c * kLanes, sum);
+    });
   }
+  next = ahead;
   if constexpr (Columns > 1) {
-    mix_values<Rows, 1>(weights, span, first, end, opens, to_values, d, ahead, out);
+    mix_values<Rows, 1>(weights, span, first, end, to_values, d, next, out);
   }
 }
 
 // The rows are in the order of their positions, and at least one of them sees some of the span.
-// `next` is the span that follows, or null when earlier rows have done the prefetching.
 template <int Rows, class T>
 NOINLINE void attend_span(const float* queries, const Sight* sights, float soft_cap,
-                          const CacheView<T>& cache, const Span<T>& span, const Span<T>* next,
+                          const CacheView<T>& cache, const Span<T>& span, Lookahead<T>& next,
                           Partial out) {
   alignas(kCacheLine) float scores[Rows * kSpan];
   const int seen = greater(sights[0].first, 0), tokens = lesser(sights[Rows - 1].end, kSpan);
   const int keys_from = seen / kStretch * kStretch, values_from = seen / kDepth * kDepth;
-  typename Lookahead<T>::Order order;
-  Lookahead<T> ahead = next ? Lookahead<T>(order, cache, span, *next) : Lookahead<T>();
 
-  score_keys<Rows>(queries, span, keys_from, tokens, cache.width, ahead, scores);
+  score_keys<Rows>(queries, span, keys_from, tokens, cache.width, next, scores);
   for (int r = 0; r < Rows; ++r) {
-    weigh_scores(scores + r * kSpan, keys_from, tokens, sights[r], soft_cap, out[r]);
+    weigh_scores(scores + r * kSpan, keys_from, tokens, sights[r], soft_cap, next, out[r]);
   }
-  const int stretch = next ? kStretch : kSpan;
-  for (int first = values_from; first < tokens; first += stretch) {
-    const int end = lesser(first + stretch, tokens);
-    apply_scales<Rows>(scores, span, first, end, cache.to_values() + kDepth * cache.width);
-    mix_values<Rows, tile_columns(Rows, 4)>(scores, span, greater(first, seen), end,
-                                            first == values_from, cache.to_values(), 0, ahead, out);
-  }
+  apply_scales<Rows>(scores, span, values_from, tokens, cache.to_values() + kDepth * cache.width);
+  mix_values<Rows, tile_columns(Rows, 4)>(scores, span, seen, tokens, cache.to_values(), 0, next,
+                                          out);
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ std::vector<Isa> find_supported() {
 #ifdef JAXLLM_HAS_AVX512_VNNI
       if (__builtin_cpu_supports("avx512vnni")) {
 #ifdef JAXLLM_HAS_AVX512_BF16
-        // Intel's cores do not start it as often as a multiply-add.
+        // It costs a rounding, and only on AMD's cores has it been measured to pay.
         if (has(kAvx512Bf16) && __builtin_cpu_is("amd")) {
           found.push_back(
               {"avx512_bf16", &avx512::table, &avx512_vnni::quantized, avx512_bf16::bfloat16});

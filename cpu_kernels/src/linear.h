@@ -21,7 +21,9 @@ NOINLINE void multiply_panels(const float* x, const Projection& projection, int6
 
   Tile<Rows, Columns> tile;
   for (const float* end = x + Rows * depth; x < end; x += Rows * kDepth) {
-    UNROLL for (int c = 0; c < Columns; ++c) prefetch_pass(opaque(panels[c] + prefetch.ahead));
+    UNROLL for (int c = 0; c < Columns; ++c) {
+      prefetch_run<kPassSize>(opaque(panels[c] + prefetch.ahead));
+    }
     tile.template accumulate<kDepth>(x, [&](int k, int c, int part) INLINE_LAMBDA {
       return load_part<kLanes>(k, part, panels[c]);
     });

@@ -135,11 +135,8 @@ void sample(const Sampling& args) {
     const float* logits = args.logits + row * vocab;
     float* gaps = scratch<float>(Scratch::kTask, 3 * size);
 
-    Vec tops = splat(-kInfinity), totals = splat(0);
-    for (int64_t i = 0; i < vocab; i += kLanes) {
-      tops = max(tops, load(logits + i, vocab - i, -kInfinity));
-    }
-    const float top = max_lanes(tops) + 0.f;  // -0 would give negative gaps
+    const float top = largest(logits, vocab) + 0.f;  // -0 would give negative gaps
+    Vec totals = splat(0);
     for (int64_t i = 0; i < size; i += kLanes) {
       const Vec gap = splat(top) - load(logits + i, vocab - i, -kInfinity);
       store(gaps + i, gap);

@@ -23,9 +23,9 @@ INLINE T* opaque(T* pointer) {
 // Into the L2 cache, which can have more reads under way than the L1 cache can.
 INLINE void prefetch_line(const void* at) { __builtin_prefetch(at, 0, 2); }
 
-template <class T>
-INLINE void prefetch_pass(const T* at) {
-  UNROLL for (size_t i = 0; i < kPassSize; i += kCacheLine / sizeof(T)) prefetch_line(at + i);
+template <size_t Count, class T>
+INLINE void prefetch_run(const T* at) {
+  UNROLL for (size_t i = 0; i < Count; i += kCacheLine / sizeof(T)) prefetch_line(at + i);
 }
 
 // The tallest tile over a right side of type T.

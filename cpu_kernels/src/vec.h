@@ -197,6 +197,12 @@ INLINE float max_lanes(const Vec& v) {
 
 constexpr float kInfinity = __builtin_inff();
 
+INLINE float largest(const float* x, int64_t count) {
+  Vec tops = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) tops = max(tops, load(x + i, count - i, -kInfinity));
+  return max_lanes(tops);
+}
+
 // e^x for x <= 0, within 3e-7 of its value. exp(0) is exactly 1, exp(-inf) is 0, NaN stays NaN.
 INLINE Vec exp(const Vec& v) {
   return each(

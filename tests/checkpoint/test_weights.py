@@ -1,4 +1,6 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import chex
 import jax.numpy as jnp
@@ -8,6 +10,8 @@ import pytest
 from jaxllm import LLM, JaxllmError
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import open_source
+from jaxllm.checkpoint.weights import loading_params
+from jaxllm.functional.loading import Checkpoint
 from tests import families, tiny
 from tests.helpers import load
 
@@ -109,3 +113,31 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, file, damage, message):
         path.unlink()
     with pytest.raises(JaxllmError, match=message):
         LLM(tmp_path)
+
+
+def test_an_error_on_the_loading_thread_reaches_the_caller(checkpoint):
+    def prepare(_):
+        raise JaxllmError("no room")
+
+    found = Checkpoint.open(str(checkpoint), "auto", None, None)
+    loading = loading_params(found.parameters(), found.forms(found.model, None), prepare)
+    with loading as loaded, pytest.raises(JaxllmError, match="no room"):
+        loaded()
+
+
+def test_an_interrupted_start_does_not_wait_for_the_other_weights(checkpoint, monkeypatch):
+    prepared, leaving = [], threading.Event()
+
+    class Pool(ThreadPoolExecutor):
+        def shutdown(self, **options):
+            super().shutdown(wait=False, **options)
+            leaving.set()
+            super().shutdown()
+
+    monkeypatch.setattr("jaxllm.checkpoint.weights.ThreadPoolExecutor", Pool)
+    found = Checkpoint.open(str(checkpoint), "auto", None, None)
+    arguments = found.parameters(), found.forms(found.model, None)
+    loading = loading_params(*arguments, lambda _: prepared.append(leaving.wait()))
+    with pytest.raises(KeyboardInterrupt), loading:
+        raise KeyboardInterrupt
+    assert len(prepared) <= 1
