@@ -1,5 +1,5 @@
 // Prints how many bytes a second some threads can read from memory, and how many operations they
-// can do, in float32 or on bfloat16 pairs. Each is the best of a few trials. Usage: limits THREADS
+// can do, in float32 or on bfloat16 pairs. Usage: limits THREADS
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <thread>
 #include <vector>
 
@@ -24,7 +25,7 @@ constexpr int kBytes = 16;
 using Floats = float __attribute__((vector_size(kBytes)));
 
 constexpr size_t kMemory = size_t{1} << 30, kLine = 64;
-constexpr int kPasses = 4, kChains = kBytes == 16 ? 20 : 12;
+constexpr int kPasses = 2, kTurns = 6, kChains = kBytes == 16 ? 20 : 12;
 constexpr long kSteps = 60'000'000;
 volatile float sink;
 
@@ -44,9 +45,9 @@ double least_seconds(int threads, int trials, F work) {
 
 // Some processors need several streams to fill their queue of reads, or prefetches into the L2 cache.
 template <int Streams, int Locality = 3>
-double bandwidth(const char* memory, int threads) {
+double seconds_per_byte(const char* memory, int threads) {
   const size_t length = kMemory / threads / Streams / kLine * kLine - 67 * kLine;
-  const double seconds = least_seconds(threads, 2, [=](int t) {
+  const double seconds = least_seconds(threads, 1, [=](int t) {
     Floats sums[Streams] = {};
     for (int pass = 0; pass < kPasses; ++pass) {
       for (size_t at = 0; at < length; at += kLine) {
@@ -60,7 +61,19 @@ double bandwidth(const char* memory, int threads) {
     }
     for (const Floats& sum : sums) sink = sum[0];
   });
-  return 1.0 * kPasses * threads * Streams * length / seconds;
+  return seconds / (1.0 * kPasses * threads * Streams * length);
+}
+
+// What the best way of reading sustains. A shared machine's bandwidth comes and goes within
+// seconds, so the ways take turns, and the best single trial would be luck.
+double bandwidth(const char* memory, int threads) {
+  double (*const ways[])(const char*, int) = {seconds_per_byte<1>, seconds_per_byte<4>,
+                                              seconds_per_byte<8>, seconds_per_byte<4, 2>};
+  double totals[std::size(ways)] = {};
+  for (int turn = 0; turn < kTurns; ++turn) {
+    for (size_t i = 0; i < std::size(ways); ++i) totals[i] += ways[i](memory, threads);
+  }
+  return kTurns / *std::min_element(totals, std::end(totals));
 }
 
 // `add` puts `products` more into each lane of a chain.
@@ -88,8 +101,7 @@ int main(int, char** arguments) {
   madvise(memory, kMemory, MADV_HUGEPAGE);
 #endif
   std::memset(memory, 0x30, kMemory);
-  const double bytes = std::max({bandwidth<1>(memory, threads), bandwidth<4>(memory, threads),
-                                 bandwidth<8>(memory, threads), bandwidth<4, 2>(memory, threads)});
+  const double bytes = bandwidth(memory, threads);
   sink = 0;
   double most = operations(threads, 1, [](Floats sum, Floats a, Floats b) { return sum * a + b; });
 #if defined(__AVX512BF16__)

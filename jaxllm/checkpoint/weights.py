@@ -66,7 +66,7 @@ class Parameter:
 
 
 Parameters = dict[tuple[str, ...], Parameter]
-Loaders = dict[tuple[str, ...], Callable[[], Any]]
+Loaders = Mapping[tuple[str, ...], Callable[[], Any]]
 
 
 def find_parameters(source: Source, model: Decoder) -> Parameters:

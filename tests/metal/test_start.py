@@ -25,7 +25,8 @@ print(llm._engine.runner.model.backend.name, result[0].outputs[0].token_ids)
 """
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_smollm2_is_served_with_the_greedy_tokens_of_transformers(tmp_path, monkeypatch, dtype):
     assert (version("jax"), version("jaxlib"), version("flax")) == ("0.5.0", "0.5.0", "0.10.4")
     be_a_mac(tmp_path, monkeypatch)
