@@ -136,9 +136,9 @@ class PagedAttention {
     Span<T> span, next;
     locate(next, task, task.first_key);
     // A thread's first task, and those that it steals, come unannounced.
-    static thread_local const Task* announced;
-    if (announced != &task) Lookahead<T>(cache_, next).finish();
-    announced = &task + 1;
+    static thread_local const Task* expected;
+    const bool announced = expected == &task;
+    expected = &task + 1;
     for (int64_t key = task.first_key; key < task.end_key; key += kSpan) {
       span = next;
       next.groups = 0;
@@ -147,11 +147,12 @@ class PagedAttention {
       } else if (has_next) {  // threads mostly take tasks in order
         locate(next, (&task)[1], (&task)[1].first_key);
       }
-      Lookahead<T> ahead(cache_, next);
+      const bool opens = key == task.first_key;
+      typename Lookahead<T>::Order order;
+      Lookahead<T> ahead(order, cache_, span, next, announced || !opens);
       for (int64_t t = 0; t < tiles.parts; ++t) {
         const int64_t first = tiles.start(t);
         const int count = tiles.length(t);
-        const bool opens = key == task.first_key;
         if (sights[first].first >= kSpan || sights[first + count - 1].end <= 0) {
           for (int r = 0; r < count && opens; ++r) sums[first + r].clear();
           continue;

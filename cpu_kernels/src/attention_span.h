@@ -44,32 +44,57 @@ struct Sight {
   int farthest;         // beyond which, either way, the bias stays the same
 };
 
-// Prefetches a span, a pass at a time, while the one before it is read. Blocks are scattered, so
-// the processor cannot guess them. Memory is fastest in long runs, two at once, so a block's values
-// come beside its keys, although they are needed later.
+// Prefetches, a pass at a time, ahead of the reading: a span's keys, its values, the next span.
+// Blocks are scattered, so the processor cannot guess them. Its own prefetcher helps along within
+// a page, so kStreams blocks are fetched side by side, each from front to back.
 template <class T>
 class Lookahead {
  public:
-  Lookahead(const CacheView<T>& cache, const Span<T>& span)
-      : group_(span.keys + span.first_group),
-        end_(span.keys + greater(span.groups, span.first_group)),
-        to_values_(cache.to_values()),
-        group_size_(kDepth * cache.pitch()) {}
+  using Order = const T* [4 * kSpan / kDepth];
+
+  // Unless the span was `announced` as the next of another, its first groups are fetched at once.
+  Lookahead(Order& order, const CacheView<T>& cache, const Span<T>& span, const Span<T>& next,
+            bool announced)
+      : group_size_(kDepth * cache.pitch()) {
+    const T** middle = list(span, cache.to_values(), order);
+    const T** end = list(next, cache.to_values(), middle);
+    const T** start = lesser(order + kLead, middle);
+    groups_ = announced ? start : order;
+    end_ = start;
+    finish();
+    end_ = lesser(middle + kLead, end);
+  }
 
   INLINE void advance() {
-    if (group_ == end_) return;
-    prefetch_run<kPassSize / 2>(*group_ + done_);
-    prefetch_run<kPassSize / 2>(*group_ + to_values_ + done_);
-    if ((done_ += kPassSize / 2) >= group_size_) ++group_, done_ = 0;
+    if (groups_ == end_) return;
+    UNROLL for (int i = 0; i < kStreams; ++i) prefetch_run<kStep>(groups_[i] + done_);
+    if ((done_ += kStep) >= group_size_) groups_ += kStreams, done_ = 0;
   }
 
   void finish() {
-    while (group_ != end_) advance();
+    while (groups_ != end_) advance();
   }
 
  private:
-  const T *const *group_, *const *end_;
-  int64_t to_values_, group_size_, done_ = 0;
+  static constexpr int kStep = kPassSize / kStreams;
+  // In groups. Zen 4 gains from a whole span. Zen 3 prefetches into its L1 cache, which holds less.
+  static constexpr int kLead = kWidth == 16 ? 2 * kSpan / kDepth : 24;
+
+  // Appends a span's groups, kStreams at a time. A block of the default size has two.
+  static const T** list(const Span<T>& span, int64_t to_values, const T** out) {
+    constexpr int kRound = 2 * kStreams;
+    for (int half = 0; half < 2; ++half) {
+      for (int g = span.first_group / kRound * kRound; g < span.groups; g += kRound) {
+        UNROLL for (int i = 0; i < kRound; ++i) {
+          *out++ = span.keys[g + i % kStreams * 2 + i / kStreams] + half * to_values;
+        }
+      }
+    }
+    return out;
+  }
+
+  const T *const *groups_, *const *end_;
+  int64_t group_size_, done_ = 0;
 };
 
 // A row's attention over some spans, not yet normalised: `width` weighted values, then the top

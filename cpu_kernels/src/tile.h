@@ -95,13 +95,13 @@ struct Tile {
     UNROLL for (int k = 0; k < kDepth; ++k) {
       if (k >= depth) break;
       if (k < from) continue;
-      Vec row[Columns];
-      UNROLL for (int i = 0; i < Columns * kParts; ++i) {
-        row[i / kParts].part[i % kParts] = right(k, i / kParts, i % kParts);
-      }
+      Floats row[Columns * kParts];
+      UNROLL for (int i = 0; i < Columns * kParts; ++i) row[i] = right(k, i / kParts, i % kParts);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec x = splat(left[r * Stride + k]);
-        UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = fma(x, row[c], sums[r][c]);
+        const Floats x = broadcast(left[r * Stride + k]);
+        UNROLL for (int i = 0; i < Columns * kParts; ++i) {
+          add_product(sums[r][i / kParts].part[i % kParts], x, row[i]);
+        }
       }
       // Loading a bfloat16 pair twice is free; the registers to keep it in are not.
       asm volatile("" ::: "memory");

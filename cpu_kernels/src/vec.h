@@ -107,6 +107,15 @@ INLINE Floats widen_float16(Shorts h) {
 }
 #endif
 
+// sum += a * b. Given the intrinsic, gcc moves a tile's sums among AVX2's registers, and spills.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#ifdef JAXLLM_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fused(a, b, sum);
+#endif
+}
+
 struct Vec {
   Floats part[kParts];
 };
