@@ -61,6 +61,8 @@ class Batch:
     # These two are the backend's: the static room for its attention, and what `plan` worked out.
     tiling: Any = field(default=None, metadata={"static": True})
     plans: Any = None
+    # [seqs] The engine's: how many tokens, from each sequence's first, need no hidden states.
+    unread: Ints | None = None
 
     @property
     def num_tokens(self) -> Any:

@@ -7,7 +7,7 @@ step. The forward pass enters its own tokens and their blocks, and the head thos
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from jaxllm.scheduler.step import Chunk
 
 COPIED = 64  # pairs of blocks in one call
 SWAPPED = 8  # blocks in one call
+MOSTLY_READ = 64  # steps of up to this many tokens are mostly decodes, with no `Batch.unread`
 
 Key = tuple[str, int | Room]  # a program's name, and its bucket
 
@@ -120,13 +121,24 @@ class Programs:
         )
 
     def inputs(
-        self, chunks: list[Chunk], bucket: int | Room, planned: NDArray[np.int32], offset: int = 0
+        self,
+        chunks: list[Chunk],
+        bucket: int | Room,
+        planned: NDArray[np.int32],
+        offset: int = 0,
+        whole: Sequence[int] = (),
     ) -> ForwardInputs:
+        """The head reads each chunk's last hidden state, and all of the `whole` chunks'."""
         size, seqs = self._sizes.block_size, self._sizes.max_num_seqs
         adapted = bool(self._variables["adapters"])
         if isinstance(bucket, int):
             seqs = min(fit(self.row_buckets, min(bucket, seqs)), seqs)
-            return forward_inputs(chunks, size, bucket, seqs, planned, adapted)
+            inputs = forward_inputs(chunks, size, bucket, seqs, planned, adapted)
+            if bucket <= MOSTLY_READ or not self._model.backend.traits.skips_padding:
+                return inputs
+            unread = padded([len(chunk.tokens) - 1 for chunk in chunks], seqs)
+            unread[list(whole)] = 0
+            return inputs._replace(batch=replace(inputs.batch, unread=unread))
         tokens, tiling = bucket
         batch, rows, _ = forward_inputs(chunks, size, tokens, min(tokens, seqs), planned, adapted)
         return ForwardInputs(replace(batch, tiling=tiling), rows, np.array(offset, np.int32))

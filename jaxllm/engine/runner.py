@@ -6,7 +6,7 @@ runner, and what rank 0's does to its devices the others do to theirs.
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -219,7 +219,9 @@ class Runner:
         """Also gives the layout of the whole step."""
         chunks, passes = step.chunks, self.programs.passes
         if passes is None:
-            inputs, flags = self._forward(chunks, fit(self.programs.token_buckets, step.num_tokens))
+            bucket = fit(self.programs.token_buckets, step.num_tokens)
+            whole = step.drafted + [index for index, _ in step.scored]
+            inputs, flags = self._forward(chunks, bucket, whole=whole)
             return inputs, [(flags, range(len(chunks)))]
         sound: Sound = []
         offset = 0
@@ -231,9 +233,9 @@ class Runner:
         return forward_inputs(chunks, size, offset, len(chunks), self._planned), sound
 
     def _forward(
-        self, chunks: list[Chunk], bucket: int | Room, offset: int = 0
+        self, chunks: list[Chunk], bucket: int | Room, offset: int = 0, whole: Sequence[int] = ()
     ) -> tuple[ForwardInputs, jax.Array]:
-        inputs = self.programs.inputs(chunks, bucket, self._planned, offset)
+        inputs = self.programs.inputs(chunks, bucket, self._planned, offset, whole)
         sound = self._call_forward(bucket, pack(inputs))
         sound.copy_to_host_async()
         return inputs, sound

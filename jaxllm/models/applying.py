@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.models.layers import Layer
+from jaxllm.models.paged import Paged
 from jaxllm.models.step import State, Step
+from jaxllm.ops.backend import BlockSpec
 
 
 def apply_layer(
@@ -21,6 +23,25 @@ def apply_layer(
     variables = {"params": params, "adapters": owner.get_variable("adapters", name, {})}
     x, state = (_recompute_layer if remat else _apply_layer)(layer, variables, x, state, step)
     return x, state
+
+
+def apply_last_layer(
+    owner: nn.Module, name: str, layer: Layer, x: jax.Array, state: State, step: Step, remat: bool
+) -> tuple[jax.Array, State]:
+    """Of tokens that are `Batch.unread`, only the keys and values are needed.
+
+    So the layer is applied to all tokens for its state, which lets the compiler drop the rest of
+    it, and then to the tokens that are read.
+    """
+    y, state = apply_layer(owner, name, layer, x, state, step, remat)
+    paged = step.context
+    if not isinstance(paged, Paged) or paged.batch.unread is None:
+        return y, state
+    if not isinstance(layer.keeps(paged.spec), BlockSpec):  # a recurrent state has moved on
+        return y, state
+    read, places = paged.read()
+    y, state = apply_layer(owner, name, layer, x[read.rows], state, step.for_half(read), remat)
+    return y[places], state
 
 
 # The layers are unrolled, but those of a kind are traced once rather than once each.

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxllm.batch import Batch, Ints
 from jaxllm.cache import PagedKVCache
 from jaxllm.errors import JaxllmError
-from jaxllm.models.applying import apply_layer
+from jaxllm.models.applying import apply_last_layer, apply_layer
 from jaxllm.models.config import Config
 from jaxllm.models.layers import Layer, Linear, Named, Norm
 from jaxllm.models.mesh import on_mesh
@@ -92,7 +92,8 @@ class Decoder(nn.Module):
         x, kept = self.embed(tokens, positions, step), []
         for index, (layer, state) in enumerate(zip(self.layers(), states, strict=True)):
             own = replace(step, angles=angles[layer.kind.rope]) if layer.kind.rope else step
-            x, state = apply_layer(self, f"layers_{index}", layer, x, state, own, remat)
+            apply = apply_last_layer if index == len(states) - 1 else apply_layer
+            x, state = apply(self, f"layers_{index}", layer, x, state, own, remat)
             x = tap(index, x) if tap else x
             kept.append(state)
         return self.finish(x, step), kept

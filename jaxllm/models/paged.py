@@ -68,6 +68,14 @@ class Paged:
             return jnp.asarray(batch.context_lens)[batch.owners]
         return jnp.maximum(jnp.asarray(batch.planned_lens)[batch.owners], batch.positions + 1)
 
+    def read(self) -> tuple[Half, Array]:
+        """The tokens that are not `Batch.unread`, and each token's row among them, if any."""
+        batch: Batch = jax.tree.map(jnp.asarray, self.batch)
+        unread = jnp.asarray(batch.unread)
+        part, rows = _part(batch, unread, jnp.diff(batch.query_starts) - unread)
+        places = jnp.arange(len(rows)) - (batch.query_starts - part.query_starts)[1:][batch.owners]
+        return Half(rows, part.num_tokens, replace(self, batch=part)), jnp.maximum(places, 0)
+
     def split(self, tokens: Ints, marker: int, state: State, biases: tuple[Array, Array]) -> Halves:
         """A sequence's first step must have all the encoder's tokens.
 

@@ -88,4 +88,5 @@ class Step:
 
     def for_half(self, half: Half) -> "Step":
         adapters = None if self.adapters is None else self.adapters[half.rows]
-        return Step(self.backend, half.live, half.context, adapters=adapters, split=self.split)
+        angles = jax.tree.map(lambda x: x[half.rows], self.angles)
+        return Step(self.backend, half.live, half.context, angles, None, adapters, self.split)

@@ -106,6 +106,7 @@ class Traits:
     shares_memory: bool = False  # it is an accelerator whose memory is the host's
     has_gradient: bool = False  # `score` can use its operations, and need not take `xla`'s
     same_bits: bool = False  # a row's results do not depend on the size or the rest of its step
+    skips_padding: bool = False  # rows that are not live cost next to nothing
     repacks: bool = False  # `prepare` packs each matrix as the C++ kernels read it
     warms_up: bool = True  # a program's first run is slower than the rest
     # Over a bfloat16 cache, attention rounds scaled float32 queries, and weights, to bfloat16.

@@ -46,6 +46,7 @@ class CpuBackend(Defaults):
         return Traits(
             cheap_branches=True,
             same_bits=True,
+            skips_padding=True,
             repacks=True,
             warms_up=False,
             rounds_attention=library.load().isa == "avx512_bf16",

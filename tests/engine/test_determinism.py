@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jaxllm import SamplingParams
+from jaxllm import LLM, SamplingParams
 from tests import tiny
 from tests.helpers import assert_empty, reschedule
 
@@ -61,6 +61,11 @@ def test_in_any_batch(check, seqs):
 @pytest.mark.parametrize("budget", [1, 13, 32])
 def test_at_any_chunk_size(check, budget):
     check(budget, budget=budget, caching=budget == 1)
+
+
+def test_in_steps_so_large_that_the_last_layer_skips_tokens(checkpoint, alone):
+    llm = LLM(checkpoint, max_num_seqs=16, max_num_batched_tokens=200)
+    assert_same(run(llm, range(len(WORK))), alone)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])

@@ -52,6 +52,16 @@ def test_right_and_wrong_guesses_give_the_plain_results(llm, monkeypatch, settin
     assert 0 < scheduler.num_accepted < scheduler.num_drafted
 
 
+def test_guesses_in_a_step_whose_last_layer_skips_tokens(checkpoint, monkeypatch):
+    llm = LLM(checkpoint, max_num_seqs=16, max_num_batched_tokens=128)
+    params = SamplingParams(seed=3, max_tokens=45, n=5)
+    reschedule(llm, drafting=Drafting())
+    plain = outputs(llm, PROMPTS, params)
+    guess_from(monkeypatch, PROMPTS, plain)
+    reschedule(llm, drafting=Drafting(8, 512))
+    assert outputs(llm, PROMPTS, params) == plain
+
+
 def test_by_default_repeated_text_takes_few_steps(llm):
     params = SamplingParams(max_tokens=100, logit_bias={7: 100})
     steps = sum(llm._engine.stats.step_tokens.counts)

@@ -1,5 +1,7 @@
 """Every family against transformers, on a tiny checkpoint with random weights."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -8,9 +10,11 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import jaxllm
+from jaxllm.batch import Batch
+from jaxllm.ops.backend import BlockSpec
 from tests import families, tiny
 from tests.fixtures import cases
-from tests.helpers import ON_CARD, all_logits, assert_empty, load, padded, reschedule
+from tests.helpers import ON_CARD, all_logits, assert_empty, chunk, load, padded, reschedule
 
 # Between them, these take every path through the engine. `make test-slow` has the others.
 DISTINCT = ["phi3", "opt-350m", "qwen3_moe", "lfm2", "t5"]
@@ -61,6 +65,21 @@ def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backen
     scores = jaxllm.score(model, params, tokens[None], [len(tokens)])[0]
     logprobs = log_softmax(expected_logits(name), axis=1)[range(len(places)), tokens[places + 1]]
     np.testing.assert_allclose(scores[places + 1], logprobs, atol=3e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in families.CONFIGS if "t5" not in name])
+def test_unread_tokens_change_neither_the_others_nor_the_cache(tmp_path, name):
+    model, params = load(families.write_checkpoint(tmp_path, name))
+    chunks = [chunk(tiny.TOKENS[:n], 0, blocks) for n, blocks in [(30, [1, 2]), (1, [3]), (9, [4])]]
+    batch = Batch.from_chunks(chunks, block_size=16, tokens=48, seqs=4, max_blocks=2)
+    forward = jax.jit(lambda batch: model.apply({"params": params}, batch, model.new_cache(5)))
+    whole, expected = forward(batch)
+    part, cache = forward(replace(batch, unread=np.int32([29, 0, 5, 0])))
+    read = np.r_[29:31, 36:40]
+    np.testing.assert_array_equal(part[read], whole[read])
+    jax.tree.map(np.testing.assert_array_equal, cache, expected)
+    attends_last = isinstance(model.block_specs(16, "float32")[-1], BlockSpec)
+    assert np.array_equal(part[:29], whole[:29]) != attends_last
 
 
 def assert_same_bits_under_load(llm):
