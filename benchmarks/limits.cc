@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <iterator>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -24,62 +25,68 @@ constexpr int kBytes = 16;
 #endif
 using Floats = float __attribute__((vector_size(kBytes)));
 
-constexpr size_t kMemory = size_t{1} << 30, kLine = 64;
-constexpr int kPasses = 2, kTurns = 6, kChains = kBytes == 16 ? 20 : 12;
-constexpr long kSteps = 60'000'000;
+constexpr size_t kMemory = size_t{1} << 30, kPiece = 256 << 10, kLine = 64;
+constexpr double kTurnSeconds = 0.08;
+constexpr int kTurns = 6, kChains = kBytes == 16 ? 20 : 12;
+constexpr long kSteps = 500'000;
 volatile float sink;
 
+// The sum of the threads' rates, each repeating `work` until the time is up. A slow core then
+// holds up no other, as in an engine whose threads take over one another's tasks.
 template <class F>
-double least_seconds(int threads, int trials, F work) {
-  double least = 1e9;
-  while (trials--) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> team;
-    for (int t = 0; t < threads; ++t) team.emplace_back(work, t);
-    for (auto& thread : team) thread.join();
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    least = std::min(least, taken.count());
+double calls_per_second(int threads, double seconds, F work) {
+  std::vector<double> rates(threads);
+  std::vector<std::thread> team;
+  for (int t = 0; t < threads; ++t) {
+    team.emplace_back([&, t] {
+      const auto start = std::chrono::steady_clock::now();
+      std::chrono::duration<double> taken{};
+      size_t calls = 0;
+      for (; taken.count() < seconds; taken = std::chrono::steady_clock::now() - start) {
+        work(t, calls++);
+      }
+      rates[t] = calls / taken.count();
+    });
   }
-  return least;
+  for (auto& thread : team) thread.join();
+  return std::accumulate(rates.begin(), rates.end(), 0.0);
 }
 
 // Some processors need several streams to fill their queue of reads, or prefetches into the L2 cache.
 template <int Streams, int Locality = 3>
-double seconds_per_byte(const char* memory, int threads) {
+double bytes_per_second(const char* memory, int threads) {
   const size_t length = kMemory / threads / Streams / kLine * kLine - 67 * kLine;
-  const double seconds = least_seconds(threads, 1, [=](int t) {
+  return Streams * kPiece * calls_per_second(threads, kTurnSeconds, [=](int t, size_t call) {
     Floats sums[Streams] = {};
-    for (int pass = 0; pass < kPasses; ++pass) {
-      for (size_t at = 0; at < length; at += kLine) {
+    const size_t first = call % (length / kPiece) * kPiece;
+    for (size_t at = first; at < first + kPiece; at += kLine) {
 #pragma GCC unroll 8
-        for (int s = 0; s < Streams; ++s) {
-          const char* line = memory + (t * Streams + s) * length + at;
-          __builtin_prefetch(line + (Locality == 3 ? 2048 : 8192) / Streams, 0, Locality);
-          sums[s] += *reinterpret_cast<const Floats*>(line);
-        }
+      for (int s = 0; s < Streams; ++s) {
+        const char* line = memory + (t * Streams + s) * length + at;
+        __builtin_prefetch(line + (Locality == 3 ? 2048 : 8192) / Streams, 0, Locality);
+        sums[s] += *reinterpret_cast<const Floats*>(line);
       }
     }
     for (const Floats& sum : sums) sink = sum[0];
   });
-  return seconds / (1.0 * kPasses * threads * Streams * length);
 }
 
 // What the best way of reading sustains. A shared machine's bandwidth comes and goes within
 // seconds, so the ways take turns, and the best single trial would be luck.
 double bandwidth(const char* memory, int threads) {
-  double (*const ways[])(const char*, int) = {seconds_per_byte<1>, seconds_per_byte<4>,
-                                              seconds_per_byte<8>, seconds_per_byte<4, 2>};
+  double (*const ways[])(const char*, int) = {bytes_per_second<1>, bytes_per_second<4>,
+                                              bytes_per_second<8>, bytes_per_second<4, 2>};
   double totals[std::size(ways)] = {};
   for (int turn = 0; turn < kTurns; ++turn) {
     for (size_t i = 0; i < std::size(ways); ++i) totals[i] += ways[i](memory, threads);
   }
-  return kTurns / *std::min_element(totals, std::end(totals));
+  return *std::max_element(totals, std::end(totals)) / kTurns;
 }
 
 // `add` puts `products` more into each lane of a chain.
 template <class Add>
 double operations(int threads, int products, Add add) {
-  const double seconds = least_seconds(threads, 3, [=](int) {
+  const auto work = [=](int, size_t) {
     const Floats factor = Floats{} + sink, term = factor + 1;
     Floats chains[kChains];
     for (Floats& chain : chains) chain = Floats{} + sink;
@@ -90,8 +97,12 @@ double operations(int threads, int products, Add add) {
     Floats total = {};
     for (const Floats& chain : chains) total += chain;
     for (int i = 0; i < kBytes / 4; ++i) sink = 0 * total[i];
-  });
-  return 2.0 * products * threads * kSteps * kChains * (kBytes / 4) / seconds;
+  };
+  double best = 0;
+  for (int turn = 0; turn < kTurns; ++turn) {
+    best = std::max(best, calls_per_second(threads, kTurnSeconds, work));
+  }
+  return 2.0 * products * kSteps * kChains * (kBytes / 4) * best;
 }
 
 int main(int, char** arguments) {

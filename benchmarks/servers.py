@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -56,12 +56,15 @@ def measure(command: Command, workload: Workload) -> dict[str, Any]:
         return _send(command, *server, workload)
 
 
-def race(commands: Sequence[Command], workload: Workload) -> list[dict[str, Any]]:
+def race(
+    commands: Sequence[Command], workload: Workload, before_turns: Callable[[], None] = lambda: None
+) -> list[dict[str, Any]]:
     """A fresh server for each command. With one request at a time, they take turns at each.
 
     A shared machine's bandwidth drifts within a minute, and a lone stream's rate follows it.
     """
     if workload.max_concurrency > 1:
+        before_turns()
         return [measure(command, workload) for command in commands]
     rates: list[list[float]] = [[] for _ in commands]
     seeds = random.Random(workload.seed)
@@ -69,6 +72,7 @@ def race(commands: Sequence[Command], workload: Workload) -> list[dict[str, Any]
         started = [stack.enter_context(running(command)) for command in commands]
         for _ in range(workload.num_prompts):
             one = replace(workload, num_prompts=1, seed=seeds.getrandbits(32))
+            before_turns()
             for own, command, server in zip(rates, commands, started, strict=True):
                 own.append(_send(command, *server, one)["rate"])
     return [{"rate": statistics.harmonic_mean(own)} for own in rates]

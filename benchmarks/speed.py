@@ -64,11 +64,12 @@ class Peers:
         if name == LARGE:
             workload = replace(workload, num_prompts=LARGE_REQUESTS[kind])
         ours, theirs, others, limits = [], [], [], []
+        commands, machines = [servers.jaxllm_server(model), peer], self.saved.machines
         for seed in range(1, rounds + 1):
-            own, machine = replace(workload, seed=seed), Machine.measure()
-            self.saved.machines.append(machine)
-            limits.append(servers.counted_tokens(own) / machine.least_seconds(Shape.of(model), own))
-            summaries = servers.race([servers.jaxllm_server(model), peer], own)
+            own, earlier = replace(workload, seed=seed), len(machines)
+            summaries = servers.race(commands, own, lambda: machines.append(Machine.measure()))
+            seconds = [m.least_seconds(Shape.of(model), own) for m in machines[earlier:]]
+            limits.append(servers.counted_tokens(own) / statistics.mean(seconds))
             ours.append(summaries[0])
             theirs.append(summaries[1])
             if (kind, name) == ("serve", SMALL):
