@@ -98,6 +98,10 @@ INLINE Floats load_part(int k, int part, const T* low, const T* high = nullptr) 
     const Floats wide = part % 2 ? vcvt_high_f32_f16(both) : vcvt_f32_f16(vget_low_f16(both));
     return e4m3 ? wide * 256 : wide;
   }
+#elif defined(JAXLLM_AVX2)
+  // A shift competes with the multiply-adds for their ports more than a mask does. Read one element
+  // early, the even row lies where a mask keeps it.
+  if (kPaired && k % 2 == 0 && at > 0) return (Floats)(read<Words>(from - 1) & 0xffff0000);
 #endif
   using Wide = std::conditional_t<std::is_same_v<T, Float16>, Shorts, Words>;
   std::conditional_t<sizeof(T) == 1, Bytes, Wide> raw;
