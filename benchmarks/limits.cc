@@ -34,7 +34,7 @@ volatile float sink;
 // The sum of the threads' rates, each repeating `work` until the time is up. A slow core then
 // holds up no other, as in an engine whose threads take over one another's tasks.
 template <class F>
-double calls_per_second(int threads, double seconds, F work) {
+double calls_per_second(int threads, F work) {
   std::vector<double> rates(threads);
   std::vector<std::thread> team;
   for (int t = 0; t < threads; ++t) {
@@ -42,7 +42,7 @@ double calls_per_second(int threads, double seconds, F work) {
       const auto start = std::chrono::steady_clock::now();
       std::chrono::duration<double> taken{};
       size_t calls = 0;
-      for (; taken.count() < seconds; taken = std::chrono::steady_clock::now() - start) {
+      for (; taken.count() < kTurnSeconds; taken = std::chrono::steady_clock::now() - start) {
         work(t, calls++);
       }
       rates[t] = calls / taken.count();
@@ -56,10 +56,11 @@ double calls_per_second(int threads, double seconds, F work) {
 template <int Streams, int Locality = 3>
 double bytes_per_second(const char* memory, int threads) {
   const size_t length = kMemory / threads / Streams / kLine * kLine - 67 * kLine;
-  return Streams * kPiece * calls_per_second(threads, kTurnSeconds, [=](int t, size_t call) {
+  const size_t piece = std::min(kPiece, length);
+  return Streams * piece * calls_per_second(threads, [=](int t, size_t call) {
     Floats sums[Streams] = {};
-    const size_t first = call % (length / kPiece) * kPiece;
-    for (size_t at = first; at < first + kPiece; at += kLine) {
+    const size_t first = call % (length / piece) * piece;
+    for (size_t at = first; at < first + piece; at += kLine) {
 #pragma GCC unroll 8
       for (int s = 0; s < Streams; ++s) {
         const char* line = memory + (t * Streams + s) * length + at;
@@ -100,7 +101,7 @@ double operations(int threads, int products, Add add) {
   };
   double best = 0;
   for (int turn = 0; turn < kTurns; ++turn) {
-    best = std::max(best, calls_per_second(threads, kTurnSeconds, work));
+    best = std::max(best, calls_per_second(threads, work));
   }
   return 2.0 * products * kSteps * kChains * (kBytes / 4) * best;
 }

@@ -57,7 +57,7 @@ def measure(command: Command, workload: Workload) -> dict[str, Any]:
 
 
 def race(
-    commands: Sequence[Command], workload: Workload, before_turns: Callable[[], None] = lambda: None
+    commands: Sequence[Command], workload: Workload, before_turns: Callable[[], None]
 ) -> list[dict[str, Any]]:
     """A fresh server for each command. With one request at a time, they take turns at each.
 
