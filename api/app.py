@@ -24,7 +24,9 @@ from jaxllm.api.transport import HttpRequest
 from jaxllm.engine.background import BackgroundEngine
 
 
-def create_app(engine: BackgroundEngine, model_name: str, options: ServerOptions) -> Litestar:
+def create_app(
+    engine: BackgroundEngine, model_name: str, options: ServerOptions, on_loopback: bool
+) -> Litestar:
     handlers = [
         _generating("/v1/chat/completions", ChatBody, "Reply to a chat."),
         _generating("/v1/completions", CompletionBody, "Continue prompts."),
@@ -43,7 +45,7 @@ def create_app(engine: BackgroundEngine, model_name: str, options: ServerOptions
         state=State({"service": service, "created": int(time.time()), "handlers": handlers}),
         on_startup=[engine.start],
         on_shutdown=[engine.stop],
-        guards=access.key_guards(options.api_key),
+        guards=access.guards(options, on_loopback),
         cors_config=access.cors(options.allowed_origins),
         exception_handlers=dict.fromkeys((Exception, HTTPException), errors.error_response),
         request_max_body_size=MAX_BODY_BYTES,

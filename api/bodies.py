@@ -1,5 +1,6 @@
 """What the bodies of all routes share. Null means absent, and unknown fields are ignored."""
 
+import hashlib
 from dataclasses import fields
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -31,7 +32,6 @@ class GeneratingBody(Body, kw_only=True):
     unsupported = Body.unsupported | {
         "allowed_token_ids": (),
         "bad_words": ([],),
-        "cache_salt": (),
         "logits_processors": ([],),
         "prompt_embeds": (),
         "return_tokens_as_token_ids": (False,),
@@ -59,6 +59,11 @@ class GeneratingBody(Body, kw_only=True):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    cache_salt: str | None = None
+
+    def prefix_salt(self, caller: bytes) -> bytes:
+        """Requests share cached prefixes only if they have the same key and `cache_salt`."""
+        return hashlib.sha256(caller + (self.cache_salt or "").encode()).digest()
 
     def job(self, factory: RequestFactory) -> Job:
         raise NotImplementedError

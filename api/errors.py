@@ -11,7 +11,11 @@ from jaxllm.errors import EngineError, OverloadError, RequestError
 log = logging.getLogger(__name__)
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-ANTHROPIC_KINDS = KINDS | {404: "not_found_error", 413: "request_too_large"}
+ANTHROPIC_KINDS = KINDS | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 
 class Failure(NamedTuple):

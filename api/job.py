@@ -35,14 +35,14 @@ class Job:
     def num_prompts(self) -> int:
         return 1 if isinstance(self.prompts, Chat) else len(self.prompts)
 
-    def admit(self, factory: RequestFactory, model: str, adapter: str | None) -> "Run":
+    def admit(self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes) -> "Run":
         """Renders, tokenizes, checks and compiles."""
         prompts, params, form = self.prompts, self.params, PLAIN
         if isinstance(prompts, Chat):
             tokens, form = factory.encode_chat(prompts, self.add_special_tokens)
             prompts, params = [tokens], factory.for_chat(params)
         special = self.add_special_tokens is not False
-        requests = factory.create_all(prompts, params, special, form, adapter)
+        requests = factory.create_all(prompts, params, special, form, adapter, salt)
         return Run(adapter or model, factory.tokenizer, requests, form)
 
 

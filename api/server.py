@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import ipaddress
 import logging
 import math
 import signal
@@ -31,9 +32,7 @@ def bind(host: str, port: int) -> socket.socket:
     with _explained(host, port):
         if not 0 <= port < 2**16:
             raise OSError(errno.EINVAL, "a port is a number from 0 to 65535")
-        addresses = socket.getaddrinfo(
-            host or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE
-        )
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(addresses, key=lambda a: a[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -55,8 +54,9 @@ class Server(uvicorn.Server):
         self._out_of_time = EngineError("the server is shutting down")
         self._closes = math.inf
         self._drain_seconds = options.shutdown_timeout
+        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         config = uvicorn.Config(
-            create_app(self._engine, model_name, options),
+            create_app(self._engine, model_name, options, on_loopback),
             backlog=BACKLOG,
             timeout_keep_alive=options.timeout_keep_alive,
             log_config=None,

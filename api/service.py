@@ -12,7 +12,7 @@ import msgspec
 from litestar import Response
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
-from jaxllm.api import transport
+from jaxllm.api import access, transport
 from jaxllm.api.bodies import MAX_BODY_BYTES, B, GeneratingBody, parse
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.transport import HttpRequest
@@ -65,10 +65,11 @@ class Service:
         self.engine.check_room()
         job = await _call(large, body.job, self.factory)
         adapter = body.model if body.model in self.factory.adapters else None
+        admit = functools.partial(self._admit, job, adapter, body.prefix_salt(access.caller(http)))
         if job.has_grammar:
-            run = await asyncio.wrap_future(self.compilers.submit(self._admit, job, adapter))
+            run = await asyncio.wrap_future(self.compilers.submit(admit))
         else:
-            run = await _call(large or job.num_prompts > FEW_PROMPTS, self._admit, job, adapter)
+            run = await _call(large or job.num_prompts > FEW_PROMPTS, admit)
         reply = body.reply(run)
         mailbox = self.engine.submit(reply.run.requests)
         close = functools.partial(self.engine.close, mailbox)
@@ -89,8 +90,8 @@ class Service:
         self.check_model(body.model)
         return body, large
 
-    def _admit(self, job: Job, adapter: str | None) -> Run:
-        run = job.admit(self.factory, self.model_name, adapter)
+    def _admit(self, job: Job, adapter: str | None, salt: bytes) -> Run:
+        run = job.admit(self.factory, self.model_name, adapter, salt)
         for request in run.requests if self.log_requests else ():
             # As a literal, so that a prompt cannot forge a line or steer the terminal.
             log.info("Request %s: %r", run.key, run.tokenizer.decode_all(request.prompt))

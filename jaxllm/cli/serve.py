@@ -42,6 +42,7 @@ def serve(
     from jaxllm.engine.ranks import follow
     from jaxllm.engine.startup import start_engine
 
+    server_options.check_environment()
     name = server_options.served_model_name or model
     check_names(name, options.adapters)
     with _joined(hosts) as cluster:

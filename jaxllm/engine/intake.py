@@ -124,14 +124,18 @@ class RequestFactory:
         add_special_tokens: bool = True,
         form: ReplyForm = PLAIN,
         adapter: str | None = None,
+        salt: bytes = b"",
     ) -> list[Request]:
-        """The settings are checked and converted once, however many prompts share them."""
+        """The settings are checked and converted once, however many prompts share them.
+
+        Only requests with the same `salt` find each other's prefixes in the cache.
+        """
         params, index = self._complete(params), self._adapter_index(adapter)
         biases = tuple((t, min(max(b, -100), 100)) for t, b in (params.logit_bias or {}).items())
         pieces = self.tokenizer.pieces_with(form.tags, params.skip_special_tokens)
         guide = functools.cache(functools.partial(self._guide, params.structured_outputs, form))
         return [
-            self._create(prompt, params, add_special_tokens, biases, pieces, guide, index)
+            self._create(prompt, params, add_special_tokens, biases, pieces, guide, index, salt)
             for prompt in prompts
         ]
 
@@ -144,6 +148,7 @@ class RequestFactory:
         pieces: Mapping[int, bytes],
         guide: Callable[[bool], grammar.Guide | None],
         adapter: int,
+        salt: bytes,
     ) -> Request:
         text = prompt if isinstance(prompt, str) else None
         given = prompt if text is None else self.encode(text, add_special_tokens)
@@ -160,7 +165,7 @@ class RequestFactory:
             detail = detail._replace(first_penalized=encoded)
         sequence = Sequence(tokens.copy(), self._sampler(params, detail), 0 if beams else max_len)
         sequence.planned, sequence.num_encoded = len(tokens), encoded
-        sequence.adapter = adapter
+        sequence.adapter, sequence.salt = adapter, salt
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
         keep_stop = params.include_stop_str_in_output

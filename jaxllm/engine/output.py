@@ -83,7 +83,8 @@ class Output:
     def fork(self, index: int, length: int, sampler: Sampler) -> "Output":
         """A copy with the first `length` tokens, which are all that it has appended."""
         own = self.sequence
-        sequence = Sequence(own.tokens[:length], sampler, own.max_len, adapter=own.adapter)
+        sequence = Sequence(own.tokens[:length], sampler, own.max_len)
+        sequence.adapter, sequence.salt = own.adapter, own.salt
         sequence.planned, sequence.num_encoded = own.planned, own.num_encoded
         followers = copy.copy(self.detokenizer), self.guide and self.guide.fork()
         return Output(self.request, index, sequence, *followers, self.logprob, self.held.copy())

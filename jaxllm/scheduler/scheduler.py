@@ -326,8 +326,8 @@ class Scheduler:
         return self.needs.first_seen(position) // self.block_size
 
     def _salt(self, sequence: Sequence) -> bytes:
-        """All but its tokens that a sequence's keys and values depend on."""
-        return b"%d %b" % (sequence.adapter, self.needs.salt(sequence.planned))
+        """All but its tokens that decides whose blocks a sequence may reuse."""
+        return b"%d %b %b" % (sequence.adapter, self.needs.salt(sequence.planned), sequence.salt)
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         """The key of a full block. Blocks are asked for in order, and hashed once."""

@@ -55,6 +55,7 @@ class Sequence:
     planned: int = 0  # the least length that RoPE takes it to have: at first, its prompt's
     num_encoded: int = 0  # leading tokens that are an encoder's, and so must be in one chunk
     adapter: int = -1  # the index of its LoRA adapter, if it has one
+    salt: bytes = b""  # it shares cached prefixes only with sequences that have the same
     lookup: Lookup | None = field(default_factory=Lookup)  # None if its tokens cannot be guessed
 
     # The rest is the scheduler's.
