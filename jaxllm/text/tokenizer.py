@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template, over either generation of the tokenizers library."""
 
 import functools
+import json
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
@@ -10,8 +11,9 @@ from typing import Any, cast
 import tokenizers
 
 from jaxllm.errors import JaxllmError, RequestError, first_line
-from jaxllm.files import read_json, read_text
+from jaxllm.files import read_json
 from jaxllm.text.chat_template import TEMPLATE_FILES, ChatTemplate
+from jaxllm.text.tokenizer_file import read_description
 
 #: Every file that a Tokenizer may read. Only the first is required.
 FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES)
@@ -106,12 +108,7 @@ class _Memo(dict[int, bytes]):
 
 def _load_core(path: Path) -> Any:
     """The library's tokenizer, without any truncation or padding that was saved with it."""
-    if not path.exists():
-        raise JaxllmError(
-            f"{path.parent} has no tokenizer.json; transformers' "
-            "AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
-        )
-    text = read_text(path)
+    text = json.dumps(read_description(path.parent), ensure_ascii=False)
     try:
         core: Any = tokenizers.Tokenizer.from_str(text)
         if hasattr(core, "compile"):  # tokenizers 1.0 and later
