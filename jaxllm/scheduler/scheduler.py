@@ -2,7 +2,8 @@
 
 There is no prefill or decode phase: every sequence has pending tokens, and a step computes as many
 as the budget allows, oldest sequence first. Chunked prefill, prefix hits, forks and recomputation
-after a preemption are all that one case.
+after a preemption are all that one case. Only a group that is over its fair share (`shares.py`)
+loses its place in that order.
 
 A step counts as done from the moment that it is scheduled, since the device runs steps in order.
 So the next can be scheduled while it runs, and blocks that it uses can be handed on at once.
@@ -11,12 +12,15 @@ So the next can be scheduled while it runs, and blocks that it uses can be hande
 import itertools
 import math
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool, block_key
 from jaxllm.scheduler.drafts import Drafting
 from jaxllm.scheduler.needs import Needs
 from jaxllm.scheduler.sequence import AWAITED, Sequence
+from jaxllm.scheduler.shares import Shares
 from jaxllm.scheduler.step import Chunk, Step
 
 
@@ -32,8 +36,8 @@ class Scheduler:
     swap: SwapPool = field(default_factory=SwapPool)
     needs: Needs = field(default_factory=Needs)
     drafting: Drafting = field(default_factory=Drafting)
-    running: list[Sequence] = field(default_factory=list)  # oldest first
-    waiting: deque[Sequence] = field(default_factory=deque)  # none older than a running one
+    running: list[Sequence] = field(default_factory=list)  # the last gives way first
+    waiting: deque[Sequence] = field(default_factory=deque)  # the first starts next
     num_preemptions: int = 0
     num_swap_outs: int = 0  # the preemptions that kept their blocks
     num_drafted: int = 0  # tokens
@@ -42,24 +46,28 @@ class Scheduler:
     def __post_init__(self) -> None:
         self._free_rows = list(range(self.max_num_seqs))[::-1]
         self._arrivals = itertools.count()
+        self._shares = Shares()
+        self._had_excess = False  # if so, some may be due to return to their old places
         self._num_in_flight = 0
         self._switch = self.needs.short_length if self.needs.switches else math.inf
         self._forking: set[Sequence] = set()  # running ones that have had seats kept for them
         self._refused: Sequence | None = None  # for lack of blocks, and nothing has changed since
         self._squeezed: Sequence | None = None  # had too little budget left for its encoder
 
-    def add(self, *sequences: Sequence) -> None:
+    def add(self, *sequences: Sequence, group: Hashable = None) -> None:
         """Queues a new sequence, or those of a request that were removed."""
         arrival = next(self._arrivals)
         for sequence in sequences:
-            sequence.queue, sequence.arrival = self.waiting, arrival
+            sequence.queue, sequence.arrival, sequence.group = self.waiting, arrival, group
+            self._shares.join(group)
         self.waiting += sequences
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Queues `child` beside `parent`, on its blocks. Only its last token may be new."""
-        child.queue, child.arrival = parent.queue, parent.arrival
+        child.queue, child.arrival, child.group = parent.queue, parent.arrival, parent.group
         if parent.queue is not None:
             parent.queue.insert(parent.queue.index(parent) + 1, child)
+            self._shares.join(child.group)
         if parent.queue is self.running:
             child.num_computed = self._resume(parent.num_computed, len(child.tokens) - 1)
             child.blocks = parent.blocks[: self._blocks_for(child.num_computed)]
@@ -72,8 +80,18 @@ class Scheduler:
         """Frees all that a sequence holds. A step in flight may still name it."""
         if sequence.queue is not None:
             sequence.queue.remove(sequence)
+            self._shares.leave(sequence.group)
             self._clear(sequence)
             sequence.queue = None
+
+    def take_back(self, sequence: Sequence) -> None:
+        """Has it draw again the token that the latest step is drawing, which must be ignored."""
+        if sequence.tokens[-1] == AWAITED:
+            sequence.tokens.pop()
+        self._clear(sequence)
+        if sequence.queue is self.running:
+            self.running.remove(sequence)
+            self._requeue(sequence, 0)
 
     def reset(self) -> None:
         """For when the cache and the steps in flight are lost. Every sequence starts again."""
@@ -86,11 +104,15 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """The next step. Its blocks must be moved, and its chunks, if any, run and finished."""
-        step, preemptions = Step(), self.num_preemptions
+        step = Step()
         if self.waiting and not self.running:
             self.pool.shrink()
+        if self._shares.contested:
+            self._share_out(step)
         while len(self.running) > self.max_num_seqs:  # more forks than seats
             self._preempt(step)
+        preemptions, going_last = self.num_preemptions, self._shares.going_last()
+        put_off: list[Sequence] = []  # those that go last, and have their blocks
         running, chunks, size, shared = self.running, step.chunks, self.block_size, self.pool.shared
         budget, index, window = self.max_num_batched_tokens, 0, self.needs.window
         if self._squeezed:  # the older ones wait a step, or it would wait for them to end
@@ -98,12 +120,12 @@ class Scheduler:
         while budget:
             if index == len(running):
                 tight = self.num_preemptions > preemptions  # no time for newcomers
-                if tight or not self._admit(step):
+                if tight or not self._admit(step, put_off, budget):
                     break
             sequence = running[index]
             tokens, start = sequence.tokens, sequence.num_computed
             length = len(tokens)
-            if start == length:  # it waits for its owner
+            if start == length or sequence.held:  # it waits for its owner
                 index += 1
                 continue
             if length > self._switch >= sequence.planned:
@@ -120,30 +142,22 @@ class Scheduler:
             if not ready and not self._grow(sequence, step):
                 self._preempt(step)
                 continue
-            if not start and budget < sequence.num_encoded:
+            index += 1
+            if going_last and length - start > 1 and sequence.group in going_last:
+                put_off.append(sequence)
+            elif not start and budget < sequence.num_encoded:
                 self._squeezed = sequence
                 break
-            end = length if length - start <= budget else start + budget
-            chunk = Chunk(sequence, tokens[start:end], start, blocks, end == length)
-            if not seated:
-                sequence.row = self._free_rows.pop()
-                step.seated.append(chunk)
-            if sequence.unscored and end > sequence.unscored.start:
-                count = end - sequence.unscored.start
-                step.scored.append((len(chunks), sequence.unscored[:count]))
-                sequence.unscored = sequence.unscored[count:]
-            if end // size > sequence.num_published and self.prefix_caching:
-                step.filled.append((len(chunks), end // size))
-            if end == length and length + 1 < sequence.max_len:
-                tokens.append(AWAITED)
-            chunks.append(chunk)
-            sequence.num_computed = end
-            budget -= end - start
-            index += 1
-        if not chunks and not self._num_in_flight and running and self.waiting:
-            # Beams that wait for their siblings have left those no room, so they take turns.
-            family = itertools.takewhile(lambda s: s.arrival == running[-1].arrival, self.waiting)
-            self._preempt(step, sum(1 for _ in family))
+            else:
+                budget -= self._add_chunk(step, sequence, budget)
+        for sequence in put_off:
+            if budget and (sequence.num_computed or budget >= sequence.num_encoded):
+                budget -= self._add_chunk(step, sequence, budget)
+        if not budget or put_off:
+            self._shares.record(step, self.max_num_batched_tokens)
+        stuck = not chunks and not self._num_in_flight and running and self.waiting
+        if stuck and all(sequence.awaits_siblings for sequence in running):
+            self._preempt(step)  # they have left their siblings no room, so they take turns
         step.num_tokens = self.max_num_batched_tokens - budget
         self._draft(step, min(budget, self.drafting.room(step.num_tokens)))
         step.extent = self.pool.extent
@@ -179,6 +193,52 @@ class Scheduler:
                 del blocks[needed:]
                 self._refused = None
 
+    def _share_out(self, step: Step) -> None:
+        """Moves the sequences that are over their group's share to the back of both queues.
+
+        Running ones among them then give way to the oldest that waits, if it lacks room.
+        """
+        running, waiting, pool = self.running, self.waiting, self.pool
+        if not waiting and len(running) <= min(self.max_num_seqs, pool.num_available):
+            return  # there is enough for all
+        room = self.max_num_seqs, pool.num_blocks - 1, self.block_size
+        excess = self._shares.excess(itertools.chain(running, waiting), *room)
+        if not (excess or self._had_excess):
+            return
+        self._had_excess = bool(excess)
+        running.sort(key=excess.__contains__)
+        ahead = sorted((s for s in waiting if s not in excess), key=attrgetter("arrival"))
+        behind = [sequence for sequence in waiting if sequence in excess]
+        waiting.clear()
+        waiting.extend(ahead + behind)
+        first = ahead[0] if ahead and ahead[0].tokens[-1] != AWAITED else None
+        while running and running[-1] in excess:
+            crowded = len(running) > self.max_num_seqs
+            if not crowded and (not first or self._find_room(first) is not None):
+                break
+            self._preempt(step, len(ahead))
+
+    def _add_chunk(self, step: Step, sequence: Sequence, budget: int) -> int:
+        """For as many of its pending tokens as the budget allows. Returns how many that is."""
+        tokens, start, chunks = sequence.tokens, sequence.num_computed, step.chunks
+        length = len(tokens)
+        end = length if length - start <= budget else start + budget
+        chunk = Chunk(sequence, tokens[start:end], start, sequence.blocks, end == length)
+        if sequence.row < 0:
+            sequence.row = self._free_rows.pop()
+            step.seated.append(chunk)
+        if sequence.unscored and end > sequence.unscored.start:
+            count = end - sequence.unscored.start
+            step.scored.append((len(chunks), sequence.unscored[:count]))
+            sequence.unscored = sequence.unscored[count:]
+        if end // self.block_size > sequence.num_published and self.prefix_caching:
+            step.filled.append((len(chunks), end // self.block_size))
+        if end == length and length + 1 < sequence.max_len:
+            tokens.append(AWAITED)
+        chunks.append(chunk)
+        sequence.num_computed = end
+        return end - start
+
     def _draft(self, step: Step, room: int) -> None:
         """Adds guesses to the chunks that decode. They take only blocks that nobody holds."""
         for index, chunk in enumerate(step.chunks if room > 0 else ()):
@@ -198,40 +258,50 @@ class Scheduler:
                 step.num_tokens += len(guesses)
                 room -= len(guesses)
 
-    def _admit(self, step: Step) -> bool:
-        """Starts the oldest waiting sequence, if all of its tokens have room."""
-        if not self.waiting:
+    def _admit(self, step: Step, put_off: list[Sequence], budget: int) -> bool:
+        """Starts the first waiting sequence, if all of its tokens have room."""
+        waiting, place = self.waiting, 0
+        if put_off and sum(len(s.tokens) - s.num_computed for s in put_off) >= budget:
+            # Those groups have enough to go on with, and their next prompts may share a prefix.
+            last = self._shares.going_last()
+            place = next((i for i, s in enumerate(waiting) if s.group not in last), len(waiting))
+        if place == len(waiting) or (sequence := waiting[place]).tokens[-1] == AWAITED:
             return False
-        sequence = self.waiting[0]
-        seats = len(self.running) + sum(s.num_forks for s in self._forking) + sequence.num_forks
-        if self.running and seats >= self.max_num_seqs:
+        if (found := self._find_room(sequence)) is None:
             return False
-        if sequence is self._refused or sequence.tokens[-1] == AWAITED:
-            return False
-        if len(sequence.tokens) > self._switch >= sequence.planned:
-            self._replan(sequence)
-        # A token whose prediction is wanted has to be computed, and so has the last one.
-        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        dropped, prefix = self._find_prefix(sequence, reusable // self.block_size)
+        dropped, prefix = found
         known = dropped + len(prefix)
-        needed = self._blocks_for(len(sequence.tokens)) - known + self.pool.count_idle(prefix)
-        if needed > self.pool.num_available:
-            self._refused = sequence
-            return False
-
         self.pool.share(prefix)
         restored = [(block, self.pool.allocate()) for block in sequence.swapped[len(prefix) :]]
         step.swap_ins += restored
         self.swap.release(sequence.swapped)
         sequence.blocks = [0] * dropped + prefix + [block for _, block in restored]
         sequence.swapped, sequence.num_dropped, sequence.num_published = [], dropped, known
-        resumed = self._resume(sequence.num_computed, reusable)
+        resumed = self._resume(sequence.num_computed, _reusable(sequence))
         sequence.num_computed = max(known * self.block_size, resumed)
         if sequence.num_forks:
             self._forking.add(sequence)
         sequence.queue = self.running
-        self.running.append(self.waiting.popleft())
+        self.running.append(sequence)
+        del waiting[place]
         return True
+
+    def _find_room(self, sequence: Sequence) -> tuple[int, list[int]] | None:
+        """Its cached prefix, if it can have a seat and blocks for the rest of its tokens."""
+        most_kept = self._shares.part(self.max_num_seqs) - 1  # seats, for one sequence's forks
+        kept = sum(min(s.num_forks, most_kept) for s in (*self._forking, sequence))
+        if self.running and len(self.running) + kept >= self.max_num_seqs:
+            return None
+        if sequence is self._refused:
+            return None
+        if len(sequence.tokens) > self._switch >= sequence.planned:
+            self._replan(sequence)
+        dropped, prefix = self._find_prefix(sequence, _reusable(sequence) // self.block_size)
+        needed = self._blocks_for(len(sequence.tokens)) - dropped - len(prefix)
+        if needed + self.pool.count_idle(prefix) > self.pool.num_available:
+            self._refused = sequence
+            return None
+        return dropped, prefix
 
     def _find_prefix(self, sequence: Sequence, most: int) -> tuple[int, list[int]]:
         """The longest start that the cache has: how many blocks need no reading, and the rest."""
@@ -288,8 +358,11 @@ class Scheduler:
         self.pool.reach(len(blocks))  # the device's tables are only as wide as its pool
 
     def _preempt(self, step: Step, place: int = 0) -> None:
-        """Sends the youngest back to wait. What the swap space cannot take is computed again."""
+        """Sends the last one back to wait. What the swap space cannot take is computed again."""
         sequence = self.running.pop()
+        if sequence.awaits_siblings:  # behind them, or it would only take its own seat again
+            places = (i for i, s in enumerate(self.waiting, 1) if s.arrival == sequence.arrival)
+            place = max([place, *places])
         written = sequence.blocks[sequence.num_dropped : self._blocks_for(sequence.num_computed)]
         if 0 < len(written) <= self.swap.num_available:
             sequence.swapped = [self.swap.allocate() for _ in written]
@@ -336,3 +409,8 @@ class Scheduler:
             parent = sequence.keys[-1] if index else self._salt(sequence)
             sequence.keys.append(block_key(parent, tokens))
         return sequence.keys[index]
+
+
+def _reusable(sequence: Sequence) -> int:
+    """A token whose prediction is wanted has to be computed, and so has the last one."""
+    return sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1

@@ -1,6 +1,7 @@
 """Sequence: a prompt and its output so far, and how much of them the cache holds."""
 
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,10 +58,12 @@ class Sequence:
     adapter: int = -1  # the index of its LoRA adapter, if it has one
     salt: bytes = b""  # it shares cached prefixes only with sequences that have the same
     lookup: Lookup | None = field(default_factory=Lookup)  # None if its tokens cannot be guessed
+    held: bool = False  # while its owner sets this, it keeps its place and sits out every step
 
     # The rest is the scheduler's.
     queue: "list[Sequence] | deque[Sequence] | None" = None  # the one that it is in
     arrival: int = 0  # which its forks inherit
+    group: Hashable = None  # likewise; those of one group have one fair share between them
     blocks: list[int] = field(default_factory=list)  # the block table
     swapped: list[int] = field(default_factory=list)  # while it waits, its blocks in host memory
     keys: list[bytes] = field(default_factory=list)  # the prefix-cache keys of its full blocks
@@ -68,3 +71,8 @@ class Sequence:
     num_computed: int = 0  # tokens that are in its blocks, once the steps in flight have run
     num_published: int = 0  # blocks
     num_dropped: int = 0  # leading blocks that lie behind the window, and are now the null block
+
+    @property
+    def awaits_siblings(self) -> bool:
+        """Whether it is a beam that has run, and cannot go on until the other beams have."""
+        return not self.max_len and self.num_computed == len(self.tokens)

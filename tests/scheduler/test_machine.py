@@ -103,6 +103,7 @@ class Request:
     unscored: list
     reported: set = field(default_factory=set)
     paused: bool = False
+    group: int = 0
 
 
 class Machine(RuleBasedStateMachine):
@@ -116,9 +117,12 @@ class Machine(RuleBasedStateMachine):
         swap=st.sampled_from([0, 2, 5, 30]),
         needs=st.sampled_from(NEEDS),
         drafted=st.sampled_from([0, 2, 6]),
+        groups=st.sampled_from([1, 2, 9]),
         random=st.randoms(use_true_random=False),
     )
-    def start(self, blocks, max_idle, first, seqs, budget, caching, swap, needs, drafted, random):
+    def start(self, blocks, max_idle, first, seqs, budget, caching, swap, needs, **more):
+        drafted, random, self.num_groups = more["drafted"], more["random"], more["groups"]
+        self.in_order = self.num_groups == 1  # nothing has had a reason to change places
         pool = BlockPool(blocks + 1, max_idle, first)
         self.scheduler = Scheduler(pool, BLOCK, seqs, budget, caching, SwapPool(swap), needs)
         self.scheduler.drafting = Drafting(0 if needs.snapshots else drafted, 12)
@@ -135,15 +139,32 @@ class Machine(RuleBasedStateMachine):
         forks=st.integers(0, 4),
         beams=st.booleans(),
         scored=st.booleans(),
+        group=st.integers(0, 8),
     )
-    def arrive(self, prompt, more, forks, beams, scored):
+    def arrive(self, prompt, more, forks, beams, scored, group):
         max_len, unscored = min(len(prompt) + more, MAX_LEN), range((len(prompt) - 1) * scored)
         sequence = Sequence(prompt.copy(), Sampler(), 0 if beams else max_len, forks, unscored)
         sequence.planned, sequence.lookup = len(prompt), Guesser(self.random)
         if not (self.scheduler.prefix_caching or scored) and self.device.needs == Needs():
             sequence.num_encoded = min(len(prompt) - 1, self.scheduler.max_num_batched_tokens)
         self.owners[sequence] = Request([sequence], max_len, (forks + 1) * beams, list(unscored))
-        self.scheduler.add(sequence)
+        self.owners[sequence].group = group % self.num_groups
+        self.scheduler.add(sequence, group=self.owners[sequence].group)
+
+    @precondition(lambda self: self.owners)
+    @rule(index=st.integers(0, 9))
+    def hold_or_release(self, index):
+        sequence = list(self.owners)[index % len(self.owners)]
+        sequence.held = not sequence.held
+
+    @precondition(lambda self: len(self.flights) == 1)
+    @rule(index=st.integers(0, 9))
+    def take_back(self, index):
+        step = self.flights[0][0]
+        chunk = step.chunks[index % len(step.chunks)]
+        if chunk.samples and not step.drafted and chunk.sequence in self.owners:
+            chunk.samples = self.in_order = False
+            self.scheduler.take_back(chunk.sequence)
 
     @precondition(lambda self: self.owners)
     @rule(index=st.integers(0, 9), action=st.sampled_from(["abort", "stop", "pause", "blink"]))
@@ -197,8 +218,13 @@ class Machine(RuleBasedStateMachine):
         rows = [chunk.sequence.row for chunk in step.chunks]
         assert len(set(rows)) == len(rows)
         assert set(rows) <= set(range(scheduler.max_num_seqs))
-        if oldest and oldest.max_len and not self.flights:
-            assert step.chunks[0].sequence is oldest, "the oldest always advances"
+        assert all(chunk.samples for chunk in step.chunks[:-1]), "only the last stops short"
+        assert not any(chunk.sequence.held for chunk in step.chunks)
+        if oldest and oldest.max_len and not oldest.held and not self.flights:
+            if self.num_groups == 1:
+                assert step.chunks[0].sequence is oldest, "the oldest always advances"
+            elif all(s.max_len and not s.held for s in self.owners):
+                assert step.chunks
 
         users = self.users()
         for chunk in step.chunks:
@@ -279,7 +305,7 @@ class Machine(RuleBasedStateMachine):
             for sequence in request.sequences:
                 self.scheduler.remove(sequence)
         else:
-            self.scheduler.add(*request.sequences)
+            self.scheduler.add(*request.sequences, group=request.group)
 
     def users(self):
         return Counter(block for sequence in self.owners for block in sequence.blocks if block)
@@ -298,13 +324,16 @@ class Machine(RuleBasedStateMachine):
         assert swap.num_available == swap.num_blocks - len(swapped) >= 0
 
     @invariant()
-    def sequences_are_served_in_the_order_of_arrival(self):
+    def one_group_is_served_in_the_order_of_arrival(self):
         queued = [*self.scheduler.running, *self.scheduler.waiting]
-        assert [s.arrival for s in queued] == sorted(s.arrival for s in queued)
+        if self.in_order:
+            assert [s.arrival for s in queued] == sorted(s.arrival for s in queued)
         assert Counter(queued) == Counter(s for s, r in self.owners.items() if not r.paused)
 
     def teardown(self):
         """Every request ends."""
+        for sequence in getattr(self, "owners", ()):
+            sequence.held = False
         for request in self.requests if hasattr(self, "owners") else ():
             if request.paused:
                 self.toggle(request)
