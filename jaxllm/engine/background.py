@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import queue
 import threading
@@ -16,6 +17,7 @@ from jaxllm.errors import EngineError, OverloadError, first_line
 log = logging.getLogger(__name__)
 
 MAX_UNREAD = 4096  # deltas, beyond which a reader's requests are paused until it has caught up
+LOGPROBS_A_DELTA = 4  # this many top logprobs take as much memory as a delta, and count as one
 TURN = 256  # deltas, after which a reader with a backlog lets the others run
 
 Action = Callable[[Request], None]
@@ -28,6 +30,8 @@ class Mailbox:
         self.unfinished = {request: request.params.n for request in requests}  # outputs of each
         self.unread: deque[Delta] = deque()
         self.arrival = asyncio.Event()
+        logprobs = max((request.params.logprobs or 0 for request in requests), default=0)
+        self.most_unread = MAX_UNREAD // (1 + logprobs // LOGPROBS_A_DELTA)
 
 
 class BackgroundEngine:
@@ -41,10 +45,12 @@ class BackgroundEngine:
         self.engine = engine
         self.failure: EngineError | None = None  # once set, every request gets it
         self.abandoned = False
+        self.num_unsent = 0  # finished replies that wait for their clients; the server counts them
         self._max_requests = max_requests
         self._commands: queue.SimpleQueue[tuple[Action, list[Request]] | None] = queue.SimpleQueue()
         self._mailboxes: dict[Request, Mailbox] = {}
         self._paused: set[Mailbox] = set()
+        self._finished: set[Mailbox] = set()  # those with nothing to come, and some left to read
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
 
     def start(self) -> None:
@@ -67,18 +73,17 @@ class BackgroundEngine:
     def check_room(self) -> None:
         if self.failure:
             raise self.failure
-        paused = sum(len(mailbox.unfinished) for mailbox in self._paused)
-        if len(self._mailboxes) - paused >= self._max_requests:
+        if len(self._mailboxes) + len(self._finished) + self.num_unsent >= self._max_requests:
             raise OverloadError(
                 f"the server is full: --max-num-queued-reqs is {self._max_requests:,}; try again"
             )
 
     def submit(self, requests: Sequence[Request]) -> Mailbox:
-        """Queues all of them or none. The caller must `close` the mailbox."""
+        """Queues all of them or none, with one fair share. The caller must `close` the mailbox."""
         self.check_room()
         mailbox = Mailbox(requests)
         self._mailboxes |= dict.fromkeys(requests, mailbox)
-        self._command(self.engine.add, mailbox)
+        self._add(mailbox)
         return mailbox
 
     async def read(self, mailbox: Mailbox) -> AsyncIterator[Delta]:
@@ -98,7 +103,7 @@ class BackgroundEngine:
                 else:
                     if mailbox in self._paused:
                         self._paused.remove(mailbox)
-                        self._command(self.engine.add, mailbox)
+                        self._add(mailbox)
                     mailbox.arrival.clear()
                     await mailbox.arrival.wait()
         finally:
@@ -110,13 +115,18 @@ class BackgroundEngine:
         for request in mailbox.unfinished:
             del self._mailboxes[request]
         mailbox.unfinished.clear()
+        mailbox.unread.clear()
         self._paused.discard(mailbox)
+        self._finished.discard(mailbox)
 
     def fail(self, failure: EngineError) -> None:
         """Ends all requests, present and future, with this error."""
         self.failure = failure
         for mailbox in self._mailboxes.values():
             mailbox.arrival.set()
+
+    def _add(self, mailbox: Mailbox) -> None:
+        self._command(functools.partial(self.engine.add, group=mailbox), mailbox)
 
     def _command(self, action: Action, mailbox: Mailbox) -> None:
         if mailbox.unfinished:
@@ -160,7 +170,7 @@ class BackgroundEngine:
             if mailbox not in woken:  # only what earlier steps left counts as unread
                 woken.add(mailbox)
                 mailbox.arrival.set()
-                if len(mailbox.unread) > MAX_UNREAD and mailbox not in self._paused:
+                if len(mailbox.unread) > mailbox.most_unread and mailbox not in self._paused:
                     self._paused.add(mailbox)
                     self._command(self.engine.pause, mailbox)
             mailbox.unread.append(delta)
@@ -168,3 +178,5 @@ class BackgroundEngine:
                 mailbox.unfinished[request] -= 1
                 if not mailbox.unfinished[request]:
                     del mailbox.unfinished[request], self._mailboxes[request]
+                    if not mailbox.unfinished:
+                        self._finished.add(mailbox)

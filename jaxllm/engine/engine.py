@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from jaxllm.engine.flight import Flight
 from jaxllm.engine.intake import RequestFactory
+from jaxllm.engine.masks import Masks
 from jaxllm.engine.output import Delta, Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
@@ -47,7 +48,7 @@ class Engine:
         self.run_ahead = run_ahead
         self.stats = Stats()
         self._outputs: dict[Sequence, Output] = {}  # those that have not ended
-        self._guided: set[Request] = set()  # the requests among them that have a grammar
+        self._masks = Masks()
         self._flights: deque[Flight] = deque()
         self._launching: Step | None = None
         self._failures = 0
@@ -56,11 +57,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request) -> None:
-        """Queues a request that is new or paused."""
+    def add(self, request: Request, group: Hashable = None) -> None:
+        """Queues a request that is new or paused. Those of one `group` have one fair share."""
         self._outputs |= {output.sequence: output for output in request.outputs}
-        self._guided.update(output.request for output in request.outputs if output.guide)
-        self.scheduler.add(*(output.sequence for output in request.outputs))
+        self._masks.add(request, group)
+        self.scheduler.add(*(output.sequence for output in request.outputs), group=group)
 
     def pause(self, request: Request) -> None:
         """Frees a request's blocks, and gives it no step until it is added again."""
@@ -83,8 +84,7 @@ class Engine:
     def end(self, output: Output) -> None:
         output.request.outputs.remove(output)
         self._outputs.pop(output.sequence, None)
-        if not output.request.outputs:
-            self._guided.discard(output.request)
+        self._masks.end(output)
         self.scheduler.remove(output.sequence)
 
     def update_params(self, params: Params) -> None:
@@ -98,6 +98,7 @@ class Engine:
         if flights and flights[0].pieces is None:
             self._draw(flights[0])
         while not flights or (self.run_ahead and len(flights) < 2 and not flights[0].is_awaited):
+            self._masks.hold(self.scheduler.running, flights)
             step = self._launching = self.scheduler.schedule()
             now = time.monotonic()
             for chunk in step.seated:
@@ -121,8 +122,9 @@ class Engine:
     def collect(self) -> list[Delta]:
         """Ends the oldest step in flight."""
         if not self._flights:
+            self._masks.wait()
             return []
-        flight, outputs = self._flights[0], self._outputs
+        flight, outputs, guided = self._flights[0], self._outputs, self._masks.guided
         sound, tokens, logprobs, all_odds, void = flight.read()
         self.scheduler.finish(flight.step, sound)
         deltas: list[Delta] = []
@@ -143,7 +145,11 @@ class Engine:
                 elif odds and position < len(request.prompt):
                     request.score(token, logprob, odds)
                 else:
+                    account = guided.get(request)
+                    start = time.thread_time() if account else 0
                     deltas += request.accept(self, output, position, token, logprob, odds)
+                    if account:
+                        self._masks.advanced(account, time.thread_time() - start)
                     if position < request.max_len:
                         served.append(request)
                     if not request.outputs:
@@ -192,17 +198,20 @@ class Engine:
         Either way it is computed while the forward pass runs.
         """
         masks = {}
-        if self._guided:
-            guides = {
-                row: (output.guide, output.request.stop_ids)
+        if self._masks.guided:
+            guided = {
+                row: output
                 for row, sequence in enumerate(flight.sequences)
                 if (output := self._outputs.get(sequence))
                 and output.guide
                 and flight.positions[row] >= len(output.request.prompt)
             }
-            if guides and flight is not self._flights[0]:
+            if guided and flight is not self._flights[0]:
                 return
-            masks = {row: guide.mask(stop_ids) for row, (guide, stop_ids) in guides.items()}
+            masks = self._masks.compute(guided, flight.positions)
+            flight.unmasked = guided.keys() - masks.keys()
+            for row in flight.unmasked:
+                self.scheduler.take_back(flight.sequences[row])
         self.runner.draw(flight, masks)
 
     def _fail_owners(self, sequences: Iterable[Sequence], message: str) -> list[Delta]:

@@ -1,6 +1,6 @@
 """Flight: a step that the device has been given, and its results once they are back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,7 @@ class Results(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     odds: list[Odds | None]
-    void: set[int]  # the rows that follow a wrong guess
+    void: set[int]  # the rows that follow a wrong guess, or went without their masks
 
 
 @dataclass(slots=True)
@@ -49,13 +49,14 @@ class Flight:
     guesses: dict[int, int]  # by row, the token that the next row takes it to draw
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
     pieces: list[tuple[jax.Array, int]] | None = None
+    unmasked: set[int] = field(default_factory=set)  # rows whose masks there was no time for
 
     def wait(self) -> None:
         """Ctrl-C can interrupt this, and nothing is lost if it does."""
         (self.pieces or self.sound)[-1][0].block_until_ready()
 
     def read(self) -> Results:
-        results = Results([True] * len(self.step.chunks), [], [], [], set())
+        results = Results([True] * len(self.step.chunks), [], [], [], set(self.unmasked))
         for flags, chunks in self.sound:
             for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
                 results.sound[chunks[place]] = False
