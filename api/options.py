@@ -35,8 +35,10 @@ class ServerOptions:
     """Write each prompt to the log."""
     timeout_keep_alive: int = 120
     """Seconds for which an idle connection is kept open."""
+    timeout_client: float = 120
+    """Seconds for which a client may leave its request unfinished, or its reply unread."""
     max_num_queued_reqs: int = 8192
-    """With this many prompts waiting or running, further requests get status 429."""
+    """With this many prompts waiting, running or unread, further requests get status 429."""
     shutdown_timeout: float = 10
     """Seconds for which running requests may go on after SIGTERM."""
 
@@ -49,6 +51,7 @@ class ServerOptions:
             raise JaxllmError("--host is empty; to listen on every interface, give 0.0.0.0")
         for name, least in (
             ("timeout_keep_alive", 0),
+            ("timeout_client", 0.1),
             ("max_num_queued_reqs", 1),
             ("shutdown_timeout", 0),
         ):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import ipaddress
 import logging
 import math
@@ -11,10 +12,12 @@ import socket
 import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
 from jaxllm.api.app import create_app
+from jaxllm.api.connections import Acceptor, Connection, check_all
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.status import StatusLog
 from jaxllm.engine.background import BackgroundEngine
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 2048
 FAREWELL_SECONDS = 1  # for clients to read their error
+CHECK_TICKS = 5  # tenths of a second, between two checks of all the connections
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -54,10 +58,11 @@ class Server(uvicorn.Server):
         self._out_of_time = EngineError("the server is shutting down")
         self._closes = math.inf
         self._drain_seconds = options.shutdown_timeout
+        self._client_timeout = options.timeout_client
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         config = uvicorn.Config(
             create_app(self._engine, model_name, options, on_loopback),
-            backlog=BACKLOG,
+            http=Connection,
             timeout_keep_alive=options.timeout_keep_alive,
             log_config=None,
             access_log=False,
@@ -73,12 +78,20 @@ class Server(uvicorn.Server):
         host = f"[{host}]" if ":" in host else host
         log.info("Chat page: http://%s:%d/", host, port)
         log.info("Serving %s at http://%s:%d/v1", self._model_name, host, port)
-        self.run([self._listener])
+        self.run()
         if self._engine.failure and self._engine.failure is not self._out_of_time:
             raise self._engine.failure
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # uvicorn is given no socket, and so accepts nothing itself
+        connect = functools.partial(Connection, self.config, self.server_state, self.lifespan.state)
+        self._acceptor = Acceptor(self._listener, connect)
+
     async def on_tick(self, counter: int) -> bool:
         self._status.tick()
+        if counter % CHECK_TICKS == 0:
+            connections = cast(set[Connection], self.server_state.connections)
+            self._engine.num_unsent = check_all(connections, self._client_timeout)
         if self._engine.failure:
             self._closes = min(self._closes, time.monotonic() + self.failing_seconds)
         return await super().on_tick(counter) or time.monotonic() >= self._closes
@@ -96,6 +109,8 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Lets requests finish for a while, then ends them with an error that says why."""
         start = time.monotonic()
+        self._acceptor.close()
+        self._listener.close()
         if self.server_state.tasks and self._drain_seconds and not self._engine.failure:
             log.info(
                 "Running requests have %g s to finish; Ctrl-C ends them now", self._drain_seconds

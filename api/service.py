@@ -4,17 +4,16 @@ import asyncio
 import functools
 import logging
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from litestar import Response
-from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
 from jaxllm.api import access, transport
-from jaxllm.api.bodies import MAX_BODY_BYTES, B, GeneratingBody, parse
+from jaxllm.api.bodies import B, GeneratingBody, parse
 from jaxllm.api.job import Job, Json, Reply, Run
+from jaxllm.api.lanes import Lanes
 from jaxllm.api.transport import HttpRequest
 from jaxllm.engine.background import BackgroundEngine, Mailbox
 from jaxllm.engine.intake import RequestFactory
@@ -22,8 +21,8 @@ from jaxllm.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-SMALL_BODY_BYTES, FEW_PROMPTS = 32 << 10, 16
+FEW_PROMPTS = 16
+FEW_TOKENS = 4096  # a whole reply with no more, and with no logprobs, is written on the loop
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,10 @@ class Service:
     engine: BackgroundEngine
     model_name: str
     log_requests: bool
-    # A grammar may take seconds, so those have threads of their own.
-    compilers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(16))
+
+    @functools.cached_property
+    def lanes(self) -> Lanes:
+        return Lanes(lambda: self.engine.engine.busy)
 
     @property
     def factory(self) -> RequestFactory:
@@ -55,40 +56,56 @@ class Service:
         self, http: HttpRequest, kind: type[B], answer: Callable[[B, RequestFactory], Json]
     ) -> Response[Any]:
         """For a route that does not run the model."""
-        body, large = await self._read(http, kind)
-        data = await _call(large, lambda: msgspec.json.encode(answer(body, self.factory)))
+
+        def work() -> bytes:
+            return msgspec.json.encode(answer(self._parse(upload.data, kind), self.factory))
+
+        async with self.lanes.read(http) as upload:
+            if upload.lane:
+                data = await upload.lane.run(http, work, feeds_engine=False)
+            else:
+                data = await self.lanes.on_loop(work)
         return Response(data, media_type="application/json")
 
     async def generate(self, http: HttpRequest, kind: type[GeneratingBody]) -> Response[Any]:
         """Everything that can be refused is, before any header goes out."""
-        body, large = await self._read(http, kind)
-        self.engine.check_room()
-        job = await _call(large, body.job, self.factory)
-        adapter = body.model if body.model in self.factory.adapters else None
-        admit = functools.partial(self._admit, job, adapter, body.prefix_salt(access.caller(http)))
-        if job.has_grammar:
-            run = await asyncio.wrap_future(self.compilers.submit(admit))
-        else:
-            run = await _call(large or job.num_prompts > FEW_PROMPTS, admit)
-        reply = body.reply(run)
+        reply, streams = await self._prepare(http, kind)
         mailbox = self.engine.submit(reply.run.requests)
         close = functools.partial(self.engine.close, mailbox)
-        if body.stream:
+        if streams:
             return transport.event_stream(self._stream(reply, mailbox), reply.names_events, close)
         try:
-            return await transport.while_connected(http, self._whole(reply, mailbox))
+            data = await transport.while_connected(http, self._whole(reply, mailbox))
         finally:
             close()
+        return Response(data, media_type="application/json")
 
-    async def _read(self, http: HttpRequest, kind: type[B]) -> tuple[B, bool]:
-        try:
-            data = await http.body()
-        except RequestEntityTooLarge:
-            raise RequestEntityTooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB") from None
-        large = len(data) > SMALL_BODY_BYTES
-        body = await _call(large, parse, data, kind)
+    async def _prepare(self, http: HttpRequest, kind: type[GeneratingBody]) -> tuple[Reply, bool]:
+        """Also says whether the reply is to be streamed."""
+        caller = access.caller(http)
+
+        def parse_job() -> tuple[GeneratingBody, Job]:
+            body = self._parse(upload.data, kind)
+            self.engine.check_room()
+            return body, body.job(self.factory)
+
+        def admit(body: GeneratingBody, job: Job) -> tuple[Reply, bool]:
+            adapter = body.model if body.model in self.factory.adapters else None
+            run = self._admit(job, adapter, body.prefix_salt(caller))
+            return body.reply(run), bool(body.stream)
+
+        async with self.lanes.read(http) as upload:
+            if upload.lane:  # in one piece, since a parsed body can be many times its size
+                return await upload.lane.run(http, lambda: admit(*parse_job()))
+            body, job = await self.lanes.on_loop(parse_job)
+        if job.has_grammar or job.num_prompts > FEW_PROMPTS:
+            return await self.lanes.run_small(http, lambda: admit(body, job))
+        return await self.lanes.on_loop(lambda: admit(body, job))
+
+    def _parse(self, data: bytes, kind: type[B]) -> B:
+        body = parse(data, kind)
         self.check_model(body.model)
-        return body, large
+        return body
 
     def _admit(self, job: Job, adapter: str | None, salt: bytes) -> Run:
         run = job.admit(self.factory, self.model_name, adapter, salt)
@@ -97,10 +114,12 @@ class Service:
             log.info("Request %s: %r", run.key, run.tokenizer.decode_all(request.prompt))
         return run
 
-    async def _whole(self, reply: Reply, mailbox: Mailbox) -> Json:
+    async def _whole(self, reply: Reply, mailbox: Mailbox) -> bytes:
         events = [reply.run.event(delta) async for delta in self.engine.read(mailbox)]
         params = reply.run.requests[0].params
-        return await _call(params.scores_prompt or params.logprobs is not None, reply.whole, events)
+        if params.scores_prompt or params.logprobs is not None or len(events) > FEW_TOKENS:
+            return await asyncio.to_thread(lambda: transport.encode_in_pieces(reply.whole(events)))
+        return msgspec.json.encode(reply.whole(events))
 
     async def _stream(self, reply: Reply, mailbox: Mailbox) -> AsyncIterator[list[Json]]:
         scores_prompt, started = reply.run.requests[0].params.scores_prompt, set()
@@ -115,7 +134,3 @@ class Service:
             yield reply.end()
         except Exception as error:
             yield reply.failure(error)
-
-
-async def _call(on_thread: bool, function: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.to_thread(function, *arguments) if on_thread else function(*arguments)

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from litestar import Request, Response
 from litestar.background_tasks import BackgroundTask
+from litestar.exceptions import HTTPException
 from litestar.response import Stream
 
 HttpRequest = Request[Any, Any, Any]
 CLIENT_LEFT = 499
+
+T = TypeVar("T")
 
 
 def event_stream(
@@ -35,12 +38,24 @@ def event_stream(
     )
 
 
-async def while_connected(request: HttpRequest, body: Coroutine[Any, Any, Any]) -> Response[Any]:
-    """Awaits `body`, but cancels it if the client leaves, which Litestar would not."""
-    work, watch = asyncio.create_task(body), asyncio.create_task(_disconnect(request))
+def encode_in_pieces(reply: dict[str, Any]) -> bytes:
+    """msgspec keeps the GIL until it is done, so each choice or item gets a call of its own."""
+    pieces = {
+        name: [msgspec.Raw(msgspec.json.encode(item)) for item in items]
+        for name, items in reply.items()
+        if isinstance(items, list) and items and isinstance(items[0], dict)
+    }
+    return msgspec.json.encode(reply | pieces)
+
+
+async def while_connected(request: HttpRequest, awaited: Coroutine[Any, Any, T]) -> T:
+    """Cancels `awaited` if the client leaves, which Litestar would not."""
+    work, watch = asyncio.create_task(awaited), asyncio.create_task(_disconnect(request))
     try:
         await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-        return Response(work.result()) if work.done() else Response(b"", status_code=CLIENT_LEFT)
+        if not work.done():
+            raise HTTPException("the client has left", status_code=CLIENT_LEFT)
+        return work.result()
     finally:
         work.cancel()
         watch.cancel()

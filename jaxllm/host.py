@@ -1,8 +1,10 @@
-"""The memory and the cores that this process may really use, cgroup limits included."""
+"""The memory and the cores that this process may really use, under cgroups and ulimits."""
 
+import contextlib
 import ctypes
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +13,15 @@ import psutil
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
 MOUNT = Path("/sys/fs/cgroup")
+LOW_PRIORITY = 10  # a niceness; beside a thread that has 0, it gets a tenth of the core
+# What a ulimit counts although it takes no RAM: the stacks of threads that are yet to start, the
+# heap that glibc reserves for each (up to eight for each CPU), and regions that stay part empty.
+LATER_THREADS, STACK_BYTES, ARENA_BYTES, UNUSED_BYTES = 32, 8 << 20, 64 << 20, 512 << 20
 
 
 def available_memory() -> int:
-    """Bytes that can still be taken without swapping or being killed."""
-    available = psutil.virtual_memory().available
+    """Bytes that can still be taken without swapping, being refused or being killed."""
+    available = min([psutil.virtual_memory().available, *_room_under_ulimits()])
     for group in _cgroups("memory"):
         limit = _numbers(group / "memory.max", group / "memory.limit_in_bytes")
         used = _numbers(group / "memory.current", group / "memory.usage_in_bytes")
@@ -36,10 +42,32 @@ def available_cores() -> int:
     return cores
 
 
+def lower_priority(thread_id: int) -> None:
+    """For good. Only Linux gives each thread a priority of its own in this way."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # it has ended, or its priority is lower already
+            os.setpriority(os.PRIO_PROCESS, thread_id, LOW_PRIORITY)
+
+
 def trim_heap() -> None:
     """glibc keeps freed pages that lie among used ones: over 100 MB of them after loading."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
+
+
+def _room_under_ulimits() -> Iterator[int]:
+    """`ulimit -v` and `-d` count all of the pool from the start. Only Linux enforces them."""
+    if sys.platform != "linux":
+        return
+    process = psutil.Process()
+    used, later = process.memory_info(), UNUSED_BYTES + LATER_THREADS * STACK_BYTES
+    arenas = min(max(8 * (os.cpu_count() or 1) - process.num_threads(), 0), LATER_THREADS)
+    for kind, taken in (
+        (resource.RLIMIT_AS, used.vms + later + arenas * ARENA_BYTES),
+        (resource.RLIMIT_DATA, used.data + later),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - taken
 
 
 def _performance_cores() -> int:

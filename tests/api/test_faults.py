@@ -84,7 +84,7 @@ def test_a_reader_that_stalls_holds_no_block_and_loses_nothing(llm, monkeypatch,
     monkeypatch.setattr(background, "MAX_UNREAD", 50)
     expected = llm.generate("a", SamplingParams(n=8, **LONG))[0].outputs
     scheduler = reschedule(llm, run_ahead=run_ahead)
-    with in_thread(llm, max_num_queued_reqs=1) as server:
+    with in_thread(llm) as server:
         # Accepted sockets inherit this. Otherwise the system would take megabytes.
         server.server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         stalled = post(server, prompt="a", n=8, logprobs=5, stream=True, **LONG)

@@ -1,0 +1,161 @@
+"""Bounds the work that comes before the engine: reading, parsing, tokenizing and compiling.
+
+Bodies queue by size, so that large ones wait for each other and never hold up small ones.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from litestar.exceptions.http_exceptions import RequestEntityTooLarge
+
+from jaxllm import host
+from jaxllm.api.bodies import MAX_BODY_BYTES
+from jaxllm.api.transport import HttpRequest, while_connected
+from jaxllm.errors import OverloadError
+
+T = TypeVar("T")
+
+SMALL_BODY_BYTES, MEDIUM_BODY_BYTES = 32 << 10, 1 << 20
+MOST_HELD_BYTES = 128 << 20  # of the bodies in one lane, from their first byte until they are done
+# Work that gives the engine nothing to do has only this share of the time while the engine is
+# busy, apart from the first moments of each piece of it.
+SHARE, FREE_SECONDS, LONGEST_REST = 0.08, 0.02, 20
+BRIEF_SECONDS = 0.25  # after which a piece of work gets a lower priority than the engine
+
+
+class Lane:
+    """Runs a few pieces of work at a time, each on a thread."""
+
+    def __init__(self, threads: int, is_busy: Callable[[], bool] = lambda: False) -> None:
+        """It rests only while `is_busy`."""
+        self._free, self._is_busy = asyncio.Semaphore(threads), is_busy
+        self._held_bytes = 0
+        self._rests_until = 0.0
+
+    def hold(self, count: int) -> None:
+        if self._held_bytes + count > MOST_HELD_BYTES:
+            raise OverloadError(
+                "the server is full: too many requests of this size are waiting to be read; "
+                "try again"
+            )
+        self._held_bytes += count
+
+    def release(self, count: int) -> None:
+        self._held_bytes -= count
+
+    async def run(self, http: HttpRequest, work: Callable[[], T], feeds_engine: bool = True) -> T:
+        """Work that `feeds_engine` is held to the engine's pace, and so earns no rest."""
+        if self._free.locked() or self._rests():
+            await while_connected(http, self._take_turn())
+        else:
+            await self._free.acquire()
+        timed, start, wasted = _Timed(work), time.monotonic(), True
+        thread = ThreadPoolExecutor(1, "jaxllm-intake")  # a new one, as no priority can be raised
+        future = asyncio.wrap_future(thread.submit(timed))
+        thread.shutdown(wait=False)
+        timer = asyncio.get_running_loop().call_later(BRIEF_SECONDS, timed.give_way)
+        try:
+            result = await future
+            wasted = not feeds_engine
+            return result
+        finally:
+            timer.cancel()
+            self._free.release()
+            if wasted and timed.seconds > FREE_SECONDS and self._is_busy():
+                until = max(self._rests_until, start) + (timed.seconds - FREE_SECONDS) / SHARE
+                self._rests_until = min(until, time.monotonic() + LONGEST_REST)
+
+    def _rests(self) -> bool:
+        return time.monotonic() < self._rests_until and self._is_busy()
+
+    async def _take_turn(self) -> None:
+        await self._free.acquire()
+        try:
+            while self._rests():
+                await asyncio.sleep(0.05)
+        except asyncio.CancelledError:
+            self._free.release()
+            raise
+
+
+class _Timed(Generic[T]):
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work, self._thread_id = work, 0
+        self.seconds = 0.0  # of CPU time
+
+    def __call__(self) -> T:
+        self._thread_id = threading.get_native_id()
+        try:
+            return self._work()
+        finally:
+            self._thread_id, self.seconds = 0, time.thread_time()
+
+    def give_way(self) -> None:
+        if thread_id := self._thread_id:
+            host.lower_priority(thread_id)
+
+
+@dataclass
+class Upload:
+    data: bytes
+    lane: Lane | None  # None if it is small enough to be parsed on the loop
+
+
+class Lanes:
+    def __init__(self, is_busy: Callable[[], bool]) -> None:
+        self._medium, self._large = Lane(2, is_busy), Lane(1, is_busy)
+        self._small = Lane(16)
+        self._turn = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def read(self, http: HttpRequest) -> AsyncIterator[Upload]:
+        """The body counts against its lane's limit until the block ends."""
+        upload, parts, size, held = Upload(b"", None), [], 0, 0
+        try:
+            declared = http.content_length or 0
+            async for part in http.stream():
+                parts.append(part)
+                size += len(part)
+                lane = self._lane_for(max(size, declared))
+                if upload.lane and lane is not upload.lane:
+                    upload.lane.release(held)
+                    held = 0
+                upload.lane = lane
+                if lane:
+                    lane.hold(size - held)
+                    held = size
+            upload.data = b"".join(parts)
+            parts.clear()
+            yield upload
+        except RequestEntityTooLarge:
+            raise RequestEntityTooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB") from None
+        finally:
+            parts.clear()
+            upload.data = b""
+            if upload.lane:
+                upload.lane.release(held)
+
+    async def run_small(self, http: HttpRequest, work: Callable[[], T]) -> T:
+        """For a small body that may take long, as one with a grammar can. Few do, so none rests."""
+        self._small.hold(SMALL_BODY_BYTES)
+        try:
+            return await self._small.run(http, work)
+        finally:
+            self._small.release(SMALL_BODY_BYTES)
+
+    async def on_loop(self, work: Callable[[], T]) -> T:
+        """Brief work, one piece in each turn of the loop, so that a burst stalls nothing else."""
+        async with self._turn:
+            await asyncio.sleep(0)
+            return work()
+
+    def _lane_for(self, size: int) -> Lane | None:
+        if size <= SMALL_BODY_BYTES:
+            return None
+        return self._medium if size <= MEDIUM_BODY_BYTES else self._large
