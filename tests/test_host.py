@@ -1,4 +1,6 @@
 import ctypes
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +48,27 @@ def test_v1_limits_apply_where_a_container_sees_only_its_own_group(cgroups):
 
 def test_without_cgroups_the_machine_is_the_limit(cgroups):
     assert host.available_memory() > 2**20
+
+
+UNDER_A_LIMIT = """
+import mmap, resource, sys, threading
+from jaxllm import host
+resource.setrlimit(getattr(resource, sys.argv[1]), (6 << 30, 6 << 30))
+room = host.available_memory()
+pool = mmap.mmap(-1, room, flags=mmap.MAP_PRIVATE)
+together = threading.Barrier(17, timeout=60)
+for _ in range(16):
+    threading.Thread(target=together.wait).start()
+together.wait()
+print(room)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_the_available_memory_can_be_mapped_under_a_ulimit_with_room_for_threads(limit):
+    room = int(subprocess.check_output([sys.executable, "-c", UNDER_A_LIMIT, limit]))
+    assert min(1 << 30, host.available_memory() // 2) < room < 6 << 30
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
 """Keeps the engine's compiled programs on disk, so that later starts skip the compiler."""
 
 import contextlib
+import glob
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
+from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllm.checkpoint.user_cache import cache_folder
+from jaxllm.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +29,50 @@ def persistent_compile_cache() -> Iterator[None]:
     before = {name: jax.config.values[name] for name in settings}
     _apply(settings)
     try:
-        yield
+        with _repairing(folder):
+            yield
     finally:
         _apply(before)
+
+
+@contextlib.contextmanager
+def _repairing(folder: str | None) -> Iterator[None]:
+    """JAX writes an entry in place and never replaces one, so a full disk would spoil it for good.
+
+    Here an entry that cannot be read, or could not be written, is deleted.
+    """
+    read, write = jax_cache.get_executable_and_time, jax_cache.put_executable_and_time
+    failures: list[Exception] = []
+
+    def delete(key: str) -> None:
+        for file in Path(folder).glob(f"{glob.escape(key)}-*") if folder else ():
+            with contextlib.suppress(OSError):
+                file.unlink()
+
+    def read_or_delete(key: str, *arguments: Any, **named: Any) -> Any:
+        try:
+            return read(key, *arguments, **named)
+        except Exception as error:  # of the file system, the decompressor or XLA
+            log.debug("The compiled program %s is replaced: %s", key, error)
+            delete(key)
+            return None, None
+
+    def write_or_delete(key: str, *arguments: Any, **named: Any) -> None:
+        try:
+            write(key, *arguments, **named)
+        except Exception as error:
+            failures.append(error)
+            delete(key)
+
+    jax_cache.get_executable_and_time = read_or_delete  # type: ignore[assignment]
+    jax_cache.put_executable_and_time = write_or_delete  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        jax_cache.get_executable_and_time, jax_cache.put_executable_and_time = read, write
+    if failures:
+        reason = getattr(failures[0], "strerror", None) or first_line(failures[0])
+        log.warning("Some compiled programs could not be kept in %s: %s", folder, reason)
 
 
 def _default_folder() -> str | None:
