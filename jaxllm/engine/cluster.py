@@ -6,18 +6,20 @@ aborts without a word to clients; so each rank also shows that it lives, and wat
 """
 
 import contextlib
+import errno
+import ipaddress
 import itertools
 import logging
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import msgspec
 import numpy as np
-from jax._src import distributed
+from jax._src import distributed, xla_bridge
 
 from jaxllm.engine.options import ClusterOptions
 from jaxllm.errors import EngineError, JaxllmError, first_line
@@ -29,6 +31,7 @@ BEAT_SECONDS = 0.5
 PATIENCE, FIRST_PATIENCE = 12, 120
 FOR_EVER = 2**40  # milliseconds; the store keeps a record of each wait that times out
 FAILED = "failed: "
+OWN_ADDRESS = "give rank 0 an address of its own, or 0.0.0.0 to listen on all of them"
 
 Order = tuple[str, list[Any]]  # a method of the runner, and its arguments
 
@@ -48,9 +51,8 @@ class Cluster:
         """Waits for all ranks. Call it before JAX starts."""
         host, port = options.master_addr, options.master_port
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        local = host in ("127.0.0.1", "localhost", "::1")
         if options.node_rank == 0:
-            _check_port(host if local else "", port)
+            _check_port(host, port)
         log.info(
             "Rank %d of %d: waiting for the others at %s",
             options.node_rank,
@@ -65,10 +67,11 @@ class Cluster:
                 options.nnodes,
                 options.node_rank,
                 cluster_detection_method="deactivate",
-                coordinator_bind_address=address if local else None,
+                coordinator_bind_address=address,
             )
         except RuntimeError as error:
             raise JaxllmError(f"cannot join the ranks at {address}: {first_line(error)}") from None
+        _confine_cpu_collectives(host, port)
         cluster = cls(options, distributed.global_state.client, on_failure)
         cluster._watcher.start()
         return cluster
@@ -176,10 +179,37 @@ def _check_port(host: str, port: int) -> None:
     """gRPC would share a port that another server has."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
+        with socket.create_server((host, port), family=family) as probe:
+            address = ipaddress.ip_address(probe.getsockname()[0])
     except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise JaxllmError(f"--master-addr {host} is not this host's; {OWN_ADDRESS}") from None
         reason = error.strerror and error.strerror.partition(" (")[0]
         raise JaxllmError(f"cannot listen on --master-port {port}: {reason}") from None
+    if address.is_loopback and host not in (str(address), "localhost"):
+        log.warning("%s is %s here, which no other host can reach; %s", host, address, OWN_ADDRESS)
+
+
+def _confine_cpu_collectives(master: str, port: int) -> None:
+    """Has Gloo listen on the address by which this host reaches rank 0.
+
+    By itself it takes the address of the host's name, even when all ranks meet on loopback.
+    """
+    family, kind, _, _, target = socket.getaddrinfo(master, port, type=socket.SOCK_DGRAM)[0]
+    is_gloo = jax.config.values["jax_cpu_collectives_implementation"] == "gloo"
+    if not is_gloo or ipaddress.ip_address(target[0]).is_unspecified:
+        return
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)  # which only chooses a route, and sends nothing
+        own = probe.getsockname()[0]
+
+    def make_client() -> Any:
+        store = distributed.global_state.client
+        bindings = cast(Any, xla_bridge).xla_client._xla
+        collectives = bindings.make_gloo_tcp_collectives(store, hostname=own)
+        return xla_bridge.make_cpu_client(collectives)
+
+    xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
 def _pack(array: Any) -> msgspec.msgpack.Ext:

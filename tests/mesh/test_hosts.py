@@ -12,6 +12,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from jaxllm.engine import cluster
@@ -91,8 +92,21 @@ def test_two_hosts_give_transformers_tokens_and_stop_together(folder, how):
         assert re.fullmatch("[xy]{3}", guided.text)
         biased = complete(client, [5], max_tokens=2, logit_bias={"7": 100})
         assert_tokens([biased], folder, [[7, 7]])
+        for rank in (leader, follower):
+            sockets = psutil.Process(rank.pid).net_connections()
+            listening = {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
+            assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
         leader.send_signal(how)
         assert (leader.wait(60), follower.wait(60)) == (0, 0)
+
+
+@slow
+def test_ranks_listen_on_the_master_address_alone(folder):
+    with hosts(*[[folder, *SMALL, "--master-addr", "127.0.0.2"]] * 2) as (leader, _):
+        client_of(leader)
+        sockets = psutil.Process(leader.pid).net_connections()
+        listening = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
+        assert listening == {"127.0.0.1", "127.0.0.2"}
 
 
 @slow
