@@ -45,7 +45,7 @@ def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str
     target = Path(folder).expanduser()
     if is_adapter(params):
         checks.model(model)
-        check_adapter(model, params)
+        params = check_adapter(model, params)
         with _staging(target, ()) as staged:
             _write_adapter(model, params, staged)
         return

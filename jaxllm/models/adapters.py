@@ -5,7 +5,7 @@ they share one `a`, in training too.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,25 +15,11 @@ from flax import traverse_util
 
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.lora import Lora as Lora
+from jaxllm.models.lora import restore
 from jaxllm.models.stored import Stored
 
 HEAD = "lm_head"
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Lora:
-    """Adds scale * x @ a.T @ b.T to a module's output. For embeddings, x is one-hot."""
-
-    a: Any  # [rank, in_features]
-    b: Any  # [out_features, rank]
-    scale: float = field(metadata={"static": True})
-
-    @property
-    def rank(self) -> int:
-        return int(self.a.shape[0])
-
-
 Adapter = dict[str, Lora]  # by the names that transformers has for the modules
 
 
@@ -70,17 +56,20 @@ def find_targets(model: Decoder) -> dict[str, Target]:
 
 
 def is_adapter(tree: Any) -> bool:
-    return isinstance(tree, Mapping) and any(isinstance(value, Lora) for value in tree.values())
+    values = tree.values() if isinstance(tree, Mapping) else ()
+    return any(isinstance(restore(value), Lora) for value in values)
 
 
-def check_adapter(model: Decoder, adapter: Any) -> None:
+def check_adapter(model: Decoder, adapter: Any) -> Adapter:
+    """The adapter, which may have come as the plain dicts that orbax or Flax restores."""
     if not is_adapter(adapter):
         raise ArgumentError(
             f"adapter is a {type(adapter).__name__} with no Lora in it; expected one from "
-            "jaxllm.load_adapter or jaxllm.new_adapter"
+            "jaxllm.load_adapter or jaxllm.new_adapter. One that was restored as plain dicts needs "
+            "its scale, so pass it in outside jax.jit, or restore it with a target"
         )
-    targets = find_targets(model)
-    for name, lora in adapter.items():
+    targets, loras = find_targets(model), {name: restore(own) for name, own in adapter.items()}
+    for name, lora in loras.items():
         if name not in targets or not isinstance(lora, Lora):
             raise ArgumentError(f"adapter[{name!r}] is not a Lora for one of the model's modules")
         given, (inputs, outputs, _) = (np.shape(lora.a), np.shape(lora.b)), targets[name]
@@ -89,6 +78,7 @@ def check_adapter(model: Decoder, adapter: Any) -> None:
                 f"adapter[{name!r}] has a of shape {given[0]} and b of {given[1]}; the model takes "
                 f"(rank, {inputs}) and ({outputs}, rank)"
             )
+    return loras
 
 
 def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
@@ -96,8 +86,7 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
 
     `Batch.adapters` chooses among them for each sequence. Without it, all get the first.
     """
-    for adapter in adapters:
-        check_adapter(model, adapter)
+    adapters = [check_adapter(model, adapter) for adapter in adapters]
     # Outside a trace numpy does the work, since JAX would compile each of the small steps.
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(list(adapters)))
     xp: Any = jnp if traced else np
