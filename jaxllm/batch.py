@@ -63,6 +63,8 @@ class Batch:
     plans: Any = None
     # [seqs] The engine's: how many tokens, from each sequence's first, need no hidden states.
     unread: Ints | None = None
+    # Its maker has checked every id, position and block, so the model need not.
+    validated: bool = field(default=False, metadata={"static": True})
 
     @property
     def num_tokens(self) -> Any:
@@ -71,8 +73,14 @@ class Batch:
 
     @property
     def last(self) -> jax.Array:
-        """[seqs] where each sequence's last token lies, to index the hidden states with."""
-        return jnp.maximum(self.query_starts[1:] - 1, 0)
+        """[seqs] where each sequence's last token lies, to index the hidden states with.
+
+        For a sequence with no token in this step, it is a place of padding.
+        """
+        if self.validated:  # its maker reads nothing for such a sequence
+            return jnp.maximum(self.query_starts[1:] - 1, 0)
+        starts, ends = self.query_starts[:-1], self.query_starts[1:]
+        return jnp.where(ends > starts, ends, len(self.tokens)) - 1
 
     @property
     def owners(self) -> jax.Array:
@@ -99,8 +107,9 @@ class Batch:
     def extend(self, tokens: ArrayLike, lengths: ArrayLike | None = None) -> Self:
         """The step after this one, in which each sequence gets its row of `tokens`.
 
-        They are [seqs], or [seqs, width] with `lengths` [seqs] of them real. It can be traced;
-        that the sequences fit their block tables is checked only when it is not.
+        They are [seqs], or [seqs, width] with `lengths` [seqs] of them real. If it is traced,
+        it cannot refuse a wrong length or a sequence that outgrows its block table. The model then
+        gives that sequence NaN.
         """
         ids, (seqs, max_blocks) = jnp.asarray(tokens), self.block_tables.shape
         if ids.ndim not in (1, 2) or len(ids) != seqs or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -108,10 +117,15 @@ class Batch:
                 f"tokens is {ids.dtype}{list(ids.shape)}; expected int[{seqs}] or int[{seqs}, L]"
             )
         ids = ids.reshape(seqs, -1).astype(jnp.int32)
-        counts = jnp.asarray([ids.shape[1]] * seqs if lengths is None else lengths, jnp.int32)
+        width = ids.shape[1]
+        counts = jnp.asarray([width] * seqs if lengths is None else lengths, jnp.int32)
         if counts.shape != (seqs,):
             raise ArgumentError(f"lengths has shape {counts.shape}; expected ({seqs},)")
-        counts = counts.clip(0, ids.shape[1])
+        fits = (counts >= 0) & (counts <= width)
+        if not isinstance(fits, jax.core.Tracer) and not fits.all():
+            row = fits.argmin()
+            raise ArgumentError(f"lengths[{row}] is {counts[row]}; it must be from 0 to {width}")
+        ids, counts = jnp.where(fits[:, None], ids, -1), jnp.where(fits, counts, width)
         context_lens, room = self.context_lens + counts, max_blocks * self.block_size
         if not isinstance(context_lens, jax.core.Tracer) and context_lens.max() > room:
             raise ArgumentError(
@@ -124,7 +138,8 @@ class Batch:
         seq, real = counting.owners(query_starts[1:], ids.size), index < query_starts[-1]
         column = jnp.where(real, index - query_starts[seq], 0)
         positions = jnp.where(real, jnp.asarray(self.context_lens)[seq] + column, 0)
-        blocks = jnp.asarray(self.block_tables)[seq, positions // self.block_size]
+        places = jnp.minimum(positions // self.block_size, max_blocks - 1)
+        blocks = jnp.where(positions < room, jnp.asarray(self.block_tables)[seq, places], 0)
         slots = blocks * self.block_size + positions % self.block_size
         flat = jnp.where(real, jnp.stack([ids[seq, column], positions, slots]), 0)
         layout = query_starts, context_lens, self.block_tables, self.block_size
@@ -136,7 +151,7 @@ class Batch:
     ) -> Self:
         """Lays chunks out on the host, padded to `tokens` tokens and `seqs` sequences.
 
-        Block tables are cut or padded to `max_blocks`.
+        Block tables are cut or padded to `max_blocks`. The chunks must be valid for the model.
         """
         ids: list[int] = []
         positions: list[int] = []
@@ -163,4 +178,4 @@ class Batch:
         for row, chunk in enumerate(chunks if max_blocks else ()):
             block_tables[row, : len(chunk.blocks)] = chunk.blocks[:max_blocks]
         layout = query_starts, context_lens, block_tables, block_size
-        return cls(padded[0], padded[1], padded[2], *layout)
+        return cls(padded[0], padded[1], padded[2], *layout, validated=True)

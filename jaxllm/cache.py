@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxllm.errors import ArgumentError
 from jaxllm.ops.backend import Backend, BlockSpec, StateSpec
 
 Specs = Sequence[BlockSpec | StateSpec]  # by layer
@@ -46,6 +47,12 @@ class PagedKVCache:
     def copy_blocks(self, sources: ArrayLike, targets: ArrayLike) -> Self:
         """The cache with block targets[i] holding what sources[i] held, in every layer."""
         pairs = jnp.asarray(sources, jnp.int32), jnp.asarray(targets, jnp.int32)
+        for name, ids in zip(("sources", "targets"), pairs, strict=True):
+            if isinstance(ids, jax.core.Tracer):
+                continue
+            if wrong := [i for i in ids.tolist() if not 0 <= i < self.num_blocks]:
+                last = self.num_blocks - 1
+                raise ArgumentError(f"{name} has block {wrong[0]}; the cache has 0 to {last}")
         layers = tuple(self.backend.copy_blocks(layer, *pairs) for layer in self.layers)
         return replace(self, layers=layers)
 

@@ -1,8 +1,11 @@
-"""Checks the arguments of `generate` and `score`: shapes always, and values unless traced."""
+"""Checks the arguments of `generate` and `score`: shapes always, and values unless traced.
+
+A traced value cannot be refused, so each check of values also tells which of them are valid.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +52,11 @@ def array(name: str, value: Any, integers: bool) -> Any:
     return result
 
 
-def require(name: str, values: Any, valid: Callable[[Any], Any], expected: str) -> None:
-    if is_traced(values) or (good := np.asarray(valid(values))).all():
-        return
+def require(name: str, values: Any, valid: Callable[[Any], Any], expected: str) -> Any:
+    """Which of the values are valid. Only traced ones can be anything else."""
+    good = valid(values)
+    if is_traced(good) or (good := np.asarray(good)).all():
+        return good
     place = np.unravel_index(good.argmin(), good.shape)
     where = f"[{', '.join(map(str, place))}]" if place else ""
     raise ArgumentError(f"{name}{where} is {values[place]}; it must be {expected}")
@@ -78,8 +83,13 @@ def key(value: Any, shape: tuple[int, ...] = ()) -> jax.Array:
     return value
 
 
-def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> tuple[Any, Any]:
-    """int32 ids [..., L] and lengths [...]. Padding may hold any id."""
+class Prompts(NamedTuple):
+    ids: Any  # int32 [..., L]; padding may hold any id
+    lengths: Any  # int32 [...], from 0 to L
+    valid: Any  # [...] whether the given length fitted, and the ids are in the vocabulary
+
+
+def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> Prompts:
     ids, lengths = array("ids", ids, True), array("lengths", lengths, True)
     if ids.ndim == 0 or ids.size == 0 or lengths.shape != ids.shape[:-1]:
         raise ArgumentError(
@@ -93,10 +103,28 @@ def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> tupl
             f"ids has {width:,} positions{more}; the model's context is {context:,}"
         )
     require("lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
-    if not is_traced(lengths):
-        padding = np.arange(width) >= lengths[..., None]
-        require("ids", ids, lambda i: padding | (i >= 0) & (i < vocab), f"from 0 to {vocab - 1}")
-    return ids.astype(np.int32), lengths.astype(np.int32)
+    if is_traced((ids, lengths)):
+        return _traced_prompts(_int32(ids), _int32(lengths), vocab)
+    padding = np.arange(width) >= lengths[..., None]
+    require("ids", ids, lambda i: padding | (i >= 0) & (i < vocab), f"from 0 to {vocab - 1}")
+    return Prompts(ids.astype(np.int32), lengths.astype(np.int32), np.ones(lengths.shape, bool))
+
+
+def _traced_prompts(ids: Any, lengths: Any, vocab: int) -> Prompts:
+    """A row may be empty. One whose length does not fit is taken to be full."""
+    width = ids.shape[-1]
+    fits = (lengths >= 0) & (lengths <= width)
+    padding = jnp.arange(width) >= lengths[..., None]
+    known = (padding | (ids >= 0) & (ids < vocab)).all(axis=-1)
+    return Prompts(ids, jnp.where(fits, lengths, width), fits & known)
+
+
+def _int32(values: Any) -> Any:
+    """What does not fit becomes -1, rather than wrapping around to a valid number."""
+    narrow = values.astype(np.int32)
+    if values.dtype.itemsize <= 4:
+        return narrow
+    return (jnp if is_traced(values) else np).where(narrow == values, narrow, np.int32(-1))
 
 
 def layers(model: Decoder, chosen: Sequence[int]) -> tuple[int, ...]:

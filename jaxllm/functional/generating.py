@@ -15,6 +15,7 @@ from jaxllm.functional import checks, hooks
 from jaxllm.functional.fold import fold_vmap
 from jaxllm.functional.loop import Loop, Rows, Shared
 from jaxllm.functional.params import prepare
+from jaxllm.models import interceptors
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.dense import encoder_lengths
@@ -79,6 +80,8 @@ def generate(
     `logits_fn(logits, tokens, count)` changes one row's logits, given its `count` new tokens.
     `steer(layer, residual, position)` changes one token's residual stream after a layer. The
     residual stream after each of `layers` is returned.
+
+    A row ends with NaN logprobs if a traced value of it is invalid, or no token can be drawn.
     """
     max_tokens, samples = (
         checks.count("max_tokens", max_tokens),
@@ -92,17 +95,19 @@ def generate(
             'jaxllm.load(..., backend="cpu"), generate() uses the CPU'
         )
     if adapter is not None:
-        check_adapter(model, adapter)
-    prompts, counts = checks.prompts(model, ids, lengths, max_tokens)
-    setting = functools.partial(_setting, counts.shape)
+        adapter = check_adapter(model, adapter)
+    prompts, counts, valid = checks.prompts(model, ids, lengths, max_tokens)
+    settings = _Settings(counts.shape)
+    setting = settings.read
     heat = setting("temperature", temperature, 0, lambda t: (t >= 0) & (t < np.inf), "at least 0")
     if key is None and (checks.is_traced(heat) or heat.any()):
         raise ArgumentError("sampling with a temperature needs a key, such as jax.random.key(0)")
     share = (lambda p: (p >= 0) & (p <= 1)), "from 0 to 1"
+    finite = (lambda p: abs(p) < np.inf), "finite"
     penalties = Penalties(
         setting("repetition_penalty", repetition_penalty, 1, lambda p: p > 0, "above 0"),
-        setting("presence_penalty", presence_penalty, 0, np.isfinite, "finite"),
-        setting("frequency_penalty", frequency_penalty, 0, np.isfinite, "finite"),
+        setting("presence_penalty", presence_penalty, 0, *finite),
+        setting("frequency_penalty", frequency_penalty, 0, *finite),
     )
     penalized = any(
         p is not None for p in (repetition_penalty, presence_penalty, frequency_penalty)
@@ -111,20 +116,21 @@ def generate(
         prompts,
         counts,
         checks.key(jax.random.key(0) if key is None else key, counts.shape),
-        _stop_ids(model, stop_ids, counts.shape),
+        settings.stop_ids(model, stop_ids),
         heat,
         setting("top_k", top_k, 0, lambda k: k >= -1, "positive, or 0 or -1 for off", np.int32),
         setting("top_p", top_p, 1, *share),
         None if min_p is None else setting("min_p", min_p, 0, *share),
         penalties if penalized else None,
+        settings.valid & valid,
     )
     loop = Loop(model.shard, max_tokens, checks.layers(model, layers))
-    functions = hooks.as_argument("steer", steer), hooks.as_argument("logits_fn", logits_fn)
-    result: Generation = _generate(model, loop, n and samples, params, adapter, rows, *functions)
+    functions = hooks.trace_steer(model, steer), hooks.trace_logits_fn(model, logits_fn, max_tokens)
+    run = _compile() if interceptors.active() else _compiled
+    result: Generation = run(model, loop, n and samples, params, adapter, rows, *functions)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
     model: Decoder,
     loop: Loop,
@@ -132,18 +138,14 @@ def _generate(
     params: Params,
     adapter: Adapter | None,
     rows: Rows,
-    steer: Any,
-    logits_fn: Any,
+    steers: list[hooks.Hook],
+    logits_fn: hooks.Hook | None,
 ) -> Generation:
     """`rows.seeds` comes as keys, and the arrays of `rows` with any number of leading axes."""
     shape, width, rows = rows.lengths.shape, rows.ids.shape[-1], constrain(model.mesh, rows)
-    if logits_fn is not None:
-        logits = jax.ShapeDtypeStruct((model.config.vocab_size,), jnp.float32)
-        tokens = jax.ShapeDtypeStruct((loop.max_tokens,), jnp.int32)
-        logits_fn = hooks.lift("logits_fn", logits_fn, logits, tokens, hooks.INDEX)
     # Tokens have no gradient, so `generate` may stand inside a function that is differentiated.
     params, adapter, steers, logits_fn, rows = jax.lax.stop_gradient(
-        (params, adapter, hooks.lift_steer(model, steer), logits_fn, rows)
+        (params, adapter, steers, logits_fn, rows)
     )
 
     count = rows.lengths.size
@@ -159,10 +161,10 @@ def _generate(
         flat, width = _start_decoder(flat, marker), width + 1
     adapters = stack_adapters(model, [adapter]) if adapter else {}
     variables = model.share({"params": prepare(model, params), "adapters": adapters})
-    run = fold_vmap(functools.partial(by_rows, model.mesh, loop))
+    run = fold_vmap(interceptors.pinned(functools.partial(by_rows, model.mesh, loop)))
     outputs = run(Shared(variables, steers, logits_fn), flat)
 
-    given = flat.lengths.clip(0, width)[:, None]
+    given = flat.lengths[:, None]
     position = jnp.arange(width + loop.max_tokens)
     prompt = jnp.pad(flat.ids, ((0, 0), (0, loop.max_tokens)))[:, None]
     place = (position - given)[:, None]
@@ -173,39 +175,62 @@ def _generate(
     return as_rows(model.mesh, Generation(*shaped))
 
 
+def _compile() -> Any:
+    """`_generate` under a `jax.jit` that has traced nothing yet."""
+    return jax.jit(functools.partial(_generate), static_argnums=(0, 1, 2))
+
+
+_compiled = _compile()
+
+
 def _start_decoder(rows: Rows, marker: int) -> Rows:
     """Ends each prompt with the marker, unless it has one."""
-    lengths, ids = rows.lengths.clip(0, rows.ids.shape[1]), jnp.pad(rows.ids, ((0, 0), (0, 1)))
+    lengths, ids = rows.lengths, jnp.pad(rows.ids, ((0, 0), (0, 1)))
     lacks = (encoder_lengths(ids, lengths, marker) == lengths) & (lengths > 0)
     return rows._replace(
         ids=ids.at[jnp.arange(len(ids)), lengths].set(marker), lengths=lengths + lacks
     )
 
 
-def _setting(
-    shape: tuple[int, ...],
-    name: str,
-    value: Setting,
-    neutral: float,
-    valid: Callable[[Any], Any],
-    expected: str,
-    dtype: Any = np.float32,
-) -> Any:
-    values = checks.array(name, neutral if value is None else value, dtype == np.int32)
-    if values.shape not in ((), shape):
-        raise ArgumentError(f"{name} has shape {values.shape}; expected one value, or {shape}")
-    checks.require(name, values, valid, expected)
-    return _broadcast(values.astype(dtype), shape)
+class _Settings:
+    """Reads settings for prompts of one shape, and keeps track of which prompts' are `valid`."""
 
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self.valid: Any = np.ones(shape, bool)
 
-def _stop_ids(model: Decoder, value: Any, shape: tuple[int, ...]) -> Any:
-    ids = checks.array("stop_ids", model.eos_ids if value is None else value, integers=True)
-    if ids.shape[:-1] not in ((), shape):
-        raise ArgumentError(f"stop_ids has shape {ids.shape}; expected [S], or {shape} and then S")
-    if value is not None:
-        vocab = model.config.vocab_size
-        checks.require("stop_ids", ids, lambda i: i < vocab, f"below {vocab}, or negative to pad")
-    return _broadcast(ids.astype(np.int32), (*shape, *(ids.shape[-1:] or [1])))
+    def read(
+        self,
+        name: str,
+        value: Setting,
+        neutral: float,
+        valid: Callable[[Any], Any],
+        expected: str,
+        dtype: Any = np.float32,
+    ) -> Any:
+        shape = self._shape
+        values = checks.array(name, neutral if value is None else value, dtype == np.int32)
+        if values.shape not in ((), shape):
+            raise ArgumentError(f"{name} has shape {values.shape}; expected one value, or {shape}")
+        if checks.is_traced(values):
+            values = values.astype(dtype)
+        good = checks.require(name, values, valid, expected)
+        if checks.is_traced(good):
+            self.valid, values = good & self.valid, jnp.where(good, values, neutral)
+        return _broadcast(values.astype(dtype), shape)
+
+    def stop_ids(self, model: Decoder, value: Any) -> Any:
+        shape, vocab = self._shape, model.config.vocab_size
+        ids = checks.array("stop_ids", model.eos_ids if value is None else value, integers=True)
+        if ids.shape[:-1] not in ((), shape):
+            raise ArgumentError(
+                f"stop_ids has shape {ids.shape}; expected [S], or {shape} and then S"
+            )
+        if value is not None:
+            expected = f"below {vocab}, or negative to pad"
+            good = checks.require("stop_ids", ids, lambda i: i < np.int32(vocab), expected)
+            self.valid = (good.all(axis=-1) if good.ndim else good) & self.valid
+        return _broadcast(ids.astype(np.int32), (*shape, *(ids.shape[-1:] or [1])))
 
 
 def _broadcast(values: Any, shape: tuple[int, ...]) -> Any:

@@ -1,14 +1,17 @@
 """The caller's own functions, and how they meet the residual stream."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 
 from jaxllm.errors import ArgumentError
+from jaxllm.functional.jaxprs import evaluate, fingerprint, literals
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.mesh import outside_any_mesh
 
@@ -20,45 +23,79 @@ LogitsFunction = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 INDEX = jax.ShapeDtypeStruct((), jnp.int32)
 
 
-def as_argument(name: str, function: Any) -> Partial | None:
-    """A form that `jax.jit` takes: the function is static, and a Partial's arrays are data."""
-    if function is None or isinstance(function, Partial):
-        return function
-    if not callable(function):
-        raise ArgumentError(f"{name} is a {type(function).__name__}; expected a function")
-    return Partial(function)
+@dataclass(frozen=True)
+class _Code:
+    fingerprint: Hashable
+    jaxpr: Jaxpr = field(compare=False)
 
 
-def lift(name: str, function: Callable[..., Any], *examples: jax.ShapeDtypeStruct) -> Partial:
-    """The function as a pytree, whose leaves are the arrays that it closes over.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Hook:
+    """A caller's function as it is at one call: what it computes is static, what it reads is data.
 
-    Its result must be shaped like its first argument.
+    `jax.jit` would know the function by its identity, and so keep the values of its first call.
     """
-    with outside_any_mesh():  # it will run on one device's rows
-        traced, result = jax.make_jaxpr(function, return_shape=True)(*examples)
-    if getattr(result, "shape", None) != examples[0].shape:
-        raise ArgumentError(f"{name} returned {result}; expected shape {examples[0].shape}")
-    jaxpr = traced.jaxpr
 
-    def lifted(consts: list[Any], *arguments: Any) -> Any:
-        return jax.core.eval_jaxpr(jaxpr, consts, *arguments)[0].astype(examples[0].dtype)
+    code: _Code = field(metadata={"static": True})
+    consts: list[Any]  # the arrays that it closes over
+    scalars: list[Any]
+    bound: list[Any]  # a Partial's arrays
 
-    return Partial(lifted, list(traced.consts))
+    def __call__(self, *arguments: jax.Array) -> jax.Array:
+        result = evaluate(self.code.jaxpr, self.consts, self.scalars, [*self.bound, *arguments])
+        return jnp.asarray(result, jnp.float32)
 
 
-def lift_steer(model: Decoder, steer: Steer | None) -> list[Partial]:
-    """One function for each layer, or none at all."""
+def trace_steer(model: Decoder, steer: Steer | None) -> list[Hook]:
+    """One hook for each layer, or none at all."""
     if steer is None:
         return []
     residual = jax.ShapeDtypeStruct((model.config.hidden_size,), jnp.float32)
     layers = range(model.config.num_hidden_layers)
-    return [lift("steer", functools.partial(steer, layer), residual, INDEX) for layer in layers]
+    return [_trace("steer", steer, (layer,), residual, INDEX) for layer in layers]
+
+
+def trace_logits_fn(
+    model: Decoder, logits_fn: LogitsFunction | None, max_tokens: int
+) -> Hook | None:
+    if logits_fn is None:
+        return None
+    logits = jax.ShapeDtypeStruct((model.config.vocab_size,), jnp.float32)
+    tokens = jax.ShapeDtypeStruct((max_tokens,), jnp.int32)
+    return _trace("logits_fn", logits_fn, (), logits, tokens, INDEX)
+
+
+def _trace(
+    name: str, function: Any, static: tuple[int, ...], *examples: jax.ShapeDtypeStruct
+) -> Hook:
+    """The function's result must be shaped like the first example."""
+    if not callable(function):
+        raise ArgumentError(f"{name} is a {type(function).__name__}; expected a function")
+    bound, tree = jax.tree.flatten(function if isinstance(function, Partial) else Partial(function))
+
+    def call(bound: list[Any], *arguments: jax.Array) -> Any:  # new, so JAX has no trace of it
+        return jax.tree.unflatten(tree, bound)(*static, *arguments)
+
+    with outside_any_mesh():  # it will run on one device's rows
+        traced, result = jax.make_jaxpr(call, return_shape=True)(bound, *examples)
+        if getattr(result, "shape", None) != examples[0].shape:
+            raise ArgumentError(f"{name} returned {result}; expected shape {examples[0].shape}")
+        code = _Code(fingerprint(traced.jaxpr), traced.jaxpr)
+    atoms: list[Any] = literals(traced.jaxpr)
+    scalars = [np.array(atom.val, atom.aval.dtype) for atom in atoms]
+    return Hook(code, _snapshot(traced.consts), scalars, _snapshot(bound))
+
+
+def _snapshot(values: Sequence[Any]) -> list[Any]:
+    """The caller may write to a numpy array while the computation still reads it."""
+    return [np.array(x) if isinstance(x, np.ndarray) else x for x in values]
 
 
 class Tap:
     """Stands between the layers of one forward pass: it steers, then keeps what is asked for."""
 
-    def __init__(self, steers: Sequence[Partial], layers: Sequence[int], positions: Any) -> None:
+    def __init__(self, steers: Sequence[Hook], layers: Sequence[int], positions: Any) -> None:
         self._steers, self._layers, self._positions = steers, layers, positions
         self._seen: dict[int, jax.Array] = {}
 

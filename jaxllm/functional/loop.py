@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import Partial
 
 from jaxllm import sampling
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
-from jaxllm.functional.hooks import Tap
+from jaxllm.functional.hooks import Hook, Tap
 from jaxllm.functional.params import weight_dtype
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.dense import encoder_lengths
@@ -22,8 +21,8 @@ Array = jax.Array
 
 class Shared(NamedTuple):
     variables: dict[str, Params]
-    steers: list[Partial]
-    logits_fn: Partial | None
+    steers: list[Hook]
+    logits_fn: Hook | None
 
 
 class Rows(NamedTuple):
@@ -38,6 +37,7 @@ class Rows(NamedTuple):
     top_p: Array
     min_p: Array | None
     penalties: Penalties | None
+    valid: Array  # a prompt with an invalid id, length or setting is not computed
 
 
 class Outputs(NamedTuple):
@@ -73,11 +73,11 @@ class Loop:
     def __call__(self, shared: Shared, rows: Rows) -> Outputs:
         """The results have axes [prompts, samples, ...]."""
         prompts, samples, _ = rows.seeds.shape
-        rows = rows._replace(lengths=rows.lengths.clip(0, rows.ids.shape[1]))
+        rows = rows._replace(lengths=jnp.where(rows.valid, rows.lengths, 0))
         batch, cache, last = self._prefill(shared, rows)
         each = jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), (rows, last))
         rows, last = each[0]._replace(seeds=rows.seeds.reshape(-1, 2)), each[1]
-        outputs = self._decode(shared, rows, batch, cache, last)
+        outputs = _mark_failures(self._decode(shared, rows, batch, cache, last), rows.valid)
         return Outputs(*(x.reshape(prompts, samples, *x.shape[1:]) for x in outputs))
 
     def _prefill(self, shared: Shared, rows: Rows) -> tuple[Batch, PagedKVCache, Last]:
@@ -149,6 +149,7 @@ class Loop:
             if counts is not None:
                 counts = counts.at[jnp.arange(count), token].add(1)
             running &= (token[:, None] != rows.stop_ids).all(axis=1) & (step + 1 < self.max_tokens)
+            running &= ~jnp.isnan(logprob)
             batch, cache = self._switch(shared, rows, outputs.tokens, running, batch, cache)
             batch = batch.extend(token, running.astype(jnp.int32))
             cache, last = self._forward(shared, batch, cache)
@@ -200,6 +201,7 @@ class Loop:
         self, shared: Shared, batch: Batch, cache: PagedKVCache
     ) -> tuple[PagedKVCache, Last]:
         tap = Tap(shared.steers, self.layers, batch.positions)
+        batch = replace(batch, validated=True)
         outputs: Any = self.model.apply(shared.variables, batch, cache, tap)
         hidden, cache = outputs
         return cache, Last(hidden[batch.last], tap.activations()[batch.last])
@@ -219,6 +221,9 @@ class Loop:
         logits = raw
         if shared.logits_fn is not None:
             logits = jax.vmap(shared.logits_fn, (0, 0, None))(logits, tokens, step)
+            forced = logits == jnp.inf  # which a softmax cannot take, and leaves no other token
+            others = jnp.where(forced.any(axis=1, keepdims=True), logits - jnp.inf, logits)
+            logits = jnp.where(forced, 0, others)
         if rows.penalties is not None:
             logits = penalize(logits, rows.penalties, counts, in_prompt)
         if rows.min_p is not None:
@@ -227,8 +232,20 @@ class Loop:
         settings = sampling.RowSettings(*filters, rows.seeds, rows.lengths + step)
         token, logprob = sampling.sample(self.model.backend, logits, settings, live)
         if logits is not raw:
-            logprob = sampling.pick(sampling.log_softmax(self.model.backend, raw, live), token)
-        return token, logprob
+            drawable = ~jnp.isnan(logits).any(axis=1) & jnp.isfinite(logits).any(axis=1)
+            own = sampling.pick(sampling.log_softmax(self.model.backend, raw, live), token)
+            logprob = jnp.where(drawable, own, jnp.nan)
+        return jnp.where(jnp.isnan(logprob), 0, token), logprob
+
+
+def _mark_failures(outputs: Outputs, valid: Array) -> Outputs:
+    """A sequence that failed ends with the token 0, and its logprobs are NaN from there on."""
+    lengths = jnp.where(valid, outputs.lengths, 1)
+    failed = ~valid | jnp.isnan(outputs.logprobs).any(axis=1)
+    rest = failed[:, None] & (jnp.arange(outputs.tokens.shape[1]) >= lengths[:, None] - 1)
+    logprobs = jnp.where(rest, jnp.nan, outputs.logprobs)
+    activations = jnp.where(valid[:, None, None, None], outputs.activations, jnp.nan)
+    return Outputs(outputs.tokens, lengths, logprobs, activations)
 
 
 def _chunk(batch: Batch, start: Array, size: int) -> Batch:

@@ -6,19 +6,23 @@ cache, since neither kernels nor paged loops have a gradient.
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jax.typing import ArrayLike
 
 from jaxllm.functional import checks, hooks
-from jaxllm.functional.params import check_params
-from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
+from jaxllm.functional.params import check_params, is_plain, map_weights
+from jaxllm.models import interceptors
+from jaxllm.models.adapters import HEAD, Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.dense import Dense, encoder_lengths, in_chunks
 from jaxllm.models.mesh import as_rows, by_rows, constrain
 from jaxllm.models.step import Step
+from jaxllm.ops.gradients import Reused, with_derivative_of
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.sampling import pick
 
@@ -40,6 +44,7 @@ def score(
     """log p(token | the earlier ones), float32 [B, L]; zero at position 0 and on padding.
 
     For an encoder-decoder it is zero up to the decoder's start token, which follows the prompt.
+    A row with an invalid id or length, which only a traced one can be, gets NaN.
 
     It has a gradient in plain `params`, and in a LoRA `adapter` over quantized ones too.
     With `remat`, the backward pass recomputes each layer rather than keeping its activations.
@@ -48,60 +53,116 @@ def score(
     """
     checks.model(model)
     if adapter is not None:
-        check_adapter(model, adapter)
-    tokens, counts = checks.prompts(model, ids, lengths)
+        adapter = check_adapter(model, adapter)
+    prompts = checks.prompts(model, ids, lengths)
     chosen = checks.layers(model, () if layers is None else layers)
-    steering = hooks.as_argument("steer", steer)
-    results = _score(model, bool(remat), chosen, params, adapter, tokens, counts, steering)
+    inputs = adapter, prompts, hooks.trace_steer(model, steer)
+    run = _score if interceptors.active() else _compiled
+    results = run(model, bool(remat), chosen, params, inputs)
     return results[0] if layers is None else results
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _score(
-    model: Decoder,
-    remat: bool,
-    layers: tuple[int, ...],
-    params: Params,
-    adapter: Adapter | None,
-    ids: Array,
-    lengths: Array,
-    steer: Any,
-) -> tuple[Array, Array]:
+    model: Decoder, remat: bool, layers: tuple[int, ...], params: Params, inputs: Any
+) -> Any:
+    """In two cases the gradient is that of the same weights in float32.
+
+    A token's share of a mean loss's gradient is too small for float16, and would be lost. And on a
+    CPU the float32 gradient is also the faster one.
+    """
     check_params(model, params, plain_for="score")
+    weights = traverse_util.flatten_dict(map_weights(lambda weight: weight, params)).values()
+    underflows = "float16" in (model.dtype, *(weight.dtype.name for weight in weights))
+    rounds = any(is_plain(w) and w.ndim > 1 and w.dtype == jnp.bfloat16 for w in weights)
+    plain = functools.partial(_score_batch, model, remat, layers)
+
+    def wide(params: Params, inputs: Any) -> Any:
+        widened = map_weights(_in_float32, params)
+        return _score_batch(model.clone(dtype="float32"), remat, layers, widened, inputs)
+
+    if interceptors.active():  # one may close over what is differentiated, which a rule cannot
+        return (wide if underflows else plain)(params, inputs)
+    if underflows or (rounds and model.backend.platform == "cpu"):
+        return with_derivative_of(interceptors.pinned(wide), interceptors.pinned(plain))(
+            params, inputs
+        )
+    return plain(params, inputs)
+
+
+_compiled = jax.jit(_score, static_argnums=(0, 1, 2))
+
+
+def _in_float32(weight: Any) -> Any:
+    wide = jnp.dtype("float32")
+    return jnp.asarray(weight, wide) if is_plain(weight) else replace(weight, dtype=wide)
+
+
+def _score_batch(
+    model: Decoder, remat: bool, layers: tuple[int, ...], params: Params, inputs: Any
+) -> tuple[Array, Array]:
+    adapter, prompts, steers = inputs
     adapters = stack_adapters(model, [adapter]) if adapter else {}
-    shared = model.share({"params": params, "adapters": adapters}), hooks.lift_steer(model, steer)
-    ids, lengths = constrain(model.mesh, (ids, lengths))
-    rows = ids.reshape(-1, ids.shape[-1]), lengths.ravel()
+    variables = model.share({"params": params, "adapters": adapters})
+    ids, lengths, valid = constrain(model.mesh, jax.tree.map(jnp.asarray, prompts))
+    rows = checks.Prompts(ids.reshape(-1, ids.shape[-1]), lengths.ravel(), valid.ravel())
     score_rows = functools.partial(_score_rows, model.shard, remat, layers)
-    results = by_rows(model.mesh, score_rows, shared, rows)
+
+    def on_device(shared: tuple[Reused, Any], rows: checks.Prompts) -> tuple[Array, Array]:
+        return score_rows(shared[0].read(), shared[1], rows)
+
+    if model.mesh:  # each of whose devices adds to the gradient
+        on_mesh = jax.jit(functools.partial(by_rows, model.mesh, on_device))
+        results = on_mesh((Reused.of(variables), steers), rows)
+    else:
+        results = score_rows(variables, steers, rows)
     scores, activations = (x.reshape((*ids.shape, *x.shape[2:])) for x in results)
     return as_rows(model.mesh, (scores, activations))
 
 
 def _score_rows(
-    model: Decoder, remat: bool, layers: tuple[int, ...], shared: Any, rows: tuple[Array, Array]
+    model: Decoder,
+    remat: bool,
+    layers: tuple[int, ...],
+    variables: Any,
+    steers: list[hooks.Hook],
+    rows: checks.Prompts,
 ) -> tuple[Array, Array]:
-    (variables, steers), (ids, lengths), loops = shared, rows, model.backend.traits.loops
+    ids, lengths, invalid = rows.ids, rows.lengths, ~rows.valid[:, None]
+    loops, width = model.backend.traits.loops, ids.shape[-1]
     if not model.backend.traits.has_gradient:
         model = model.clone(backend=XlaBackend(model.backend.platform))
-    apply: Any = functools.partial(model.apply, variables)
-    width = ids.shape[-1]
-    real = jnp.arange(width) < lengths[..., None]
-    tokens, positions = jnp.where(real, ids, 0).ravel(), jnp.arange(ids.size, dtype="int32") % width
+    real = jnp.arange(width) < lengths[:, None]
+    tokens = jnp.where(real & ~invalid, ids, 0).ravel()
+    positions = jnp.arange(ids.size, dtype="int32") % width
 
     tap = hooks.Tap(steers, layers, positions)
     states = [None] * len(model.block_specs(BLOCK_SIZE, model.dtype))
     context = Dense(width, lengths, loops=loops)
     step = Step(model.backend, jnp.int32(ids.size), context, split=model.split)
-    hidden, _ = apply(tokens, positions, step, states, tap, remat, method="run")
+    hidden, _ = model.apply(variables, tokens, positions, step, states, tap, remat, method="run")
 
-    def logprobs(hidden: Array, tokens: Array) -> Array:
-        logits = apply(hidden, method="logits")
+    def logprobs(head: Any, hidden: Array, tokens: Array) -> Array:
+        logits = model.apply(head, hidden, method="logits")
         return pick(logits, tokens) - jax.nn.logsumexp(logits, axis=1)
 
+    head = {
+        "params": {model.head_name: variables["params"][model.head_name]},
+        "adapters": {HEAD: variables.get("adapters", {}).get(HEAD, {})},
+    }
     before = jnp.roll(hidden, 1, axis=0)
-    scores = in_chunks(logprobs, LOGIT_ROWS, before, tokens, loops=loops).reshape(ids.shape)
+    scores = in_chunks(logprobs, LOGIT_ROWS, head, before, tokens, loops=loops).reshape(ids.shape)
     activations = tap.activations().reshape(*ids.shape, len(layers), model.config.hidden_size)
-    first = encoder_lengths(ids, lengths, model.config.marker)[..., None]
-    scores = jnp.where(real & (jnp.arange(width) > first), scores, 0)
-    return scores, jnp.where(real[..., None, None], activations, 0)
+    first = encoder_lengths(ids, lengths, model.config.marker)[:, None]
+    scored = real & (jnp.arange(width) > first)
+    return _mask(scores, scored, invalid), _mask(activations, real, invalid)
+
+
+def _mask(x: Array, kept: Array, invalid: Array) -> Array:
+    """x [B, L, ...] where it is `kept` and zero elsewhere, with NaN for invalid rows' values.
+
+    A gradient that depends on such a value overflows to NaN as well, rather than leaving the row
+    out unnoticed. One that does not is multiplied as zero, and so stays right.
+    """
+    kept, invalid = (y.reshape(*y.shape, *[1] * (x.ndim - 2)) for y in (kept, kept & invalid))
+    huge = jnp.where(invalid, jnp.finfo(jnp.float32).max, 1)
+    return jnp.where(kept, x * huge, 0) * huge + jnp.where(invalid, jnp.nan, 0)

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxllm.models import interceptors
 from jaxllm.models.layers import Layer
 from jaxllm.models.paged import Paged
 from jaxllm.models.step import State, Step
@@ -17,11 +18,16 @@ def apply_layer(
     owner: nn.Module, name: str, layer: Layer, x: jax.Array, state: State, step: Step, remat: bool
 ) -> tuple[jax.Array, State]:
     if owner.is_initializing() and not owner.has_variable("params", name):
-        for kind, tree in _init_layer(layer, owner.make_rng("params"), x, state, step).items():
+        init = type(layer).init if interceptors.active() else _init_layer
+        for kind, tree in init(layer, owner.make_rng("params"), x, state, step).items():
             owner.put_variable(kind, name, tree)
     params: Any = owner.get_variable("params", name)
     variables = {"params": params, "adapters": owner.get_variable("adapters", name, {})}
-    x, state = (_recompute_layer if remat else _apply_layer)(layer, variables, x, state, step)
+    run: Any = functools.partial(_recompute_layer if remat else _apply_layer, layer)
+    if interceptors.active():  # a new function each time, so that JAX reuses no trace
+        run = functools.partial(layer.apply)
+        run = jax.checkpoint(run) if remat else run
+    x, state = run(variables, x, state, step)
     return x, state
 
 
@@ -47,7 +53,8 @@ def apply_last_layer(
 # The layers are unrolled, but those of a kind are traced once rather than once each.
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layer(layer: Layer, variables: Any, *args: Any) -> Any:
-    return layer.apply(variables, *args)
+    with interceptors.only():  # a backward pass may get here inside a later block
+        return layer.apply(variables, *args)
 
 
 # Like jax.checkpoint, under which XLA:CPU would recompute all layers early and save little.

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxllm.batch import Batch, Ints
 from jaxllm.cache import PagedKVCache
 from jaxllm.errors import JaxllmError
+from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
 from jaxllm.models.config import Config
 from jaxllm.models.layers import Layer, Linear, Named, Norm
@@ -26,6 +27,7 @@ from jaxllm.models.placement import Placement
 from jaxllm.models.split import MODEL, Axes, Split, check_size
 from jaxllm.models.step import State, Step
 from jaxllm.models.stored import Stored
+from jaxllm.models.validation import validate, validate_adapters
 from jaxllm.ops.backend import AttentionShape, Backend, BlockSpec, Scoring, StateSpec
 from jaxllm.ops.xla import XlaBackend
 
@@ -68,12 +70,23 @@ class Decoder(nn.Module):
     def __call__(
         self, batch: Batch, cache: PagedKVCache, tap: Tap | None = None
     ) -> tuple[jax.Array, PagedKVCache]:
-        """`tap` sees the residual stream [tokens, hidden] after each layer, and may replace it."""
+        """`tap` sees the residual stream [tokens, hidden] after each layer, and may replace it.
+
+        Unless the batch is `validated`, an invalid sequence gets NaN, and padding gets zeros.
+        """
+        invalid = None
+        if not batch.validated:
+            batch, invalid = validate(batch, cache, self.config, self._num_adapters())
         batch = self.backend.plan(batch, {kind.scoring.window for kind in self.config.kinds})
         context = Paged(self.backend, self._keys_and_values(cache.block_size, cache.dtype), batch)
         adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
-        step = Step(self.backend, batch.num_tokens, context, adapters=adapters, split=self.split)
+        live = batch.num_tokens
+        step = Step(self.backend, live, context, None, None, adapters, self.split, invalid)
         hidden, states = self.run(batch.tokens, batch.positions, step, cache.layers, tap)
+        if not batch.validated:
+            hidden = jnp.where(
+                jnp.arange(len(hidden))[:, None] < live, step.mark_invalid(hidden), 0
+            )
         return hidden, replace(cache, layers=tuple(states))
 
     @nn.compact
@@ -89,7 +102,7 @@ class Decoder(nn.Module):
         """The forward pass, in any Context."""
         c, lengths = self.config, step.context.lengths()
         angles = {rope: rope.cos_sin(positions, lengths, c.rotary_size) for rope in c.ropes}
-        x, kept = self.embed(tokens, positions, step), []
+        x, kept = step.mark_invalid(self.embed(tokens, positions, step)), []
         for index, (layer, state) in enumerate(zip(self.layers(), states, strict=True)):
             own = replace(step, angles=angles[layer.kind.rope]) if layer.kind.rope else step
             apply = apply_last_layer if index == len(states) - 1 else apply_layer
@@ -109,7 +122,14 @@ class Decoder(nn.Module):
     def logits(
         self, hidden: jax.Array, live: jax.Array | None = None, adapters: Ints | None = None
     ) -> jax.Array:
-        """float32 [rows, vocab] for the hidden states that need them, each with its adapter."""
+        """float32 [rows, vocab] for the hidden states that need them, each with its adapter.
+
+        A row whose adapter is not in the stack gets NaN. The engine, which says how many rows are
+        `live`, has checked that itself.
+        """
+        if live is None and adapters is not None and (count := self._num_adapters()):
+            adapters, unknown = validate_adapters(adapters, len(hidden), count)
+            hidden = jnp.where(unknown[:, None], jnp.nan, hidden)
         weight, bias = getattr(self, self.head_name).weights()
         live = jnp.int32(len(hidden)) if live is None else live
         logits = self.backend.logits(hidden, weight, live, bias)
@@ -227,6 +247,11 @@ class Decoder(nn.Module):
         return self._describe()[0]
 
     @nn.nowrap
+    def _num_adapters(self) -> int:
+        stacks = jax.tree.leaves(self.variables.get("adapters", {}))
+        return len(stacks[0]) if stacks else 0
+
+    @nn.nowrap
     def _describe(self) -> tuple[Params, dict[tuple[str, ...], Axes]]:
         family: Any = type(self)  # mypy does not know that a class is hashable
         return _describe(family, self.config)
@@ -238,6 +263,7 @@ class Decoder(nn.Module):
 
 
 @functools.cache
+@interceptors.only()
 def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[tuple[str, ...], Axes]]:
     """The parameters' shapes, and each one's axes by its path."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from jaxllm.batch import Ints
 from jaxllm.models.step import Half, Halves, State
 from jaxllm.ops.backend import Reach, Scoring
+from jaxllm.ops.gradients import Reused
 from jaxllm.ops.xla_cache import adjust_scores, matmul
 
 Array = jax.Array
@@ -34,13 +36,14 @@ class Dense:
         q = queries.reshape(len(k), self.width, kv_heads, -1, head_dim).swapaxes(0, 1)
         places = jnp.arange(self.width)
 
-        def attend(q: Array, positions: Array) -> Array:
+        def attend(past: tuple[Array, Array], q: Array, positions: Array) -> Array:
+            k, v = past
             scores = matmul("tghqd,gshd->ghtqs", q, k) * scoring.scale
             scores, _ = adjust_scores(scores, positions[None], places[None], scoring, self.reach)
             weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
 
-        mixed = in_chunks(attend, QUERY_ROWS, q, places, loops=self.loops)
+        mixed = in_chunks(attend, QUERY_ROWS, (k, v), q, places, loops=self.loops)
         return mixed.swapaxes(0, 1).reshape(queries.shape), state
 
     def store(self, keys: Array, values: Array, state: State) -> State:
@@ -77,17 +80,26 @@ def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
     return jnp.minimum(marks.min(axis=-1), lengths)
 
 
-def in_chunks(function: Callable[..., Array], most: int, *arrays: Array, loops: bool) -> Array:
-    """Applies a function to at most `most` rows at a time, and keeps none of its temporaries."""
+def in_chunks(
+    function: Callable[..., Array], most: int, shared: Any, *arrays: Array, loops: bool
+) -> Array:
+    """function(shared, *arrays), for at most `most` rows at a time, keeping no temporaries.
+
+    The chunks' gradients for `shared` add up in float32.
+    """
     rows = len(arrays[0])
     count = -(-rows // most)
     if count == 1:
-        return function(*arrays)
-    size = -(-rows // count)
+        return function(shared, *arrays)
+    size, reused = -(-rows // count), Reused.of(shared)
+
+    @jax.checkpoint
+    def run(chunk: list[Array]) -> Array:
+        return function(reused.read(), *chunk)
+
     if not loops:
         parts = ([x[first : first + size] for x in arrays] for first in range(0, rows, size))
-        return jnp.concatenate([jax.checkpoint(function)(*part) for part in parts])
+        return jnp.concatenate([run(part) for part in parts])
     padded = (jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)) for x in arrays)
-    chunks = [x.reshape(count, size, *x.shape[1:]) for x in padded]
-    results: Array = lax.map(lambda chunk: jax.checkpoint(function)(*chunk), chunks)
+    results: Array = lax.map(run, [x.reshape(count, size, *x.shape[1:]) for x in padded])
     return results.reshape(count * size, *results.shape[2:])[:rows]

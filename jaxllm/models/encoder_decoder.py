@@ -89,7 +89,7 @@ class EncoderDecoder(Decoder):
         assert self.config.marker is not None
         encoders, decoders = (step.split.own(biases, "heads") for biases in self.biases(step))
         halves = step.context.split(tokens, self.config.marker, states[-1], (encoders, decoders))
-        x = self.embed(tokens, positions, step)
+        x = step.mark_invalid(self.embed(tokens, positions, step))
         first, rows = step.for_half(halves.encoder), halves.decoder.rows
         encoded = self._encode(x, halves, first, remat)
         memory = Memory(encoded, first.live, halves.across, first.adapters)

@@ -17,6 +17,7 @@ from jaxllm.models.config import Config, Kind
 from jaxllm.models.split import Axes
 from jaxllm.models.step import State, Step
 from jaxllm.ops.backend import BlockSpec, Scoring, StateSpec, Weight
+from jaxllm.ops.gradients import take
 
 
 @jax.tree_util.register_static
@@ -67,7 +68,7 @@ class Linear(nn.Module):
         (weight, bias), stacks = self.weights(), self.stacks()
         (y,) = step.backend.linear(step.split.align(x, self.axes[1], weight), [weight], step.live)
         y = step.split.sum(step.adapt(x, y, stacks) if stacks else y)
-        return y if bias is None else y + bias.astype(y.dtype)
+        return y if bias is None else (y + bias.astype(jnp.float32)).astype(y.dtype)
 
     def rows(self, ids: Ints, step: Step) -> jax.Array:
         """Uses the weight as a table of embeddings."""
@@ -84,7 +85,7 @@ class Linear(nn.Module):
         # A token picks its column of `down`, which then needs only the product with `up`.
         down = jnp.asarray(stacks["down"])
         count, rank, _ = down.shape
-        columns = down[step.adapter_ids(len(ids)).clip(0, count - 1), :, ids]
+        columns = take(down, step.adapter_ids(len(ids)).clip(0, count - 1), None, ids)
         identity = jnp.broadcast_to(jnp.eye(rank, dtype=down.dtype), (count, rank, rank))
         return step.adapt(columns, rows, stacks | {"down": identity})
 

@@ -74,6 +74,11 @@ class Step:
     memory: Memory | None = None
     adapters: jax.Array | None = None  # [tokens] like Batch.adapters
     split: Split = field(default_factory=Split, metadata={"static": True})
+    invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
+
+    def mark_invalid(self, x: jax.Array) -> jax.Array:
+        """NaN for invalid tokens. From the embeddings it reaches the cache, and so later steps."""
+        return x if self.invalid is None else jnp.where(self.invalid[:, None], jnp.nan, x)
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.backend.add(x, y, self.live)

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxllm.batch import Batch
 from jaxllm.metal_plugin import attention, float8, primitives, sample, tasks
 from jaxllm.metal_plugin.plugins import Plugin
-from jaxllm.ops import xla_cache, xla_experts, xla_quantized
+from jaxllm.ops import gradients, xla_cache, xla_experts, xla_quantized
 from jaxllm.ops.backend import Activation, Reach, Scoring, Traits, Weight, powers
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla_sampling import keep_allowed
@@ -58,7 +58,8 @@ class MetalBackend(XlaBackend):
         return primitives.product(x, jnp.asarray(weight), self.plugin.wide_products)
 
     def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
-        return self.product(tiles, xla_quantized.widen(weight[plan.owners], jnp.float32))
+        matrices = gradients.take(weight, plan.owners)
+        return self.product(tiles, xla_quantized.widen(matrices, jnp.float32))
 
     def norm(
         self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.ops import xla_cache, xla_experts, xla_quantized, xla_sampling
+from jaxllm.ops import gradients, xla_cache, xla_experts, xla_quantized, xla_sampling
 from jaxllm.ops.backend import (
     Activation,
     BlockSpec,
@@ -64,7 +64,8 @@ class XlaBackend(Defaults):
         return jax.tree.map(jnp.asarray, weight)
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
-        return xla_quantized.widen(self.prepare(table)[ids], jnp.float32).astype(jnp.float32)
+        rows = gradients.take(self.prepare(table), ids)
+        return xla_quantized.widen(rows, jnp.float32).astype(jnp.float32)
 
     def linear(
         self,

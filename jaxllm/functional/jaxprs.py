@@ -1,0 +1,97 @@
+"""Takes a jaxpr apart into what it computes and its numbers, so that one program serves many."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+# These hold their derivative as Python functions, which are new objects in every trace.
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+def fingerprint(jaxpr: Jaxpr) -> Hashable:
+    """Equal only for jaxprs with the same values and gradients, given the same `literals`."""
+    forward = _describe_jaxpr(jaxpr, with_literals=False)
+    if not any(_has_custom_derivative(eqn) for eqn in _all_equations(jaxpr)):
+        return forward
+
+    def total(inputs: list[list[Any]]) -> Any:
+        return evaluate(jaxpr, *inputs).astype(float).sum()
+
+    groups: list[Any] = [jaxpr.constvars, literals(jaxpr), jaxpr.invars]
+    inputs = [[jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in own] for own in groups]
+    try:
+        gradient = jax.make_jaxpr(jax.grad(total, allow_int=True))(inputs)
+    except (ValueError, TypeError, NotImplementedError):  # it has no gradient to compare
+        return object()
+    return forward, _describe(gradient)
+
+
+def literals(jaxpr: Jaxpr) -> list[Literal]:
+    """The scalars that are written into its own equations, in order."""
+    return [atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal)]
+
+
+def evaluate(jaxpr: Jaxpr, consts: list[Any], scalars: list[Any], arguments: list[Any]) -> Any:
+    """Its one result, with `scalars` in place of its `literals`."""
+    values = iter(scalars)
+
+    def fill(atom: Any) -> Any:
+        return Literal(next(values), atom.aval) if isinstance(atom, Literal) else atom
+
+    eqns = [eqn.replace(invars=list(map(fill, eqn.invars))) for eqn in jaxpr.eqns]
+    return jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), consts, *arguments)[0]
+
+
+def _describe_jaxpr(jaxpr: Jaxpr, with_literals: bool = True) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def atoms(each: Any, with_values: bool = True) -> Hashable:
+        return tuple(
+            (atom.aval, "literal", _describe(np.asarray(atom.val)) if with_values else None)
+            if isinstance(atom, Literal)
+            else (atom.aval, numbers.setdefault(atom, len(numbers)))
+            for atom in each
+        )
+
+    def equation(eqn: JaxprEqn) -> Hashable:
+        params = sorted(eqn.params.items())
+        if _has_custom_derivative(eqn):
+            params = [(name, value) for name, value in params if isinstance(value, ClosedJaxpr)]
+        inputs = atoms(eqn.invars, with_literals)
+        return eqn.primitive, inputs, _describe(tuple(params)), atoms(eqn.outvars)
+
+    inputs = atoms(jaxpr.constvars), atoms(jaxpr.invars)
+    return inputs, tuple(map(equation, jaxpr.eqns)), atoms(jaxpr.outvars)
+
+
+def _describe(value: Any) -> Hashable:
+    """What cannot be compared equals nothing, and so is compiled anew."""
+    if isinstance(value, ClosedJaxpr):
+        return _describe_jaxpr(value.jaxpr), _describe(tuple(value.consts))
+    if isinstance(value, Jaxpr):
+        return _describe_jaxpr(value)
+    if type(value) in (tuple, list):
+        return tuple(map(_describe, value))
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value.dtype, _describe(jax.random.key_data(value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.dtype, value.shape, np.asarray(value).tobytes()
+    return value if isinstance(value, Hashable) else object()
+
+
+def _has_custom_derivative(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name.startswith(CUSTOM_DERIVATIVES)
+
+
+def _all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for value in jax.tree.leaves(eqn.params):
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                yield from _all_equations(value if isinstance(value, Jaxpr) else value.jaxpr)
