@@ -1,5 +1,10 @@
 """The errors that are meant for users. Each message names the thing, the value and the way out."""
 
+import reprlib
+
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxstring, _brief.maxother = 2, 100, 100
+
 
 class JaxllmError(Exception):
     """Something that the user can put right. The command line shows it as one line."""
@@ -28,4 +33,13 @@ class OverloadError(JaxllmError):
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return _cut(next(iter(str(error).strip().splitlines()), type(error).__name__), 400)
+
+
+def brief(value: object) -> str:
+    """The repr of a value from a file, short enough to quote however large the value is."""
+    return _cut(_brief.repr(value), 120)
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -1,14 +1,18 @@
 """A model's sizes and settings, read from the fields of a Hugging Face config.json."""
 
+import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_type_hints
 
 import msgspec
 
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, brief, first_line
 from jaxllm.models.rope import Rope, rope_fields
 from jaxllm.ops.backend import Activation, Scoring
+
+log = logging.getLogger(__name__)
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -28,9 +32,11 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "add_cross_attention": (False,),
-    "quantization_config": (),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
 ANY = (...,)  # lifts one of those limits
+# Classes of transformers that give labels, scores or vectors in place of the next token.
+OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|EncoderModel")
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,15 @@ class Config:
 
     ALIASES: ClassVar[Mapping[str, str]] = {}  # a family's names for those fields
     ONLY: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # more for IMPLEMENTED
+    IGNORED: ClassVar[tuple[str, ...]] = ()  # keys that transformers does not read for the family
+    # Regular expressions for the tensors that a checkpoint may store and the model does not need:
+    # buffers that are computed again, Transformer Engine's state, and the value head of TRL's PPO.
+    UNUSED_TENSORS: ClassVar[tuple[str, ...]] = (
+        r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
+        r"\._extra_state$",
+        r"^v_head\.",
+    )
+    FITS_FLOAT16: ClassVar[bool] = True  # whether its activations stay within that type's range
     ROTARY: ClassVar[Literal["halves", "pairs"] | None] = "halves"  # which features turn together
     THETA: ClassVar[float] = 10_000  # RoPE's, where the config has none
     NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain less one
@@ -71,21 +86,27 @@ class Config:
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
         """Null counts as absent, except for a field that may be None."""
+        _refuse_other_kinds(fields)
+        for key in cls.IGNORED:
+            if fields.get(key):
+                log.warning("config.json's %s is ignored, as it is by transformers", key)
+        fields = {key: value for key, value in fields.items() if key not in cls.IGNORED}
         hints = get_type_hints(cls)
         given = {k: v for k, v in fields.items() if v is not None or _may_be_none(hints.get(k))}
         spelling = {name: alias for alias, name in cls.ALIASES.items() if alias in given}
         given |= {name: given[alias] for name, alias in spelling.items()}
+        length = {"max_position_embeddings": cls.max_position_embeddings}  # which RoPE reads
         try:
-            given = cls.complete(given | {"rope": None})
+            given = cls.complete(length | given | {"rope": None})
             for key, values in {**IMPLEMENTED, **cls.ONLY}.items():
                 if given.get(key) is not None and given[key] not in values and values != ANY:
                     raise JaxllmError(
-                        f"config.json sets {spelling.get(key, key)} to {given[key]!r}, which is "
-                        "not supported"
+                        f"config.json sets {spelling.get(key, key)} to {brief(given[key])}, "
+                        "which is not supported"
                     )
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError as error:
-            message = str(error)
+            message = first_line(error)
         for alias, name in cls.ALIASES.items():
             message = message.replace(f"{name}`", f"{spelling.get(name, alias)}`")
         raise JaxllmError(f"config.json: {message}")
@@ -94,6 +115,17 @@ class Config:
     def complete(cls, given: Fields) -> Fields:
         """Adds the fields that are worked out from others."""
         return given | rope_fields(given, cls.THETA) if cls.ROTARY else given
+
+    def with_tying(self, fields: Fields) -> Fields:
+        """The fields of a config.json, changed if need be to say whether this head is tied."""
+        aliases = [key for key, name in self.ALIASES.items() if name == "tie_word_embeddings"]
+        if self.read(fields).tie_word_embeddings == self.tie_word_embeddings:
+            return fields
+        keys = ["tie_word_embeddings", *aliases]
+        return fields | dict.fromkeys(keys, self.tie_word_embeddings)
+
+    def is_unused(self, tensor: str) -> bool:
+        return any(re.search(pattern, tensor) for pattern in self.UNUSED_TENSORS)
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
@@ -216,6 +248,24 @@ class ClassicConfig(Config):
     @property
     def gated(self) -> bool:
         return False
+
+
+def _refuse_other_kinds(fields: Mapping[str, Any]) -> None:
+    """Refuses a checkpoint that is quantized, or that is not for generating text."""
+    if quantization := fields.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise JaxllmError(
+            f"config.json has a quantization_config{f' for {brief(method)}' if method else ''}, "
+            "which is not supported; serve the unquantized model with --quantization, or a GGUF "
+            "file"
+        )
+    names = fields.get("architectures") or []
+    names = names if isinstance(names, list) else [names]
+    if names and all(OTHER_HEAD.search(str(name)) for name in names):
+        raise JaxllmError(
+            f"config.json's architecture {brief(names[0])} does not generate text, and is not "
+            "supported; only causal and sequence-to-sequence language models are"
+        )
 
 
 def _may_be_none(hint: Any) -> bool:

@@ -1,5 +1,6 @@
 """Rotary position embeddings: each kind of scaling is a way to choose the frequencies."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.batch import Ints
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, brief
+
+log = logging.getLogger(__name__)
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Floats = NDArray[np.float64]
@@ -186,27 +189,41 @@ UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "llama_4_scaling_
 
 
 def rope_fields(config: Mapping[str, Any], theta: float = 10_000) -> dict[str, Any]:
-    """`rope`, from `rope_parameters` or from the older `rope_theta` and `rope_scaling`."""
-    length = config.get("max_position_embeddings", 2048)
-    fields = {"rope_theta": config.get("rope_theta", theta), "rope_type": "default"}
-    fields |= dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), length)
+    """`rope`, from `rope_parameters` or from the older `rope_theta` and `rope_scaling`.
+
+    Keys that transformers does not read are logged and left out.
+    """
+    stated: dict[str, Any] = {}
+    kind = "default"
     for key in ("rope_parameters", "rope_scaling"):
         section = config.get(key) or {}
         if not isinstance(section, dict):
-            raise JaxllmError(f"config.json: {key} must be an object, not {section!r}")
+            raise JaxllmError(f"config.json: {key} must be an object, not {brief(section)}")
         for name, value in section.items():
             if name in UNSUPPORTED or isinstance(value, dict):
-                raise JaxllmError(f"config.json sets {key}.{name}, which is not supported")
-        fields |= {name: value for name, value in section.items() if value is not None}
-        if kind := section.get("rope_type") or section.get("type"):
-            fields["rope_type"] = kind
+                raise JaxllmError(f"config.json sets {key}.{name:.100}, which is not supported")
+        stated |= {name: value for name, value in section.items() if value is not None}
+        if named := section.get("rope_type") or section.get("type"):
+            kind = named
         elif any(section.get(name) for name in ("factor", "long_factor")):
             raise JaxllmError(f"config.json: {key} has a factor, and no rope_type to go with it")
+    if str(kind) not in KINDS:
+        raise JaxllmError(
+            f"config.json asks for RoPE type {brief(kind)}; supported: {', '.join(KINDS)}"
+        )
+    known = {*KINDS[kind].__struct_fields__, "type", "rope_type", "partial_rotary_factor"}
+    known.discard("max_position_embeddings")
+    if unknown := sorted(stated.keys() - known):
+        log.warning(
+            "RoPE of type %r has no setting %s; ignored, as by transformers",
+            kind,
+            ", ".join(map(brief, unknown)),
+        )
+    length = config.get("max_position_embeddings", 2048)
+    fields = {"rope_theta": config.get("rope_theta", theta)}
+    fields |= dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), length)
+    fields |= {name: stated[name] for name in stated.keys() & known} | {"rope_type": kind}
     if original := config.get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = original
-    if str(fields["rope_type"]) not in KINDS:
-        raise JaxllmError(
-            f"config.json asks for RoPE type {fields['rope_type']!r}; supported: {', '.join(KINDS)}"
-        )
     share = fields.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     return {"rope": fields, "partial_rotary_factor": share}

@@ -19,6 +19,21 @@ class Stored:
     groups: int = 1
     transposed: bool = False
     depthwise: bool = False  # a convolution's weight, with an axis of length 1 in the middle
+    optional: bool = False  # a bias that is zero if the checkpoint lacks it
+    # Names for one tensor that holds every expert's matrix, and which of how many matrices of an
+    # expert this one is there. Such a tensor is read, and never written.
+    stacks: tuple[str, ...] = ()
+    stack_part: tuple[int, int] = (0, 1)
+
+    def or_stacked(self, module: str) -> Self:
+        """For `experts_gate` and the like, with the layout that transformers 5 holds them in."""
+        if EXPERT not in self.name:
+            return self
+        parts = {"experts_gate": (0, 2), "experts_up": (1, 2), "experts_down": (0, 1)}
+        leaf = "down_proj" if module == "experts_down" else "gate_up_proj"
+        layer, _, own = self.name.partition(".experts.")[0].rpartition(".")
+        names = tuple(f"{layer}.{mlp}.experts.{leaf}" for mlp in dict.fromkeys((own, "mlp")))
+        return replace(self, stacks=names, stack_part=parts[module])
 
     def fused(self, name: str, parts: dict[str, int], groups: int = 1) -> Self:
         """If its module is among `parts`, then as that part of the module `name`."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from jaxllm.errors import ArgumentError, JaxllmError, first_line
+from jaxllm.errors import ArgumentError, JaxllmError, brief, first_line
 from jaxllm.models.decoder import Decoder
 from jaxllm.ops.backend import Backend
 
@@ -30,7 +30,10 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         return dict(fields)
     shared = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "quantization_config"
     outer = {key: fields[key] for key in shared if fields.get(key) is not None}
-    own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    names = fields.get("architectures")
+    if not names or names == ["Gemma3ForConditionalGeneration"]:
+        names = ["Gemma3ForCausalLM"]
+    own = {"model_type": "gemma3_text", "architectures": names}
     return {**fields["text_config"], **outer, **own}
 
 
@@ -51,8 +54,9 @@ def _find(model_type: Any, has_code: bool) -> type[Decoder]:
     if name not in outside.names:
         code = "jaxllm never runs a checkpoint's own code; " if has_code else ""
         raise JaxllmError(
-            f"config.json has model_type {model_type!r}, an architecture that is not supported; "
-            f"{code}supported: {', '.join(sorted({*BUILT_IN, *_registered, *outside.names}))}"
+            f"config.json has model_type {brief(model_type)}, an architecture that is not "
+            f"supported; {code}supported: "
+            f"{', '.join(sorted({*BUILT_IN, *_registered, *outside.names}))}"
         )
     try:
         register(name, outside[name].load())

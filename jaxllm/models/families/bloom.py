@@ -19,6 +19,7 @@ from jaxllm.ops.backend import Scoring
 @dataclass(frozen=True, kw_only=True)
 class BloomConfig(ClassicConfig):
     ALIASES = GPT_ALIASES | {"n_embed": "hidden_size", "seq_length": "max_position_embeddings"}
+    IGNORED = ("hidden_act", "activation_function")
     ONLY = {"apply_residual_connection_post_layernorm": (False,)}
 
     def kind(self, index: int) -> Kind:

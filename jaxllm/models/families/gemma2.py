@@ -16,6 +16,7 @@ from jaxllm.models.step import State, Step
 @dataclass(frozen=True, kw_only=True)
 class Gemma2Config(WindowConfig):
     NORM = "rms+1"
+    FITS_FLOAT16 = False
     ALIASES = {"hidden_activation": "hidden_act"}
 
     num_attention_heads: Size = 8

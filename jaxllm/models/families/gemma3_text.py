@@ -12,6 +12,10 @@ class Gemma3Config(gemma2.Gemma2Config):
     QK_NORM = "heads"
     THETA = 1e6
     ONLY = {"attn_logit_softcapping": ()}
+    UNUSED_TENSORS = (
+        *gemma2.Gemma2Config.UNUSED_TENSORS,
+        r"^(model\.)?(vision_tower|multi_modal_projector)\.",
+    )
 
     vocab_size: Size = 262_208
     max_position_embeddings: Size = 131_072

@@ -23,6 +23,7 @@ GPT_ALIASES = {
     "activation_function": "hidden_act",
     "layer_norm_epsilon": "rms_norm_eps",
 }
+CAUSAL_MASKS = r"\.attn\.(masked_)?bias$"
 GPT_RENAMES = {
     "embed_tokens": "wte",
     "^norm": "ln_f",
@@ -35,6 +36,7 @@ GPT_RENAMES = {
 @dataclass(frozen=True, kw_only=True)
 class Gpt2Config(ClassicConfig):
     ALIASES = GPT_ALIASES
+    UNUSED_TENSORS = (*ClassicConfig.UNUSED_TENSORS, CAUSAL_MASKS, r"^multiple_choice_head\.")
 
     max_position_embeddings: Size = 1024
     scale_attn_weights: bool = True

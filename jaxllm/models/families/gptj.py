@@ -7,7 +7,7 @@ import jax
 
 from jaxllm.models.config import ClassicConfig, Size
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.families.gpt2 import GPT_ALIASES, GPT_RENAMES
+from jaxllm.models.families.gpt2 import CAUSAL_MASKS, GPT_ALIASES, GPT_RENAMES
 from jaxllm.models.layers import Layer, Norm
 from jaxllm.models.step import State, Step
 
@@ -15,6 +15,8 @@ from jaxllm.models.step import State, Step
 @dataclass(frozen=True, kw_only=True)
 class GptJConfig(ClassicConfig):
     ALIASES = GPT_ALIASES
+    IGNORED = ("rope_theta", "rope_scaling", "rope_parameters")
+    UNUSED_TENSORS = (*ClassicConfig.UNUSED_TENSORS, CAUSAL_MASKS, r"\.attn\.embed_positions$")
     ROTARY = "pairs"
     ONLY = {"tie_word_embeddings": (False,), "scale_attn_weights": (True,), "rotary": (True,)}
 

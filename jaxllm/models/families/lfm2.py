@@ -28,6 +28,7 @@ class Lfm2Config(Config):
         "norm_eps": "rms_norm_eps",
         "tie_embedding": "tie_word_embeddings",
     }
+    IGNORED = ("hidden_act",)
     ONLY = {"block_use_swiglu": (True,), "use_pos_enc": (True,)}
 
     max_position_embeddings: Size = 128_000

@@ -1,6 +1,7 @@
 """Mixtral: Mistral with a mixture of experts in every layer."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import flax.linen as nn
 
@@ -8,13 +9,14 @@ from jaxllm.models.config import Size, WindowConfig
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.experts import Experts, check_choice
 from jaxllm.models.layers import Layer
-from jaxllm.models.stored import EXPERT
+from jaxllm.models.stored import EXPERT, Stored
 from jaxllm.ops.backend import Routing
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixtralConfig(WindowConfig):
     THETA = 1e6
+    IGNORED = ("layer_types",)
     ALIASES = {"num_experts": "num_local_experts"}
 
     max_position_embeddings: Size = 131_072
@@ -46,3 +48,10 @@ class Model(Decoder):
         "experts_down": f"experts.{EXPERT}.w2",
         "experts_up": f"experts.{EXPERT}.w3",
     }
+
+    @nn.nowrap
+    def stored(self, path: Sequence[str]) -> Stored:
+        stored = super().stored(path)
+        if path[-2] == "gate":  # the router, which transformers 5 holds under another name
+            return replace(stored, fallbacks=(stored.name.replace("block_sparse_moe", "mlp"),))
+        return stored.or_stacked(path[-2])

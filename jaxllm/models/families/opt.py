@@ -1,5 +1,6 @@
 """OPT: learned positions. The 350M model has its norms last, and narrower embeddings."""
 
+import re
 from dataclasses import dataclass
 
 import flax.linen as nn
@@ -28,6 +29,15 @@ class OptConfig(ClassicConfig):
     @classmethod
     def complete(cls, given: Fields) -> Fields:
         return given | dict.fromkeys(("attention_bias", "mlp_bias"), given.get("enable_bias", True))
+
+    def is_unused(self, tensor: str) -> bool:
+        if re.search(r"decoder\.final_layer_norm\.", tensor):
+            return not self.has_final_norm
+        return tensor.endswith("decoder.version") or super().is_unused(tensor)
+
+    @property
+    def has_final_norm(self) -> bool:
+        return self.do_layer_norm_before and not self._remove_final_layer_norm
 
     @property
     def embedding_size(self) -> int:
@@ -75,7 +85,7 @@ class Model(Decoder):
 
     def finish(self, x: jax.Array, step: Step) -> jax.Array:
         c = self.config
-        if c.do_layer_norm_before and not c._remove_final_layer_norm:
+        if c.has_final_norm:
             x = super().finish(x, step)
         if c.embedding_size != c.hidden_size:
             x = self.project_out(x, step).astype(jnp.float32)

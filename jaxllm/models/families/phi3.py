@@ -13,6 +13,7 @@ from jaxllm.models.stored import Stored
 
 @dataclass(frozen=True, kw_only=True)
 class Phi3Config(WindowConfig):
+    IGNORED = ("layer_types",)
     ONLY = {"partial_rotary_factor": ANY, "lm_head_bias": (False,)}
 
     max_position_embeddings: Size = 4096
@@ -22,9 +23,12 @@ class Phi3Config(WindowConfig):
     @classmethod
     def complete(cls, given: Fields) -> Fields:
         """The first checkpoints had other names for LongRoPE."""
-        scaling = given.get("rope_scaling")
-        if isinstance(scaling, dict) and scaling.get("type") in ("su", "yarn"):
-            given = given | {"rope_scaling": scaling | {"rope_type": "longrope"}}
+        given = {"original_max_position_embeddings": 4096} | given
+        for key in ("rope_parameters", "rope_scaling"):
+            section = given.get(key)
+            if isinstance(section, dict):
+                kind = section.get("rope_type") or section.get("type")
+                given[key] = section | {"rope_type": "longrope" if kind in ("su", "yarn") else kind}
         return super().complete(given)
 
     @property

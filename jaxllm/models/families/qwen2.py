@@ -1,9 +1,13 @@
 """Qwen2 and 2.5: biases on queries, keys and values, and a window that is off unless asked for."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from jaxllm.models.config import Count, Size, WindowConfig
+import flax.linen as nn
+
+from jaxllm.models.config import Count, Fields, Size, WindowConfig
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.stored import Stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +26,14 @@ class QwenConfig(WindowConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2Config(QwenConfig):
-    ONLY = {"attention_bias": (True,)}
-
     attention_bias: bool = True
+    may_lack_biases: bool = False
+
+    @classmethod
+    def complete(cls, given: Fields) -> Fields:
+        """transformers gives every Qwen2 biases, which are zero if the checkpoint has none."""
+        biases = {"attention_bias": True, "may_lack_biases": not given.get("attention_bias", True)}
+        return super().complete(given | biases)
 
     @property
     def output_bias(self) -> bool:
@@ -33,3 +42,9 @@ class Qwen2Config(QwenConfig):
 
 class Model(Decoder):
     CONFIG = Qwen2Config
+    config: Qwen2Config
+
+    @nn.nowrap
+    def stored(self, path: Sequence[str]) -> Stored:
+        optional = self.config.may_lack_biases and path[-1] == "bias"
+        return replace(super().stored(path), optional=optional)

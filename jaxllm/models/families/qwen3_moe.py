@@ -1,5 +1,6 @@
 """Qwen3-MoE: Qwen3 with many small experts, in all or some layers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import flax.linen as nn
@@ -9,13 +10,14 @@ from jaxllm.models.decoder import Decoder
 from jaxllm.models.experts import Experts, check_choice
 from jaxllm.models.families.qwen2 import QwenConfig
 from jaxllm.models.layers import Layer
-from jaxllm.models.stored import EXPERT
+from jaxllm.models.stored import EXPERT, Stored
 from jaxllm.ops.backend import Routing
 
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3MoeConfig(QwenConfig):
     QK_NORM = "heads"
+    IGNORED = ("layer_types",)
     ALIASES = {"num_local_experts": "num_experts"}
 
     num_experts: Size = 128
@@ -53,3 +55,7 @@ class Model(Decoder):
     CONFIG = Qwen3MoeConfig
     LAYER = Qwen3MoeLayer
     RENAMES = {r"experts_(\w+)": rf"experts.{EXPERT}.\1_proj"}
+
+    @nn.nowrap
+    def stored(self, path: Sequence[str]) -> Stored:
+        return super().stored(path).or_stacked(path[-2])

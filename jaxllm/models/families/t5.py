@@ -28,6 +28,8 @@ FEED_FORWARDS = {
 @dataclass(frozen=True, kw_only=True)
 class T5Config(Config):
     ROTARY = None
+    FITS_FLOAT16 = False
+    UNUSED_TENSORS = (*Config.UNUSED_TENSORS, r"EncDecAttention\.relative_attention_bias\.")
     ALIASES = {
         "d_model": "hidden_size",
         "d_ff": "intermediate_size",
@@ -57,6 +59,10 @@ class T5Config(Config):
         defaults = {"num_hidden_layers": given.get("num_layers"), "hidden_act": activation}
         derived = {"tie_word_embeddings": tied and scaled, "scale_decoder_outputs": scaled}
         return defaults | given | derived | {"may_lack_head": tied}
+
+    def with_tying(self, fields: Fields) -> Fields:
+        """Here `tie_word_embeddings` also scales the outputs. A stored head is read in any case."""
+        return fields
 
     def kind(self, index: int) -> Kind:
         return Kind(Scoring(1.0), None)
