@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import huggingface_hub as hub
 import jax
 import numpy as np
-from huggingface_hub import errors as hub_errors
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.checkpoint.adapters_config import CONFIG, MERGE, AdapterConfig
-from jaxllm.checkpoint.source import FolderSource, read_token
-from jaxllm.checkpoint.weights import FLOATS, find_parameters
+from jaxllm.checkpoint.source import FolderSource, HubSource, read_token
+from jaxllm.checkpoint.tensors import FLOATS
+from jaxllm.checkpoint.weights import find_parameters
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
 from jaxllm.models.adapters import HEAD, Adapter, Lora, Target, find_targets
@@ -215,29 +214,9 @@ def _find_folder(source: str, token_path: Path | None) -> Path:
         raise JaxllmError("it is a file; give the adapter's folder, or a hub id")
     if source.startswith((os.sep, ".", "~")):
         raise JaxllmError("there is no such folder")
-    token = read_token(token_path)
-    config = _download(source, CONFIG, None, token)
-    if config is None:
-        raise JaxllmError(f"it has no {CONFIG} on the hub, so it is not a PEFT adapter")
-    _download(source, WEIGHTS, config.parent.name, token)  # of the same commit
-    return config.parent
-
-
-def _download(name: str, file: str, revision: str | None, token: str | None) -> Path | None:
-    """From the cache, if the hub cannot be reached. None if there is no such file."""
-    try:
-        return Path(hub.hf_hub_download(name, file, revision=revision, token=token))
-    except hub_errors.HFValidationError:
-        raise JaxllmError("it is neither a folder nor a hub id (owner/name)") from None
-    except Exception as error:
-        uncached = isinstance(error, hub_errors.LocalEntryNotFoundError)
-        if isinstance(error, hub_errors.EntryNotFoundError) and not uncached:
-            return None
-        reason = first_line(error.__cause__ or error)
-        raise JaxllmError(
-            f"it is not a folder, and cannot be downloaded ({reason}); check the "
-            "spelling, and for a private or gated one set HF_TOKEN or pass --hf-token-path"
-        ) from None
+    found = HubSource.open(source, None, read_token(token_path), CONFIG, (WEIGHTS,))
+    found.fetch(WEIGHTS)
+    return found.folder
 
 
 def _open(file: Path) -> Any:

@@ -1,17 +1,20 @@
 """PEFT's adapter_config.json: which modules an adapter changes, at what rank and scale."""
 
+import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, get_type_hints
 
 import msgspec
 
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, brief, first_line
 from jaxllm.models.adapters import Adapter
 from jaxllm.models.config import Size
+
+log = logging.getLogger(__name__)
 
 CONFIG = "adapter_config.json"
 ALL_LINEAR = "all-linear"
@@ -30,6 +33,13 @@ UNSUPPORTED = {
     "arrow_config": "Arrow",
     "kasa_config": "KaSA",
     "monteclora_config": "MonteCLoRA",
+}
+# Settings that only describe an adapter, or that matter only while it is made and trained.
+INERT = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "revision", "inference_mode"),
+    *("lora_dropout", "fan_in_fan_out", "init_lora_weights", "qalora_group_size", "runtime_config"),
+    *("megatron_config", "megatron_core", "loftq_config", "eva_config", "corda_config"),
+    *("lora_ga_config", "astra_config", "velora_config"),
 }
 # The others, such as PiSSA, OLoRA and LoftQ, subtract the new adapter from the base weights.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -56,25 +66,29 @@ class AdapterConfig:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
-        """Null counts as absent. Unknown fields are ignored, since peft keeps adding them."""
+        """Null counts as absent. Unknown fields are logged and ignored, as they are by peft."""
         given = {key: value for key, value in fields.items() if value is not None}
         if (kind := given.get("peft_type", "LORA")) != "LORA":
-            raise JaxllmError(f"{CONFIG} has peft_type {kind!r}, and only LORA is supported")
+            raise JaxllmError(f"{CONFIG} has peft_type {brief(kind)}, and only LORA is supported")
         for key, meaning in UNSUPPORTED.items():
             if (value := given.get(key)) and value != "none":
                 raise JaxllmError(
-                    f"{CONFIG} sets {key} to {value!r}, and {meaning} is not supported; {MERGE}"
+                    f"{CONFIG} sets {key} to {brief(value)}, and {meaning} is not supported; "
+                    f"{MERGE}"
                 )
         init = given.get("init_lora_weights", True)
         if (init.lower() if isinstance(init, str) else init) not in PLAIN_INITS:
             raise JaxllmError(
-                f"{CONFIG} sets init_lora_weights to {init!r}, which is not supported, since the "
-                f"adapter then belongs to changed base weights; {MERGE}"
+                f"{CONFIG} sets init_lora_weights to {brief(init)}, which is not supported, since "
+                f"the adapter then belongs to changed base weights; {MERGE}"
             )
+        for key in sorted(given.keys() - get_type_hints(cls).keys() - UNSUPPORTED.keys() - INERT):
+            if given[key]:
+                log.warning("%s has the unknown setting %s, which is ignored", CONFIG, brief(key))
         try:
             return msgspec.convert(given, cls, strict=False)
         except msgspec.ValidationError as error:
-            raise JaxllmError(f"{CONFIG}: {error}") from None
+            raise JaxllmError(f"{CONFIG}: {first_line(error)}") from None
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, (self.lora_alpha, *self.alpha_pattern.values()))):
@@ -143,4 +157,4 @@ def _match(pattern: str, module: str) -> re.Match[str] | None:
     try:
         return re.fullmatch(pattern, module)
     except re.error as error:
-        raise JaxllmError(f"{pattern!r} is not a regular expression: {error}") from None
+        raise JaxllmError(f"{brief(pattern)} is not a regular expression: {error}") from None

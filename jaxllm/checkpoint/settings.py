@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
+
 from jaxllm.checkpoint.source import Source
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, brief
 from jaxllm.files import read_json
 from jaxllm.models.families import text_fields
 
@@ -14,18 +16,46 @@ SAMPLING = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("length_penalty", "early_stopping"),
 )
+# The settings of transformers' `generate` that older checkpoints keep in config.json.
+GENERATION_KEYS = frozenset(
+    """
+    bad_words_ids begin_suppress_tokens bos_token_id decoder_start_token_id diversity_penalty
+    do_sample early_stopping encoder_no_repeat_ngram_size encoder_repetition_penalty eos_token_id
+    epsilon_cutoff eta_cutoff exponential_decay_length_penalty forced_bos_token_id
+    forced_eos_token_id guidance_scale length_penalty max_length max_new_tokens min_length
+    min_new_tokens min_p no_repeat_ngram_size num_beam_groups num_beams num_return_sequences
+    pad_token_id penalty_alpha repetition_penalty sequence_bias stop_strings suppress_tokens
+    temperature top_h top_k top_p typical_p
+    """.split()  # noqa: SIM905
+)
+
+
+def generation_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """The generation settings in a config.json."""
+    parts = text_fields(config), config
+    return {
+        k: v for part in parts for k, v in part.items() if k in GENERATION_KEYS and v is not None
+    }
 
 
 @dataclass(frozen=True)
 class Settings:
     config: dict[str, Any]  # config.json
-    generation: dict[str, Any]  # generation_config.json
+    generation: dict[
+        str, Any
+    ]  # generation_config.json, or without one, such settings of config.json
 
     @classmethod
     def read(cls, source: Source) -> Self:
-        source.fetch("generation_config.json")
-        generation = read_json(source.folder / "generation_config.json", optional=True)
-        return cls(text_fields(read_json(source.folder / "config.json")), generation)
+        config = read_json(source.folder / "config.json")
+        if source.fetch("generation_config.json"):
+            generation = read_json(source.folder / "generation_config.json")
+        else:
+            generation = generation_fields(config)
+        config = text_fields(config)
+        if (start := generation.get("decoder_start_token_id")) is not None:
+            config["decoder_start_token_id"] = start  # as in transformers' `generate`
+        return cls(config, generation)
 
     @property
     def dtype(self) -> str | None:
@@ -39,9 +69,12 @@ class Settings:
         for fields in (self.config, self.generation):
             value = fields.get("eos_token_id")
             ids = [] if value is None else value if isinstance(value, list) else [value]
-            if not all(isinstance(token, int) for token in ids):
-                raise JaxllmError(f"the checkpoint's eos_token_id is {value!r}, not token ids")
-            found.update(ids)
+            try:
+                found.update(msgspec.convert(ids, list[int], strict=False))  # 1.0 is an id too
+            except msgspec.ValidationError:
+                raise JaxllmError(
+                    f"the checkpoint's eos_token_id is {brief(value)}, not token ids"
+                ) from None
         return found
 
     @property

@@ -1,9 +1,10 @@
 """Where a checkpoint's files come from: a folder, or the Hugging Face hub by way of its cache."""
 
+import contextlib
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, Self
@@ -11,13 +12,18 @@ from typing import Protocol, Self
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from jaxllm.errors import JaxllmError, first_line
-from jaxllm.files import read_text
+from jaxllm.checkpoint.hub_cache import HubCache
+from jaxllm.errors import JaxllmError, brief, first_line
+from jaxllm.files import read_json, read_text
 
 log = logging.getLogger(__name__)
 
 HUB_TIMEOUT = 10  # seconds to wait for the list of files before turning to the cache
 CONFIG = "config.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# Nearly every checkpoint has these, so a cache that lacks one is taken to be incomplete.
+USUAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", INDEX)
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")  # of a split GGUF file
 
 
@@ -43,51 +49,103 @@ class FolderSource:
     folder: Path
 
     def fetch(self, file: str) -> bool:
-        return (self.folder / file).is_file()
+        path = self.folder / file
+        if path.is_symlink() and not path.exists():
+            raise JaxllmError(f"{path} is a link to {path.readlink()}, which does not exist")
+        return path.is_file()
 
     def listing(self, folder: str) -> set[str]:
         return {path.name for path in (self.folder / folder).glob("*")}
 
 
-@dataclass(frozen=True)
+@dataclass
 class HubSource:
     name: str
     folder: Path  # the cache's snapshot, named for its commit
-    files: frozenset[str]  # what the hub offers; nothing, when it cannot be reached
+    files: frozenset[str] | None  # what the hub offers, if it has said
     token: str | None = field(repr=False)
+    expected: Collection[str]  # files that are never taken to be absent without the hub's word
+    unreachable: BaseException | None = None  # why a connection failed, after all its retries
 
     @classmethod
-    def open(cls, name: str, revision: str | None, token: str | None, first: str = CONFIG) -> Self:
-        """Settles on one commit, so that all files come from the same one, and fetches `first`."""
-        up = first.count("/")
+    def open(
+        cls,
+        name: str,
+        revision: str | None,
+        token: str | None,
+        first: str = CONFIG,
+        weights: Sequence[str] = (),
+    ) -> Self:
+        """Settles on one commit, so that all files come from the same one, and fetches `first`.
+
+        `weights` names the large files, if they are not a model's safetensors.
+        """
+        cache, info, expected = HubCache(name, revision), None, weights or USUAL
         try:
             info = hub.model_info(name, revision=revision, token=token, timeout=HUB_TIMEOUT)
         except hub_errors.HFValidationError:
             raise JaxllmError(f"{name!r} is neither a folder nor a hub id (owner/name)") from None
         except Exception as error:
-            cached = hub.try_to_load_from_cache(name, first, revision=revision)
-            if not isinstance(cached, str):
-                raise _explain(error, name, revision) from None
-            log.info("Using the cached copy of %s, since the hub did not offer it", name)
-            return cls(name, Path(cached).parents[up], frozenset(), token)
-        files = frozenset(sibling.rfilename for sibling in info.siblings or ())
-        if first == CONFIG:
-            _refuse_only_gguf(name, ":", files)
-            if first not in files:
-                raise JaxllmError(f"{name} has no config.json; it is not a Hugging Face checkpoint")
-        elif first not in files:
-            offered = ", ".join(_gguf_files(files)) or "none"
-            raise JaxllmError(f"{name} has no file {first!r}; its GGUF files: {offered}")
-        # Asking by the revision's name records its commit in the cache, for starts without the hub.
-        return cls(name, _download(name, first, revision, token).parents[up], files, token)
+            for folder in cache.snapshots():
+                needed = first, *(weights or weight_files(folder))
+                if all((folder / file).is_file() for file in needed):
+                    reason = first_line(error)
+                    log.info("Using %s at commit %s, from the cache: %s", name, folder.name, reason)
+                    return cls(name, folder, None, token, expected)
+        files = frozenset(sibling.rfilename for sibling in info.siblings or ()) if info else None
+        if files is not None:
+            _check_offer(name, first, files)
+        cache.remember_commit()  # which the download is about to replace as the revision's
+        try:
+            path = Path(hub.hf_hub_download(name, first, revision=revision, token=token))
+        except hub_errors.RemoteEntryNotFoundError:
+            raise JaxllmError(f"{name} has no {first}") from None
+        except Exception as error:
+            raise _explain(error, name, revision, first) from None
+        cache.remember_commit()
+        folder = path.parents[first.count("/")]
+        listed = info is not None and info.sha == folder.name
+        return cls(name, folder, files if listed else None, token, expected)
 
     def fetch(self, file: str) -> bool:
-        if file in self.files:
-            _download(self.name, file, self.folder.name, self.token)
-        return (self.folder / file).is_file()
+        cache = HubCache(self.name, self.folder.name)
+        if (self.folder / file).is_file():
+            return True
+        if self.files is None and cache.is_absent(file):
+            return False
+        if self.files is not None and file not in self.files:
+            cache.mark_absent(file)
+            return False
+        if self.unreachable is None:
+            try:
+                hub.hf_hub_download(self.name, file, revision=self.folder.name, token=self.token)
+                return True
+            except Exception as error:
+                if self.files is None and isinstance(error, hub_errors.RemoteEntryNotFoundError):
+                    cache.mark_absent(file)
+                    return False
+                if self.files is not None or not _is_offline(error):
+                    raise _explain(error, self.name, None, file) from None
+                self.unreachable = error
+        # Other programs fill the cache without noting which files a repository does not have.
+        if file in self.expected or (file.endswith(".safetensors") and file != SINGLE):
+            lacking = "safetensors weights" if file == INDEX else file
+            raise _explain(self.unreachable, self.name, None, lacking)
+        return False
+
+    def peek(self, file: str) -> Collection[str] | None:
+        """The tensors' names in a safetensors file that is not downloaded yet, or else None."""
+        if file not in (self.files or ()) or (self.folder / file).is_file():
+            return None
+        try:
+            return hub.parse_safetensors_file_metadata(
+                self.name, file, revision=self.folder.name, token=self.token
+            ).tensors.keys()
+        except Exception:  # the download will be retried, and its error explained
+            return None
 
     def listing(self, folder: str) -> set[str]:
-        offered = {path.name for path in map(Path, self.files) if path.parent == Path(folder)}
+        offered = {path.name for path in map(Path, self.files or ()) if path.parent == Path(folder)}
         return offered | {path.name for path in (self.folder / folder).glob("*")}
 
 
@@ -115,11 +173,30 @@ def find_gguf(
         is_gguf = path.is_file() and (named or _starts_as_gguf(path))
         return (FolderSource(model, path.parent), path.name) if is_gguf else None
     if on_hub := re.fullmatch(r"(\w[\w.-]*/[\w.-]+):(.*)", model):
-        name, file = on_hub.groups()
-        return HubSource.open(name, revision, read_token(token_path), file), file
+        (name, file), token = on_hub.groups(), read_token(token_path)
+        return HubSource.open(name, revision, token, file, split_parts(file)), file
     if named:
         raise JaxllmError(f"the file {path} does not exist; one on the hub is owner/name:file.gguf")
     return None
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+        raise JaxllmError(f"{folder / INDEX} has no weight_map of tensor names to files")
+    for shard in set(shards.values()):
+        if Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise JaxllmError(f"{INDEX} names the shard {brief(shard)}, outside the checkpoint")
+    return shards
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files that a model in this folder needs for its weights, whether or not they exist."""
+    if not (folder / SINGLE).is_file():
+        with contextlib.suppress(JaxllmError):
+            return [INDEX, *sorted(set(read_index(folder).values()))]
+    return [SINGLE]
 
 
 def split_parts(file: str) -> list[str]:
@@ -157,14 +234,25 @@ def read_token(token_path: Path | None) -> str | None:
     return token
 
 
-def _download(name: str, file: str, revision: str | None, token: str | None) -> Path:
-    try:
-        return Path(hub.hf_hub_download(name, file, revision=revision, token=token))
-    except Exception as error:
-        raise _explain(error, name, revision) from None
+def _check_offer(name: str, first: str, files: Collection[str]) -> None:
+    if first == CONFIG:
+        _refuse_only_gguf(name, ":", files)
+    if first in files:
+        return
+    if first.endswith("config.json"):
+        kind = "a Hugging Face checkpoint" if first == CONFIG else "a PEFT adapter"
+        raise JaxllmError(f"{name} has no {first}, so it is not {kind}")
+    offered = ", ".join(_gguf_files(files)) or "none"
+    raise JaxllmError(f"{name} has no file {first!r}; its GGUF files: {offered}")
 
 
-def _explain(error: BaseException, name: str, revision: str | None) -> JaxllmError:
+def _is_offline(error: Exception) -> bool:
+    """Whether the hub gave no answer at all, not even an error."""
+    uncached = isinstance(error, hub_errors.LocalEntryNotFoundError)
+    return uncached and not isinstance(error.__cause__, hub_errors.HfHubHTTPError)
+
+
+def _explain(error: BaseException, name: str, revision: str | None, file: str) -> JaxllmError:
     if isinstance(error, hub_errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     status = error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
@@ -178,4 +266,7 @@ def _explain(error: BaseException, name: str, revision: str | None) -> JaxllmErr
             f"{name} is not a folder, and the hub has no such model or refuses access to it: check "
             f"the spelling, and for a private or gated model {log_in}"
         )
-    return JaxllmError(f"{name} is not in the cache, and cannot be downloaded: {first_line(error)}")
+    return JaxllmError(
+        f"{name} is not in the cache (it lacks {file:.200}), and cannot be downloaded: "
+        f"{first_line(error)}"
+    )

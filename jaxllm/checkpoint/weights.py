@@ -1,25 +1,22 @@
-"""Reads safetensors shards into a parameter tree, one tensor at a time."""
+"""Matches a checkpoint's tensors to a model's parameters, and reads them one at a time."""
 
 import contextlib
 import functools
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from safetensors import SafetensorError, safe_open
 
 from jaxllm import host
 from jaxllm.checkpoint.source import Source
-from jaxllm.errors import JaxllmError, first_line
-from jaxllm.files import read_json
+from jaxllm.checkpoint.tensors import FLOATS, Tensor, Zeros, read_tensors
+from jaxllm.errors import JaxllmError, brief
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.forms import convert
 from jaxllm.models.placement import Placement
@@ -27,33 +24,8 @@ from jaxllm.models.stored import Stored
 from jaxllm.progress import progress
 from jaxllm.quantized import QuantizedWeight
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A tensor as a shard's header describes it."""
-
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    offset: int  # of its bytes in the file
-
-    def read(self) -> Any:
-        with _open(self.file) as shard:
-            return shard.get_tensor(self.name)
-
-    def map(self) -> Any:
-        """Like `read`, but the array changes if the file does."""
-        return np.memmap(self.file, jnp.dtype(FLOATS[self.dtype]), "r", self.offset, self.shape)
-
-    def read_part(self, dim: int, span: slice) -> Any:
-        """A range of one axis. The file is mapped, since `pread` would read the whole tensor."""
-        with _open(self.file, "mmap") as shard:
-            return shard.get_slice(self.name)[(*[slice(None)] * dim, span)]
+HEAD = "lm_head.weight"
+EMBEDDINGS = ("embed_tokens", "weight")
 
 
 @dataclass(frozen=True)
@@ -71,36 +43,84 @@ Loaders = Mapping[tuple[str, ...], Callable[[], Any]]
 
 def find_parameters(source: Source, model: Decoder) -> Parameters:
     """The stored tensors for each parameter path. All are checked before any is read."""
-    tensors = {t.name: t for shard in _fetch_shards(source) for t in _read_header(shard)}
-    parameters = match_parameters(source.name, tensors, model)
-    for tensor in (tensor for parameter in parameters.values() for tensor in parameter.tensors):
-        if tensor.dtype not in FLOATS:
-            raise JaxllmError(
-                f"tensor {tensor.name} has type {tensor.dtype}; supported: {', '.join(FLOATS)}"
-            )
+    parameters = match_parameters(source.name, read_tensors(source), model)
+    for parameter in parameters.values():
+        for tensor in parameter.tensors:
+            tensor.check_type()
     return parameters
 
 
-def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Decoder) -> Parameters:
-    """Among tensors that have Hugging Face's names."""
+def untie_own_head(tensors: Mapping[str, Tensor], model: Decoder) -> Decoder:
+    """A tied model is untied, as by transformers, if its stored head is not its embeddings."""
+    stored = model.stored(EMBEDDINGS)
+    heads = _named(tensors, model, HEAD)
+    embeddings = _named(tensors, model, stored.name, *stored.fallbacks)
+    if not (heads and embeddings) or heads[0].equals(embeddings[0]):
+        return model
+    return model.clone(config=replace(model.config, tie_word_embeddings=False))
 
-    def find(name: str, stored: Stored, shape: tuple[int, ...]) -> Tensor:
-        names = [p + n for n in (name, *stored.fallbacks) for p in (*model.PREFIXES, "")]
-        tensor = next(filter(None, map(tensors.get, names)), None)
-        if tensor is None:
-            raise JaxllmError(f"{checkpoint} has no tensor {name}, which its config.json calls for")
-        if tensor.shape != shape:
+
+def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Decoder) -> Parameters:
+    """Among tensors that have Hugging Face's names. A tied model has passed `untie_own_head`.
+
+    Every tensor must be a parameter, a copy of one, or one that the family names as unused.
+    """
+    tied = model.config.tie_word_embeddings
+    originals: dict[str, list[Tensor]] = {}  # for a second name of a parameter, what was taken
+
+    def find(names: tuple[str, ...], shape: tuple[int, ...]) -> Tensor:
+        found = _named(tensors, model, *names)
+        if not found:
             raise JaxllmError(
-                f"tensor {tensor.name} has shape {tensor.shape}; config.json gives {shape}"
+                f"{checkpoint} has no tensor {names[0]}, which its config.json calls for"
             )
-        return tensor
+        if found[0].shape != shape:
+            raise JaxllmError(
+                f"tensor {found[0].name} has shape {found[0].shape}; config.json gives {shape}"
+            )
+        for other in found[1:]:
+            originals.setdefault(other.name, []).append(found[0])
+        return found[0]
+
+    def find_all(stored: Stored, whole: tuple[int, ...]) -> list[Tensor]:
+        shape = stored.shape(whole)
+        if stored.optional and not _named(tensors, model, stored.name):
+            return [Zeros(Path(), stored.name, shape, "F32", 0)]
+        if _named(tensors, model, *stored.stacks):
+            part, count = stored.stack_part
+            stack = find(stored.stacks, (whole[0], count * shape[0], *shape[1:]))
+            return stack.matrices(shape)[part::count]
+        return [find((name, *stored.fallbacks), shape) for name in stored.names(whole)]
 
     parameters = {}
     for path, leaf in traverse_util.flatten_dict(model.param_shapes()).items():
         stored = model.stored(path)
-        found = [find(name, stored, stored.shape(leaf.shape)) for name in stored.names(leaf.shape)]
-        parameters[path] = Parameter(leaf.shape, stored, found)
+        if tied and path == EMBEDDINGS:
+            stored = replace(stored, fallbacks=(*stored.fallbacks, HEAD))
+        parameters[path] = Parameter(leaf.shape, stored, find_all(stored, leaf.shape))
+
+    used = {tensor.name for parameter in parameters.values() for tensor in parameter.tensors}
+    used |= {head.name for head in _named(tensors, model, HEAD)[:1] if tied}
+    for name in sorted(tensors.keys() - used):
+        if name in originals:
+            if not any(map(tensors[name].equals, originals[name])):
+                raise JaxllmError(
+                    f"{checkpoint} has different values in {name} and {originals[name][0].name}, "
+                    "which this model holds as one tensor"
+                )
+        elif not model.config.is_unused(name):
+            raise JaxllmError(
+                f"{checkpoint} has the tensor {brief(name)}, for which the model of its "
+                "config.json has no place; correct config.json, or if the tensor is not needed, "
+                "drop it with transformers: from_pretrained(MODEL).save_pretrained(FOLDER)"
+            )
     return parameters
+
+
+def _named(tensors: Mapping[str, Tensor], model: Decoder, *names: str) -> list[Tensor]:
+    """Those that have one of the names, with or without a prefix, in the order of the names."""
+    spellings = dict.fromkeys(prefix + name for name in names for prefix in (*model.PREFIXES, ""))
+    return [tensors[name] for name in spellings if name in tensors]
 
 
 def stored_dtype(parameters: Parameters) -> str:
@@ -194,50 +214,6 @@ def _assemble(stored: Stored, arrays: list[Any], form: Any) -> Any:
     array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
     del views, arrays[:]
     return convert(array.reshape(form.shape), form)
-
-
-def _fetch_shards(source: Source) -> list[Path]:
-    """Only the files that the index names: repositories often hold the weights twice."""
-    if source.fetch(SINGLE):
-        return [source.folder / SINGLE]
-    if not source.fetch(INDEX):
-        raise JaxllmError(
-            f"{source.name} has neither {SINGLE} nor {INDEX} (or they are not cached, if offline); "
-            "jaxllm never unpickles .bin or .pt files; if you trust them, convert them with "
-            "transformers: AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(FOLDER), "
-            "or for T5 with AutoModelForSeq2SeqLM"
-        )
-    files = read_json(source.folder / INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise JaxllmError(f"{source.folder / INDEX} has no weight_map of tensor names to files")
-    shards = sorted(set(files.values()))
-    for shard in shards:
-        if Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise JaxllmError(f"{INDEX} names the shard {shard!r}, outside the checkpoint")
-        if not source.fetch(shard):
-            raise JaxllmError(f"{source.name} is missing the shard {shard}, which {INDEX} names")
-    return [source.folder / shard for shard in shards]
-
-
-def _read_header(file: Path) -> list[Tensor]:
-    """The library checks it, but does not tell the offsets."""
-    with _open(file), file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        header.pop("__metadata__", None)
-        return [
-            Tensor(file, name, tuple(t["shape"]), t["dtype"], stream.tell() + t["data_offsets"][0])
-            for name, t in header.items()
-        ]
-
-
-def _open(file: Path, backend: str = "pread") -> Any:
-    try:
-        return safe_open(file, framework="numpy", backend=backend)
-    except (SafetensorError, OSError) as error:
-        raise JaxllmError(
-            f"{file} is truncated or damaged ({first_line(error)}); delete {file.resolve()} and "
-            "download it again"
-        ) from None
 
 
 def _largest_first(parameter: Parameter) -> tuple[int, str]:

@@ -1,5 +1,6 @@
 """From a hub id, a folder or a GGUF file to a model, its parameters and its tokenizer."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
+from jaxllm.checkpoint.tensors import may_store, read_tensors
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
 from jaxllm.functional.tokenizer import ArrayTokenizer
@@ -29,10 +31,12 @@ from jaxllm.text.tokenizer_file import DESCRIPTION_FILES
 if TYPE_CHECKING:
     from jaxllm.checkpoint.gguf.source import GgufSource
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All but the weights, so that what can fail cheaply does so before they are downloaded."""
+    """All but the weights' values, so that what can fail cheaply does so before they are read."""
 
     source: Source
     model: Decoder  # on the `xla` backend, until its shapes have chosen one
@@ -48,7 +52,10 @@ class Checkpoint:
         revision: str | None,
         token_path: Path | None,
         chat_template: Path | None = None,
+        *,
+        check_head: bool = True,
     ) -> Self:
+        """To `check_head` of a tied model, the weights are downloaded if they may hold one."""
         gguf = None
         if place := find_gguf(name, revision, token_path):
             from jaxllm.checkpoint.gguf.source import GgufSource  # its library is slow to import
@@ -61,6 +68,13 @@ class Checkpoint:
             source.fetch(file)
         tokenizer = ArrayTokenizer(source.folder, chat_template)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
+        if "adapter_config.json" in source.listing("."):
+            log.warning("%s also holds an adapter, which is not applied unless you name it", name)
+        if check_head and model.config.tie_word_embeddings:
+            if gguf:
+                model = weights.untie_own_head(gguf.tensors, model)
+            elif may_store(source, weights.HEAD):
+                model = weights.untie_own_head(read_tensors(source), model)
         own_dtype = dtype == "auto"
         if own_dtype and gguf:
             dtype = gguf.dtype(model)
@@ -92,12 +106,24 @@ def with_backend(
     block_size: int = BLOCK_SIZE,
     cache_dtype: Callable[[str], str] = lambda weights: weights,
 ) -> Decoder:
-    """With `any_dtype`, float16 replaces a bfloat16 that the device may not have."""
-    plugin, tried = expected_plugin(name), model
-    if any_dtype and plugin and not plugin.bfloat16 and model.dtype == "bfloat16":
-        tried = model.clone(dtype="float16")
-    backend = select_backend(name, tried.attention_shapes(block_size, cache_dtype(tried.dtype)))
-    return (tried if backend.name == "metal" else model).clone(backend=backend)
+    """With `any_dtype`, replaces a type that the device lacks, or that the model overflows."""
+
+    def on_backend(dtype: str) -> Decoder:
+        own = model.clone(dtype=dtype)
+        shapes = own.attention_shapes(block_size, cache_dtype(dtype))
+        return own.clone(backend=select_backend(name, shapes))
+
+    if not any_dtype:
+        return on_backend(model.dtype)
+    plugin, fits = expected_plugin(name), model.config.FITS_FLOAT16
+    if plugin and not plugin.bfloat16 and model.dtype != "float32":
+        chosen = on_backend("float16" if fits else "float32")
+        return chosen if chosen.backend.name == "metal" else model.clone(backend=chosen.backend)
+    chosen = on_backend(model.dtype)
+    # The cpu backend keeps activations in float32, whatever the weights' type.
+    if model.dtype == "float16" and not fits and chosen.backend.name != "cpu":
+        return on_backend("bfloat16")
+    return chosen
 
 
 def check_mesh(model: Decoder) -> None:

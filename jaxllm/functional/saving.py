@@ -4,23 +4,21 @@ import contextlib
 import json
 import math
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxllm.checkpoint.adapters import WEIGHTS, WRAPPER, factor_names, hub_id
 from jaxllm.checkpoint.adapters_config import CONFIG, describe_adapter
-from jaxllm.checkpoint.weights import INDEX, SINGLE
-from jaxllm.errors import JaxllmError, first_line
-from jaxllm.files import read_json
+from jaxllm.checkpoint.replacing import Layout, replacing, weights_metadata
+from jaxllm.checkpoint.settings import generation_fields
+from jaxllm.checkpoint.source import INDEX, SINGLE, FolderSource, read_index
+from jaxllm.errors import JaxllmError
+from jaxllm.files import read_bytes, read_json
 from jaxllm.functional import checks
 from jaxllm.functional.params import check_params, map_weights, weight_dtype
 from jaxllm.models.adapters import Adapter, check_adapter, find_targets, is_adapter
@@ -29,9 +27,10 @@ from jaxllm.models.families import text_fields
 from jaxllm.models.stored import EXPERT, Stored
 from jaxllm.ops.xla_quantized import widen
 from jaxllm.text.tokenizer import FILES
+from jaxllm.text.tokenizer_file import DESCRIPTION_FILES
 
 SHARD_BYTES = 5 * 10**9  # and so the most that is in host memory at once
-SHARDS = "model-?????-of-?????.safetensors"
+COPIED = sorted({"generation_config.json", *FILES, *DESCRIPTION_FILES} - {"config.json"})
 
 
 def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str]) -> None:
@@ -40,44 +39,51 @@ def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str
     Quantized weights are written as the values that they stand for, in the model's type. Given an
     adapter in place of `params`, it writes only that, in PEFT's format.
 
-    An earlier checkpoint in the folder is replaced once the new one is completely written.
+    An earlier checkpoint in the folder is replaced once the new one is completely written. If the
+    folder has files by a checkpoint's names and no checkpoint, it is refused and left as it is.
     """
     target = Path(folder).expanduser()
     if is_adapter(params):
         checks.model(model)
-        params = check_adapter(model, params)
-        with _staging(target, ()) as staged:
-            _write_adapter(model, params, staged)
-        return
-    check_params(model, params, plain_for="save")
-    origin, copied = model.origin(), ("generation_config.json", *FILES)
-    config = text_fields(read_json(origin / "config.json"))
+        _save_adapter(model, check_adapter(model, params), target)
+    else:
+        check_params(model, params, plain_for="save")
+        _save_model(model, params, target)
+
+
+def _save_model(model: Decoder, params: Params, target: Path) -> None:
+    origin = FolderSource("", model.origin())
+    files = {name: read_bytes(origin.folder / name) for name in COPIED if origin.fetch(name)}
+    stated = read_json(origin.folder / "config.json")
+    config = model.config.with_tying(text_fields(stated)) | generation_fields(stated)
     for key in {"dtype", "torch_dtype"} & config.keys() or ["dtype"]:
         config[key] = weight_dtype(model, params)
-    with _staging(target, (SHARDS, SINGLE, INDEX, *copied)) as staged:
-        (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for file in copied:
-            if (origin / file).is_file():
-                shutil.copyfile(origin / file, staged / file)
-        _write_weights(model, params, staged)
+    files["config.json"] = _json(config)
+    with replacing(target, _model_layout(target), files) as staged:
+        _write_weights(model, params, staged, weights_metadata(files))
 
 
-@contextlib.contextmanager
-def _staging(target: Path, earlier: Sequence[str]) -> Iterator[Path]:
-    """A folder whose files then move to `target`, where others that match `earlier` are deleted."""
+def _model_layout(target: Path) -> Layout:
+    config, weights = _earlier_config(target / "config.json"), [SINGLE, INDEX]
+    if text_fields(config) != config:
+        raise JaxllmError(
+            f"cannot save to {target}: its checkpoint has a vision tower, which would be lost, "
+            "since only the text tower is saved; choose another folder"
+        )
+    with contextlib.suppress(JaxllmError):
+        weights += sorted({s for s in read_index(target).values() if s.endswith(".safetensors")})
+    is_whole = "model_type" in config and any((target / n).is_file() for n in (SINGLE, INDEX))
+    return Layout("config.json", weights, COPIED, is_whole)
+
+
+def _earlier_config(file: Path) -> dict[str, Any]:
     try:
-        target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target, prefix=".saving-") as name:
-            yield Path(name)
-            written = {file.replace(target / file.name) for file in list(Path(name).iterdir())}
-        # What is left of an earlier checkpoint would be read in place of the new one.
-        for stale in {file for pattern in earlier for file in target.glob(pattern)} - written:
-            stale.unlink(missing_ok=True)
-    except (OSError, SafetensorError) as error:
-        raise JaxllmError(f"cannot save to {target}: {first_line(error)}") from None
+        return read_json(file)
+    except JaxllmError:
+        return {}
 
 
-def _write_adapter(model: Decoder, adapter: Adapter, folder: Path) -> None:
+def _save_adapter(model: Decoder, adapter: Adapter, target: Path) -> None:
     targets = find_targets(model)
     parts = [stored for name in adapter for stored in targets[name].parts.values()]
     # A short name such as "up_proj" must not choose an expert's module too.
@@ -89,14 +95,26 @@ def _write_adapter(model: Decoder, adapter: Adapter, folder: Path) -> None:
         "fan_in_fan_out": any(stored.transposed for stored in parts),
         "bias": "none",
     }
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     arrays = {
         f"{WRAPPER}{name}.{factor}": np.ascontiguousarray(array)
         for name, lora in adapter.items()
         for factor, array in zip(factor_names(targets[name]), (lora.a, lora.b), strict=True)
     }
-    save_file(arrays, folder / WEIGHTS, metadata={"format": "pt"})
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
+    is_whole = "peft_type" in _earlier_config(target / CONFIG) and (target / WEIGHTS).is_file()
+    layout = Layout(CONFIG, [WEIGHTS], (), is_whole)
+    with replacing(target, layout, {CONFIG: _json(config)}) as staged:
+        _write_tensors(arrays, staged / WEIGHTS, {"format": "pt"})
+
+
+def _json(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def _write_tensors(arrays: dict[str, NDArray[Any]], file: Path, metadata: dict[str, str]) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # the usual one; safetensors writes for the file's owner alone
+    save_file(arrays, file, metadata=metadata)
+    file.chmod(mode)
 
 
 class _Piece(NamedTuple):
@@ -114,7 +132,7 @@ class _Piece(NamedTuple):
 Tensors = dict[str, list[_Piece]]
 
 
-def _write_weights(model: Decoder, params: Params, folder: Path) -> None:
+def _write_weights(model: Decoder, params: Params, folder: Path, metadata: dict[str, str]) -> None:
     tensors: Tensors = {}
     for path, array in traverse_util.flatten_dict(map_weights(lambda x: x, params)).items():
         stored, prefix = model.stored(path), "" if path[0] == "lm_head" else model.PREFIXES[0]
@@ -132,11 +150,10 @@ def _write_weights(model: Decoder, params: Params, folder: Path) -> None:
     else:
         homes = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         index = {"metadata": {"total_size": sum(map(_size, shards))}, "weight_map": homes}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        (folder / INDEX).write_bytes(_json(index))
     for file, shard in zip(files, shards, strict=True):
         arrays = {name: _assemble(pieces) for name, pieces in shard.items()}
-        save_file(arrays, folder / file, metadata={"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / file)  # safetensors writes for its owner
+        _write_tensors(arrays, folder / file, metadata)
 
 
 def _assemble(pieces: list[_Piece]) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.errors import JaxllmError
-from jaxllm.files import read_json
+from jaxllm.files import REPEAT, read_json
 
 Fields = dict[str, Any]
 
@@ -61,6 +61,18 @@ def read_settings(folder: Path) -> Fields:
     return named | settings if "added_tokens_decoder" in settings else settings | named
 
 
+def repeated_ids(description: Fields) -> dict[int, int]:
+    """For each token that is marked with REPEAT, the id of the token that it decodes like."""
+    ids = _ids(description["model"]["vocab"])
+    marked = {text: text.rstrip(REPEAT) for text in ids if text.endswith(REPEAT)}
+    return {ids[text]: ids[plain] for text, plain in marked.items() if plain in ids}
+
+
+def _ids(vocab: dict[str, int] | list[Any]) -> dict[str, int]:
+    """Unigram lists pairs of a token and its score."""
+    return vocab if isinstance(vocab, dict) else {pair[0]: i for i, pair in enumerate(vocab)}
+
+
 def _add_tokens(description: Fields, settings: Fields, folder: Path) -> None:
     """Adds the tokens that only the settings list. A new one takes the next free id."""
     added = {token["content"]: token for token in description.get("added_tokens") or ()}
@@ -76,9 +88,8 @@ def _add_tokens(description: Fields, settings: Fields, folder: Path) -> None:
         listed = [_token(text, special=text in special) for text in texts]
 
     vocab = description["model"]["vocab"]
-    if isinstance(vocab, list):  # Unigram's pairs of a token and its score
-        vocab = {pair[0]: index for index, pair in enumerate(vocab)}
     next_id = max([len(vocab), *(token["id"] + 1 for token in added.values())])
+    vocab = _ids(vocab)
     has_role = {token["content"] for token in named}
     known = added.keys() | {token["content"] for token in listed}
     for token in listed + [token for token in named + extra if token["content"] not in known]:
@@ -112,8 +123,8 @@ def _extra_tokens(settings: Fields) -> list[str | Fields]:
 def _token(saved: str | Fields, *, special: bool) -> Fields:
     """An entry of `added_tokens`, less its id."""
     given = {"content": saved} if isinstance(saved, str) else saved
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
-    flags = {name: given.get(name, default) for name, default in flags.items()}
+    usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
+    flags = {name: given.get(name, default) for name, default in usual.items()}
     return {"content": given["content"], **flags, "special": special}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -89,6 +90,13 @@ def test_an_adapter_for_another_model_is_refused(tmp_path, config, message):
         jaxllm.load_adapter(other, adapters.write_adapter(tmp_path, "attention"))
 
 
+def test_only_a_setting_that_is_unknown_gets_a_warning(model, tmp_path, caplog):
+    jaxllm.load_adapter(model, adapters.write_adapter(tmp_path, "attention"))
+    assert not caplog.text
+    jaxllm.load_adapter(model, adapters.write_adapter(tmp_path, "attention", use_next_idea=True))
+    assert "use_next_idea" in caplog.text
+
+
 def test_a_model_of_another_name_gets_a_warning(model, tmp_path, caplog):
     cached = model.clone(folder=tmp_path / "models--org--Small" / "snapshots" / "abc")
     for stated, warns in (("mirror/small", False), ("org/Small-Instruct", True)):
@@ -148,4 +156,7 @@ def test_an_adapter_comes_from_the_hub_and_then_from_the_cache(hub, tmp_path):  
         command, own = [sys.executable, "-c", FETCH], env | {"HF_HUB_OFFLINE": offline}
         found, *refused = subprocess.check_output(command, env=own, text=True).splitlines()
         assert found == "['adapter_config.json', 'adapter_model.safetensors']"
-        assert ["cannot be downloaded" in line for line in refused] == [True, True]
+        assert [bool(re.search("downloaded|is gated|no such model", x)) for x in refused] == [
+            True,
+            True,
+        ]

@@ -102,6 +102,17 @@ def test_sentencepiece_merges_by_score_and_starts_words_as_the_file_says(tmp_pat
     assert spelling(translated(tmp_path, mistral), "a[INST] a") == "<s> ▁a [INST] ▁a"
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+def test_a_token_that_is_listed_again_decodes_under_each_id(tmp_path, kind):
+    space = "Ġ" if kind == "gpt2" else "▁"
+    tokens = ["<unk>", "<s>", "</s>", space, "a", f"{space}a", f"{space}a", f"{space}a", "b"]
+    keys = {"model": kind, "pre": "gpt-2", "tokens": tokens, "token_type": [2, 3, 3, *[1] * 6]}
+    tokenizer = translated(tmp_path, keys | {"merges": [f"{space} a"], "scores": [-1.0] * 9})
+    assert [tokenizer.pieces()[token] for token in (5, 6, 7, 8)] == [b" a", b" a", b" a", b"b"]
+    assert tokenizer.decode_all([8, 5, 6]) == "b a a"
+    assert tokenizer.encode("b a", add_special_tokens=False)[-1] == 7
+
+
 def test_t5_gets_back_its_sentinels(tmp_path):
     tokens = [
         "<pad>",

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,26 +16,41 @@ from tests import gguf_files, tiny
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 FETCH = """
-import pathlib, sys
+import pathlib, sys, time
 from jaxllm import JaxllmError
-from jaxllm.checkpoint import source, weights
+from jaxllm.checkpoint import source, tensors
+time.sleep = lambda seconds: None  # between the hub library's retries
 name, revision, token_path = (argument or None for argument in sys.argv[1:])
 try:
     found = source.open_source(name, revision, token_path and pathlib.Path(token_path))
-    weights._fetch_shards(found)
+    tensors.read_tensors(found)
     print(found.folder.name, found.fetch("chat_template.jinja"))
 except JaxllmError as error:
     print(error)
 """
 OPEN = """
-import sys
+import sys, time
 from jaxllm import JaxllmError
 from jaxllm.functional.loading import Checkpoint
+time.sleep = lambda seconds: None
 for name in sys.argv[1:]:
     try:
         print(len(Checkpoint.open(name, "auto", None, None).parameters()), "parameters")
     except JaxllmError as error:
         print(error)
+"""
+ENDS = """
+import sys, time
+from jaxllm import JaxllmError
+from jaxllm.functional.loading import Checkpoint
+time.sleep = lambda seconds: None
+for name in sys.stdin:
+    try:
+        found = Checkpoint.open(name.strip(), "auto", None, None)
+        found.parameters()
+        print(found.source.folder.name[0], *found.model.eos_ids, flush=True)
+    except JaxllmError as error:
+        print(error, flush=True)
 """
 
 
@@ -47,7 +63,9 @@ class Hub(BaseHTTPRequestHandler):
         info = re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/revision/(\w+))?\??", self.path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)", self.path)
         name, revision = (info or file).groups()[:2] if info or file else (None, None)
-        commit = COMMITS.get(revision or "main", revision)
+        commit = self.server.commits.get(revision or "main", revision)
+        if statuses := self.server.failures.get("api" if info else file and file[3]):
+            return self.reply(statuses.pop(), {})
         if name not in ("org/open", "org/gated"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if commit not in COMMITS.values():
@@ -61,6 +79,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, {}, body.encode())
         if name == "org/gated" and self.headers["Authorization"] != "Bearer secret":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if not (self.server.folder / file[3]).exists():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
         self.server.asked.add(file[3])
         body = (self.server.folder / file[3]).read_bytes()
         self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
@@ -81,6 +101,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = tiny.write_checkpoint(tmp_path / "repo", shards=2)
         server.asked, server.down = set(), False
+        server.commits, server.failures = dict(COMMITS), {}  # statuses to answer with first
         for extra in ("consolidated.safetensors", "pytorch_model.bin"):
             (server.folder / extra).write_text("not needed")
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -89,10 +110,28 @@ def hub(tmp_path):
 
 
 @pytest.fixture
-def python(hub, tmp_path):
+def env(hub, tmp_path):
+    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    return env | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+
+
+@pytest.fixture
+def start(hub, env):
+    """Opens org/open, and gives its commit's first letter and its end tokens, or the error."""
+    tiny.write_json(hub.folder / "generation_config.json", {"eos_token_id": [1, 9]})
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", ENDS], env=env, text=True, **pipes) as process:
+
+        def run():
+            print("org/open", file=process.stdin, flush=True)
+            return process.stdout.readline().strip()
+
+        yield run
+
+
+@pytest.fixture
+def python(env):
     def run(*arguments, **variables):
-        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
         command = [sys.executable, "-c", *arguments]
         return subprocess.check_output(command, env=env | variables, text=True).strip()
 
@@ -138,6 +177,44 @@ def test_only_needed_files_are_downloaded_and_then_work_offline(hub, fetch):
     assert fetch("org/open", "v2") == found
     assert fetch("org/open", "v2", HF_HUB_OFFLINE="1") == found
     assert "org/open is not in the cache" in fetch("org/open")
+
+
+def test_only_the_hub_can_say_that_a_file_is_absent(hub, start, tmp_path):
+    hub.failures = {"api": [503], "config.json": [503]}
+    assert start() == "a 1 9"
+    (cached,) = tmp_path.glob("hub/*/snapshots/*/generation_config.json")
+    for status in 503, 429:
+        cached.unlink()
+        hub.failures = {"api": [status], cached.name: [status]}
+        assert start() == "a 1 9"
+    cached.unlink()
+    hub.failures = {"api": [503], cached.name: [503] * 99}
+    assert re.search("lacks generation_config.json.*503", start())
+    hub.down = True
+    assert "lacks generation_config.json" in start()
+
+
+def test_an_offline_start_takes_the_last_commit_that_is_whole(hub, start, tmp_path):
+    assert start() == "a 1 9"
+    hub.commits["main"], hub.failures = COMMITS["v2"], {"model-2-of-2.safetensors": [500] * 99}
+    assert "lacks model-2-of-2.safetensors" in start()
+    hub.down = True
+    assert start() == "a 1 9"
+    hub.down, hub.failures = False, {}
+    assert start() == "b 1 9"
+    for notes in tmp_path.glob("hub/models--*/.*"):  # as in a cache that `hf download` filled
+        shutil.rmtree(notes)
+    hub.down = True
+    assert start() == "b 1 9"
+
+
+@pytest.mark.slow
+def test_a_tied_models_weights_wait_for_the_cheap_checks(hub, python, tmp_path):
+    tiny.write_checkpoint(hub.folder, tiny.BASE | {"tie_word_embeddings": True})
+    script = "import jaxllm\ntry: jaxllm.LLM('org/open', max_model_len=9999)\n"
+    assert "9" in python(script + "except jaxllm.JaxllmError as error: print(error)")
+    cached = {path.name for path in tmp_path.glob("hub/*/snapshots/*/*")}
+    assert cached == {"config.json", "tokenizer.json", "tokenizer_config.json"}
 
 
 @pytest.mark.parametrize("way", ["variable", "usual file", "flag"])

@@ -51,11 +51,6 @@ def test_pickled_weights_are_not_read(tmp_path):
         params(tmp_path)
 
 
-def test_a_tied_model_may_still_store_its_head(tmp_path):
-    tiny.write_checkpoint(tmp_path, tiny.BASE | {"tie_word_embeddings": True}, TENSORS)
-    assert "lm_head" not in params(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("stated", "expected"),
     [({"dtype": "float16"}, "float16"), ({"torch_dtype": "float32"}, "float32"), ({}, "bfloat16")],
@@ -102,7 +97,7 @@ SHARD, INDEX = "model-2-of-2.safetensors", "model.safetensors.index.json"
         ("config.json", None, "has no config.json"),
         ("config.json", lambda data: data[:-1], "config.json is not valid JSON.*line"),
         ("tokenizer.json", None, "has no tokenizer.json"),
-        ("tokenizer.json", lambda data: data[:99], "cannot read .*tokenizer.json"),
+        ("tokenizer.json", lambda data: data[:99], "tokenizer.json is not valid JSON"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(tmp_path, file, damage, message):

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 import jaxllm
-from jaxllm.checkpoint.weights import Tensor
+from jaxllm.checkpoint.tensors import Tensor
 from jaxllm.errors import ArgumentError
 from tests import adapters, families, gguf_files, tiny
 from tests.helpers import padded

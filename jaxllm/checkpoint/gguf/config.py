@@ -1,5 +1,6 @@
 """The fields of config.json and generation_config.json, from a GGUF file's metadata."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from jaxllm.checkpoint.gguf.header import Header
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, brief
 from jaxllm.models.config import Fields
+
+log = logging.getLogger(__name__)
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "t5")
 EMBEDDINGS, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
@@ -19,9 +22,10 @@ SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+# Converters write `yarn_attn_factor` from two settings that mean different things, and llama.cpp
+# reads it for none of these architectures.
 YARN = {
     "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
@@ -34,6 +38,11 @@ ONLY: dict[str, tuple[Any, ...]] = {
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1,),
     "rope.scaling.yarn_log_multiplier": (0,),
+}
+ROPE_KEYS = {
+    *("rope.freq_base", "rope.dimension_count", "rope.scale_linear"),
+    *(f"rope.scaling.{key}" for key in ("factor", "finetuned", *YARN)),
+    *ONLY,
 }
 
 
@@ -52,13 +61,13 @@ class _Keys(dict[str, Any]):
 
     def allow(self, key: str, *values: Any) -> None:
         if key in self and self[key] not in values:
-            raise JaxllmError(f"{self.prefix}{key} is {self[key]!r}, which is not supported")
+            raise JaxllmError(f"{self.prefix}{key} is {brief(self[key])}, which is not supported")
 
 
 def check_architecture(name: Any) -> None:
     if name not in ARCHITECTURES:
         raise JaxllmError(
-            f"its architecture {name!r} is not supported in GGUF files; supported: "
+            f"its architecture {brief(name)} is not supported in GGUF files; supported: "
             f"{', '.join(ARCHITECTURES)}"
         )
 
@@ -78,6 +87,7 @@ def model_config(header: Header) -> Fields | None:
         raise JaxllmError(f"it has no tensor {EMBEDDINGS}")
     for key, values in ONLY.items():
         keys.allow(key, *values)
+    _log_ignored(keys, [key for key in keys if key.startswith("rope.") and key not in ROPE_KEYS])
     shared = {
         "vocab_size": tensors[EMBEDDINGS].shape[0],
         "tie_word_embeddings": HEAD not in tensors,
@@ -89,14 +99,21 @@ def model_config(header: Header) -> Fields | None:
 
 def sampling_defaults(header: Header) -> Fields:
     given = _Keys(header.metadata, "general.sampling")
+    _log_ignored(given, [key for key in given if key not in SAMPLING])
     fields = {name: given[key] for key, name in SAMPLING.items() if key in given}
     return fields | {"do_sample": True} if fields else {}
+
+
+def _log_ignored(keys: _Keys, ignored: list[str]) -> None:
+    if ignored:
+        names = ", ".join(brief(keys.prefix + key) for key in ignored)
+        log.warning("The GGUF file's %s is ignored", names)
 
 
 def _decoder(architecture: str, keys: _Keys, tensors: Mapping[str, GgufTensor]) -> Fields:
     heads, width = keys["attention.head_count"], keys["embedding_length"]
     if not (isinstance(heads, int) and isinstance(width, int) and heads > 0):
-        raise JaxllmError(f"it has {heads!r} attention heads for a width of {width!r}")
+        raise JaxllmError(f"it has {brief(heads)} attention heads for a width of {brief(width)}")
     head_size = keys.get("attention.key_length", width // heads)
     keys.allow("attention.value_length", head_size)
     keys.allow("rope.dimension_count", head_size)

@@ -21,7 +21,7 @@ from jaxllm.checkpoint.gguf.header import Header
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.user_cache import cache_folder
 from jaxllm.errors import JaxllmError, first_line
-from jaxllm.files import read_json, read_text
+from jaxllm.files import read_bytes, read_json
 from jaxllm.models.config import Fields
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
@@ -69,23 +69,32 @@ def translate(header: Header, beside: Beside) -> Path:
         except JaxllmError as error:
             raise JaxllmError(str(error).replace("config.json", "its metadata")) from None
     if reason := vocabulary.why_not(header.metadata):
-        borrowed |= beside.find(TOKENIZER, SETTINGS, "special_tokens_map.json")
+        borrowed |= beside.find(TOKENIZER, SETTINGS, "special_tokens_map.json", "added_tokens.json")
         if TOKENIZER not in borrowed:
             raise JaxllmError(f"{reason}; put the original model's {TOKENIZER} beside it")
     if not vocabulary.chat_templates(header.metadata):
         borrowed |= beside.find(SETTINGS, *TEMPLATES)
 
-    texts = {name: read_text(file).encode() for name, file in borrowed.items()}
+    texts = {name: read_bytes(file) for name, file in borrowed.items()}
     code = [f.read_bytes() for f in resources.files(__package__).iterdir() if f.is_file()]
     key = hashlib.sha256(header.digest + json.dumps([config, list(texts)]).encode())
     for part in *texts.values(), *sorted(code):
         key.update(part)
     settings = read_json(borrowed[SETTINGS]) if SETTINGS in borrowed else {}
-    return _keep(key.hexdigest()[:32], lambda: _contents(header, config, settings, texts))
+    if TOKENIZER not in borrowed:  # the rest would change the file's own tokenizer
+        settings = {k: v for k, v in settings.items() if k.endswith(("_token", "chat_template"))}
+    generation = read_json(borrowed[GENERATION]) if GENERATION in borrowed else {}
+    generation |= sampling_defaults(header)
+    name = key.hexdigest()[:32]
+    return _keep(name, lambda: _contents(header, config, settings, generation, texts))
 
 
 def _contents(
-    header: Header, config: Fields, settings: Fields, borrowed: Mapping[str, bytes]
+    header: Header,
+    config: Fields,
+    settings: Fields,
+    generation: Fields,
+    borrowed: Mapping[str, bytes],
 ) -> dict[str, bytes]:
     """What the file says comes before what is borrowed."""
     words = vocabulary.Vocabulary(header.metadata)
@@ -94,11 +103,11 @@ def _contents(
         only_default = [entry["name"] for entry in templates] == ["default"]
         settings["chat_template"] = templates[0]["template"] if only_default else templates
     made: dict[str, Any] = {"config.json": config | words.special_ids(), SETTINGS: settings}
-    if defaults := sampling_defaults(header):
-        made[GENERATION] = defaults
+    if generation:
+        made[GENERATION] = generation
     files = {**borrowed, **{name: json.dumps(v, indent=2).encode() for name, v in made.items()}}
     if TOKENIZER not in files:
-        files[TOKENIZER] = words.tokenizer_json(config)
+        files[TOKENIZER] = words.tokenizer_json()
     return files
 
 

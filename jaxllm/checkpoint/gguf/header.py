@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGUFValueType
 
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
-from jaxllm.checkpoint.weights import FLOATS
+from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.quantized import FORMATS
 

@@ -14,6 +14,7 @@ from jaxllm.checkpoint.gguf.folder import Beside, translate
 from jaxllm.checkpoint.gguf.header import read_header
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
 from jaxllm.checkpoint.source import PART, FolderSource, Source, split_parts
+from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.files import read_json
 from jaxllm.models.decoder import Decoder, Params
@@ -70,7 +71,8 @@ class GgufSource(FolderSource):
         # Variants share an architecture's name, and would give wrong results without theirs.
         if others := sorted(self.tensors.keys() - used - UNUSED):
             raise JaxllmError(
-                f"{self.name} has the tensor {others[0]}, which a {family} model has no place for"
+                f"{self.name} has the tensor {others[0]:.100}, which a {family} model has no "
+                "place for"
             )
         return parameters
 
@@ -113,4 +115,4 @@ def _depth(paths: Mapping[tuple[str, ...], Any]) -> int:
 
 
 def _is_quantized(parameter: weights.Parameter) -> bool:
-    return parameter.tensors[0].dtype not in weights.FLOATS
+    return parameter.tensors[0].dtype not in FLOATS

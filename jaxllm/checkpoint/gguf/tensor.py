@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from io import FileIO
-from typing import Any
+from typing import Any, Self
 
 import gguf
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.checkpoint.gguf.blocks import split_blocks
-from jaxllm.checkpoint.weights import FLOATS, Tensor
+from jaxllm.checkpoint.tensors import FLOATS, Tensor
 from jaxllm.errors import JaxllmError
 from jaxllm.quantized import FORMATS, QuantizedWeight
 
@@ -69,6 +69,11 @@ class GgufTensor(Tensor):
             "runs": (run, stride),
         }
         return replace(self, shape=shape, **place).read()
+
+    def equals(self, other: Self) -> bool:
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return np.array_equal(self.dequantize(), other.dequantize())
+        return all(map(np.array_equal, self._pieces(), other._pieces()))
 
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 values that the gguf library gives it."""

@@ -6,13 +6,15 @@ A file keeps the tokens and only names the rules, so those here are the original
 import base64
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
 
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, brief
+from jaxllm.files import REPEAT
 from jaxllm.models.config import Fields
 
 SPACE = "▁"
@@ -71,11 +73,11 @@ def why_not(metadata: Mapping[str, Any]) -> str | None:
     if kind is None or "tokenizer.ggml.tokens" not in metadata:
         return "it has no tokenizer"
     if kind not in ("gpt2", "llama", "t5"):
-        return f"its tokenizer {kind!r} is not supported (gpt2, llama and t5 are)"
+        return f"its tokenizer {brief(kind)} is not supported (gpt2, llama and t5 are)"
     if kind == "gpt2" and pre is None:
         return "it does not name its pre-tokenizer (tokenizer.ggml.pre)"
     if kind == "gpt2" and pre not in SPLITTINGS:
-        return f"its pre-tokenizer {pre!r} is not supported ({', '.join(SPLITTINGS)} are)"
+        return f"its pre-tokenizer {brief(pre)} is not supported ({', '.join(SPLITTINGS)} are)"
     return None
 
 
@@ -113,15 +115,19 @@ class Vocabulary:
         ids = {"bos_token_id": self._id("bos"), "pad_token_id": self._id("padding")}
         return ids | {"eos_token_id": eos} if eos else {}
 
-    def tokenizer_json(self, config: Fields) -> bytes:
+    def tokenizer_json(self) -> bytes:
         if self._embedded:
             return str(self._embedded).encode()
         if self._kind == "t5":
-            parts = self._unigram(config)
+            parts = self._unigram()
         else:
             parts = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added = [{"id": i, "content": t, "special": s, **flags} for i, t, s in self._added()]
+        entries = self._entries()
+        added = [
+            {"id": index, "content": entries[index], "special": special, **flags}
+            for index, _, special in self._added()
+        ]
         whole = {"version": "1.0", "added_tokens": added} | parts
         return json.dumps(whole, ensure_ascii=False, separators=(",", ":")).encode()
 
@@ -178,7 +184,7 @@ class Vocabulary:
             merges += sorted(known, key=lambda pair: ids[pair[0]])
         return merges
 
-    def _unigram(self, config: Fields) -> Fields:
+    def _unigram(self) -> Fields:
         scores = self._each("scores", 0.0)
         if self._size - len(self._tokens) >= NUM_SENTINELS:  # llama.cpp takes them for padding
             self._tokens += [f"<extra_id_{n}>" for n in reversed(range(NUM_SENTINELS))]
@@ -190,12 +196,8 @@ class Vocabulary:
             encoded = base64.b64encode(table.tobytes()).decode()
             normalizers.append({"type": "Precompiled", "precompiled_charsmap": encoded})
         if self._keys.get("remove_extra_whitespaces"):
-            # Flan-T5's tokenizer keeps a space that ends a text, and that of the first T5 does not.
-            if config.get("feed_forward_proj") == "relu":
-                steps.insert(0, {"type": "WhitespaceSplit"})
-            else:
-                normalizers.append(_replace("Regex", " {2,}", " "))
-        model = {"type": "Unigram", "vocab": list(zip(self._tokens, scores, strict=True))}
+            steps.insert(0, {"type": "WhitespaceSplit"})
+        model = {"type": "Unigram", "vocab": list(zip(self._entries(), scores, strict=True))}
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps[1:] else space,
@@ -205,8 +207,20 @@ class Vocabulary:
         }
 
     def _bpe(self, merges: list[Any]) -> Fields:
-        ids = {token: index for index, token in enumerate(self._tokens)}
+        ids = {token: index for index, token in enumerate(self._entries())}
         return {"type": "BPE", "vocab": ids, "merges": merges}
+
+    def _entries(self) -> list[str]:
+        """The tokens, each with a spelling of its own, as tokenizer.json needs.
+
+        Text is encoded to the last of equal tokens, as in llama.cpp. The earlier ones get marks.
+        """
+        entries: list[str] = []
+        repeats: Counter[str] = Counter()
+        for token in reversed(self._tokens):
+            entries.append(token + REPEAT * repeats[token])
+            repeats[token] += 1
+        return entries[::-1]
 
     def _frame(self, bos: bool = False, eos: bool = False) -> Fields:
         """What goes around a text. The arguments hold where the file does not say."""

@@ -74,7 +74,7 @@ class Report:
     def _choose(self) -> tuple[Decoder, list[str]]:
         """The model on its backend, and what was logged about those that were passed over."""
         if self._model:
-            model = Checkpoint.open(self._model, self._dtype, None, None).model
+            model = Checkpoint.open(self._model, self._dtype, None, None, check_head=False).model
         else:
             dtype = "bfloat16" if self._dtype == "auto" else self._dtype
             model = build_model(EXAMPLE, XlaBackend()).clone(dtype=dtype)
