@@ -1,11 +1,14 @@
-"""What the bodies of all routes share. Null means absent, and unknown fields are ignored."""
+"""What the bodies of all routes share. Null means absent."""
 
+import functools
 import hashlib
+import re
 from dataclasses import fields
 from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
+from jaxllm.api import spellings
 from jaxllm.api.job import Job, Reply, Run
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
@@ -15,30 +18,24 @@ from jaxllm.text.schemas import deeper_than
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
 
-# Fields that would change the result and are not implemented, with the values that change nothing.
-# Ignoring them would give a wrong answer that looks right.
-Unsupported = dict[str, tuple[Any, ...]]
+# Any escape in a JSON string. Only half of a surrogate pair is captured.
+ESCAPE = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))")
+# Some route has each of these, and none of them changes what the model writes.
+HARMLESS = {"include", "metadata", "stream_options"}
 
 
 class Body(msgspec.Struct, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"chat_template": ()}
-
     model: str | None = None
+
+    @classmethod
+    def adopt(cls, given: dict[str, Any]) -> None:
+        """Deals with the fields of a request that are not this body's."""
 
 
 class GeneratingBody(Body, kw_only=True):
     """The fields that SamplingParams also has mean the same there."""
 
-    unsupported = Body.unsupported | {
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "logits_processors": ([],),
-        "prompt_embeds": (),
-        "return_tokens_as_token_ids": (False,),
-        "structural_tag": (),
-        "thinking_token_budget": (),
-        "truncate_prompt_tokens": (),
-    }
+    unsupported: ClassVar[tuple[str, ...]] = ()  # inherited fields that this route cannot honour
 
     stream: bool | None = None
     max_tokens: int | None = None
@@ -53,6 +50,11 @@ class GeneratingBody(Body, kw_only=True):
     repetition_penalty: float | None = None
     repeat_last_n: int | None = None
     logit_bias: dict[int, float] | None = None
+    suppress_tokens: list[int] | None = None
+    bad_words_ids: list[list[int]] | None = None
+    no_repeat_ngram_size: int | None = None
+    thinking_token_budget: int | None = None
+    do_sample: bool | None = None
     structured_outputs: dict[str, Any] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -60,6 +62,10 @@ class GeneratingBody(Body, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     cache_salt: str | None = None
+
+    @classmethod
+    def adopt(cls, given: dict[str, Any]) -> None:
+        spellings.translate(given, *_own_and_other_fields(cls))
 
     def prefix_salt(self, caller: bytes) -> bytes:
         """Requests share cached prefixes only if they have the same key and `cache_salt`."""
@@ -79,6 +85,7 @@ class GeneratingBody(Body, kw_only=True):
             f.name: getattr(self, f.name, None) for f in fields(SamplingParams)
         }
         given["structured_outputs"] = _structured(self.structured_outputs, *formats)
+        given["temperature"] = 0 if self.do_sample is False else self.temperature
         given = {name: v for name, v in [*given.items(), *own.items()] if v is not None}
         if default_max_tokens is not None:
             default_max_tokens = max(default_max_tokens, self.min_tokens or 0)
@@ -96,12 +103,28 @@ class Format(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def structured(self) -> dict[str, Any] | None:
         """With `strict: false`, what llguidance cannot enforce is ignored and not refused."""
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else None
         if self.schema is None:
-            raise RequestError("a format of type json_schema needs a schema", "response_format")
+            if self.type == "json_schema":
+                raise RequestError("a format of type json_schema needs a schema", "response_format")
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.type == "text":
+            raise RequestError("a format with a schema needs type json_schema", "response_format")
         lenient = {"x-guidance": {"lenient": True}} if self.strict is False else {}
         return {"json": lenient | self.schema}
+
+
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class Thinking(msgspec.Struct):
+    """Anthropic's setting, which many chat clients send too."""
+
+    type: str
+    budget_tokens: int | None = None
+
+    def variables(self) -> dict[str, Any]:
+        return {"enable_thinking": self.type != "disabled"}
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
@@ -115,13 +138,11 @@ B = TypeVar("B", bound=Body)
 def parse(data: bytes, kind: type[B]) -> B:
     too_deep = f"the body's JSON is nested more than {MAX_DEPTH} levels deep"
     try:
-        given = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        given = msgspec.json.decode(_well_formed(data.removeprefix(b"\xef\xbb\xbf")))
         if data.count(b"[") + data.count(b"{") > MAX_DEPTH and deeper_than(given, MAX_DEPTH):
             raise RequestError(too_deep)
         if isinstance(given, dict):
-            for name, neutral in kind.unsupported.items():
-                if given.get(name) is not None and given[name] not in neutral:
-                    raise RequestError(f"{name} is not supported; leave it out", name)
+            kind.adopt(given)
         return msgspec.convert(given, kind, strict=False, str_keys=True)  # 2.0 and "2" are 2
     except RecursionError:
         raise RequestError(too_deep) from None
@@ -129,6 +150,22 @@ def parse(data: bytes, kind: type[B]) -> B:
         raise RequestError(f"invalid request: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def _well_formed(data: bytes) -> bytes:
+    """With U+FFFD for each lone surrogate, such as JavaScript leaves when it cuts an emoji."""
+    if b"\\ud" not in data and b"\\uD" not in data:
+        return data
+    return ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+
+
+@functools.cache
+def _own_and_other_fields(kind: type[GeneratingBody]) -> tuple[set[str], set[str]]:
+    def below(base: type[GeneratingBody]) -> set[str]:
+        return set(base.__struct_fields__).union(*map(below, base.__subclasses__()))
+
+    own = set(kind.__struct_fields__) - set(kind.unsupported)
+    return own, below(GeneratingBody) - own - HARMLESS
 
 
 def _structured(*wishes: dict[str, Any] | None) -> StructuredOutputsParams | None:
@@ -139,9 +176,13 @@ def _structured(*wishes: dict[str, Any] | None) -> StructuredOutputsParams | Non
                 raise RequestError(f"the request has two values for {name}", "structured_outputs")
     if "structural_tag" in merged:
         raise RequestError("structural_tag is not supported; use tools", "structured_outputs")
-    known = {field.name for field in fields(StructuredOutputsParams)}
-    if merged and not merged.keys() & known:
-        raise RequestError(f"structured_outputs has no field {min(merged)!r}", "structured_outputs")
+    merged.pop("disable_fallback", None)  # vLLM's, and there is only one engine for grammars here
+    if unknown := merged.keys() - {field.name for field in fields(StructuredOutputsParams)}:
+        raise RequestError(
+            f"structured_outputs has no field {min(unknown)!r}", "structured_outputs"
+        )
+    if "json" in merged:  # a schema narrows "any object"
+        merged.pop("json_object", None)
     try:
         return msgspec.convert(merged, StructuredOutputsParams) if merged else None
     except msgspec.ValidationError as error:

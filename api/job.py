@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from jaxllm.api import errors
+from jaxllm.api import errors, reply_size
 from jaxllm.engine.intake import Prompt, RequestFactory
 from jaxllm.engine.output import Delta
 from jaxllm.engine.request import Request
@@ -24,7 +24,9 @@ Json = dict[str, Any]
 class Job:
     prompts: Chat | list[Prompt]
     params: SamplingParams
+    streamed: bool | None
     add_special_tokens: bool | None = None
+    repeats_prompt: bool = False  # whether each choice reports on the prompt again
 
     @property
     def has_grammar(self) -> bool:
@@ -43,6 +45,7 @@ class Job:
             prompts, params = [tokens], factory.for_chat(params)
         special = self.add_special_tokens is not False
         requests = factory.create_all(prompts, params, special, form, adapter, salt)
+        reply_size.check(requests, factory.max_model_len, bool(self.streamed), self.repeats_prompt)
         return Run(adapter or model, factory.tokenizer, requests, form)
 
 

@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
         self, engine: Engine, model_name: str, listener: socket.socket, options: ServerOptions
     ) -> None:
         self._engine = BackgroundEngine(engine, options.max_num_queued_reqs)
-        engine.requests.grammars  # noqa: B018  (made now, since making it would stall all streams)
+        engine.requests.prepare()
         self._status = StatusLog(engine)
         self._model_name = model_name
         self._listener = listener

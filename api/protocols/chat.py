@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jaxllm.api.bodies import effort_variables
+from jaxllm.api.bodies import Reasoning, Thinking, effort_variables
 from jaxllm.api.job import Event, Job, Json, Reply, Run, new_id
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
@@ -15,7 +15,7 @@ from jaxllm.engine.request import Request
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import ROLES
 from jaxllm.text.parts import Call, Text, Thought
-from jaxllm.text.tools.tool import ToolUse
+from jaxllm.text.tools.tool import ToolUse, custom_input
 
 
 def _described(required: str, **properties: Json) -> Json:
@@ -26,6 +26,8 @@ def _described(required: str, **properties: Json) -> Json:
 STRING: Json = {"type": "string"}
 FUNCTION = _described("name", name=STRING, description=STRING, parameters={"type": "object"})
 CALL = _described("function", id=STRING, function=_described("name", name=STRING, arguments=STRING))
+CUSTOM = _described("name", name=STRING, description=STRING, format={"type": "object"})
+TOOL = {"anyOf": [_described("function", function=FUNCTION), _described("custom", custom=CUSTOM)]}
 MESSAGE = _described(
     "role",
     role={"enum": [*ROLES, "developer"]},
@@ -35,15 +37,22 @@ MESSAGE = _described(
     tool_call_id=STRING,
 )
 Message = Annotated[Json, msgspec.Meta(extra_json_schema=MESSAGE)]
-Tool = Annotated[Json, msgspec.Meta(extra_json_schema=_described("function", function=FUNCTION))]
+Tool = Annotated[Json, msgspec.Meta(extra_json_schema=TOOL)]
 
 
 class Named(msgspec.Struct):
     name: str
 
 
-class NamedTool(msgspec.Struct, tag="function"):
+class NamedFunction(msgspec.Struct, tag="function"):
     function: Named
+
+
+class NamedCustomTool(msgspec.Struct, tag="custom"):
+    custom: Named
+
+
+NamedTool = NamedFunction | NamedCustomTool
 
 
 class Allowed(msgspec.Struct):
@@ -55,23 +64,21 @@ class AllowedTools(msgspec.Struct, tag="allowed_tools"):
     allowed_tools: Allowed
 
 
+ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
+
+
 class ChatBody(ChoicesBody):
     """`messages` may also be one string, which is the prompt as it stands."""
 
-    unsupported = ChoicesBody.unsupported | {
-        "audio": (),
-        "echo": (False,),
-        "function_call": ("none", "auto"),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "web_search_options": (),
-    }
+    unsupported = ("echo",)
 
     messages: str | list[Message]
     tools: list[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
     include_reasoning: bool | None = None
     documents: list[Json] | None = None
     chat_template_kwargs: Json | None = None
@@ -79,25 +86,34 @@ class ChatBody(ChoicesBody):
     continue_final_message: bool | None = None
 
     def job(self, factory: RequestFactory) -> Job:
-        return Job(self.chat(), self.params(default_max_tokens=None), self.add_special_tokens)
+        if self.thinking and self.thinking_token_budget is None:
+            self.thinking_token_budget = self.thinking.budget_tokens
+        params = self.params(default_max_tokens=None)
+        return Job(self.chat(), params, self.stream, self.add_special_tokens)
 
     def reply(self, run: Run) -> Reply:
         return ChatReply(run, self)
 
     def chat(self) -> Chat:
-        variables = effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
+        effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
+        variables = effort_variables(effort) | (self.thinking.variables() if self.thinking else {})
+        variables |= self.chat_template_kwargs or {}
         variables |= {"documents": self.documents} if self.documents else {}
         ending = self.add_generation_prompt, bool(self.continue_final_message)
         return Chat(self.messages, self._tool_use(), variables, *ending)
 
     def _tool_use(self) -> ToolUse:
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        if isinstance(choice, NamedTool):
-            return ToolUse.parse(self.tools, "required", [choice.function.name], parallel=False)
+        if isinstance(choice, str):
+            return ToolUse.parse(self.tools, choice, None, parallel)
         if isinstance(choice, AllowedTools):
-            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            names = list(map(_name, choice.allowed_tools.tools))
             return ToolUse.parse(self.tools, choice.allowed_tools.mode, names, parallel)
-        return ToolUse.parse(self.tools, choice, None, parallel)
+        return ToolUse.parse(self.tools, "required", [_name(choice)], parallel=False)
+
+
+def _name(tool: NamedTool) -> str:
+    return (tool.function if isinstance(tool, NamedFunction) else tool.custom).name
 
 
 class ChatReply(ChoicesReply):
@@ -111,6 +127,9 @@ class ChatReply(ChoicesReply):
         self._num_calls: Counter[int] = Counter()
         self._has_text: set[int] = set()
         self._interrupted: set[int] = set()  # choices with a call since their last text
+        tools = body.tools or ()
+        self._custom = {tool["custom"]["name"] for tool in tools if tool.get("type") == "custom"}
+        self._custom_calls: dict[int, list[str]] = {}  # the arguments of each choice's open one
 
     def _opening(self) -> Json:
         return self._about_prompt(self.run.requests[0])
@@ -127,16 +146,17 @@ class ChatReply(ChoicesReply):
                 elif isinstance(part, Thought):
                     thought += part.text
                 elif isinstance(part, Call):
-                    function = {"name": part.name, "arguments": ""}
-                    call = {"id": new_id("call"), "type": "function", "function": function}
-                    calls.append({"index": self._num_calls[choice], **call} if streamed else call)
-                    self._num_calls[choice] += 1
-                    self._interrupted |= self._has_text & {choice}
+                    self._close_custom_call(choice, calls)
+                    call = self._open_call(choice, part.name)
+                    calls.append(
+                        {"index": self._num_calls[choice] - 1, **call} if streamed else call
+                    )
+                elif choice in self._custom_calls:
+                    self._custom_calls[choice].append(part.text)
                 else:
-                    if not calls:  # an earlier chunk began it
-                        index = self._num_calls[choice] - 1
-                        calls.append({"index": index, "function": {"arguments": ""}})
-                    calls[-1]["function"]["arguments"] += part.text
+                    self._extend_call(choice, calls, "function", "arguments", part.text)
+        if events[-1].delta.finish_reason:
+            self._close_custom_call(choice, calls)
         message: dict[str, Any] = {"role": "assistant"} if first else {}
         message["content"] = text if text or not calls else None
         if thought and self._shows_thought:  # clients are divided over the name
@@ -147,6 +167,25 @@ class ChatReply(ChoicesReply):
         if events[-1].delta.finish_reason == "stop" and self._num_calls[choice]:
             content["finish_reason"] = "tool_calls"
         return content
+
+    def _open_call(self, choice: int, name: str) -> Json:
+        self._num_calls[choice] += 1
+        self._interrupted |= self._has_text & {choice}
+        kind, key = ("custom", "input") if name in self._custom else ("function", "arguments")
+        if kind == "custom":
+            self._custom_calls[choice] = []
+        return {"id": new_id("call"), "type": kind, kind: {"name": name, key: ""}}
+
+    def _close_custom_call(self, choice: int, calls: list[Json]) -> None:
+        """Its input is known once the JSON around it is whole."""
+        if choice in self._custom_calls:
+            text = custom_input("".join(self._custom_calls.pop(choice)))
+            self._extend_call(choice, calls, "custom", "input", text)
+
+    def _extend_call(self, choice: int, calls: list[Json], kind: str, key: str, text: str) -> None:
+        if not calls:  # an earlier chunk began it
+            calls.append({"index": self._num_calls[choice] - 1, kind: {key: ""}})
+        calls[-1][kind][key] += text
 
     def _logprobs(self, index: int, request: Request, tokens: list[Ranked]) -> Json:
         return {"content": logprobs.for_chat(self.run.tokenizer, tokens), "refusal": None}

@@ -24,8 +24,18 @@ class NamedSchema(msgspec.Struct):
 
 
 class ResponseFormat(msgspec.Struct):
+    """llama.cpp's clients put the schema in `schema`, and TGI's in `value`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None
+    value: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def structured(self) -> dict[str, Any] | None:
+        named = self.json_schema or NamedSchema(strict=self.strict)
+        schema = self.schema or self.value or None if named.schema is None else named.schema
+        return Format(type=self.type, schema=schema, strict=named.strict).structured()
 
 
 class ChoicesBody(GeneratingBody, kw_only=True):
@@ -43,19 +53,9 @@ class ChoicesBody(GeneratingBody, kw_only=True):
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     stream_options: StreamOptions | None = None
-    # vLLM's older names for the fields of structured_outputs.
-    guided_json: str | dict[str, Any] | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
 
     def params(self, default_max_tokens: int | None) -> SamplingParams:
-        kinds = "json", "regex", "choice", "grammar", "whitespace_pattern"
-        guided, wanted = {kind: getattr(self, f"guided_{kind}") for kind in kinds}, None
-        if given := self.response_format:
-            named = given.json_schema or NamedSchema()
-            wanted = Format(type=given.type, schema=named.schema, strict=named.strict).structured()
+        wanted = self.response_format.structured() if self.response_format else None
         # Chats say `logprobs: true, top_logprobs: 5`, and completions `logprobs: 5`.
         if self.logprobs is False:
             self.logprobs = None
@@ -63,7 +63,7 @@ class ChoicesBody(GeneratingBody, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         count = logprobs.check(self.top_logprobs) or (0 if self.logprobs is True else self.logprobs)
         own = {"max_tokens": self.max_completion_tokens, "logprobs": count}
-        return self.sampling_params(default_max_tokens, wanted, guided, **own)
+        return self.sampling_params(default_max_tokens, wanted, **own)
 
 
 class ChoicesReply(Reply):

@@ -14,14 +14,13 @@ from jaxllm.errors import RequestError
 
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # over all of a request's prompts
-MAX_REPEATED = 1_000_000  # prompt tokens and their logprobs, in all but the first choice of each
 ANSWER_TOKENS = 256
 
 
 class CompletionBody(ChoicesBody):
     """`prompt` is a text, a list of token ids, or a list of either."""
 
-    unsupported = ChoicesBody.unsupported | {"suffix": ("",), "tools": ([],)}
+    unsupported = ("thinking_token_budget",)
 
     prompt: str | list[str | int | list[int]]
 
@@ -36,7 +35,8 @@ class CompletionBody(ChoicesBody):
         if (count := len(prompts) * (params.best_of or params.n)) > MAX_SEQUENCES:
             message = f"the request needs {count:,} sequences; the limit is {MAX_SEQUENCES:,}"
             raise RequestError(message, "n")
-        return Job(prompts, params, self.add_special_tokens)
+        repeats = bool(params.echo or params.scores_prompt or self.return_token_ids)
+        return Job(prompts, params, self.stream, self.add_special_tokens, repeats)
 
     def reply(self, run: Run) -> Reply:
         return CompletionReply(run, self)
@@ -48,15 +48,6 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, run: Run, body: ChoicesBody) -> None:
         super().__init__(run, body)
-        params = run.requests[0].params
-        if params.echo or params.scores_prompt or self.gives_ids:
-            each = 1 + (params.prompt_logprobs or 0) + ((params.echo and params.logprobs) or 0)
-            if (repeated := (params.n - 1) * each * run.num_prompt_tokens) > MAX_REPEATED:
-                raise RequestError(
-                    f"the choices would repeat {repeated:,} of the prompt's tokens and logprobs; "
-                    f"the limit is {MAX_REPEATED:,}, so lower n",
-                    "n",
-                )
         self._writers: dict[int, logprobs.ForCompletion] = {}
         # What a prompt's choices have in common is worked out once.
         self._echo = functools.cache(functools.partial(results.echo, run.tokenizer))
@@ -94,7 +85,7 @@ class GenerateBody(ChoicesBody):
         if self.temperature is None and "temperature" not in factory.defaults:
             self.temperature = 0
         params = self.params(factory.defaults.get("max_tokens", ANSWER_TOKENS))
-        return Job([self.prompt], params, self.add_special_tokens)
+        return Job([self.prompt], params, self.stream, self.add_special_tokens)
 
     def reply(self, run: Run) -> Reply:
         return AnswerReply(run)

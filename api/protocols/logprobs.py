@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Iterable
 
+import msgspec
+
 from jaxllm.api.job import Json
 from jaxllm.engine import results
 from jaxllm.engine.output import Ranked
@@ -21,7 +23,8 @@ def check(top_logprobs: int | None) -> int:
     return top_logprobs or 0
 
 
-def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> list[Json]:
+def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> list[msgspec.Raw]:
+    """Each token's entry is encoded at once, since as objects it would take five times the room."""
     pieces = tokenizer.pieces(skip_special_tokens=False)
 
     def entry(token: int, logprob: float) -> Json:
@@ -29,17 +32,17 @@ def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> list[Json]:
         return {"token": spelling, "logprob": max(logprob, FLOOR), "bytes": data}
 
     return [
-        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in likeliest]}
+        _encoded(entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in likeliest]})
         for token, logprob, _, likeliest in tokens
     ]
 
 
-def for_prompt(tokenizer: Tokenizer, request: Request) -> list[Json | None]:
+def for_prompt(tokenizer: Tokenizer, request: Request) -> list[msgspec.Raw | None]:
     def floored(entry: results.Logprob) -> Json:
         return vars(entry) | {"logprob": max(entry.logprob, FLOOR)}
 
     return [
-        {str(token): floored(entry) for token, entry in entries.items()} if entries else None
+        _encoded({str(token): floored(e) for token, e in entries.items()}) if entries else None
         for entries in results.prompt_logprobs(tokenizer, request)
     ]
 
@@ -71,6 +74,10 @@ class ForCompletion:
             offsets.append(self._offset)
             self._offset += len(self._utf8.decode(self._pieces[ranked.token]))
         return _columns(self._tokenizer, self._request, tokens) | {"text_offset": offsets}
+
+
+def _encoded(value: Json) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def _columns(tokenizer: Tokenizer, request: Request, tokens: list[Ranked]) -> Json:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from jaxllm.api import errors
-from jaxllm.api.bodies import Format, GeneratingBody
+from jaxllm.api.bodies import Format, GeneratingBody, Thinking
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols.blocks import Block, BlockReply
 from jaxllm.engine.intake import RequestFactory
@@ -36,6 +36,7 @@ class Content(msgspec.Struct):
     tool_use_id: str | None = None
     content: str | list[Json] | None = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class Turn(msgspec.Struct):
@@ -48,12 +49,14 @@ class InputTool(msgspec.Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] | None = None
     strict: bool | None = None
 
     def for_chat(self) -> Json:
-        function = {"name": self.name, "description": self.description, "strict": self.strict}
+        function: Json = {"name": self.name, "description": self.description, "strict": self.strict}
         kind = "function" if self.type in (None, "custom") else self.type
-        return {"type": kind, "function": function | {"parameters": self.input_schema}}
+        function |= {"parameters": self.input_schema, "examples": self.input_examples}
+        return {"type": kind, "function": function}
 
 
 class ToolChoice(msgspec.Struct):
@@ -62,18 +65,13 @@ class ToolChoice(msgspec.Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(msgspec.Struct):
-    type: str
-
-
 class OutputConfig(msgspec.Struct):
     format: Format | None = None
+    effort: str | None = None
 
 
 class MessagesBody(GeneratingBody):
     """Turns of one role in a row are one turn. A final one of the assistant's is continued."""
-
-    unsupported = GeneratingBody.unsupported | {"container": (), "mcp_servers": ([],)}
 
     messages: list[Turn]
     system: str | list[Content] | None = None
@@ -88,7 +86,14 @@ class MessagesBody(GeneratingBody):
     def job(self, factory: RequestFactory) -> Job:
         wanted = (self.output_config and self.output_config.format) or self.output_format
         structured = wanted.structured() if wanted else None
-        return Job(self.chat(), self.sampling_params(None, structured, stop=self.stop_sequences))
+        others = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        own = {
+            "stop": [*(self.stop_sequences or ()), *others] or None,
+            "thinking_token_budget": self.thinking.budget_tokens if self.thinking else None,
+            # With no output, the request only fills the cache. This reply shows no echo.
+            "echo": self.max_tokens == 0,
+        }
+        return Job(self.chat(), self.sampling_params(None, structured, **own), self.stream)
 
     def reply(self, run: Run) -> Reply:
         return MessageReply(run, self.stop_sequences or [])
@@ -97,8 +102,10 @@ class MessagesBody(GeneratingBody):
         messages = list(_messages("system", _blocks(self.system or [])))
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for t in turns for block in _blocks(t.content)])
-        thinks = self.thinking is not None and self.thinking.type != "disabled"
-        variables = {"enable_thinking": thinks} | (self.chat_template_kwargs or {})
+        variables = (self.thinking or Thinking("disabled")).variables()
+        if self.output_config and self.output_config.effort:
+            variables["reasoning_effort"] = self.output_config.effort
+        variables |= self.chat_template_kwargs or {}
         last = messages[-1] if messages else {}
         goes_on = last.get("role") == "assistant" and not last.get("tool_calls")
         return Chat(messages, self._tool_use(), variables, continue_final_message=goes_on)
@@ -133,8 +140,8 @@ def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
             calls.append({"id": block.id, "function": function})
         elif block.type == "tool_result":
             result = text_of(block.content or "", "a tool_result's content")
-            result = f"Error: {result}" if block.is_error else result
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
+            outcome = {"is_error": block.is_error, "status": block.status}
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result, **outcome}
         elif block.type != "redacted_thinking":
             message = (
                 f"a {role} turn has a block of type {block.type!r}; this model reads only text"
@@ -188,7 +195,9 @@ class MessageReply(BlockReply):
         if self.last.stop_reason in self._stops:
             return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_reason}
         reason = "tool_use" if any(block.name for block in self.blocks) else "end_turn"
-        reason = "max_tokens" if self.last.finish_reason == "length" else reason
+        if self.last.finish_reason == "length":
+            as_asked = self.run.num_generated == self.last.request.params.max_tokens
+            reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:

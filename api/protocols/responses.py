@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from jaxllm.api.bodies import Format, GeneratingBody, effort_variables
+from jaxllm.api.bodies import Format, GeneratingBody, Reasoning, effort_variables
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.responses_reply import Named, ResponseReply
@@ -12,7 +12,9 @@ from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import text_of
-from jaxllm.text.tools.tool import ToolUse
+from jaxllm.text.tools.tool import CUSTOM_INPUT, WHERE_POSSIBLE, ToolUse, custom_function
+
+OWN_TOOLS = ("function", "custom")  # the types that are the client's to run
 
 
 class Item(msgspec.Struct):
@@ -28,11 +30,10 @@ class Item(msgspec.Struct):
     arguments: str | None = None
     input: str | None = None
     output: str | list[Json] | None = None
+    status: str | None = None
 
 
 class FlatTool(msgspec.Struct, omit_defaults=True):
-    """To the model, a custom tool is a function of one string."""
-
     type: str
     name: str | None = None
     description: str | None = None
@@ -40,21 +41,21 @@ class FlatTool(msgspec.Struct, omit_defaults=True):
     strict: bool | None = None
     format: Json | None = None
     tools: "list[FlatTool] | None" = None  # of a namespace
+    namespace: str | None = None  # among the allowed tools
 
     def for_chat(self, name: str) -> Json:
-        function = {"name": name, "description": self.description, "strict": self.strict}
-        if self.type != "custom":
-            return {"type": self.type, "function": function | {"parameters": self.parameters}}
-        text = {"type": "string"}
-        if definition := (self.format or {}).get("definition"):
-            text["description"] = f"Follows this grammar:\n{definition}"
-        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return {"function": function | {"parameters": parameters, "strict": True}}
+        if self.type == "custom":
+            rules = map((self.format or {}).get, ("syntax", "definition"))
+            return {"function": custom_function(name, self.description, *rules)}
+        function = {"name": name, "description": self.description, "parameters": self.parameters}
+        strict = WHERE_POSSIBLE if self.strict is None else self.strict
+        return {"type": self.type, "function": function | {"strict": strict}}
 
 
 class FlatChoice(msgspec.Struct, omit_defaults=True):
     type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
+    namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: list[FlatTool] | None = None
 
@@ -63,18 +64,7 @@ class TextOptions(msgspec.Struct, omit_defaults=True):
     format: Format | None = None
 
 
-class Reasoning(msgspec.Struct):
-    effort: str | None = None
-
-
 class ResponseBody(GeneratingBody):
-    unsupported = GeneratingBody.unsupported | {
-        "background": (False,),
-        "conversation": (),
-        "previous_response_id": (),
-        "prompt": (),
-    }
-
     input: str | list[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -97,7 +87,7 @@ class ResponseBody(GeneratingBody):
         count = logprobs.check(self.top_logprobs)
         reports = count or "message.output_text.logprobs" in (self.include or ())
         own = {"max_tokens": self.max_output_tokens, "logprobs": count if reports else None}
-        return Job(chat, self.sampling_params(None, wanted, **own))
+        return Job(chat, self.sampling_params(None, wanted, **own), self.stream)
 
     def reply(self, run: Run) -> Reply:
         repeated = {
@@ -126,7 +116,7 @@ class ResponseBody(GeneratingBody):
             for given in self.tools or ()
             for tool in (given.tools or () if given.type == "namespace" else [given])
         ]
-        return [pair for pair in tools if pair[1].type in ("function", "custom")] or tools
+        return [pair for pair in tools if pair[1].type in OWN_TOOLS] or tools
 
     def _tool_use(self) -> ToolUse:
         tools = [tool.for_chat(_full_name(space, tool.name)) for space, tool in self._tools()]
@@ -134,9 +124,26 @@ class ResponseBody(GeneratingBody):
         if isinstance(choice, str):
             return ToolUse.parse(tools, choice, None, parallel)
         if choice.type != "allowed_tools":
-            return ToolUse.parse(tools, "required", [choice.name or ""], parallel=False)
-        names = [tool.name or "" for tool in choice.tools or ()]
+            name = self._resolve(choice.namespace, choice.name)
+            return ToolUse.parse(tools, "required", [name], parallel=False)
+        names = []
+        for tool in choice.tools or ():
+            if tool.type == "namespace" and tool.tools is None:
+                inside = [own for space, own in self._tools() if space == tool.name]
+                names += [_full_name(tool.name, own.name) for own in inside]
+            elif tool.type == "namespace":
+                names += [_full_name(tool.name, own.name) for own in tool.tools or ()]
+            elif tool.type in OWN_TOOLS:
+                names.append(self._resolve(tool.namespace, tool.name))
         return ToolUse.parse(tools, choice.mode or "auto", names, parallel)
+
+    def _resolve(self, namespace: str | None, name: str | None) -> str:
+        """The model's name for a tool. Its namespace may be left out, if only one has the name."""
+        spaces = [space for space, tool in self._tools() if tool.name == name]
+        if not namespace and len(spaces) > 1 and None not in spaces:
+            message = f"tool_choice names {name!r}, which several namespaces have; add `namespace`"
+            raise RequestError(message, "tool_choice")
+        return _full_name(namespace or (spaces[0] if len(spaces) == 1 else None), name)
 
     def _messages(self) -> list[Json]:
         """The assistant's items in a row, reasoning to calls, are one message. So are a user's."""
@@ -149,15 +156,20 @@ class ResponseBody(GeneratingBody):
         for index, item in enumerate(items):
             kind, where = item.type or "message", f"input[{index}]"
             if kind == "message" and item.role != "assistant":
-                if not (messages and messages[-1]["role"] == item.role == "user"):
-                    messages.append({"role": item.role, "content": []})
+                speaker = {"role": item.role, "name": item.name}
+                if not (
+                    messages and item.role == "user" and speaker.items() <= messages[-1].items()
+                ):
+                    messages.append(speaker | {"content": []})
                 messages[-1]["content"].append({"text": text_of(item.content or "", where)})
             elif kind in ("function_call_output", "custom_tool_call_output"):
                 output = text_of(item.output or "", where)
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+                result = {"role": "tool", "tool_call_id": item.call_id, "status": item.status}
+                messages.append(result | {"content": output})
             elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
                 if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "tool_calls": []})
+                    name = item.name if kind == "message" else None
+                    messages.append({"role": "assistant", "name": name, "tool_calls": []})
                 _extend(messages[-1], kind, item, where)
             else:
                 raise RequestError(f"{where} has type {kind!r}, which is not supported", where)
@@ -170,7 +182,7 @@ def _full_name(namespace: str | None, name: str | None) -> str:
 
 def _extend(message: Json, kind: str, item: Item, where: str) -> None:
     if kind.endswith("call"):
-        arguments = item.arguments if kind == "function_call" else {"input": item.input or ""}
+        arguments = item.arguments if kind == "function_call" else {CUSTOM_INPUT: item.input or ""}
         function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
         message["tool_calls"].append({"id": item.call_id, "function": function})
     elif text := text_of(item.content or item.summary or "", where):

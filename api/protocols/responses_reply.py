@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Raw
+
 from jaxllm.api import errors
 from jaxllm.api.job import Event, Json, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.blocks import Block, BlockReply
 from jaxllm.text.parts import Arguments, Text, Thought
-from jaxllm.text.tools import json_call
+from jaxllm.text.tools.tool import custom_input
 
 
 class Named(NamedTuple):
@@ -26,8 +28,8 @@ class ResponseReply(BlockReply):
         """`repeated` has the fields of the request, and `tools` goes by the model's names."""
         super().__init__(run)
         self._repeated, self._tools, self._numbers = repeated, tools, itertools.count()
-        self._unsent: list[Json] = []  # logprobs of the tokens whose text is still held back
-        self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)
+        self._unsent: list[Raw] = []  # logprobs of the tokens whose text is still held back
+        self._logprobs: defaultdict[int, list[Raw]] = defaultdict(list)
 
     def add(self, event: Event) -> list[Json]:
         if event.delta.ranked:
@@ -124,9 +126,7 @@ class ResponseReply(BlockReply):
         item |= {"namespace": namespace} if namespace else {}
         if not is_custom:
             return item | {"type": "function_call", "arguments": block.text}
-        arguments = json_call.loads(block.text)
-        text = arguments.get("input") if isinstance(arguments, dict) else None
-        return item | {"type": "custom_tool_call", "input": text or ""}
+        return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
 
     def _tool(self, block: Block) -> Named:
         return self._tools.get(block.name, Named(block.name))

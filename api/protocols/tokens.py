@@ -1,13 +1,15 @@
 """The routes that need only the tokenizer. A text may be longer than the context."""
 
-from jaxllm.api.bodies import Body
+from typing import Any
+
+from jaxllm.api import spellings
+from jaxllm.api.bodies import MAX_BODY_BYTES, Body, Reasoning, Thinking
 from jaxllm.api.job import Json
-from jaxllm.api.protocols.chat import ChatBody, Message, Tool
+from jaxllm.api.protocols.chat import ChatBody, Message, Tool, ToolChoice
 from jaxllm.api.protocols.messages import MessagesBody
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
-
-CHAT_FIELDS = "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"
+from jaxllm.scheduler.params import check_ids
 
 
 class TokenizeBody(Body):
@@ -16,11 +18,28 @@ class TokenizeBody(Body):
     prompt: str | None = None
     messages: str | list[Message] | None = None
     tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    documents: list[Json] | None = None
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+
+    @classmethod
+    def adopt(cls, given: dict[str, Any]) -> None:
+        """A client may send a whole chat request, whose other settings change no prompt."""
+        ignored = given.keys() - {
+            "chat_template",
+            "enable_thinking",
+            "think",
+            "functions",
+            "system",
+        }
+        spellings.translate(given, ignored.union(cls.__struct_fields__), ())
 
 
 class DetokenizeBody(Body):
@@ -30,24 +49,31 @@ class DetokenizeBody(Body):
 def tokenize(body: TokenizeBody, factory: RequestFactory) -> Json:
     if body.prompt is not None and body.messages is None:
         special = body.add_special_tokens is not False
-        tokens = factory.tokenizer.encode(body.prompt, add_special_tokens=special)
+        tokens = factory.encode(body.prompt, special, only_counted=True)
     elif body.prompt is None and body.messages is not None:
-        chat = ChatBody(body.messages, **{name: getattr(body, name) for name in CHAT_FIELDS}).chat()
-        tokens, _ = factory.encode_chat(chat, body.add_special_tokens, any_length=True)
+        shared = set(body.__struct_fields__).intersection(ChatBody.__struct_fields__)
+        chat = ChatBody(**{name: getattr(body, name) for name in shared}).chat()
+        tokens, _ = factory.encode_chat(chat, body.add_special_tokens, only_counted=True)
     else:
         raise RequestError("give either prompt or messages", "prompt")
-    entries = [factory.tokenizer.entry(t) for t in tokens] if body.return_token_strs else None
+    entries = None
+    if body.return_token_strs:
+        each = {token: factory.tokenizer.entry(token) for token in set(tokens)}
+        entries = [each[token] for token in tokens]
     counts = {"count": len(tokens), "max_model_len": factory.max_model_len}
     return counts | {"tokens": tokens, "token_strs": entries}
 
 
 def detokenize(body: DetokenizeBody, factory: RequestFactory) -> Json:
-    factory.check_ids("tokens", body.tokens)
+    check_ids("tokens", body.tokens, factory.vocab_size)
+    pieces = factory.tokenizer.pieces(skip_special_tokens=False)
+    if sum(len(pieces[token]) for token in body.tokens) > MAX_BODY_BYTES:
+        raise RequestError(f"the text would be over {MAX_BODY_BYTES >> 20} MiB", "tokens")
     return {"prompt": factory.tokenizer.decode_all(body.tokens)}
 
 
 def count_tokens(body: MessagesBody, factory: RequestFactory) -> Json:
-    return {"input_tokens": len(factory.encode_chat(body.chat(), any_length=True)[0])}
+    return {"input_tokens": len(factory.encode_chat(body.chat(), only_counted=True)[0])}
 
 
 def tokenizer_info(factory: RequestFactory) -> Json:

@@ -12,8 +12,8 @@ from jaxllm.engine.head import NUM_LIKELIEST
 from jaxllm.engine.output import Delta, Output, Ranked
 from jaxllm.engine.request import Request, Roster
 from jaxllm.scheduler.sequence import Sequence
+from jaxllm.text.constraints import Constraint
 from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.grammar import Guide
 
 
 class Candidate(NamedTuple):
@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
 
 
 class BeamRequest(Request):
-    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Guide | None) -> None:
+    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Constraint | None) -> None:
         super().begin(sequence, detokenizer, guide)
         self._width = self.params.best_of or 1
         self._reports: dict[Output, list[tuple[int, float]]] = {}

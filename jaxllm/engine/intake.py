@@ -1,25 +1,40 @@
 """Checks a prompt and its settings, fills in the defaults, and makes a Request of them."""
 
+import contextlib
 import functools
+import math
 import operator
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm.engine.beams import BeamRequest
 from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import MAX_STOPS, SamplingParams, StructuredOutputsParams
+from jaxllm.scheduler.params import (
+    MAX_BIASES,
+    MAX_STOPS,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_ids,
+)
 from jaxllm.scheduler.sequence import Biases, Detail, Sampler, Sequence
 from jaxllm.text import grammar
+from jaxllm.text.chat_encoder import ChatEncoder
 from jaxllm.text.chat_template import Chat, ChatTemplate
+from jaxllm.text.constraints import Bans, Constraint, ThinkingBudget, combine
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.encoding import TooManyTokensError
+from jaxllm.text.parts import END_THINK, THINK
 from jaxllm.text.reply import PLAIN, ReplyForm
 from jaxllm.text.schemas import WHITESPACE
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int]
+Words = list[Any]  # sequences of token ids
+
+MAX_COUNTED = 1 << 22  # tokens, in a text that is only counted
 
 NEUTRAL = {
     "min_tokens": 0,
@@ -53,6 +68,20 @@ def _grammar(wanted: StructuredOutputsParams) -> grammar.Grammar:
     return grammar.from_schema({"type": "object"} if wanted.json is None else wanted.json, spaces)
 
 
+class _Shared(NamedTuple):
+    """What the requests that are made together have in common."""
+
+    params: SamplingParams
+    form: ReplyForm
+    biases: Biases
+    bans: Words
+    pieces: Mapping[int, bytes]
+    hidden: frozenset[int]
+    guide: Callable[[bool], grammar.Guide | None]
+    adapter: int
+    salt: bytes
+
+
 @dataclass(frozen=True)
 class RequestFactory:
     """Refuses bad requests before they are queued, where they could hurt others. Thread-safe."""
@@ -70,49 +99,68 @@ class RequestFactory:
     adapters: tuple[str, ...] = ()  # their names, in the order of their stacks
 
     @functools.cached_property
+    def chats(self) -> ChatEncoder:
+        parsers = {name: getattr(self, name) for name in ("tool_call_parser", "reasoning_parser")}
+        return ChatEncoder(self.tokenizer, replace(self.tokenizer.chat_template, **parsers))
+
+    @property
     def chat_template(self) -> ChatTemplate:
-        return replace(
-            self.tokenizer.chat_template,
-            tool_call_parser=self.tool_call_parser,
-            reasoning_parser=self.reasoning_parser,
-        )
+        return self.chats.template
 
     @functools.cached_property
     def grammars(self) -> grammar.Compiler:
         return grammar.Compiler(self.tokenizer, self.vocab_size, self.eos_ids)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text that cannot possibly fit is refused without the cost of tokenizing it."""
-        fewest = len(text) // self.tokenizer.longest_token
-        if fewest > self.max_model_len:
-            raise self._too_long(f"at least {fewest}")
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def prepare(self) -> None:
+        """Builds now what a first request would have to, while all other streams waited."""
+        self.grammars  # noqa: B018
+        self.chats.prepare()
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, only_counted: bool = False
+    ) -> list[int]:
+        """A text that is `only_counted` may be longer than the context."""
+        with self._limit(only_counted) as most:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=most)
 
     def encode_chat(
-        self, chat: Chat, add_special_tokens: bool | None = None, any_length: bool = False
+        self, chat: Chat, add_special_tokens: bool | None = None, only_counted: bool = False
     ) -> tuple[list[int], ReplyForm]:
         """A template writes any special tokens itself, except the one that ends an encoder's."""
-        text, form = self.chat_template.render(chat)
-        if add_special_tokens is None:
+        with self._limit(only_counted) as most:
+            tokens, form = self.chats.encode(chat, most)
+        if add_special_tokens is None and isinstance(chat.messages, str):
             start = self.tokenizer.special_tokens.get("bos_token") or ()
-            add_special_tokens = isinstance(chat.messages, str) and not text.startswith(start)
-        encode = self.tokenizer.encode if any_length else self.encode
-        return encode(text, add_special_tokens=add_special_tokens or self.marker is not None), form
+            add_special_tokens = not chat.messages.startswith(start)
+        if add_special_tokens or self.marker is not None:
+            tokens = self.tokenizer.with_special_tokens(tokens)
+        return tokens, form
+
+    @contextlib.contextmanager
+    def _limit(self, only_counted: bool) -> Iterator[int]:
+        """A text that is far too long is refused without the cost of tokenizing all of it."""
+        most = max(MAX_COUNTED, self.max_model_len) if only_counted else self.max_model_len
+        try:
+            yield most
+        except TooManyTokensError as error:
+            if only_counted:
+                raise RequestError(f"the text has over {most:,} tokens", "prompt") from None
+            raise self._too_long(f"at least {error}") from None
 
     def for_chat(self, params: SamplingParams) -> SamplingParams:
         """With what ends a turn, if the template is one that the model may not know."""
         if not (stops := self.chat_template.stops):
             return params
-        # A stop that is a special token never shows in the text.
-        spelt = [self.tokenizer.encode(stop, add_special_tokens=False) for stop in stops]
-        hidden = [ids[-1] for ids in spelt if not self.tokenizer.pieces()[ids[-1]]]
-        ids = [*(params.stop_token_ids or ()), *hidden]
-        return replace(params, stop=[*params.stops, *stops], stop_token_ids=ids)
+        # As tokens, they also end a turn that is still reasoning.
+        special = [self.tokenizer.special_id(stop) for stop in stops]
+        ids = [*(params.stop_token_ids or ()), *(token for token in special if token is not None)]
+        return replace(params, stop=[*self._complete(params).stops, *stops], stop_token_ids=ids)
 
     @property
     def short_max_tokens(self) -> int:
         """For a plain completion that names no length."""
-        return int(self.defaults.get("max_tokens", SamplingParams.max_tokens))
+        least = max(SamplingParams.max_tokens or 0, self.defaults.get("min_tokens", 0))
+        return int(self.defaults.get("max_tokens", least))
 
     def create(self, prompt: Prompt, params: SamplingParams, adapter: str | None = None) -> Request:
         return self.create_all([prompt], params, adapter=adapter)[0]
@@ -130,53 +178,97 @@ class RequestFactory:
 
         Only requests with the same `salt` find each other's prefixes in the cache.
         """
-        params, index = self._complete(params), self._adapter_index(adapter)
-        biases = tuple((t, min(max(b, -100), 100)) for t, b in (params.logit_bias or {}).items())
-        pieces = self.tokenizer.pieces_with(form.tags, params.skip_special_tokens)
-        guide = functools.cache(functools.partial(self._guide, params.structured_outputs, form))
-        return [
-            self._create(prompt, params, add_special_tokens, biases, pieces, guide, index, salt)
-            for prompt in prompts
-        ]
+        params = self._complete(params)
+        params.check_ids(self.vocab_size)
+        shared = _Shared(
+            params,
+            form,
+            *self._biases_and_bans(params, form),
+            *self._pieces(params, form),
+            guide=functools.cache(functools.partial(self._guide, params.structured_outputs, form)),
+            adapter=self._adapter_index(adapter),
+            salt=salt,
+        )
+        return [self._create(prompt, add_special_tokens, shared) for prompt in prompts]
 
-    def _create(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        add_special_tokens: bool,
-        biases: Biases,
-        pieces: Mapping[int, bytes],
-        guide: Callable[[bool], grammar.Guide | None],
-        adapter: int,
-        salt: bytes,
-    ) -> Request:
-        text = prompt if isinstance(prompt, str) else None
+    def _create(self, prompt: Prompt, add_special_tokens: bool, shared: _Shared) -> Request:
+        params, text = shared.params, prompt if isinstance(prompt, str) else None
         given = prompt if text is None else self.encode(text, add_special_tokens)
         tokens, encoded = self._tokens(given, params)
-        room = self.max_model_len if params.max_tokens is None else params.max_tokens
+        room = self.max_model_len if params.max_tokens in (None, -1) else params.max_tokens or 0
         max_len = min(len(tokens) + room, self.max_model_len)
         min_len = min(len(tokens) + (params.min_tokens or 0), max_len)
         own = tuple(map(int, params.stop_token_ids or ()))
         stop_ids = _stop_ids(frozenset() if params.ignore_eos else self.eos_ids, own)
 
         beams = params.use_beam_search and room > 0
-        detail = self._detail(params, biases, beams, range(len(tokens), min_len), stop_ids)
+        detail = self._detail(params, shared.biases, beams, range(len(tokens), min_len), stop_ids)
         if detail:
             detail = detail._replace(first_penalized=encoded)
         sequence = Sequence(tokens.copy(), self._sampler(params, detail), 0 if beams else max_len)
         sequence.planned, sequence.num_encoded = len(tokens), encoded
-        sequence.adapter, sequence.salt = adapter, salt
+        sequence.adapter, sequence.salt = shared.adapter, shared.salt
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
-        keep_stop = params.include_stop_str_in_output
         request = (BeamRequest if beams else Request)(
             tokens, text, params, min_len, max_len, stop_ids
         )
         opens = 0 < encoded == len(tokens) - 1
-        detokenizer = Detokenizer(pieces, tokens, params.stops, keep_stop, opens)
-        first = guide(opens)
-        request.begin(sequence, detokenizer, first and first.fork())
+        detokenizer = Detokenizer(
+            shared.pieces,
+            tokens,
+            params.stops,
+            params.include_stop_str_in_output,
+            opens,
+            thinking=shared.form.thinking if params.stops else "never",
+            hidden=shared.hidden,
+        )
+        constraint = self._constraint(shared, tokens[encoded:], max_len - len(tokens), opens)
+        request.begin(sequence, detokenizer, constraint)
         return request
+
+    def _biases_and_bans(self, params: SamplingParams, form: ReplyForm) -> tuple[Biases, Words]:
+        """Banning a single token is a bias, which the device applies with no help from the host.
+
+        Beside a grammar it stays a ban, since that can give way where nothing else is allowed.
+        """
+        biases = {t: min(max(bias, -100), 100) for t, bias in (params.logit_bias or {}).items()}
+        # As in transformers, an end token alone is never a bad word.
+        words = [w for w in params.bad_words_ids or () if len(w) > 1 or w[0] not in self.eos_ids]
+        words += [[token] for token in params.suppress_tokens or ()]
+        singles = {word[0]: -math.inf for word in words if len(word) == 1}
+        has_grammar = params.structured_outputs or form.tools.restricted
+        if not has_grammar and len(biases | singles) <= min(MAX_BIASES, self.vocab_size // 2):
+            biases, words = biases | singles, [word for word in words if len(word) > 1]
+        return tuple(biases.items()), words
+
+    def _pieces(
+        self, params: SamplingParams, form: ReplyForm
+    ) -> tuple[Mapping[int, bytes], frozenset[int]]:
+        """Each token's text, and the special tokens whose text only stop strings may see."""
+        shown, hidden = form.tags if form.parsed else frozenset(), set()
+        if params.stops and params.skip_special_tokens:
+            hidden = self.tokenizer.specials_in(params.stops)
+            hidden |= set() if form.thinking == "never" else {THINK, END_THINK}
+        pieces = self.tokenizer.pieces_with(shown | hidden, params.skip_special_tokens)
+        ids = map(self.tokenizer.special_id, hidden - shown)
+        return pieces, frozenset(token for token in ids if token is not None)
+
+    def _constraint(
+        self, shared: _Shared, seen: list[int], room: int, opens: bool
+    ) -> Constraint | None:
+        """`seen` has the prompt, less an encoder's part, and `room` is the most tokens after it."""
+        params, thinking, guide = shared.params, shared.form.thinking, shared.guide(opens)
+        found: list[Constraint] = [guide.fork()] if guide else []
+        budget = params.thinking_token_budget
+        if budget is not None and 0 <= budget < room and thinking != "never":
+            pieces = self.tokenizer.pieces(skip_special_tokens=False)
+            ending = self.tokenizer.encode(END_THINK, add_special_tokens=False)
+            watcher = Detokenizer(pieces, seen, thinking=thinking)
+            found.append(ThinkingBudget(self.vocab_size, budget, ending, watcher))
+        if shared.bans or params.no_repeat_ngram_size:
+            found.append(Bans(self.vocab_size, shared.bans, params.no_repeat_ngram_size or 0, seen))
+        return combine(found)
 
     def _adapter_index(self, name: str | None) -> int:
         if name is None:
@@ -218,14 +310,8 @@ class RequestFactory:
                 )
         if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
             raise self._too_long(len(tokens))
-        self.check_ids("prompt", tokens)
+        check_ids("prompt", tokens, self.vocab_size)
         return tokens, encoded
-
-    def check_ids(self, name: str, tokens: Collection[int] | None) -> None:
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < self.vocab_size:
-                known = f"0 to {self.vocab_size - 1}"
-                raise RequestError(f"{name} has token id {token}; the vocabulary is {known}", name)
 
     def _too_long(self, count: int | str) -> RequestError:
         # Clients recognise this error by its code and by the wording of its second half.
@@ -238,9 +324,10 @@ class RequestFactory:
 
     def _complete(self, params: SamplingParams) -> SamplingParams:
         """Each field from the request, or else from the checkpoint, or else with no effect."""
-        self.check_ids("logit_bias", params.logit_bias)
-        self.check_ids("stop_token_ids", params.stop_token_ids)
         defaults: dict[str, Any] = {**NEUTRAL, **self.defaults, "best_of": params.n}
+        # A default gives way to the request's own bound on the other side.
+        if params.max_tokens is not None and params.max_tokens >= 0:
+            defaults["min_tokens"] = min(defaults["min_tokens"], params.max_tokens)
         if "max_tokens" in defaults:
             defaults["max_tokens"] = max(defaults["max_tokens"], params.min_tokens or 0)
         missing = {name: v for name, v in defaults.items() if getattr(params, name) is None}

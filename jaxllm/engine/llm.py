@@ -1,10 +1,12 @@
 """LLM: the engine in the caller's own process."""
 
 import contextlib
+import itertools
 import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +21,7 @@ from jaxllm.models.decoder import Decoder, Params
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import Messages
+from jaxllm.text.reply import PLAIN, ReplyForm
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools.tool import ToolUse
 
@@ -75,17 +78,7 @@ class LLM:
         batch: Sequence[Any] = prompts
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)):
             batch = [prompts]
-        factory = self._engine.requests
-        params = sampling_params or SamplingParams(max_tokens=factory.short_max_tokens)
-        if isinstance(params, SamplingParams) and isinstance(adapter, str | None):
-            requests = factory.create_all(batch, params, adapter=adapter)
-        else:
-            settings = _each(len(batch), params, "SamplingParams", SamplingParams)
-            adapters = _each(len(batch), adapter, "adapters", str | None)
-            requests = list(map(factory.create, batch, settings, adapters))
-        with self._lock:
-            deltas = self._run(requests)
-        return [gather(factory.tokenizer, *pair) for pair in zip(requests, deltas, strict=True)]
+        return self._complete(batch, [PLAIN] * len(batch), sampling_params, adapter)
 
     def chat(
         self,
@@ -107,13 +100,34 @@ class LLM:
         if not messages or not isinstance(messages[0], list | tuple):
             chats = [messages]
         factory = self._engine.requests
-        given = sampling_params or SamplingParams(max_tokens=factory.short_max_tokens)
         shared = ToolUse.parse(tools), chat_template_kwargs or {}
         ending = add_generation_prompt, continue_final_message
-        prompts = [factory.encode_chat(Chat(chat, *shared, *ending))[0] for chat in chats]
-        if isinstance(given, SamplingParams):
-            return self.generate(prompts, factory.for_chat(given), adapter=adapter)
-        return self.generate(prompts, list(map(factory.for_chat, given)), adapter=adapter)
+        encoded = [factory.encode_chat(Chat(chat, *shared, *ending)) for chat in chats]
+        prompts, forms = zip(*encoded, strict=True)
+        return self._complete(prompts, forms, sampling_params, adapter)
+
+    def _complete(
+        self,
+        prompts: Sequence[Prompt],
+        forms: Sequence[ReplyForm],
+        given: SamplingParams | Sequence[SamplingParams] | None,
+        adapter: Adapters,
+    ) -> list[RequestOutput]:
+        """`forms` has that of each chat's reply, or PLAIN for a prompt that is no chat."""
+        factory = self._engine.requests
+        given = given or SamplingParams(max_tokens=factory.short_max_tokens)
+        settings = _each(len(prompts), given, "SamplingParams", SamplingParams)
+        adapters = _each(len(prompts), adapter, "adapters", str | None)
+        rows = zip(prompts, settings, forms, adapters, strict=True)
+        requests: list[Request] = []
+        for (params, form, name), alike in itertools.groupby(rows, lambda row: row[1:]):
+            if form is not PLAIN:
+                params, form = factory.for_chat(params), _unparsed(form, params)
+            group = [row[0] for row in alike]
+            requests += factory.create_all(group, params, form=form, adapter=name)
+        with self._lock:
+            deltas = self._run(requests)
+        return [gather(factory.tokenizer, *pair) for pair in zip(requests, deltas, strict=True)]
 
     def _run(self, requests: list[Request]) -> list[list[Delta]]:
         deltas: dict[Request, list[Delta]] = {request: [] for request in requests}
@@ -124,6 +138,13 @@ class LLM:
             if request.error:
                 log.warning("Prompt %d failed: %s", index, request.error)
         return list(deltas.values())
+
+
+def _unparsed(form: ReplyForm, params: SamplingParams) -> ReplyForm:
+    """The caller gets one text, so a structured output is all of it, with no reasoning or call."""
+    if params.structured_outputs:
+        return ReplyForm(prefill=form.prefill, parsed=False)
+    return replace(form, parsed=False)
 
 
 def _each(count: int, given: Any, plural: str, single: Any) -> Sequence[Any]:

@@ -56,7 +56,8 @@ class EngineOptions:
     reasoning_parser: Literal["auto", "deepseek_r1", "qwen3", "none"] = "auto"
     """Either name splits think tags from the text. auto does so if the model knows those tags."""
     generation_config: Literal["auto", "vllm"] = "auto"
-    """auto takes sampling defaults from generation_config.json; vllm leaves them neutral."""
+    """auto takes sampling defaults from generation_config.json; vllm leaves them neutral.
+    They are always neutral on parameters that the caller has loaded."""
     tensor_parallel_size: int = 1
     """The number of devices, on all hosts together, that share each layer and the cache."""
     backend: str = "auto"

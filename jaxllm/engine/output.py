@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import msgspec
 
 from jaxllm.scheduler.sequence import Sampler, Sequence
+from jaxllm.text.constraints import Constraint
 from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.grammar import Guide
 
 if TYPE_CHECKING:
     from jaxllm.engine.request import Request
@@ -44,7 +44,7 @@ class Output:
     index: int
     sequence: Sequence
     detokenizer: Detokenizer
-    guide: Guide | None
+    guide: Constraint | None
     logprob: float = 0
     held: list[Delta] = field(default_factory=list)  # while it may yet lose to another
 

@@ -13,8 +13,8 @@ from jaxllm.engine.output import Delta, FinishReason, Output, Ranked
 from jaxllm.errors import JaxllmError
 from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.sequence import Sequence
+from jaxllm.text.constraints import Constraint
 from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.grammar import Guide
 
 
 class Roster(Protocol):
@@ -49,7 +49,7 @@ class Request:
     _ended: list[Output] = field(default_factory=list)  # while the best are not yet known
     _streams: bool = True
 
-    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Guide | None) -> None:
+    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Constraint | None) -> None:
         self.outputs.append(Output(self, 0, sequence, detokenizer, guide))
         self._streams = self.params.best_of == self.params.n
 

@@ -1,6 +1,7 @@
 """What `LLM` returns, gathered from a request's deltas."""
 
 from codecs import utf_8_decode
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxllm.engine.output import Delta, Ranked
@@ -66,7 +67,7 @@ def gather(tokenizer: Tokenizer, request: Request, deltas: list[Delta]) -> Reque
     return RequestOutput(
         prompt=request.prompt_text,
         prompt_token_ids=request.prompt,
-        prompt_logprobs=prompt_logprobs(tokenizer, request) if params.scores_prompt else None,
+        prompt_logprobs=[*prompt_logprobs(tokenizer, request)] if params.scores_prompt else None,
         num_cached_tokens=request.num_cached,
         outputs=outputs,
     )
@@ -82,10 +83,10 @@ def echo(tokenizer: Tokenizer, request: Request) -> str:
     return utf_8_decode(b"".join(pieces[token] for token in request.prompt), "replace")[0]
 
 
-def prompt_logprobs(tokenizer: Tokenizer, request: Request) -> list[dict[int, Logprob] | None]:
-    count = request.params.prompt_logprobs
-    unpredicted = [None] * (len(request.prompt) - len(request.prompt_logprobs))
-    return [*unpredicted, *(by_id(tokenizer, ranked, count) for ranked in request.prompt_logprobs)]
+def prompt_logprobs(tokenizer: Tokenizer, request: Request) -> Iterator[dict[int, Logprob] | None]:
+    yield from [None] * (len(request.prompt) - len(request.prompt_logprobs))
+    for ranked in request.prompt_logprobs:
+        yield by_id(tokenizer, ranked, request.params.prompt_logprobs)
 
 
 def by_id(tokenizer: Tokenizer, ranked: Ranked, count: int | None = None) -> dict[int, Logprob]:

@@ -19,6 +19,7 @@ from jaxllm.collector import collecting_rarely
 from jaxllm.engine import ranks
 from jaxllm.engine.cluster import Cluster
 from jaxllm.engine.compile_cache import persistent_compile_cache
+from jaxllm.engine.defaults import sampling_defaults
 from jaxllm.engine.device import Device, check_parallel_size, find_mesh, reserving
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.growing import GrowingRunner
@@ -26,7 +27,6 @@ from jaxllm.engine.intake import RequestFactory
 from jaxllm.engine.memory import Plan, gigabytes, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.runner import Runner
-from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.functional.loading import Checkpoint, check_mesh, with_backend
 from jaxllm.functional.params import (
     Preparer,
@@ -44,7 +44,6 @@ from jaxllm.models.split import MODEL
 from jaxllm.ops.backend import StateSpec
 from jaxllm.scheduler.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
-from jaxllm.scheduler.params import SamplingParams
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -72,13 +71,20 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         return partial(_load, model, parameters, forms)
 
     find_forms = partial(found.forms, quantization=options.quantization)
-    return _start(found.model, find_forms, find_params, found.tokenizer, options, cluster=cluster)
+    model, defaults = found.model, {}
+    if options.generation_config == "auto":
+        generation = Settings.read(FolderSource("", model.origin())).generation
+        defaults = sampling_defaults(generation, model.config.vocab_size)
+    return _start(model, find_forms, find_params, found.tokenizer, options, defaults, 0, cluster)
 
 
 def start_loaded_engine(
     model: Decoder, params: Params, tokenizer: Tokenizer | None, options: EngineOptions
 ) -> Engine:
-    """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type."""
+    """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type.
+
+    As in `generate`, the checkpoint's sampling defaults do not apply to the caller's parameters.
+    """
     check_params(model, params)
     keep_types = options.dtype == "auto"
     dtype: Any = weight_dtype(model, params) if keep_types else options.dtype
@@ -95,7 +101,7 @@ def start_loaded_engine(
 
     resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, forms)))
     resident *= options.tensor_parallel_size == model.num_shards
-    return _start(model, lambda _: forms, find_params, tokenizer, options, resident)
+    return _start(model, lambda _: forms, find_params, tokenizer, options, {}, resident)
 
 
 def _load(
@@ -125,14 +131,15 @@ def _start(
     find_params: Callable[[Decoder, Params], Load],
     tokenizer: Tokenizer,
     options: EngineOptions,
-    resident_bytes: int = 0,
+    defaults: dict[str, Any],
+    resident_bytes: int,
     cluster: Cluster | None = None,
 ) -> Engine:
     """`find_params` downloads and checks the weights, and returns what reads them."""
     size, nnodes = options.tensor_parallel_size, cluster.size if cluster else 1
     check_parallel_size(model, size, nnodes)
     given, model = model, model.clone(mesh=None, num_shards=size)
-    defaults = _sampling_defaults(model, options)
+    tokenizer.chat_template.check()
     files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         cache = options.block_size, options.cache_dtype
@@ -209,20 +216,6 @@ def _needs(model: Decoder, plan: Plan) -> Needs:
         short_length=min((rope.short_length or math.inf for rope in ropes), default=math.inf),
         switches=any(rope.switches for rope in ropes),
     )
-
-
-def _sampling_defaults(model: Decoder, options: EngineOptions) -> dict[str, Any]:
-    if options.generation_config != "auto":
-        return {}
-    defaults = Settings.read(FolderSource("", model.origin())).sampling_defaults
-    if defaults:
-        listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
-        log.info("Sampling defaults: %s (--generation-config vllm turns them off)", listed)
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise JaxllmError(f"generation_config.json: {error}") from None
-    return defaults
 
 
 def _log_plan(plan: Plan, dtype: str) -> None:

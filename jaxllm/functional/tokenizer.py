@@ -1,6 +1,7 @@
 """The tokenizer that `load` returns: texts and chats to padded arrays, and arrays back to text."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jaxllm.errors import ArgumentError
+from jaxllm.text.chat_encoder import ChatEncoder
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import Messages
 from jaxllm.text.tokenizer import Tokenizer
@@ -19,8 +21,9 @@ class ArrayTokenizer(Tokenizer):
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Token ids [prompts, length], padded on the right with zeros, and their lengths.
 
-        A prompt is a text, or a list of messages for the chat template. `length` is by default
-        the longest prompt's; a fixed one lets every batch use the same compiled program.
+        A prompt is a text, or a list of messages for the chat template, which opens the assistant's
+        turn unless the chat ends with one. `length` is by default the longest prompt's; a fixed one
+        lets every batch use the same compiled program.
         """
         rows = [
             self._ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
@@ -62,4 +65,10 @@ class ArrayTokenizer(Tokenizer):
                 f"a prompt is a text or a list of messages, not a {type(prompt).__name__}; "
                 "pass one chat as [messages]"
             )
-        return self.encode(self.chat_template.render(Chat(prompt))[0], add_special_tokens=False)
+        last = prompt[-1] if prompt else None
+        answered = isinstance(last, Mapping) and last.get("role") == "assistant"
+        return self._chats.encode(Chat(prompt, add_generation_prompt=not answered))[0]
+
+    @functools.cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self, self.chat_template)

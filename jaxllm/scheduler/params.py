@@ -1,7 +1,7 @@
 """SamplingParams: how one request's tokens are chosen, when it ends, and what it reports."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -14,6 +14,7 @@ MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_STOPS = 64  # strings, and as many token ids
 MAX_STOP_LENGTH = 1024
+MAX_BANNED = 1 << 16  # token ids, in `suppress_tokens` and in all of `bad_words_ids`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,8 @@ class SamplingParams:
     """A setting left as None comes from the model's generation_config.json, or has no effect."""
 
     max_tokens: int | None = 16
-    """The most tokens to generate. None, or more than fit, runs to the end of the context."""
+    """The most tokens to generate. -1, or more than fit, runs to the end of the context. So does
+    None, unless the model has a default."""
     min_tokens: int | None = None
     """Nothing but `max_tokens` ends the output before it has this many."""
     n: int = 1
@@ -82,6 +84,14 @@ class SamplingParams:
     """The penalties see only this many of the last tokens. -1 is all."""
     logit_bias: Mapping[int, float] | None = None
     """Is added to these tokens' logits, after being cut to the range -100 to 100."""
+    suppress_tokens: Sequence[int] | None = None
+    """These tokens are never drawn."""
+    bad_words_ids: Sequence[Sequence[int]] | None = None
+    """No token is drawn that would complete one of these sequences."""
+    no_repeat_ngram_size: int | None = None
+    """No run of this many tokens occurs twice, in the prompt and the output together."""
+    thinking_token_budget: int | None = None
+    """In a chat, reasoning is ended for the model once it has had this many tokens."""
     structured_outputs: StructuredOutputsParams | None = None
     """Only tokens that lead to such a text are drawn, and the output ends once it is complete."""
     use_beam_search: bool = False
@@ -108,7 +118,11 @@ class SamplingParams:
     """The same for the prompt's tokens."""
 
     def __post_init__(self) -> None:
-        self._between("max_tokens", Integral, 0 if self.echo or self.scores_prompt else 1)
+        least = 0 if self.echo or self.scores_prompt else 1
+        expected = f"an integer of at least {least}, or -1 for no limit"
+        self._check("max_tokens", Integral, lambda count: count >= least or count == -1, expected)
+        self._between("no_repeat_ngram_size", Integral, 0)
+        self._between("thinking_token_budget", Integral, -1)
         self._between("min_tokens", Integral, 0)
         self._between("n", Integral, 1, MAX_BEAMS if self.use_beam_search else MAX_SAMPLES)
         if self.n is None:
@@ -134,7 +148,7 @@ class SamplingParams:
         )
         self._between("logprobs", Integral, 0, MAX_LOGPROBS)
         self._between("prompt_logprobs", Integral, 0, MAX_LOGPROBS)
-        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens >= 0:
             message = f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}"
             raise RequestError(message, "min_tokens")
         self._check(
@@ -151,7 +165,26 @@ class SamplingParams:
     def scores_prompt(self) -> bool:
         return self.prompt_logprobs is not None or (self.echo and self.logprobs is not None)
 
+    def check_ids(self, vocab_size: int) -> None:
+        for name in ("logit_bias", "stop_token_ids", "suppress_tokens"):
+            check_ids(name, getattr(self, name), vocab_size)
+        words = [token for word in self.bad_words_ids or () for token in word]
+        check_ids("bad_words_ids", words, vocab_size)
+
     def _check_collections(self) -> None:
+        if not _holds(self.suppress_tokens, Sequence, Integral, MAX_BANNED):
+            message = f"suppress_tokens must be a list of at most {MAX_BANNED:,} token ids"
+            raise RequestError(message, "suppress_tokens")
+        words = self.bad_words_ids or ()
+        if not (
+            _holds(words, Sequence, Sequence, MAX_BANNED)
+            and sum(map(len, words)) <= MAX_BANNED
+            and all(word and _holds(word, Sequence, Integral) for word in words)
+        ):
+            message = (
+                f"bad_words_ids must be lists of token ids, with at most {MAX_BANNED:,} in all"
+            )
+            raise RequestError(message, "bad_words_ids")
         if not _holds(self.stop, Sequence, str):
             raise RequestError("stop must be a string or a list of strings", "stop")
         if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
@@ -181,6 +214,13 @@ class SamplingParams:
         value = getattr(self, name)
         if value is not None and not (isinstance(value, kind) and valid(value)):
             raise RequestError(f"{name} is {value!r}; it must be {expected}", name)
+
+
+def check_ids(name: str, tokens: Collection[int] | None, vocab_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            known = f"0 to {vocab_size - 1}"
+            raise RequestError(f"{name} has token id {token}; the vocabulary is {known}", name)
 
 
 def _holds(value: Any, container: Any, element: type, most: float = math.inf) -> bool:

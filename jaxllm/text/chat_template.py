@@ -2,20 +2,23 @@
 
 import functools
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jinja2
 
 from jaxllm.errors import JaxllmError, RequestError, first_line
 from jaxllm.files import read_json, read_text
-from jaxllm.text import messages
-from jaxllm.text.habits import Habits, find_habits
+from jaxllm.text import fitting, messages
+from jaxllm.text.control_tokens import Escaper
+from jaxllm.text.habits import Habits, drops_text, find_habits, sample_text
 from jaxllm.text.jinja import ENVIRONMENT
 from jaxllm.text.messages import Messages
-from jaxllm.text.reply import END_THINK, THINK, ReplyForm, Thinking
+from jaxllm.text.parts import END_THINK, THINK, Thinking
+from jaxllm.text.reply import ReplyForm
 from jaxllm.text.tools.tool import ToolUse
 
 TEMPLATE_FILES = (
@@ -32,6 +35,11 @@ BUILT_IN = {
     "plain": ("\nUser:", "\nAssistant:", "\nSystem:"),
 }
 CUT = "\ue000cut\ue000"  # marks the end of a message that is to be continued
+RENDER_SECONDS = 10  # some templates take time that grows with the square of the messages
+
+
+class RefusedError(RequestError):
+    """The template itself has raised an error."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +64,43 @@ class _Template:
         self.quoted = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))  # its roles, and more
         self._template = ENVIRONMENT.from_string(source)
 
-    def render(self, messages: Messages, /, **variables: Any) -> str:
-        try:
-            return self._template.render(
-                {**self._special_tokens, "documents": None, **variables, "messages": messages}
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
+    def check(self) -> None:
+        if self._content_form is None:
             raise RequestError(
+                "the chat template does not show a message's text: it must write each `content` "
+                "in `messages`; give --chat-template another"
+            )
+
+    def render(self, messages: Messages, /, **variables: Any) -> str:
+        return self._render(self._content_form == "parts", messages, **variables)
+
+    @functools.cached_property
+    def _content_form(self) -> Literal["text", "parts"] | None:
+        """Templates of models that also take images may show only a list of parts."""
+        if not drops_text(functools.partial(self._render, False)):
+            return "text"
+        return None if drops_text(functools.partial(self._render, True)) else "parts"
+
+    def _render(self, as_parts: bool, messages: Messages, /, **variables: Any) -> str:
+        if as_parts:
+            messages = [
+                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
+            ]
+        given = {**self._special_tokens, "documents": None, **variables, "messages": messages}
+        deadline, pieces = time.thread_time() + RENDER_SECONDS, []
+        try:
+            for count, piece in enumerate(self._template.generate(given)):
+                pieces.append(piece)
+                if not count % 16 and time.thread_time() > deadline:
+                    break
+            else:
+                return "".join(pieces)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RefusedError(
                 f"the chat template refused the messages: {first_line(error)}", "messages"
             ) from None
+        message = f"the chat template takes over {RENDER_SECONDS} s for so many messages"
+        raise RequestError(message, "messages")
 
 
 @dataclass(frozen=True)
@@ -118,28 +154,62 @@ class ChatTemplate:
                 f"the chat template of {override or folder} is invalid{line}: {first_line(error)}"
             ) from None
 
-    def render(self, chat: Chat) -> tuple[str, ReplyForm]:
-        tools = chat.tools.offered
+    def check(self) -> None:
+        """Raises if a template would leave the user's text out of every prompt."""
+        for template in filter(None, (self.default, self.for_tools)):
+            template.check()
+
+    def render(self, chat: Chat, escaper: Escaper | None = None) -> tuple[str, ReplyForm]:
+        """With an `escaper`, the client's texts are escaped wherever they go."""
         if isinstance(chat.messages, str):
-            prompt, reply_so_far = chat.messages, ""
+            prompt, prefill = chat.messages, ""
         else:
-            template = self.require(bool(tools))
-            habits = self._habits(template)
-            plain = messages.fit(messages.check(chat.messages, template.quoted), tools, habits)
-            reply_so_far = plain[-1]["content"] if chat.continue_final_message else ""
-            if chat.continue_final_message:
-                plain[-1] = plain[-1] | {"content": reply_so_far + CUT}
-            opens = chat.add_generation_prompt is not False and not chat.continue_final_message
-            shown = [tool.definition for tool in tools] if tools and habits.shows_tools else None
-            variables = {"add_generation_prompt": opens, **chat.variables}
-            prompt = template.render(plain, tools=shown, **variables)
-            if chat.continue_final_message:
-                prompt, found, _ = prompt.rpartition(CUT)
-                if not found:
-                    message = "the chat template does not show the final message's text"
-                    raise RequestError(message, "continue_final_message")
-        calls = self._habits(self.require(True)).calls if tools else None
-        return prompt, ReplyForm(self._thinking(prompt, reply_so_far), chat.tools, calls)
+            try:
+                prompt, prefill = self._render_messages(chat, chat.messages, escaper)
+            except RecursionError:
+                raise RequestError("the chat is nested too deeply", "messages") from None
+        calls = self._habits(self.require(True)).calls if chat.tools.offered else None
+        thinking = self._thinking(prompt, prefill)
+        answer = "" if thinking == "begun" else prefill.rpartition(END_THINK)[2]
+        return prompt, ReplyForm(thinking, chat.tools, calls, answer)
+
+    def written(self) -> str:
+        """A text with every tag that the templates write, or that we write on their behalf."""
+        texts = []
+        for template in filter(None, (self.default, self.for_tools)):
+            texts += [template.source, sample_text(template.render)]
+        if self.for_tools:
+            habits = self._habits(self.for_tools)
+            texts += [fitting.example_call(habits), "" if habits.shows_results else fitting.RESULT]
+        return "\n".join(texts)
+
+    def _render_messages(
+        self, chat: Chat, given: Messages, escaper: Escaper | None
+    ) -> tuple[str, str]:
+        """The prompt, and the text that the reply goes on from."""
+        tools = [tool.definition for tool in chat.tools.offered]
+        template = self.require(bool(tools))
+        template.check()
+        habits, variables = self._habits(template), dict(chat.variables)
+        plain = messages.check(given, template.quoted)
+        prefill = plain[-1]["content"] if chat.continue_final_message else ""
+        if escaper:
+            plain = [messages.escape(message, escaper) for message in plain]
+            tools, variables = escaper.escape([tools, variables])
+        plain = fitting.fit(plain, tools, variables.get("documents"), habits)
+        if not fitting.shows_documents(variables.get("documents"), habits):
+            variables.pop("documents", None)
+        if chat.continue_final_message:
+            plain[-1] = plain[-1] | {"content": plain[-1]["content"] + CUT}
+        opens = chat.add_generation_prompt is not False and not chat.continue_final_message
+        shown = tools if tools and habits.shows_tools else None
+        prompt = template.render(plain, tools=shown, **{"add_generation_prompt": opens} | variables)
+        if chat.continue_final_message:
+            prompt, found, _ = prompt.rpartition(CUT)
+            if not found:
+                message = "the chat template does not show the final message's text"
+                raise RequestError(message, "continue_final_message")
+        return prompt, prefill
 
     def require(self, with_tools: bool = False) -> _Template:
         if template := self.for_tools if with_tools else self.default:

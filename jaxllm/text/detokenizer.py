@@ -1,7 +1,10 @@
 """Turns a sequence's new tokens into text that is safe to send, and finds its stop strings."""
 
 from codecs import utf_8_decode
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from typing import Literal
+
+from jaxllm.text.parts import END_THINK, THINK, Thinking
 
 
 class Detokenizer:
@@ -12,6 +15,8 @@ class Detokenizer:
 
     __slots__ = (
         "_held",
+        "_hidden",
+        "_hidden_spans",
         "_keep_stop",
         "_opens",
         "_partial",
@@ -19,6 +24,7 @@ class Detokenizer:
         "_starts",
         "_stops",
         "stopped_by",
+        "thinking",
     )
 
     def __init__(
@@ -28,12 +34,21 @@ class Detokenizer:
         stops: Sequence[str] = (),
         keep_stop: bool = False,
         opens: bool = False,
+        thinking: Thinking = "never",
+        hidden: Container[int] = (),
     ) -> None:
-        """If the output `opens` a text of its own, the space before its first word is dropped."""
+        """If the output `opens` a text of its own, the space before its first word is dropped.
+
+        Stop strings apply only after any reasoning. They can match the pieces of `hidden` tokens,
+        which are otherwise left out of the text.
+        """
         self._opens = opens
         self.stopped_by: str | None = None
-        self._pieces, self._stops, self._keep_stop = pieces, stops, keep_stop
+        #: It is "ended" in the white space after the reasoning, and "never" from the answer on.
+        self.thinking: Thinking | Literal["ended"] = thinking
+        self._pieces, self._stops, self._keep_stop, self._hidden = pieces, stops, keep_stop, hidden
         self._held = ""
+        self._hidden_spans: tuple[tuple[int, int], ...] = ()  # of the held text
         self._starts = [0] * len(stops)  # in the held text, before which each can no longer begin
         # A prompt given as ids may end inside a character, which the output then completes.
         tail = b"".join(pieces[token] for token in prompt[-3:])
@@ -46,24 +61,63 @@ class Detokenizer:
         self._partial = data[used:]
         if self._opens and text:
             text, self._opens = text.removeprefix(" "), False
-        if not self._stops:
+        if not self._stops and self.thinking == "never" and not self._hidden:
             return text
-        text, searches = self._held + text, list(zip(self._stops, self._starts, strict=True))
+        self._held += text
+        if token in self._hidden:
+            end = len(self._held)
+            self._hidden_spans += ((end - len(self._pieces[token].decode()), end),)
+        reasoning = self._pass_reasoning()
+        return reasoning + self._pass_answer(may_stop) if self.thinking == "never" else reasoning
+
+    def flush(self) -> str:
+        """What was held back, now that no token follows."""
+        if self.stopped_by:
+            return ""
+        return self._release(len(self._held)) + self._partial.decode(errors="replace")
+
+    def _pass_reasoning(self) -> str:
+        released = ""
+        if self.thinking == "maybe":
+            opening = self._held.lstrip()[: len(THINK)]
+            if opening == THINK or not THINK.startswith(opening):
+                self.thinking = "begun" if opening == THINK else "never"
+        if self.thinking == "begun":
+            if (at := self._held.find(END_THINK)) < 0:
+                return self._release(start_of_partial(self._held, END_THINK))
+            if any(END_THINK in stop for stop in self._stops):  # only the reasoning is wanted
+                self.thinking = "never"
+                return self._release(at)
+            self.thinking, released = "ended", self._release(at + len(END_THINK))
+        if self.thinking == "ended":
+            released += self._release(len(self._held) - len(self._held.lstrip()))
+            self.thinking = "never" if self._held else "ended"
+        return released
+
+    def _pass_answer(self, may_stop: bool) -> str:
+        text, searches = self._held, list(zip(self._stops, self._starts, strict=True))
         matches = [
             (at, len(stop)) for stop, start in searches if (at := text.find(stop, start)) >= 0
         ]
         if matches and may_stop:
             at, length = min(matches)
-            self.stopped_by, self._held = text[at : at + length], ""
-            return text[: at + length if self._keep_stop else at]
+            self.stopped_by = text[at : at + length]
+            return self._release(at) + (self.stopped_by if self._keep_stop else "")
         starts = [start_of_partial(text, stop, start) for stop, start in searches]
-        safe = min(starts)
-        self._held, self._starts = text[safe:], [start - safe for start in starts]
-        return text[:safe]
+        safe = min(starts, default=len(text))
+        self._starts = [start - safe for start in starts]
+        return self._release(safe)
 
-    def flush(self) -> str:
-        """What was held back, now that no token follows."""
-        return "" if self.stopped_by else self._held + self._partial.decode(errors="replace")
+    def _release(self, count: int) -> str:
+        """Takes the first characters of the held text, and leaves out the hidden ones."""
+        text, self._held = self._held[:count], self._held[count:]
+        if spans := self._hidden_spans:
+            for start, end in reversed(spans):
+                text = text[:start] + text[end:]
+            self._hidden_spans = tuple(
+                (max(a - count, 0), b - count) for a, b in spans if b > count
+            )
+        return text
 
 
 def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:

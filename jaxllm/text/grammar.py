@@ -1,24 +1,27 @@
 """Grammars, by way of llguidance: which tokens may come next in an output."""
 
+import contextlib
 import json
 import re
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import llguidance
 from llguidance import LLMatcher
 
 from jaxllm.errors import RequestError
-from jaxllm.text import schemas, trial
+from jaxllm.text import keywords, schemas, trial
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.rules import Rules, quoted
-from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer, well_formed
+from jaxllm.text.tools.tool import Tool, ToolUse
 
 MAX_GRAMMAR_BYTES = 2 << 20
 SMALL_BYTES = 4 << 10  # no longer grammar is compiled here before it has passed a trial
 # Verbose errors would quote the output. A row has a few items for each tool or optional property.
 LIMITS = llguidance.LLParserLimits(max_items_in_row=8192, verbose_errors=False)
-
 Grammar = dict[str, Any]  # as llguidance takes it: a JSON schema, or Lark
 
 
@@ -40,12 +43,14 @@ def from_choice(choices: Collection[str]) -> Grammar:
 
 def from_regex(regex: str) -> Grammar:
     _check_size(regex)
+    keywords.check_repeats(regex)
     return {"lark_grammar": f"start: /{llguidance.regex_to_lark(regex, 'dw')}/"}
 
 
 def from_source(source: str) -> Grammar:
     """Lark or GBNF."""
     _check_size(source)
+    keywords.check_repeats(source)
     if re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:", source):
         return {"lark_grammar": source}
     # The converter loses the leading zeros of these escapes.
@@ -58,13 +63,12 @@ def from_source(source: str) -> Grammar:
 
 
 class Guide:
-    """Follows one output through a grammar."""
+    """The Constraint that follows one output through a grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
     def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
-        """A bit for each token that may come next, the lowest first."""
         mask = self._matcher.compute_bitmask()
         if not self._matcher.is_accepting():
             return mask
@@ -75,7 +79,6 @@ class Guide:
         return bytes(bits)
 
     def advance(self, token: int, stops: bool = False) -> bool:
-        """Returns whether the output is complete. A token that `stops` it is no part of it."""
         if not stops:
             self._matcher.consume_token(token)
         if self._matcher.is_error():
@@ -100,6 +103,17 @@ class Compiler:
 
     def compile(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> Guide:
         """A guide to a reply of this form, which starts with `lead` and whose text is `answer`."""
+        try:
+            matcher = self._matcher(form, answer, lead)
+        except RequestError:
+            if all(tool.strict or tool == tool.loosened() for tool in form.tools.enforced):
+                raise
+            matcher = self._matcher_with_loose_tools(form, answer, lead)
+        if answer and form.prefill.strip():
+            matcher = self._after_prefill(matcher, form.prefill, "json_schema" in answer)
+        return Guide(matcher)
+
+    def _matcher(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> LLMatcher:
         rules = Rules(self._tokenizer.special_id)
         start = form.rule(rules, "@answer" if answer else None)
         grammars = [{"lark_grammar": rules.source(f"{quoted(lead)} {start}" if lead else start)}]
@@ -118,8 +132,49 @@ class Compiler:
                 raise ValueError(matcher.get_error())
         except ValueError as error:
             what = "the structured output" if answer else "the tools' schemas"
-            raise RequestError(f"cannot enforce {what}: {_brief(str(error))}") from None
-        return Guide(matcher)
+            way_out = keywords.NOT_STRICT if not answer or "json_schema" in answer else ""
+            raise RequestError(f"cannot enforce {what}: {_brief(str(error))}{way_out}") from None
+        return matcher
+
+    def _matcher_with_loose_tools(
+        self, form: ReplyForm, answer: Grammar | None, lead: str
+    ) -> LLMatcher:
+        """A tool that is not strict takes any object, if its schema cannot be enforced at all."""
+        deadline = time.monotonic() + trial.SECONDS
+
+        def works_alone(tool: Tool) -> bool:
+            alone = ReplyForm("never", ToolUse((tool,), (tool,), required=True), form.calls)
+            with contextlib.suppress(RequestError):
+                return time.monotonic() < deadline and bool(self._matcher(alone, None))
+            return False
+
+        def keeping(keeps: Callable[[Tool], bool]) -> LLMatcher:
+            tools = tuple(t if t.strict or keeps(t) else t.loosened() for t in form.tools.enforced)
+            loose = replace(form, tools=replace(form.tools, allowed=tools))
+            return self._matcher(loose, answer, lead)
+
+        try:
+            return keeping(works_alone)
+        except RequestError:  # together they are too large
+            return keeping(lambda _: False)
+
+    def _after_prefill(self, matcher: LLMatcher, prefill: str, is_json: bool) -> LLMatcher:
+        """The grammar goes on from the prefill, or from where JSON opens in it.
+
+        A prefill that is no start of the answer, such as "Answer: ", only leads up to it.
+        """
+        text = well_formed(prefill).lstrip()
+        starts = [well_formed(prefill), text]
+        if is_json and (opening := re.search(r"[{\[]", text)):
+            starts.append(text[opening.start() :])
+        for start in dict.fromkeys(starts):
+            tokens, going_on = self._index.greedy_tokenize(start), matcher.deep_copy()
+            if going_on.try_consume_tokens(tokens) == len(tokens):
+                return going_on
+        if is_json and text.count("{") + text.count("[") > text.count("}") + text.count("]"):
+            message = "the final message opens JSON that the schema does not allow to go on"
+            raise RequestError(message, "messages")
+        return matcher
 
 
 class _Vocabulary:

@@ -29,6 +29,7 @@ ARGUMENTS = {"key": "given"}
 USER = {"role": "user", "content": "Asked."}
 SYSTEM = {"role": "system", "content": "Told."}
 ANSWER = {"role": "assistant", "content": "Answered."}
+DOCUMENT = {"title": "Title", "text": "Documented.", "content": "Contained."}
 RESULT = {"role": "tool", "content": "Returned.", "tool_call_id": "probe0001", "name": "probe"}
 
 
@@ -39,9 +40,14 @@ class Habits:
     refuses_system: bool
     shows_system: bool
     shows_later_system: bool  # in its place
+    # Some write the system prompt only into a user's turn, and only if that ends the chat.
+    needs_user_last: bool = False
+    named_roles: frozenset[str] = frozenset()  # those whose `name` it shows
+    document_keys: frozenset[str] = frozenset()  # under which it looks for a document's text
     calls: ToolFormat = FORMATS["hermes"][0]
     shows_tools: bool = False
     shows_results: bool = False
+    takes_user_after_result: bool = True  # with no answer of the assistant's between them
     most_calls: float = 0  # that it shows of one message
     wants_strings: bool = False  # for a call's arguments
 
@@ -52,7 +58,18 @@ def find_habits(render: Render, knows: Callable[[str], bool], parser: str) -> Ha
     needs_tools = not trial.text([USER])
     first = trial.text([SYSTEM, USER], needs_tools)
     later = trial.text([USER, ANSWER, SYSTEM, USER], needs_tools).partition("Answered.")[2]
-    plain = Habits(not first, "Told." in first, "Told." in later)
+    answered = trial.text([SYSTEM, USER, ANSWER], needs_tools, prompt=False)
+    turns = [SYSTEM, USER, ANSWER, USER] if first else [USER, ANSWER, USER]
+    named = trial.text([turn | {"name": f"{turn['role']}_name"} for turn in turns], needs_tools)
+    documented = trial.text([USER], needs_tools, documents=[DOCUMENT])
+    plain = Habits(
+        refuses_system=not first,
+        shows_system="Told." in first,
+        shows_later_system="Told." in later,
+        needs_user_last="Told." in first and bool(answered) and "Told." not in answered,
+        named_roles=frozenset(t["role"] for t in turns if f"{t['role']}_name" in named),
+        document_keys=frozenset(key for key in ("text", "content") if DOCUMENT[key] in documented),
+    )
 
     candidates = FORMATS.get(parser) or [form for forms in FORMATS.values() for form in forms]
     signed = [form for form in candidates if (sign := form.sign or form.marker) and knows(sign)]
@@ -73,17 +90,37 @@ def find_habits(render: Render, knows: Callable[[str], bool], parser: str) -> Ha
         calls = signed[0] if signed else candidates[-1]
     result = trial.text([USER, _calling(arguments), RESULT], with_tools=True)
     knows_tools = habits.shows_tools or habits.most_calls > 0
-    return replace(habits, calls=calls, shows_results=knows_tools and "Returned." in result)
+    habits = replace(habits, calls=calls, shows_results=knows_tools and "Returned." in result)
+    if habits.shows_results and not trial.text([USER, _calling(arguments), RESULT, USER], True):
+        return replace(habits, takes_user_after_result=False)
+    return habits
+
+
+def drops_text(render: Render) -> bool:
+    """Whether it renders a user's turn without its text. One that fails gives its own reason."""
+    try:
+        return "asked" not in render([USER], tools=None, add_generation_prompt=True).lower()
+    except RequestError:
+        return False
+
+
+def sample_text(render: Render) -> str:
+    """What it writes around each kind of turn, including tags that it puts together."""
+    trial = _Trial(render)
+    chats = [SYSTEM, USER], [USER, ANSWER, USER], [USER, _calling(ARGUMENTS), RESULT]
+    return "".join(trial.text(chat, with_tools) for chat in chats for with_tools in (False, True))
 
 
 @dataclass(frozen=True)
 class _Trial:
     render: Render
 
-    def text(self, messages: Sequence[Any], with_tools: bool = False, prompt: bool = True) -> str:
+    def text(
+        self, messages: Sequence[Any], with_tools: bool = False, prompt: bool = True, **more: Any
+    ) -> str:
         tools = [tool.definition for tool in TOOLS.offered] if with_tools else None
         try:
-            return self.render(messages, tools=tools, add_generation_prompt=prompt)
+            return self.render(messages, tools=tools, add_generation_prompt=prompt, **more)
         except RequestError:
             return ""
 

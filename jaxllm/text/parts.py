@@ -1,6 +1,12 @@
 """The parts that a reply is made of. Neighbours of one kind, other than Call, belong together."""
 
+from typing import Literal
+
 import msgspec
+
+THINK, END_THINK = "<think>", "</think>"
+
+Thinking = Literal["never", "maybe", "begun"]  # "begun" if the prompt has opened the tag
 
 
 class Text(msgspec.Struct):

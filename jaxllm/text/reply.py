@@ -1,17 +1,12 @@
 """The form of a chat's reply: reasoning, then text or tool calls. It is parsed, and enforced."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from jaxllm.text.cursor import SPACE, Cursor, Reading
-from jaxllm.text.parts import Call, Part, Text, Thought
+from jaxllm.text.parts import END_THINK, THINK, Call, Part, Text, Thinking, Thought
 from jaxllm.text.rules import ANYTHING, Rules
 from jaxllm.text.tools.format import ToolFormat
 from jaxllm.text.tools.tool import ToolUse
-
-THINK, END_THINK = "<think>", "</think>"
-
-Thinking = Literal["never", "maybe", "begun"]  # "begun" if the prompt has opened the tag
 
 
 @dataclass(frozen=True)
@@ -19,6 +14,8 @@ class ReplyForm:
     thinking: Thinking = "never"
     tools: ToolUse = field(default_factory=ToolUse)
     calls: ToolFormat | None = None  # if there are tools
+    prefill: str = ""  # the start of the answer, if the prompt ends with it
+    parsed: bool = True  # if not, the caller gets the model's text, and no tag needs to show
 
     @property
     def tags(self) -> frozenset[str]:

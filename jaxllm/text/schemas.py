@@ -1,16 +1,14 @@
 """Prepares a client's JSON schema for llguidance."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxllm.errors import RequestError
+from jaxllm.text import keywords
 
 MAX_DEPTH = 100  # of JSON, which is about 50 nested objects. llguidance reads no more than 128.
 # Unbounded, a weak model can write spaces until it runs out of tokens.
 WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
-
-UNENFORCEABLE = re.compile(r"\(\?<?[=!]|\\[bB1-9]")  # look-around and references, in a pattern
 
 DEFINITIONS = ("$defs", "definitions")
 COMBINERS = {"anyOf", "oneOf", "$ref"}
@@ -32,19 +30,15 @@ def prepare(schema: Mapping[str, Any], lenient: bool, whitespace: str | None) ->
         raise RequestError(f"a JSON schema is nested more than {MAX_DEPTH} levels deep")
     own: dict[str, Any] = _copy(schema)
     nodes = list(_subschemas(own))
-    for node in nodes if lenient else ():
-        if UNENFORCEABLE.search(str(node.get("pattern"))):
-            del node["pattern"]
-        for key in [key for key in node.keys() - {"const", "default"} if node[key] is None]:
-            del node[key]
+    options = own.get("x-guidance")
+    given = options if isinstance(options, dict) else {}
+    keywords.prune(nodes, lenient or given.get("lenient") is True)
     # Models go on inventing keys unless an object ends with its properties. But closing the parts
     # of an intersection could leave nothing that satisfies them all.
     if not any("allOf" in n or ("properties" in n and COMBINERS & n.keys()) for n in nodes):
         for node in filter(_has_only_named_properties, nodes):
             node["additionalProperties"] = False
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
-    options = own.get("x-guidance")
-    given = options if isinstance(options, dict) else {}
     return own | {"x-guidance": spacing | {"lenient": lenient} | given}
 
 

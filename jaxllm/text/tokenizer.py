@@ -1,22 +1,25 @@
-"""A checkpoint's tokenizer and chat template, over either generation of the tokenizers library."""
+"""A checkpoint's tokenizer and chat template."""
 
+import bisect
 import functools
 import json
+import math
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import tokenizers
-
-from jaxllm.errors import JaxllmError, RequestError, first_line
-from jaxllm.files import read_json
+from jaxllm.errors import JaxllmError, first_line
 from jaxllm.text.chat_template import TEMPLATE_FILES, ChatTemplate
-from jaxllm.text.tokenizer_file import read_description
+from jaxllm.text.control_tokens import any_of
+from jaxllm.text.encoding import Encoder, TooManyTokensError
+from jaxllm.text.tokenizer_file import DESCRIPTION_FILES, read_description, read_settings
 
-#: Every file that a Tokenizer may read. Only the first is required.
-FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES)
+#: The files that belong to the tokenizer. Only the first is required.
+FILES = (*(name for name in DESCRIPTION_FILES if name != "config.json"), *TEMPLATE_FILES)
+
+LONG_TEXT = 1 << 15  # tokens, beyond which the library would hold up other threads as it decodes
 
 # Byte-level vocabularies write printable bytes as themselves, and number the others from 256.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -27,30 +30,50 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
-        self._core = _load_core(folder / "tokenizer.json")
-        config = read_json(folder / "tokenizer_config.json", optional=True)
-        specials = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
-        specials |= _special_tokens(config)
-        self.eos_id: int | None = self._core.token_to_id(specials.get("eos_token", ""))
+        fields = read_description(folder)
+        #: tokenizer.json's text, with what the files beside it add.
+        self.description = json.dumps(fields)
+        try:
+            self._encoder = Encoder(self.description)
+        except Exception as error:
+            path = folder / "tokenizer.json"
+            raise JaxllmError(f"cannot read {path}: {first_line(error)}") from None
+        self._core = self._encoder.core
+        #: The tokens that are found in a text before it is split, and whether each is special.
+        self.added_tokens = {t["content"]: bool(t.get("special")) for t in fields["added_tokens"]}
+        settings = read_settings(folder)
         #: bos_token, eos_token and the like.
-        self.special_tokens = specials
+        self.special_tokens = _special_tokens(settings)
+        self.eos_id = self.token_id(self.special_tokens.get("eos_token", ""))
         self.chat_template = ChatTemplate.find(
-            folder, config, specials, lambda t: self._core.token_to_id(t) is not None, chat_template
+            folder, settings, self.special_tokens, self._has_token, chat_template
         )
         #: No token stands for more characters than this.
         self.longest_token: int = max(map(len, self._core.get_vocab()))
-        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor = self._encoder.encode_at_once("a")
+        framed, size = self._encoder.encode_at_once("a", add_special_tokens=True), len(self._anchor)
+        at = next(i for i in range(len(framed) + 1) if framed[i : i + size] == self._anchor)
+        self._frame = framed[:at], framed[at + size :]
         self._pieces = [_Memo(functools.partial(self._find_bytes, skip)) for skip in (False, True)]
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text has a lone surrogate at character {error.start}"
-            ) from None
-        # Unlike encode, encode_batch lets other threads run in every version of the library.
-        return list(self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, most: float = math.inf
+    ) -> list[int]:
+        """For a text with far more than `most` tokens it soon raises TooManyTokensError."""
+        if (fewest := len(text) // self.longest_token) > most:
+            raise TooManyTokensError(fewest)
+        tokens = self._encoder.encode(well_formed(text), most)
+        return self.with_special_tokens(tokens) if add_special_tokens else tokens
+
+    def with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """With those that the tokenizer puts around a whole text, such as its start token."""
+        return [*self._frame[0], *tokens, *self._frame[1]]
+
+    def token_id(self, text: str) -> int | None:
+        return cast(int | None, self._core.token_to_id(text))
+
+    def _has_token(self, text: str) -> bool:
+        return self.token_id(text) is not None
 
     def pieces(self, skip_special_tokens: bool = True) -> Mapping[int, bytes]:
         """What each token adds to the middle of a text. An unknown id adds nothing."""
@@ -62,13 +85,41 @@ class Tokenizer:
         shown = {token: tag.encode() for tag in tags if (token := self.special_id(tag)) is not None}
         return ChainMap(shown, cast(dict[int, bytes], pieces)) if shown else pieces
 
+    def specials_in(self, stops: Iterable[str]) -> set[str]:
+        """The special tokens that these stop strings have in them, or start to spell."""
+        found = set()
+        for stop in stops:
+            found.update(self._special_pattern.findall(stop))
+            at = bisect.bisect(self._specials, stop)
+            while (
+                len(stop) > 1 and at < len(self._specials) and self._specials[at].startswith(stop)
+            ):
+                found.add(self._specials[at])
+                at += 1
+        return found
+
+    @functools.cached_property
+    def _specials(self) -> list[str]:
+        return sorted(text for text, is_special in self.added_tokens.items() if is_special)
+
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return any_of(self._specials)
+
     def special_id(self, text: str) -> int | None:
-        token: int | None = self._core.token_to_id(text)
+        token = self.token_id(text)
         return None if token is None or self.pieces()[token] else token
 
     def decode_all(self, tokens: list[int]) -> str:
         """A whole text, with its special tokens."""
-        return str(self._core.decode(tokens, skip_special_tokens=False))
+        if len(tokens) <= LONG_TEXT:
+            return str(self._core.decode(tokens, skip_special_tokens=False))
+        pieces = self.pieces(skip_special_tokens=False)
+        data = bytearray()
+        for token in tokens:
+            data += pieces[token]
+        text = data.decode(errors="replace")
+        return text if self.decode_all(tokens[:1]).startswith(" ") else text.removeprefix(" ")
 
     def entry(self, token: int) -> str:
         """A token as the vocabulary lists it."""
@@ -106,19 +157,13 @@ class _Memo(dict[int, bytes]):
         return self.setdefault(token, self._find(token))
 
 
-def _load_core(path: Path) -> Any:
-    """The library's tokenizer, without any truncation or padding that was saved with it."""
-    text = json.dumps(read_description(path.parent), ensure_ascii=False)
-    try:
-        core: Any = tokenizers.Tokenizer.from_str(text)
-        if hasattr(core, "compile"):  # tokenizers 1.0 and later
-            core.truncation = core.padding = None
-            return core.compile()
-    except Exception as error:
-        raise JaxllmError(f"cannot read {path}: {first_line(error)}") from None
-    core.no_truncation()
-    core.no_padding()
-    return core
+def well_formed(text: str) -> str:
+    """With U+FFFD for each lone surrogate, such as a text that was cut inside an emoji has."""
+    return (
+        text
+        if text.isascii()
+        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
 
 
 def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from jaxllm import LLM, JaxllmError
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.server import Server, bind
 from jaxllm.text import grammar
+from jaxllm.text.chat_encoder import ChatEncoder
 from jaxllm.text.reply import PLAIN
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny
@@ -88,7 +89,8 @@ def script(server, monkeypatch, tmp_path):
     """Gives the model a template with tools and reasoning. Calling it dictates the next replies."""
     factory = server.engine.requests
     tiny.write_tokenizer(tmp_path, chat_template=templates.THINKING)
-    monkeypatch.setitem(vars(factory), "chat_template", Tokenizer(tmp_path).chat_template)
+    template = Tokenizer(tmp_path).chat_template
+    monkeypatch.setitem(vars(factory), "chats", ChatEncoder(factory.tokenizer, template))
 
     def dictate(text):
         guide = factory.grammars.compile(PLAIN, grammar.from_choice([text]))

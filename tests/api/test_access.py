@@ -51,6 +51,76 @@ def test_keys_come_from_flags_or_the_environment_and_none_is_empty(monkeypatch):
         ServerOptions(api_key=("",))
 
 
+@pytest.mark.parametrize("name", ["JAXLLM_API_KEY", "VLLM_API_KEY"])
+def test_a_key_in_the_environment_is_required_and_an_empty_one_stops_the_start(monkeypatch, name):
+    monkeypatch.setenv(name, "k")
+    assert cli.app.parse_args(["serve", "model"])[1].kwargs["server_options"].api_key == ("k",)
+    for empty in ("", " \n"):
+        monkeypatch.setenv(name, empty)
+        with pytest.raises(JaxllmError, match=f"{name} is set and empty"):
+            cli.app(["serve", "model"])
+
+
+@pytest.mark.parametrize("flags", [["--api-key"], ["--api-key", "[]"], ["--host", ""]])
+def test_a_flag_whose_variable_was_not_set_does_not_open_the_server(flags):
+    with pytest.raises(JaxllmError, match="empty"):
+        cli.app(["serve", "model", *flags])
+
+
+def test_a_page_from_elsewhere_cannot_drive_the_server(server):
+    own = f"127.0.0.1:{server.port}"
+    for headers, status in (
+        ({"Origin": "https://a.example", "Content-Type": "text/plain"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://127.0.0.1:1", "Sec-Fetch-Site": "same-site"}, 403),
+        ({"Origin": f"HTTP://{own}.a.example"}, 403),
+        ({"Origin": f"http://{own}"}, 200),
+        ({"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Origin": "vscode-webview://a"}, 200),
+    ):
+        for path in ("/v1/completions", "/generate", "/tokenize"):
+            response, data = send(server, path, SHORT, headers=headers)
+            assert response.status == status, headers
+            assert (b"--allowed-origins" in data) == (status == 403)
+
+
+@pytest.mark.parametrize(
+    ("options", "refused"),
+    [
+        ({}, {"a.example", "b.a.example:80", "localhost.a.example"}),
+        ({"allowed_hosts": ("A.example:443",)}, {"b.a.example:80", "localhost.a.example"}),
+        ({"allowed_hosts": ("*.a.example",), "api_key": ("k",)}, {"a.example"}),
+        ({"allowed_hosts": ("*",)}, set()),
+        ({"api_key": ("k",)}, set()),
+    ],
+)
+def test_a_server_with_no_key_answers_only_to_its_own_names(llm, options, refused):
+    local = ["localhost:1", "LOCALHOST.", "ui.localhost", "[::1]:1", "host.docker.internal:1"]
+    with in_thread(llm, **options) as server:
+        for host in [*local, "a.example", "b.a.example:80", "localhost.a.example"]:
+            for path in ("/v1/models", "/metrics"):
+                headers = {"Host": host, "x-api-key": "k"}
+                response, data = send(server, path, None, "GET", headers)
+                assert response.status == (403 if host in refused else 200), host
+                assert (b"--allowed-hosts" in data) == (host in refused)
+
+
+def test_each_key_and_each_salt_has_its_own_prefixes(llm):
+    with in_thread(llm, api_key=("a", "b")) as server:
+
+        def cached(headers, **fields):
+            body = {"prompt": list(range(2, 42)), "max_tokens": 20, "n": 2} | fields
+            usage = json.loads(send(server, "/v1/completions", body, headers=headers)[1])["usage"]
+            return usage["prompt_tokens_details"]["cached_tokens"]
+
+        a, b = {"x-api-key": "a"}, {"x-api-key": "b"}
+        assert [cached(a), cached(b), cached({"Authorization": "Bearer a"})] == [0, 0, 32]
+        salted = [
+            cached(key, cache_salt=salt) for key, salt in zip([a, a, b, a], "xyxx", strict=True)
+        ]
+        assert salted == [0, 0, 0, 32]
+
+
 @pytest.mark.parametrize(
     ("origins", "granted"),
     [((), None), (("https://b.example",), None), (("https://a.example/",), "https://a.example")],

@@ -193,7 +193,7 @@ def schema_format(schema, **more):
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "'now', which is not among"),
         ({"tools": TOOLS * 2}, "two tools are named"),
         ({"tools": TOOLS * 513}, "more than 1,024 tools"),
-        ({"tools": [{"type": "custom", "custom": {}}]}, "type 'custom'"),
+        ({"tools": [{"type": "web_search"}]}, "type 'web_search'"),
         ({"tools": [{"function": {"name": "a b"}}]}, "named 'a b'"),
         ({"tools": [{"function": {"name": "a", "parameters": []}}]}, "type object"),
         ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "messages[0].tool_calls"),

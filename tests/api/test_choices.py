@@ -89,7 +89,7 @@ def test_a_reply_that_would_repeat_a_prompts_logprobs_too_often_is_refused(serve
     body = {"prompt": [7] * 500, "n": 128, "prompt_logprobs": 20, "stream": True}
     response, data = send(server, "/v1/completions", body)
     assert response.status == 400
-    assert "would repeat 1,333,500" in json.loads(data)["error"]["message"]
+    assert "could hold 1,344,000 logprobs" in json.loads(data)["error"]["message"]
 
 
 @pytest.mark.parametrize(("asked", "made"), [({}, 21), ({"max_tokens": 2}, 2)])

@@ -31,6 +31,17 @@ MISTRAL = template(
 )
 NEW_MISTRAL = template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
 PYTHON = template("{{ f.name }}(" + KEYWORDS + ")" + COMMA, "[", "]")
+# As Mistral's are: roles alternate, apart from calls and results, and the system prompt goes into
+# the user's turn, if that ends the chat.
+ALTERNATING = NEW_MISTRAL.replace(
+    "{% for m in messages %}[{{ m.role }}]",
+    "{% set turns = messages | selectattr('role', 'in', ['user', 'assistant']) "
+    "| rejectattr('tool_calls') | list %}{% for m in turns %}"
+    "{{ raise_exception('roles must alternate') if (m.role == 'user') != loop.index is odd }}"
+    "{% endfor %}{% for m in messages if m.role != 'system' %}[{{ m.role }}]"
+    "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+    "{{ messages[0].content }}\n\n{% endif %}",
+)
 NO_HISTORY = template().replace("[tools]", "Call them in <tool_call> tags: ")
 FOREIGN = template(
     "<tool_call><function={{ f.name }}>{{ f.arguments.values() | join }}</tool_call>"

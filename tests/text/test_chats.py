@@ -94,9 +94,9 @@ def test_no_tools_and_no_choice_of_them_give_the_plain_prompt(render):
 def test_a_template_for_tools_is_used_only_with_tools(render, tmp_path):
     listed = [
         {"name": "tool_use", "template": templates.LLAMA},
-        {"name": "default", "template": "a"},
+        {"name": "default", "template": "a{{ messages[0].content }}"},
     ]
-    assert render(listed, ASKED)[0] == "a"
+    assert render(listed, ASKED)[0] == "aQ"
     assert render(listed, ASKED, TOOLS)[1].calls is LLAMA
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(templates.PYTHON)
@@ -155,3 +155,59 @@ def test_the_prompt_tells_whether_reasoning_may_follow(render):
     assert thinking(templates.THINKING + "<think>\n") == "begun"
     begun = [*ASKED, turn("assistant", "<think>Hm")]
     assert thinking(templates.THINKING, begun, continue_final_message=True) == "begun"
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_where_roles_must_alternate_a_turn_may_still_follow_a_result(render, role):
+    chat = [turn("system", "Rules"), *HISTORY]
+    assert "[user]Rules\n\nQ</s>" in render(templates.ALTERNATING, chat, TOOLS)[0]
+    prompt = render(templates.ALTERNATING, [*chat, turn(role, "More")], TOOLS)[0]
+    assert prompt.count("Rules") == 1
+    assert prompt.index("[tool]warm</s>") < prompt.index("[user]Rules\n\nMore</s>")
+    unanswered = [*ASKED, calling("{}"), turn(role, "Never mind")]
+    assert "[user]Never mind" in render(templates.ALTERNATING, unanswered, TOOLS)[0]
+
+
+def test_names_are_written_into_the_text_unless_the_template_shows_them(render):
+    chat = [turn("system", "A", name="x"), turn("system", "B", name="y")]
+    chat += [turn("user", "Q", name="ada"), turn("assistant", "R", name="bot")]
+    start = "[system]x: A\n\ny: B</s>"
+    assert render(templates.HERMES, chat)[0].startswith(f"{start}[user]ada: Q</s>[assistant]bot: R")
+    naming = templates.HERMES.replace("[{{ m.role }}]", "[{{ m.name or m.role }}]")
+    assert render(naming, chat)[0].startswith(f"{start}[ada]Q</s>[bot]R")
+
+
+def test_documents_are_written_into_the_prompt_unless_the_template_shows_them(render):
+    def prompt(source, **document):
+        return render(source, ASKED, variables={"documents": [document]})[0]
+
+    reading = "{% for d in documents or [] %}[doc]{{ d.text }}{% endfor %}" + templates.HERMES
+    assert prompt(reading, text="Fact") == "[doc]Fact[user]Q</s>[assistant]"
+    for source, key in ((templates.HERMES, "text"), (reading, "body")):
+        assert prompt(source, **{key: "Fact"}).startswith("[system]")
+        assert f'{{"{key}": "Fact"}}</s>[user]Q' in prompt(source, **{key: "Fact"})
+
+
+def test_refusals_older_calls_and_failures_in_the_history_are_kept(render):
+    chat = [
+        turn("assistant", None, refusal="No."),
+        turn("assistant", None, function_call={"name": "f", "arguments": '{"a": 1}'}),
+        turn("function", "old", name="f"),
+        turn("tool", "gone", status="error"),
+        turn("tool", "fine", status="success"),
+    ]
+    assert render(templates.HERMES, chat)[0] == (
+        '[assistant]No.</s>[assistant]<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n'
+        "</tool_call></s>[tool]old</s>[tool]Error: gone</s>[tool]fine</s>[assistant]"
+    )
+
+
+def test_a_template_that_shows_only_parts_gets_parts(render):
+    source = "{% for m in messages %}{% for p in m.content %}{{ p.text }};{% endfor %}{% endfor %}"
+    assert render(source, ASKED)[0] == "Q;"
+
+
+@pytest.mark.parametrize("source", ["{{ prompt }}", "{{ messages[0].value }}:"])
+def test_a_template_that_loses_the_text_is_refused(render, source):
+    with pytest.raises(RequestError, match="does not show a message's text"):
+        render(source, ASKED)

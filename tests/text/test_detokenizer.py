@@ -37,6 +37,38 @@ def test_any_ids_give_the_librarys_text(tokenizers, ids, skip):
     assert output == tokenizer._core.decode(known, skip_special_tokens=skip)
 
 
+@pytest.mark.parametrize(
+    ("thinking", "text", "stops", "expected"),
+    [
+        ("begun", "a\nx</think>\n\nbx\nc", ["x", "\n"], "a\nx</think>\n\nb"),
+        ("maybe", "\n<think>x</think>ax", ["x", "\n"], "\n<think>x</think>a"),
+        ("maybe", "<thx<think>", ["x"], "<th"),
+        ("begun", "x</think>a", ["</think>"], "x"),
+        ("begun", "x</thi", ["x"], "x</thi"),
+    ],
+)
+def test_stops_apply_after_the_reasoning_however_it_is_cut(thinking, text, stops, expected):
+    for size in range(1, len(text) + 1):
+        pieces = [text[at : at + size].encode() for at in range(0, len(text), size)]
+        detokenizer, sent = Detokenizer(pieces, [], stops, thinking=thinking), ""
+        for token in range(len(pieces)):
+            sent += "" if detokenizer.stopped_by else detokenizer.push(token)
+        assert sent + detokenizer.flush() == expected
+
+
+def test_a_hidden_token_can_complete_a_stop_and_otherwise_leaves_no_text():
+    pieces = [b"<h>", b"a", b"b", b"<", b"h>"]
+
+    def run(*tokens, keep=False):
+        detokenizer = Detokenizer(pieces, [], ["<h>b", ">aa"], keep, hidden={0})
+        return "".join(map(detokenizer.push, tokens)) + detokenizer.flush(), detokenizer.stopped_by
+
+    assert run(1, 0, 0, 2) == ("a", "<h>b")
+    assert run(1, 0, 2, keep=True) == ("a<h>b", "<h>b")
+    assert run(0, 1, 2, 0) == ("ab", None)
+    assert run(3, 4, 1) == ("<h>a", None)
+
+
 def _ends_after(text, stop, start, length):
     return text.startswith(stop, start) and start + len(stop) > length
 

@@ -1,5 +1,6 @@
 """Which texts a grammar lets through, and that all of them parse and validate."""
 
+import contextlib
 import json
 import random
 import re
@@ -159,3 +160,75 @@ def test_what_cannot_be_enforced_is_refused_unless_a_tool_is_not_strict(walker):
         walker.compiler.compile(
             ReplyForm("never", tools({"f": schema}, strict=True), form.calls), None
         )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "value"),
+    [
+        ({"type": "string", "pattern": "^(?<!x)a$"}, "b"),
+        ({"type": "string", "pattern": r"^\cA$"}, "b"),
+        ({"type": "string", "pattern": "(a{999}){999}"}, "b"),
+        ({"type": "integer", "minimum": -(2**63)}, -5),
+        ({"type": "number", "maximum": 1.7976931348623157e308, "minimum": -1.8e300}, 0.5),
+        ({"type": "str"}, "b"),
+        ({"$ref": "file:///other.json"}, 1),
+        ({"type": "object", "patternProperties": {"^(?!x)": {}}}, {"b": 1}),
+    ],
+)
+def test_what_is_not_strict_loses_only_the_keyword_that_cannot_be_enforced(walker, keywords, value):
+    schema = {"type": "object", "properties": {"a": keywords, "b": {"pattern": "^[0-9]$"}}}
+    with pytest.raises(RequestError, match=r"strict: false"):
+        walker.compiler.compile(PLAIN, grammar.from_schema(schema, None))
+    lenient = grammar.from_schema({"x-guidance": {"lenient": True}} | schema, WHITESPACE)
+    form = ReplyForm("never", tools({"f": schema}, "required"), VARIANTS[0])
+    for guide, write in (
+        (walker.compiler.compile(PLAIN, lenient), json.dumps),
+        (walker.compiler.compile(form, None), lambda a: form.calls.write([PastCall("f", a)])),
+    ):
+        assert walker.accepts(guide, write({"a": value, "b": "1"}))
+        assert not walker.accepts(guide, write({"a": value, "b": "x"}))
+
+
+def test_a_tool_whose_schema_is_broken_does_not_loosen_the_others(walker):
+    broken = {"properties": {"a": {"$ref": "#/nowhere"}}}
+    form = ReplyForm("never", tools({"f": broken, "g": CITY}, "required"), VARIANTS[0])
+    guide = walker.compiler.compile(form, None)
+    texts = [form.calls.write([PastCall(name, {"z": 1})]) for name in "fg"]
+    assert [walker.accepts(guide, text) for text in texts] == [True, False]
+
+
+@pytest.mark.parametrize(("name", "known"), [("path", False), ("binary", False), ("date", True)])
+def test_an_unknown_format_is_an_annotation(walker, name, known):
+    wanted = grammar.from_schema({"type": "string", "format": name}, None)
+    assert walker.accepts(walker.compiler.compile(PLAIN, wanted), '"x"') != known
+
+
+@pytest.mark.parametrize(
+    ("pattern", "refused"),
+    [
+        ("((a{99}){99}b){99}", True),
+        ("x?([(]{999}){999,}", True),
+        (r"(\d{4}-){4}\({999}(a{0,999}){999}\x{1F600}\u{100001}", False),
+    ],
+)
+def test_a_pattern_that_must_repeat_without_end_is_refused_before_it_is_compiled(pattern, refused):
+    for make in (grammar.from_regex, lambda regex: grammar.from_source(f"start: /{regex}/")):
+        with pytest.raises(RequestError, match="repeat") if refused else contextlib.nullcontext():
+            make(pattern)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [
+        ('{"name": "O', 'slo"}'),
+        ('\n{"name":', ' "a"}'),
+        ('```json\n{"na', 'me": "a"}'),
+        ("In JSON [sic]: ", '{"name": "a"}'),
+        ('{"name": "a"}', ""),
+    ],
+)
+def test_the_grammar_goes_on_from_a_prefill(walker, prefill, rest):
+    wanted = grammar.from_schema(CITY, WHITESPACE)
+    assert walker.accepts(walker.compiler.compile(ReplyForm(prefill=prefill), wanted), rest)
+    with pytest.raises(RequestError, match="does not allow"):
+        walker.compiler.compile(ReplyForm(prefill='{"age":'), wanted)

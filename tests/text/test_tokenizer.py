@@ -6,6 +6,7 @@ import pytest
 from jaxllm import SamplingParams
 from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import JaxllmError, RequestError
+from jaxllm.functional.tokenizer import ArrayTokenizer
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny
@@ -50,14 +51,15 @@ def test_templates_render_like_transformers(render):
 def test_the_template_is_taken_from_the_first_place_that_has_one(render, tmp_path):
     with pytest.raises(RequestError, match="no chat template"):
         render(chat_template=None)
-    listed = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
-    assert render(chat_template=listed) == "listed"
-    tiny.write_json(tmp_path / "chat_template.json", {"chat_template": "json"})
-    assert render() == "json"
-    (tmp_path / "chat_template.jinja").write_text("jinja")
-    assert render() == "jinja"
-    (tmp_path / "mine").write_bytes("my\r\nown\r\n".encode("utf-8-sig"))
-    assert render(override=tmp_path / "mine") == "my\nown"
+    text = "{{ messages[0].content }}"
+    listed = [{"name": name, "template": text + name} for name in ("tool_use", "default")]
+    assert render(chat_template=listed) == "Hellodefault"
+    tiny.write_json(tmp_path / "chat_template.json", {"chat_template": text + "json"})
+    assert render() == "Hellojson"
+    (tmp_path / "chat_template.jinja").write_text(text + "jinja")
+    assert render() == "Hellojinja"
+    (tmp_path / "mine").write_bytes(f"{text}my\r\nown\r\n".encode("utf-8-sig"))
+    assert render(override=tmp_path / "mine") == "Hellomy\nown"
 
 
 @pytest.mark.parametrize(
@@ -109,10 +111,11 @@ def test_text_parts_and_the_developer_role_reach_the_template_as_it_expects(rend
 
 def test_a_role_that_the_template_would_skip_is_refused(render):
     template = (
-        "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m | length }}{% endfor %}"
+        "{% for m in messages if m.role in ['user', 'ipython'] %}"
+        "{{ m.content }}{{ m | length }}{% endfor %}"
     )
     message = {"role": "ipython", "content": "a", "tool_calls": [], "refusal": None}
-    assert render([message], chat_template=template) == "2"
+    assert render([message], chat_template=template) == "a2"
     with pytest.raises(RequestError, match=r"messages\[0\].role is 'User'"):
         render([message | {"role": "User"}], chat_template=template)
 
@@ -125,3 +128,18 @@ def test_a_template_cannot_reach_python(render):
 def test_a_broken_template_is_reported_at_load_with_its_line(render):
     with pytest.raises(JaxllmError, match="invalid at line 2"):
         render(chat_template="fine\n{% if %}")
+
+
+def test_a_batch_opens_the_assistants_turn_only_if_the_chat_does_not_end_with_one(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    tokenizer = ArrayTokenizer(tmp_path)
+    ids, lengths = tokenizer.batch([HELLO, [*HELLO, {"role": "assistant", "content": "Hi"}]])
+    texts = [tokenizer.decode_all(row[:n].tolist()) for row, n in zip(ids, lengths, strict=True)]
+    assert texts == ["<s>[user] Hello</s>[assistant]", "<s>[user] Hello</s>[assistant] Hi</s>"]
+
+
+@pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
+def test_a_long_text_comes_back_as_it_went_in(tmp_path, style):
+    tiny.write_tokenizer(tmp_path, style)
+    tokenizer, text = Tokenizer(tmp_path), "Hello the 日本</s>" * 6000
+    assert tokenizer.decode_all(tokenizer.encode(text, add_special_tokens=False)) == text

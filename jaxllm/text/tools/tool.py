@@ -5,40 +5,77 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import msgspec
+
 from jaxllm.errors import RequestError
 from jaxllm.text.schemas import NOTES
 
 MAX_TOOLS = 1024
 ANY_OBJECT = {"additionalProperties": True}
 NAME = re.compile(r"[\w.:/-]*")
+CUSTOM_INPUT = "input"  # to the model, a custom tool is a function with this one string
+WHERE_POSSIBLE = "where possible"  # as a function's `strict`
+
+
+def custom_function(name: Any, description: Any, syntax: Any, definition: Any) -> dict[str, Any]:
+    """The function that stands for a custom tool, whose input may have a grammar."""
+    text = {"type": "string"}
+    if definition:
+        text["description"] = f"Follows this grammar:\n{definition}"
+        text |= {"pattern": f"^(?:{definition})$"} if syntax == "regex" else {}
+    parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    return {"name": name, "description": description, "parameters": parameters, "strict": True}
+
+
+def custom_input(arguments: str) -> str:
+    """What a call gives a custom tool. It is empty if the call was cut short."""
+    try:
+        return str(msgspec.json.decode(arguments)[CUSTOM_INPUT])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return ""
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     parameters: Mapping[str, Any]  # a JSON schema
-    strict: bool
+    strict: bool  # whether a keyword that cannot be enforced is an error
+    always_enforced: bool  # whether its schema holds even where the model need not call a tool
     definition: Mapping[str, Any]  # what a template gets, with the keys in the client's order
 
     @classmethod
     def parse(cls, given: Any, where: str) -> Self:
         """From OpenAI's form for chats."""
         kind = given.get("type", "function") if isinstance(given, Mapping) else "function"
-        if kind != "function":
-            raise RequestError(f"{where} has type {kind!r}; only functions are supported", where)
-        function = given.get("function") if isinstance(given, Mapping) else None
+        if kind not in ("function", "custom"):
+            message = f"{where} has type {kind!r}; only functions and custom tools are supported"
+            raise RequestError(message, where)
+        function = given.get(kind) if isinstance(given, Mapping) else None
+        if kind == "custom" and isinstance(function, Mapping):
+            wanted = function.get("format")
+            wanted = wanted.get("grammar") if isinstance(wanted, Mapping) else None
+            rules = map(
+                (wanted if isinstance(wanted, Mapping) else {}).get, ("syntax", "definition")
+            )
+            function = custom_function(function.get("name"), function.get("description"), *rules)
         name = function.get("name") if isinstance(function, Mapping) else None
         if not (function and isinstance(name, str) and 0 < len(name) <= 256):
             raise RequestError(f"{where} needs a name of 1 to 256 characters", where)
         if not NAME.fullmatch(name):
             raise RequestError(f"{where} is named {name!r}; use letters, digits and _-.:/", where)
         shown = {key: value for key, value in function.items() if value is not None}
-        strict = shown.pop("strict", False)
+        strict = shown.pop("strict", given.get("strict"))
         shown.setdefault("description", "")
         parameters = shown.setdefault("parameters", {"type": "object", "properties": {}})
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise RequestError(f"{where} must take a JSON schema of type object", where)
-        return cls(name, parameters, strict is True, {"type": "function", "function": shown})
+        enforced = strict is True or strict == WHERE_POSSIBLE
+        definition = {"type": "function", "function": shown}
+        return cls(name, parameters, strict is True, enforced, definition)
+
+    def loosened(self) -> Self:
+        """The same tool, taking any object."""
+        return replace(self, parameters=ANY_OBJECT)
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -96,12 +133,13 @@ class ToolUse:
     def restricted(self) -> bool:
         """Whether it asks for something that only a grammar can ensure."""
         narrowed = len(self.allowed) < len(self.offered)
-        return self.required or self.well_formed or narrowed or any(t.strict for t in self.allowed)
+        held = any(tool.always_enforced for tool in self.allowed)
+        return self.required or self.well_formed or narrowed or held
 
     @property
     def enforced(self) -> list[Tool]:
         """A grammar fixes the order of keys, so a tool that need not be held to one takes any."""
         return [
-            tool if self.required or tool.strict else replace(tool, parameters=ANY_OBJECT)
+            tool if self.required or tool.always_enforced else tool.loosened()
             for tool in self.allowed
         ]

@@ -1,0 +1,58 @@
+"""A chat to token ids, in which only the template has made control tokens."""
+
+import functools
+import math
+
+from jaxllm.text.chat_template import Chat, ChatTemplate, RefusedError
+from jaxllm.text.control_tokens import ControlTokens, Escaper
+from jaxllm.text.encoding import SealedEncoder
+from jaxllm.text.reply import ReplyForm
+from jaxllm.text.tokenizer import Tokenizer, well_formed
+
+
+class ChatEncoder:
+    """A chat whose texts spell no control token gets exactly the ids that transformers gives."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self.template = tokenizer, template
+
+    def prepare(self) -> None:
+        """Builds now what the first chat with a control token in its text would have to."""
+        if self.template.default or self.template.for_tools:
+            self._sealed  # noqa: B018
+
+    def encode(self, chat: Chat, most: float = math.inf) -> tuple[list[int], ReplyForm]:
+        """Adds no special token of the tokenizer's. `most` is as in `Tokenizer.encode`."""
+        tokenizer = self._tokenizer
+        if isinstance(chat.messages, str):
+            prompt, form = self.template.render(chat)
+            return tokenizer.encode(prompt, add_special_tokens=False, most=most), form
+        try:
+            prompt, form = self.template.render(chat)
+        except RefusedError:  # perhaps only because the template took some text for a token
+            escaper = Escaper(self._controls, "")
+            escaped, form = self.template.render(chat, escaper)
+            return self._encode_parts(escaper.split(escaped), most), form
+        tokens = tokenizer.encode(prompt, add_special_tokens=False, most=most)
+        escaper = Escaper(self._controls, prompt)
+        parts = escaper.split(self.template.render(chat, escaper)[0])
+        # Ids are compared, and not texts, since a normalizer can make a token of other characters.
+        ids = self._control_ids
+        if [ids[token] for token in tokens if token in ids] != parts[1::2]:
+            tokens = self._encode_parts(parts, most)
+        return tokens, form
+
+    def _encode_parts(self, parts: list[str], most: float) -> list[int]:
+        return self._sealed.encode(list(map(well_formed, parts)), most)
+
+    @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer.added_tokens, self.template.written())
+
+    @functools.cached_property
+    def _control_ids(self) -> dict[int | None, str]:
+        return {self._tokenizer.token_id(text): text for text in self._controls.all}
+
+    @functools.cached_property
+    def _sealed(self) -> SealedEncoder:
+        return SealedEncoder(self._tokenizer.description, self._controls.all)

@@ -1,0 +1,116 @@
+"""Constraints rule out tokens on the host, before each draw. A grammar is one; these are others."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Protocol, Self
+
+from jaxllm.text.detokenizer import Detokenizer
+
+
+class Constraint(Protocol):
+    """Follows one output."""
+
+    def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
+        """A bit for each token that may come next, the lowest first."""
+
+    def advance(self, token: int, stops: bool = False) -> bool:
+        """Returns whether the output is complete. A token that `stops` it is no part of it."""
+
+    def fork(self) -> Self: ...
+
+
+class Bans:
+    """Rules out a token that would complete a banned sequence, or repeat an n-gram."""
+
+    def __init__(
+        self, vocab_size: int, words: Sequence[Sequence[int]], ngram_size: int, seen: Sequence[int]
+    ) -> None:
+        # Each token is kept as one character, so that Python's string search does the work.
+        self._history = _as_text(seen)
+        self._words = [(_as_text(word[:-1]), word[-1]) for word in words]
+        self._vocab_size, self._ngram_size = vocab_size, ngram_size
+
+    def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
+        history = self._history
+        banned = {last for start, last in self._words if history.endswith(start)}
+        if self._ngram_size == 1:
+            banned.update(map(ord, set(history)))
+        elif 1 < self._ngram_size <= len(history):
+            start, at = history[1 - self._ngram_size :], -1
+            while (at := history.find(start, at + 1, -1)) >= 0:
+                banned.add(ord(history[at + len(start)]))
+        bits = bytearray(_all_but_padding(self._vocab_size))
+        for token in banned if len(banned) < self._vocab_size else ():
+            bits[token // 8] &= ~(1 << token % 8)
+        return bytes(bits)
+
+    def advance(self, token: int, stops: bool = False) -> bool:
+        self._history += chr(token)
+        return False
+
+    def fork(self) -> Self:
+        return copy.copy(self)
+
+
+class ThinkingBudget:
+    """Once the reasoning has had its tokens, only the tag that ends it may follow."""
+
+    def __init__(
+        self, vocab_size: int, budget: int, ending: Sequence[int], detokenizer: Detokenizer
+    ) -> None:
+        """`ending` is that tag's tokens, and `detokenizer` tells when the output is reasoning."""
+        self._vocab_size, self._left, self._ending = vocab_size, budget, ending
+        self._detokenizer = detokenizer
+        self._anything = _all_but_padding(vocab_size)
+
+    def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
+        if self._left > 0 or self._detokenizer.thinking != "begun" or not self._ending:
+            return self._anything
+        return (1 << self._ending[0]).to_bytes(len(self._anything), "little")
+
+    def advance(self, token: int, stops: bool = False) -> bool:
+        if self._detokenizer.thinking == "begun":
+            if self._left <= 0 and self._ending and token == self._ending[0]:
+                self._ending = self._ending[1:]
+            self._left -= 1
+        self._detokenizer.push(token)
+        return False
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._detokenizer = copy.copy(self._detokenizer)
+        return forked
+
+
+class AllOf:
+    """Where one would leave no token that those before it allow, it gives way."""
+
+    def __init__(self, constraints: Sequence[Constraint]) -> None:
+        self._constraints = constraints
+
+    def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
+        first, *others = (constraint.mask(stop_ids) for constraint in self._constraints)
+        allowed = int.from_bytes(first, "little")
+        for other in others:
+            allowed = allowed & int.from_bytes(other, "little") or allowed
+        return allowed.to_bytes(len(first), "little")
+
+    def advance(self, token: int, stops: bool = False) -> bool:
+        complete = [constraint.advance(token, stops) for constraint in self._constraints]
+        return any(complete)
+
+    def fork(self) -> Self:
+        return type(self)([constraint.fork() for constraint in self._constraints])
+
+
+def combine(constraints: Sequence[Constraint]) -> Constraint | None:
+    return AllOf(constraints) if len(constraints) > 1 else next(iter(constraints), None)
+
+
+def _as_text(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+def _all_but_padding(vocab_size: int) -> bytes:
+    """A mask fills whole 32-bit words."""
+    return ((1 << vocab_size) - 1).to_bytes(-(-vocab_size // 32) * 4, "little")

@@ -1,0 +1,149 @@
+"""Rewrites a conversation so that a template shows all of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxllm.text.habits import Habits
+from jaxllm.text.messages import Message
+from jaxllm.text.tools import json_call
+from jaxllm.text.tools.format import PastCall
+
+RESULT = "<tool_response>\n{}\n</tool_response>"
+# The assistant's turn between a tool's result and a user's turn, where roles must alternate.
+BRIDGE = {"role": "assistant", "content": "I have the results."}
+DOCUMENT_GUIDE = "You can draw on these documents:\n\n{documents}"
+TOOL_GUIDE = """\
+You can call these functions:
+
+{tools}
+
+To call a function, write:
+
+{example}
+
+You will then be given its result. If you need no function, or have the results, just answer."""
+
+
+def fit(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], documents: Any, habits: Habits
+) -> list[Message]:
+    """What the template would drop or refuse becomes text of the same turn, or a user's turn."""
+    leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if leading > 1:
+        messages = [_merge(messages[:leading]), *messages[leading:]]
+    fitted = list(map(_merge, _turns(messages, habits)))
+    if documents and not shows_documents(documents, habits):
+        listed = documents if isinstance(documents, list | tuple) else [documents]
+        guide = DOCUMENT_GUIDE.format(documents="\n".join(map(json_call.dumps, listed)))
+        fitted = _with_guide(fitted, guide, habits)
+    if tools and not habits.shows_tools:
+        guide = TOOL_GUIDE.format(
+            tools="\n".join(json_call.dumps(tool["function"]) for tool in tools),
+            example=example_call(habits),
+        )
+        fitted = _with_guide(fitted, guide, habits)
+    return _with_system_moved(fitted) if habits.needs_user_last else fitted
+
+
+def shows_documents(documents: Any, habits: Habits) -> bool:
+    if not habits.document_keys or not isinstance(documents, list | tuple):
+        return False
+    shows_any_key = len(habits.document_keys) > 1
+    return shows_any_key or all(
+        isinstance(document, Mapping) and habits.document_keys & document.keys()
+        for document in documents
+    )
+
+
+def example_call(habits: Habits) -> str:
+    return habits.calls.write([PastCall("function_name", {"parameter": "value"})])
+
+
+def _turns(messages: list[Message], habits: Habits) -> list[list[Message]]:
+    """Each list becomes one message."""
+    turns: list[list[Message]] = []
+    names: dict[str, str] = {}  # of the calls so far, by id
+    joins = False  # whether the last turn is a user's of our own making
+    for index, message in enumerate(messages):
+        role, moved = message["role"], None
+        if role != "tool" and role not in habits.named_roles:
+            message = _with_name_inline(message)
+        if "tool_calls" in message:
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+            message = _with_calls(message, habits)
+        elif role == "tool" and habits.shows_results:
+            given = str(message.get("tool_call_id", ""))
+            name = {"name": names[given]} if given in names else {}
+            message = name | message | {"tool_call_id": habits.calls.call_id(given)}
+        elif role == "tool":
+            moved = RESULT.format(message["content"])
+        elif role == "system":
+            # If a template refuses the first, its own words tell the client best.
+            kept = (
+                habits.shows_later_system if index else habits.shows_system or habits.refuses_system
+            )
+            moved = None if kept else _with_name_inline(message)["content"]
+        if moved is not None:
+            message = {"role": "user", "content": moved}
+        last = turns[-1][-1] if turns else {"role": None}
+        in_call = last["role"] == "tool" or "tool_calls" in last
+        if message["role"] == "user" and in_call and not habits.takes_user_after_result:
+            turns.append([BRIDGE])
+        if not (last["role"] == message["role"] == "user" and (joins or moved is not None)):
+            turns.append([])
+        turns[-1].append(message)
+        joins = moved is not None
+    return turns
+
+
+def _with_name_inline(message: Message) -> Message:
+    if not message.get("name"):
+        return message
+    rest = {key: value for key, value in message.items() if key != "name"}
+    return rest | {"content": f"{message['name']}: {message['content']}"}
+
+
+def _with_calls(message: Message, habits: Habits) -> Message:
+    calls = [PastCall(**call["function"]) for call in message["tool_calls"]]
+    broken = not all(isinstance(call.arguments, Mapping) for call in calls)
+    if len(calls) > habits.most_calls or (broken and not habits.wants_strings):
+        rest = {name: value for name, value in message.items() if name != "tool_calls"}
+        return rest | {"content": _join(message["content"], habits.calls.write(calls))}
+    shown = []
+    for given, (name, arguments) in zip(message["tool_calls"], calls, strict=True):
+        if habits.wants_strings and not isinstance(arguments, str):
+            arguments = json_call.dumps(arguments)
+        function = {"name": name, "arguments": arguments}
+        shown.append(given | {"id": habits.calls.call_id(given["id"]), "function": function})
+    return message | {"tool_calls": shown}
+
+
+def _with_guide(messages: list[Message], guide: str, habits: Habits) -> list[Message]:
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": _join(first["content"], guide)}, *rest]
+    if habits.shows_system:
+        return [{"role": "system", "content": guide}, *messages]
+    return [first | {"content": _join(guide, first["content"])}, *rest]
+
+
+def _with_system_moved(messages: list[Message]) -> list[Message]:
+    """In the last turn of a user's, where the template would put it if the chat ended there."""
+    system, *rest = messages
+    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if system["role"] != "system" or not users or users[-1] == len(rest) - 1:
+        return messages
+    user = rest[users[-1]]
+    rest[users[-1]] = user | {"content": _join(system["content"], user["content"])}
+    return rest
+
+
+def _merge(messages: list[Message]) -> Message:
+    if len(messages) == 1:
+        return messages[0]
+    first, *rest = map(_with_name_inline, messages)
+    return first | {"content": _join(*(message["content"] for message in (first, *rest)))}
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
