@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 
 from jaxllm.errors import ArgumentError
-from jaxllm.functional.jaxprs import evaluate, fingerprint, literals
+from jaxllm.functional.jaxprs import evaluate, fingerprint, take_apart
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.mesh import outside_any_mesh
 
@@ -81,10 +81,9 @@ def _trace(
         traced, result = jax.make_jaxpr(call, return_shape=True)(bound, *examples)
         if getattr(result, "shape", None) != examples[0].shape:
             raise ArgumentError(f"{name} returned {result}; expected shape {examples[0].shape}")
-        code = _Code(fingerprint(traced.jaxpr), traced.jaxpr)
-    atoms: list[Any] = literals(traced.jaxpr)
-    scalars = [np.array(atom.val, atom.aval.dtype) for atom in atoms]
-    return Hook(code, _snapshot(traced.consts), scalars, _snapshot(bound))
+        jaxpr, consts, scalars = take_apart(traced)
+        code = _Code(fingerprint(jaxpr), jaxpr)
+    return Hook(code, _snapshot(consts), scalars, _snapshot(bound))
 
 
 def _snapshot(values: Sequence[Any]) -> list[Any]:

@@ -13,15 +13,15 @@ CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
-    """Equal only for jaxprs with the same values and gradients, given the same `literals`."""
-    forward = _describe_jaxpr(jaxpr, with_literals=False)
+    """Equal only for jaxprs with the same values and gradients, given the same numbers."""
+    forward = _describe_jaxpr(jaxpr)
     if not any(_has_custom_derivative(eqn) for eqn in _all_equations(jaxpr)):
         return forward
 
     def total(inputs: list[list[Any]]) -> Any:
         return evaluate(jaxpr, *inputs).astype(float).sum()
 
-    groups: list[Any] = [jaxpr.constvars, literals(jaxpr), jaxpr.invars]
+    groups: list[Any] = [jaxpr.constvars, _literals(jaxpr), jaxpr.invars]
     inputs = [[jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in own] for own in groups]
     try:
         gradient = jax.make_jaxpr(jax.grad(total, allow_int=True))(inputs)
@@ -30,28 +30,42 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
     return forward, _describe(gradient)
 
 
-def literals(jaxpr: Jaxpr) -> list[Literal]:
-    """The scalars that are written into its own equations, in order."""
-    return [atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal)]
+def take_apart(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any], list[Any]]:
+    """The jaxpr, the arrays that it closes over, and the scalars in its own equations.
+
+    The jaxpr keeps none of them. While it did, JAX would reuse its conversion of a float64 array
+    in later traces, even after the array had changed.
+    """
+    scalars = [np.array(atom.val, atom.aval.dtype) for atom in _literals(closed.jaxpr)]
+    blank = _with_scalars(closed.jaxpr, [np.zeros_like(scalar) for scalar in scalars])
+    return ClosedJaxpr(blank, [np.zeros(0)] * len(closed.consts)).jaxpr, closed.consts, scalars
 
 
 def evaluate(jaxpr: Jaxpr, consts: list[Any], scalars: list[Any], arguments: list[Any]) -> Any:
-    """Its one result, with `scalars` in place of its `literals`."""
+    """The one result of a jaxpr that was taken apart."""
+    return jax.core.eval_jaxpr(_with_scalars(jaxpr, scalars), consts, *arguments)[0]
+
+
+def _literals(jaxpr: Jaxpr) -> list[Any]:
+    return [atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal)]
+
+
+def _with_scalars(jaxpr: Jaxpr, scalars: list[Any]) -> Any:
     values = iter(scalars)
 
     def fill(atom: Any) -> Any:
         return Literal(next(values), atom.aval) if isinstance(atom, Literal) else atom
 
     eqns = [eqn.replace(invars=list(map(fill, eqn.invars))) for eqn in jaxpr.eqns]
-    return jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), consts, *arguments)[0]
+    return jaxpr.replace(eqns=eqns)
 
 
-def _describe_jaxpr(jaxpr: Jaxpr, with_literals: bool = True) -> Hashable:
+def _describe_jaxpr(jaxpr: Jaxpr) -> Hashable:
     numbers: dict[Any, int] = {}
 
-    def atoms(each: Any, with_values: bool = True) -> Hashable:
+    def atoms(each: Any) -> Hashable:
         return tuple(
-            (atom.aval, "literal", _describe(np.asarray(atom.val)) if with_values else None)
+            (atom.aval, "literal", _describe(np.asarray(atom.val)))
             if isinstance(atom, Literal)
             else (atom.aval, numbers.setdefault(atom, len(numbers)))
             for atom in each
@@ -61,7 +75,7 @@ def _describe_jaxpr(jaxpr: Jaxpr, with_literals: bool = True) -> Hashable:
         params = sorted(eqn.params.items())
         if _has_custom_derivative(eqn):
             params = [(name, value) for name, value in params if isinstance(value, ClosedJaxpr)]
-        inputs = atoms(eqn.invars, with_literals)
+        inputs = atoms(eqn.invars)
         return eqn.primitive, inputs, _describe(tuple(params)), atoms(eqn.outvars)
 
     inputs = atoms(jaxpr.constvars), atoms(jaxpr.invars)

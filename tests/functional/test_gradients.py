@@ -76,7 +76,9 @@ def narrow_sums(jaxpr):
         if name == "psum" and "data" not in eqn.params["axes"]:  # as in the forward pass
             sums = []
         if name == "scan" and eqn.params["reverse"]:
-            sums = eqn.outvars[: eqn.params["num_carry"]]
+            (body,) = (x for x in eqn.params.values() if hasattr(x, "eqns"))
+            pairs = zip(eqn.outvars, body.out_avals, strict=True)
+            sums = [x for x, each in pairs if x.aval.shape == each.shape]  # what it carries
         yield from (f"{name} {x.aval}" for x in sums if x.aval.dtype.itemsize == 2)
         for value in jax.tree.leaves(eqn.params):
             if hasattr(value, "eqns"):

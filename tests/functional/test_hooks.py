@@ -1,6 +1,8 @@
 """A caller's functions and Flax's interceptors apply as they are at each call."""
 
 import dataclasses
+import gc
+import weakref
 
 import flax.linen as nn
 import jax
@@ -68,6 +70,15 @@ def test_a_logits_function_reads_an_array_that_was_changed_in_place(cpu, compila
     assert not compilations
     assert [out.tokens.tolist() for out in results] == [[[5, 6]], [[7, 8]], [[9, 10]]]
     assert np.isfinite(results[0].logprobs).all()
+
+
+@pytest.mark.slow
+def test_a_hook_keeps_no_array_alive(cpu):
+    push = Push(jnp.asarray(RAMP) * 2)
+    stream(cpu, lambda layer, x, position: x * push.amount).block_until_ready()
+    gone, push.amount = weakref.ref(push.amount), None
+    gc.collect()
+    assert gone() is None
 
 
 @pytest.mark.slow
