@@ -16,7 +16,7 @@ from jaxllm.checkpoint.source import INDEX, SINGLE, HubSource, Source, read_inde
 from jaxllm.errors import JaxllmError, first_line
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-COMPARED = 1 << 18  # elements at a time, so that they stay in the CPU's cache
+COMPARED = 1 << 15  # elements at a time, so that they stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Tensor:
             return False
         pairs = zip(self._runs(), other._runs(), strict=True)
         if self.dtype == other.dtype:  # bytes are far quicker to compare than 16-bit floats
-            return all(a.tobytes() == b.tobytes() for a, b in pairs)
-        return all(np.array_equal(a.astype(np.float32), b.astype(np.float32)) for a, b in pairs)
+            return all(a == b for a, b in pairs)
+        return all(np.array_equal(self._floats(a), other._floats(b)) for a, b in pairs)
 
     def matrices(self, shape: tuple[int, ...]) -> list["Tensor"]:
         """The matrices of that shape which lie one after another in this tensor."""
@@ -67,13 +67,16 @@ class Tensor:
             for index in range(math.prod(self.shape) // size)
         ]
 
-    def _runs(self) -> Iterator[NDArray[Any]]:
+    def _floats(self, run: bytes) -> NDArray[np.float32]:
+        return np.frombuffer(run, jnp.dtype(FLOATS[self.dtype])).astype(np.float32)
+
+    def _runs(self) -> Iterator[bytes]:
         self.check_type()
         dtype, size = jnp.dtype(FLOATS[self.dtype]), math.prod(self.shape)
         with self.file.open("rb") as file:
             file.seek(self.offset)
             for first in range(0, size, COMPARED):
-                yield np.frombuffer(file.read(min(COMPARED, size - first) * dtype.itemsize), dtype)
+                yield file.read(min(COMPARED, size - first) * dtype.itemsize)
 
 
 class _Matrix(Tensor):

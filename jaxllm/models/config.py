@@ -1,6 +1,7 @@
 """A model's sizes and settings, read from the fields of a Hugging Face config.json."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -128,6 +129,8 @@ class Config:
         return any(re.search(pattern, tensor) for pattern in self.UNUSED_TENSORS)
 
     def __post_init__(self) -> None:
+        if not 0 <= self.rms_norm_eps < math.inf:
+            raise ValueError(f"`rms_norm_eps` is {self.rms_norm_eps}; expected a small number")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError(
                 f"num_attention_heads ({self.num_attention_heads}) is not a multiple of "

@@ -57,6 +57,7 @@ def test_null_means_absent():
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "only 8 experts"),
         ({"model_type": "t5", "num_layers": 1, "feed_forward_proj": "x"}, "feed_forward_proj"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps` is nan"),
         ({"hidden_size": None}, "hidden_size"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
