@@ -28,7 +28,7 @@ def slow(*values):
     ("name", "backend", "dtype", "tokens"),
     [
         ("llama", GPU, "bfloat16", 65_536),
-        ("llama", GPU, "float16", 65_536),
+        slow("llama", GPU, "float16", 65_536),
         slow("llama", XlaBackend(), "bfloat16", 262_144),
         slow("llama-tied-linear-rope", GPU, "bfloat16", 262_144),
         slow("mixtral", XlaBackend(), "float16", 262_144),
@@ -58,6 +58,7 @@ def test_the_gradient_of_a_mean_over_many_tokens_is_within_one_percent(
         assert error < 0.01 * np.linalg.norm(expected), path
 
 
+@pytest.mark.slow
 def test_a_16_bit_score_is_the_same_with_and_without_its_gradient(cpu):
     model, params = cpu[0], jax.tree.map(lambda x: np.asarray(x, jnp.bfloat16), cpu[1])
 
@@ -88,7 +89,7 @@ def narrow_sums(jaxpr):
 @pytest.mark.parametrize(
     ("name", "backend", "mesh"),
     [
-        ("gpt2", GPU, {"data": 2, "model": 2}),
+        slow("gpt2", GPU, {"data": 2, "model": 2}),
         *(slow(name, GPU, None) for name in ["opt-350m", "gptj", "bloom", "lfm2", "gemma2", "t5"]),
         slow("mixtral", METAL, None),
     ],

@@ -192,6 +192,7 @@ def test_a_prompt_that_is_longer_than_its_table_or_the_context(tmp_path, backend
         assert_only_row_1_fails(*(run(blocks, np.int32([5, n, 20])) for n in (most + 1, most)))
 
 
+@pytest.mark.slow
 def test_what_is_not_traced_is_refused(cpu):
     model, params = cpu
     cache = model.new_cache(4)
