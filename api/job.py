@@ -19,6 +19,8 @@ from jaxllm.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
+FEW_PROMPTS, FEW_MESSAGES = 16, 64
+
 
 @dataclass(frozen=True)
 class Job:
@@ -29,13 +31,14 @@ class Job:
     repeats_prompt: bool = False  # whether each choice reports on the prompt again
 
     @property
-    def has_grammar(self) -> bool:
-        restricted = isinstance(self.prompts, Chat) and self.prompts.tools.restricted
-        return restricted or self.params.structured_outputs is not None
-
-    @property
-    def num_prompts(self) -> int:
-        return 1 if isinstance(self.prompts, Chat) else len(self.prompts)
+    def may_be_slow(self) -> bool:
+        """Whether admitting it may take long, however small its body is."""
+        if self.params.structured_outputs:
+            return True
+        if isinstance(prompts := self.prompts, Chat):
+            is_long = not isinstance(prompts.messages, str) and len(prompts.messages) > FEW_MESSAGES
+            return is_long or prompts.tools.restricted
+        return len(prompts) > FEW_PROMPTS
 
     def admit(self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes) -> "Run":
         """Renders, tokenizes, checks and compiles."""

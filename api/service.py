@@ -21,7 +21,6 @@ from jaxllm.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-FEW_PROMPTS = 16
 FEW_TOKENS = 4096  # a whole reply with no more, and with no logprobs, is written on the loop
 
 
@@ -98,7 +97,7 @@ class Service:
             if upload.lane:  # in one piece, since a parsed body can be many times its size
                 return await upload.lane.run(http, lambda: admit(*parse_job()))
             body, job = await self.lanes.on_loop(parse_job)
-        if job.has_grammar or job.num_prompts > FEW_PROMPTS:
+        if job.may_be_slow:
             return await self.lanes.run_small(http, lambda: admit(body, job))
         return await self.lanes.on_loop(lambda: admit(body, job))
 

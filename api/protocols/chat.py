@@ -15,7 +15,8 @@ from jaxllm.engine.request import Request
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import ROLES
 from jaxllm.text.parts import Call, Text, Thought
-from jaxllm.text.tools.tool import ToolUse, custom_input
+from jaxllm.text.tools import custom
+from jaxllm.text.tools.tool import ToolUse
 
 
 def _described(required: str, **properties: Json) -> Json:
@@ -179,7 +180,7 @@ class ChatReply(ChoicesReply):
     def _close_custom_call(self, choice: int, calls: list[Json]) -> None:
         """Its input is known once the JSON around it is whole."""
         if choice in self._custom_calls:
-            text = custom_input("".join(self._custom_calls.pop(choice)))
+            text = custom.input_of("".join(self._custom_calls.pop(choice)))
             self._extend_call(choice, calls, "custom", "input", text)
 
     def _extend_call(self, choice: int, calls: list[Json], kind: str, key: str, text: str) -> None:

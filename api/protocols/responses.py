@@ -12,7 +12,8 @@ from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import text_of
-from jaxllm.text.tools.tool import CUSTOM_INPUT, WHERE_POSSIBLE, ToolUse, custom_function
+from jaxllm.text.tools import custom
+from jaxllm.text.tools.tool import WHERE_POSSIBLE, ToolUse
 
 OWN_TOOLS = ("function", "custom")  # the types that are the client's to run
 
@@ -45,8 +46,8 @@ class FlatTool(msgspec.Struct, omit_defaults=True):
 
     def for_chat(self, name: str) -> Json:
         if self.type == "custom":
-            rules = map((self.format or {}).get, ("syntax", "definition"))
-            return {"function": custom_function(name, self.description, *rules)}
+            tool = {"name": name, "description": self.description}
+            return {"type": "custom", "custom": tool | {"format": {"grammar": self.format}}}
         function = {"name": name, "description": self.description, "parameters": self.parameters}
         strict = WHERE_POSSIBLE if self.strict is None else self.strict
         return {"type": self.type, "function": function | {"strict": strict}}
@@ -182,7 +183,7 @@ def _full_name(namespace: str | None, name: str | None) -> str:
 
 def _extend(message: Json, kind: str, item: Item, where: str) -> None:
     if kind.endswith("call"):
-        arguments = item.arguments if kind == "function_call" else {CUSTOM_INPUT: item.input or ""}
+        arguments = item.arguments if kind == "function_call" else {custom.INPUT: item.input or ""}
         function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
         message["tool_calls"].append({"id": item.call_id, "function": function})
     elif text := text_of(item.content or item.summary or "", where):

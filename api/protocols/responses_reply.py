@@ -12,7 +12,7 @@ from jaxllm.api.job import Event, Json, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.blocks import Block, BlockReply
 from jaxllm.text.parts import Arguments, Text, Thought
-from jaxllm.text.tools.tool import custom_input
+from jaxllm.text.tools import custom
 
 
 class Named(NamedTuple):
@@ -126,7 +126,7 @@ class ResponseReply(BlockReply):
         item |= {"namespace": namespace} if namespace else {}
         if not is_custom:
             return item | {"type": "function_call", "arguments": block.text}
-        return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return item | {"type": "custom_tool_call", "input": custom.input_of(block.text)}
 
     def _tool(self, block: Block) -> Named:
         return self._tools.get(block.name, Named(block.name))

@@ -11,11 +11,6 @@ from jaxllm.files import read_json
 from jaxllm.models.families import text_fields
 
 DTYPES = ("bfloat16", "float16", "float32")
-SAMPLING = (
-    *("temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("length_penalty", "early_stopping"),
-)
 # The settings of transformers' `generate` that older checkpoints keep in config.json.
 GENERATION_KEYS = frozenset(
     """
@@ -41,9 +36,7 @@ def generation_fields(config: dict[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Settings:
     config: dict[str, Any]  # config.json
-    generation: dict[
-        str, Any
-    ]  # generation_config.json, or without one, such settings of config.json
+    generation: dict[str, Any]  # generation_config.json, or else such settings of config.json
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -76,10 +69,3 @@ class Settings:
                     f"the checkpoint's eos_token_id is {brief(value)}, not token ids"
                 ) from None
         return found
-
-    @property
-    def sampling_defaults(self) -> dict[str, Any]:
-        """By their names in SamplingParams."""
-        given = {name: self.generation.get(name) for name in SAMPLING}
-        given["max_tokens"] = self.generation.get("max_new_tokens")
-        return {name: value for name, value in given.items() if value is not None}

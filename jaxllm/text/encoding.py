@@ -1,10 +1,10 @@
 """Text to token ids, in bounded memory, over either generation of the tokenizers library."""
 
-import json
 import secrets
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from jaxllm.errors import RequestError
@@ -20,9 +20,9 @@ class TooManyTokensError(Exception):
 
 
 class Encoder:
-    def __init__(self, description: str) -> None:
-        """Takes tokenizer.json's text. Any truncation or padding that was saved in it is off."""
-        core: Any = tokenizers.Tokenizer.from_str(description)
+    def __init__(self, description: bytes) -> None:
+        """Takes tokenizer.json's bytes. Any truncation or padding that was saved in it is off."""
+        core: Any = tokenizers.Tokenizer.from_str(description.decode())
         if hasattr(core, "compile"):  # tokenizers 1.0 and later
             core.truncation = core.padding = None
             core = core.compile()
@@ -82,10 +82,10 @@ class Encoder:
 class SealedEncoder:
     """No text yields one of its control tokens: each has a secret name in place of its own."""
 
-    def __init__(self, description: str, controls: Collection[str]) -> None:
+    def __init__(self, description: bytes, controls: Collection[str]) -> None:
         secret = secrets.token_hex(16)
         names = self._names = {text: f"<{secret}{index}>" for index, text in enumerate(controls)}
-        fields = json.loads(description)
+        fields = msgspec.json.decode(description)
         for token in fields["added_tokens"]:
             if token["content"] in names:
                 token |= {"content": names[token["content"]], "normalized": False}
@@ -101,7 +101,7 @@ class SealedEncoder:
         if "merges" in model:
             pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
             model["merges"] = [[a, b] for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]
-        self._encoder = Encoder(json.dumps(fields | {"post_processor": None}))
+        self._encoder = Encoder(msgspec.json.encode(fields | {"post_processor": None}))
 
     def encode(self, parts: list[str], most: float) -> list[int]:
         """`parts` has texts at the even places, with control tokens between them."""

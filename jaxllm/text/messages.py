@@ -5,8 +5,7 @@ from typing import Any
 
 from jaxllm.errors import RequestError
 from jaxllm.text.control_tokens import Escaper
-from jaxllm.text.tools import json_call
-from jaxllm.text.tools.tool import CUSTOM_INPUT
+from jaxllm.text.tools import custom, json_call
 
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
@@ -78,8 +77,8 @@ def _plain(message: Any, where: str, own_roles: Collection[str]) -> Message:
 def _plain_call(call: Any, where: str) -> Message:
     """Arguments that are no JSON object stay a text, since a model may well have written them."""
     function = call.get("function") if isinstance(call, Mapping) else None
-    if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):
-        function = {"name": custom.get("name"), "arguments": {CUSTOM_INPUT: custom.get("input")}}
+    if isinstance(call, Mapping) and isinstance(given := call.get("custom"), Mapping):
+        function = {"name": given.get("name"), "arguments": {custom.INPUT: given.get("input")}}
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"{where} must be a list of calls, each with a function's name", where)
     arguments = function.get("arguments") or {}

@@ -2,13 +2,14 @@
 
 import bisect
 import functools
-import json
 import math
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
+
+import msgspec
 
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.text.chat_template import TEMPLATE_FILES, ChatTemplate
@@ -31,9 +32,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         fields = read_description(folder)
-        #: tokenizer.json's text, with what the files beside it add.
-        self.description = json.dumps(fields)
         try:
+            #: tokenizer.json's bytes, with what the files beside it add.
+            self.description = msgspec.json.encode(fields)
             self._encoder = Encoder(self.description)
         except Exception as error:
             path = folder / "tokenizer.json"

@@ -80,7 +80,7 @@ def responses(text):
         ],
         "tools": [
             {"type": "function", "name": "f", "description": text(), "parameters": text.schema()},
-            {"type": "custom", "name": "g", "format": {"syntax": "lark", "definition": text()}},
+            {"type": "custom", "name": "g", "format": {"definition": f'start: "{text()}"'}},
         ],
         "reasoning": {"effort": text()},
     }

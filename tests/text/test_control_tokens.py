@@ -151,7 +151,7 @@ def test_a_long_text_is_read_in_windows_and_gets_the_same_ids(tmp_path, monkeypa
         fields["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         fields["model"]["vocab"]["11"] = len(fields["model"]["vocab"])
         fields["model"]["merges"].append(["1", "1"])
-    whole, rng = encoding.Encoder(json.dumps(fields)), random.Random(0)
+    whole, rng = encoding.Encoder(json.dumps(fields).encode()), random.Random(0)
     monkeypatch.setattr(encoding, "WINDOW", 100)
     monkeypatch.setattr(encoding, "OVERLAP", 40)
     monkeypatch.setattr(encoding, "SHIFTS", 8)

@@ -232,3 +232,36 @@ def test_the_grammar_goes_on_from_a_prefill(walker, prefill, rest):
     assert walker.accepts(walker.compiler.compile(ReplyForm(prefill=prefill), wanted), rest)
     with pytest.raises(RequestError, match="does not allow"):
         walker.compiler.compile(ReplyForm(prefill='{"age":'), wanted)
+
+
+PATCH = r"""
+start: "*** Begin" LF hunk+ "*** End"i LF?  // a comment, with a " in it
+hunk: "+" /(.*)/ LF -> added
+    | "@" ["-"] ("0".."3" | "#")~2..3 LF
+%import common.LF
+"""
+SUMS = 'start: NUMBER (PLUS NUMBER)*\nPLUS: "p" "l"\n%import common.NUMBER\n%ignore " "'
+
+
+@pytest.mark.parametrize(
+    ("source", "good", "bad"),
+    [
+        (PATCH, '*** Begin\n+a "\\\n@-0#\n*** end', ["*** Begin\n*** End", "*** Begin\n@4"]),
+        (SUMS, " 1.5e3 pl  2", ["1 p l 2", "1 2", "1pl"]),
+    ],
+)
+def test_a_custom_tools_input_follows_its_grammar(walker, source, good, bad):
+    def guide(definition):
+        wanted = {"type": "grammar", "grammar": {"syntax": "lark", "definition": definition}}
+        use = ToolUse.parse([{"type": "custom", "custom": {"name": "f", "format": wanted}}])
+        return walker.compiler.compile(ReplyForm("never", use, VARIANTS[0]), None)
+
+    # llguidance's own reading of the grammar is the reference.
+    alone = walker.compiler.compile(PLAIN, grammar.from_source(source.replace('End"i', 'end"')))
+    for text in (good.lstrip(), *bad):
+        call = VARIANTS[0].write([PastCall("f", {"input": text})])
+        assert (
+            walker.accepts(guide(source), call) == walker.accepts(alone, text) == (text not in bad)
+        )
+    with pytest.raises(RequestError, match="a rule contains itself"):
+        guide('start: "(" start? ")"')

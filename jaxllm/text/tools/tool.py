@@ -5,34 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import msgspec
-
 from jaxllm.errors import RequestError
 from jaxllm.text.schemas import NOTES
+from jaxllm.text.tools import custom
 
 MAX_TOOLS = 1024
 ANY_OBJECT = {"additionalProperties": True}
 NAME = re.compile(r"[\w.:/-]*")
-CUSTOM_INPUT = "input"  # to the model, a custom tool is a function with this one string
 WHERE_POSSIBLE = "where possible"  # as a function's `strict`
-
-
-def custom_function(name: Any, description: Any, syntax: Any, definition: Any) -> dict[str, Any]:
-    """The function that stands for a custom tool, whose input may have a grammar."""
-    text = {"type": "string"}
-    if definition:
-        text["description"] = f"Follows this grammar:\n{definition}"
-        text |= {"pattern": f"^(?:{definition})$"} if syntax == "regex" else {}
-    parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
-    return {"name": name, "description": description, "parameters": parameters, "strict": True}
-
-
-def custom_input(arguments: str) -> str:
-    """What a call gives a custom tool. It is empty if the call was cut short."""
-    try:
-        return str(msgspec.json.decode(arguments)[CUSTOM_INPUT])
-    except (msgspec.DecodeError, KeyError, TypeError):
-        return ""
 
 
 @dataclass(frozen=True)
@@ -51,13 +31,9 @@ class Tool:
             message = f"{where} has type {kind!r}; only functions and custom tools are supported"
             raise RequestError(message, where)
         function = given.get(kind) if isinstance(given, Mapping) else None
+        held_to = None
         if kind == "custom" and isinstance(function, Mapping):
-            wanted = function.get("format")
-            wanted = wanted.get("grammar") if isinstance(wanted, Mapping) else None
-            rules = map(
-                (wanted if isinstance(wanted, Mapping) else {}).get, ("syntax", "definition")
-            )
-            function = custom_function(function.get("name"), function.get("description"), *rules)
+            function, held_to = custom.as_function(function, where)
         name = function.get("name") if isinstance(function, Mapping) else None
         if not (function and isinstance(name, str) and 0 < len(name) <= 256):
             raise RequestError(f"{where} needs a name of 1 to 256 characters", where)
@@ -71,7 +47,7 @@ class Tool:
             raise RequestError(f"{where} must take a JSON schema of type object", where)
         enforced = strict is True or strict == WHERE_POSSIBLE
         definition = {"type": "function", "function": shown}
-        return cls(name, parameters, strict is True, enforced, definition)
+        return cls(name, held_to or parameters, strict is True, enforced, definition)
 
     def loosened(self) -> Self:
         """The same tool, taking any object."""
