@@ -26,7 +26,6 @@ from jaxllm.ops.apple import expected_plugin
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.text.tokenizer import FILES
-from jaxllm.text.tokenizer_file import DESCRIPTION_FILES
 
 if TYPE_CHECKING:
     from jaxllm.checkpoint.gguf.source import GgufSource
@@ -64,7 +63,7 @@ class Checkpoint:
         source = gguf or open_source(name, revision, token_path)
         settings = Settings.read(source)
         model = build_model(settings.config, XlaBackend())
-        for file in dict.fromkeys((*DESCRIPTION_FILES, *FILES)):
+        for file in FILES:
             source.fetch(file)
         tokenizer = ArrayTokenizer(source.folder, chat_template)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)

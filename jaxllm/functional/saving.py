@@ -27,10 +27,9 @@ from jaxllm.models.families import text_fields
 from jaxllm.models.stored import EXPERT, Stored
 from jaxllm.ops.xla_quantized import widen
 from jaxllm.text.tokenizer import FILES
-from jaxllm.text.tokenizer_file import DESCRIPTION_FILES
 
 SHARD_BYTES = 5 * 10**9  # and so the most that is in host memory at once
-COPIED = sorted({"generation_config.json", *FILES, *DESCRIPTION_FILES} - {"config.json"})
+COPIED = sorted({"generation_config.json", *FILES} - {"config.json"})
 
 
 def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str]) -> None:

@@ -15,10 +15,15 @@ from jaxllm.errors import JaxllmError, first_line
 from jaxllm.text.chat_template import TEMPLATE_FILES, ChatTemplate
 from jaxllm.text.control_tokens import any_of
 from jaxllm.text.encoding import Encoder, TooManyTokensError
-from jaxllm.text.tokenizer_file import DESCRIPTION_FILES, read_description, read_settings
+from jaxllm.text.tokenizer_file import (
+    DESCRIPTION_FILES,
+    read_description,
+    read_settings,
+    repeated_ids,
+)
 
-#: The files that belong to the tokenizer. Only the first is required.
-FILES = (*(name for name in DESCRIPTION_FILES if name != "config.json"), *TEMPLATE_FILES)
+#: Every file that a Tokenizer may read. Only the first is required.
+FILES = (*DESCRIPTION_FILES, *TEMPLATE_FILES)
 
 LONG_TEXT = 1 << 15  # tokens, beyond which the library would hold up other threads as it decodes
 
@@ -40,6 +45,7 @@ class Tokenizer:
             path = folder / "tokenizer.json"
             raise JaxllmError(f"cannot read {path}: {first_line(error)}") from None
         self._core = self._encoder.core
+        self._repeats = repeated_ids(fields)
         #: The tokens that are found in a text before it is split, and whether each is special.
         self.added_tokens = {t["content"]: bool(t.get("special")) for t in fields["added_tokens"]}
         settings = read_settings(folder)
@@ -114,6 +120,7 @@ class Tokenizer:
     def decode_all(self, tokens: list[int]) -> str:
         """A whole text, with its special tokens."""
         if len(tokens) <= LONG_TEXT:
+            tokens = [self._repeats.get(token, token) for token in tokens]
             return str(self._core.decode(tokens, skip_special_tokens=False))
         pieces = self.pieces(skip_special_tokens=False)
         data = bytearray()
@@ -135,6 +142,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def _find_bytes(self, skip_special: bool, token: int) -> bytes:
+        token = self._repeats.get(token, token)
         piece = self._core.id_to_token(token)
         if piece is None:
             return b""
