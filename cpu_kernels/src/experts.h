@@ -21,7 +21,11 @@ void route(const Experts& args, const float* logits, Choice* choices) {
     for (int e = 0; e < args.count; ++e) {
       if ((k == 0 || beats(choices[k - 1].expert, e)) && (best < 0 || beats(e, best))) best = e;
     }
-    choices[k] = {greater(best, 0), 0, 0};  // among NaNs there is none, and the weights show it
+    if (best < 0) {  // NaNs have no order. An expert has room for each row only once.
+      for (int e = 0; e < args.chosen; ++e) choices[e] = {e, 0, __builtin_nanf("")};
+      return;
+    }
+    choices[k] = {best, 0, 0};
   }
   const Vec top = splat(logits[choices[0].expert]);
   Vec all = splat(0);

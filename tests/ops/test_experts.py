@@ -48,6 +48,16 @@ def test_each_row_mixes_its_best_experts(backend, rows, live, count, chosen, res
     assert_rows(result, expected, live, 2e-2 if rounds else 1e-5)
 
 
+def test_rows_of_nan_take_no_other_rows_place_at_an_expert(backend):
+    x, logits, weights = problem(20, 6, 32, 16, np.float32)
+    logits[:, 0], routing = 9, Routing(2, True, "silu")
+    expected = run(backend, x, logits, weights, routing, 20)
+    x[:5] = logits[:5] = np.nan
+    result = run(backend, x, logits, weights, routing, 20)
+    assert np.isnan(result[:5]).all()
+    np.testing.assert_array_equal(result[5:], expected[5:])
+
+
 def test_unchosen_experts_are_not_read_and_a_nan_stays_in_its_row(backend):
     x, logits, weights = problem(20, 6, 32, 16, np.float32)
     logits[:, [0, 4]], routing = -50, Routing(2, True, "silu")
