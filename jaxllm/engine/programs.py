@@ -21,6 +21,7 @@ from jaxllm.cache import PagedKVCache, Specs, keys_and_values
 from jaxllm.engine import head
 from jaxllm.engine.passes import Passes, Room
 from jaxllm.engine.step_inputs import ForwardInputs, forward_inputs, pack, padded, unpack
+from jaxllm.models import interceptors
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.mesh import abstract, on_each, on_mesh
 from jaxllm.ops.backend import powers
@@ -74,7 +75,8 @@ class Program(NamedTuple):
         apart = jax.process_count() > 1 and jax.default_backend() == "gpu"
         options = {"xla_gpu_shard_autotuning": False} if apart else None
         jitted = jax.jit(self.function, donate_argnums=self.donated, compiler_options=options)
-        return jitted.lower(*self.arguments)
+        with interceptors.only():  # or the engine would keep a caller's for good
+            return jitted.lower(*self.arguments)
 
 
 class Programs:

@@ -3,6 +3,7 @@ import functools
 import os
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -194,3 +195,14 @@ def test_the_keywords_of_chat_shape_its_prompt(llm):
     assert (
         prompt(continue_final_message=True, chat_template_kwargs={"bos_token": "!"}) == "![user] Q"
     )
+
+
+def test_an_engine_does_not_keep_an_interceptor_that_it_was_started_under(llm, checkpoint):
+    def silence(method, arguments, keywords, context):
+        result = method(*arguments, **keywords)
+        return result * 0 if context.method_name == "logits" else result
+
+    with nn.intercept_methods(silence):
+        own = LLM(checkpoint, max_num_seqs=16, max_num_batched_tokens=64, swap_space=0.01)
+    greedy = SamplingParams(temperature=0, max_tokens=4)
+    assert own.generate("Hi", greedy)[0].outputs == llm.generate("Hi", greedy)[0].outputs
