@@ -84,9 +84,11 @@ check-metal-slow: $(READY) .venv-metal/ready .venv-mps/ready
 check-clients: $(READY) .venv-clients/ready
 	.venv-clients/bin/pytest -rP tests/clients $(ARGS)
 
-# 2,000 mixed requests against a pool that is too small. ARGS goes to benchmarks/soak.py.
+# 2,000 mixed requests against a pool that is too small, and then hostile ones. ARGS goes to both
+# scripts: a model, and flags for the server.
 soak: $(READY)
 	"$(BIN)/python" benchmarks/soak.py $(ARGS)
+	"$(BIN)/python" benchmarks/hostile.py $(ARGS)
 
 # ARGS names the checks of .ci/check-install; by default, all.
 check-install: $(READY)

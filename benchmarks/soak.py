@@ -104,8 +104,10 @@ async def metrics(session: aiohttp.ClientSession) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def server(*arguments: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [Path(sys.executable).with_name("jaxllm"), "serve", *arguments, "--port", "0"]
+def server(*arguments: str, under: tuple[str, ...] = ()) -> Iterator[tuple[str, psutil.Process]]:
+    """`under` is a command that ends by becoming the server."""
+    program = Path(sys.executable).with_name("jaxllm")
+    command = [*under, program, "serve", *arguments, "--port", "0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (
@@ -182,6 +184,12 @@ async def soak(
     }
 
 
+def report(checks: dict[str, bool]) -> bool:
+    for words, passed in checks.items():
+        print("ok    " if passed else "FAILED", words)
+    return all(checks.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -194,9 +202,7 @@ def main() -> None:
         expected = asyncio.run(alone(url, bodies))
     with server(options.model, *SMALL, *flags) as (url, process):
         checks = asyncio.run(soak(url, process, bodies, expected, options.requests))
-    for words, passed in checks.items():
-        print("ok    " if passed else "FAILED", words)
-    sys.exit(not all(checks.values()))
+    sys.exit(not report(checks))
 
 
 if __name__ == "__main__":
