@@ -7,17 +7,20 @@ import asyncio
 import contextlib
 import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from jaxllm import host
 from jaxllm.api.bodies import MAX_BODY_BYTES
 from jaxllm.api.transport import HttpRequest, while_connected
-from jaxllm.errors import OverloadError
+from jaxllm.errors import OverloadError, RequestError
 
 T = TypeVar("T")
 
@@ -27,6 +30,21 @@ MOST_HELD_BYTES = 128 << 20  # of the bodies in one lane, from their first byte 
 # busy, apart from the first moments of each piece of it.
 SHARE, FREE_SECONDS, LONGEST_REST = 0.08, 0.02, 20
 BRIEF_SECONDS = 0.25  # after which a piece of work gets a lower priority than the engine
+TURN_SECONDS = 0.01  # of work on the loop, before it attends to its sockets again
+POSTS_A_TURN = 8
+
+
+def paced(app: ASGIApp) -> ASGIApp:
+    """Starts a few POST requests in each turn of the loop, so that /health passes a burst."""
+    gate = asyncio.Semaphore(POSTS_A_TURN)
+
+    async def enter(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":
+            await gate.acquire()
+            asyncio.get_running_loop().call_soon(gate.release)
+        await app(scope, receive, send)
+
+    return enter
 
 
 class Lane:
@@ -93,7 +111,14 @@ class _Timed(Generic[T]):
         self._thread_id = threading.get_native_id()
         try:
             return self._work()
+        except RequestError as error:
+            # The error ends up in a cycle, and would keep the parsed body until a full collection.
+            for raised in filter(None, (error, error.__context__)):
+                traceback.clear_frames(raised.__traceback__)
+            raise
         finally:
+            if time.thread_time() > BRIEF_SECONDS:
+                host.trim_heap()
             self._thread_id, self.seconds = 0, time.thread_time()
 
     def give_way(self) -> None:
@@ -111,7 +136,7 @@ class Lanes:
     def __init__(self, is_busy: Callable[[], bool]) -> None:
         self._medium, self._large = Lane(2, is_busy), Lane(1, is_busy)
         self._small = Lane(16)
-        self._turn = asyncio.Lock()
+        self._brief: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
 
     @contextlib.asynccontextmanager
     async def read(self, http: HttpRequest) -> AsyncIterator[Upload]:
@@ -149,11 +174,27 @@ class Lanes:
         finally:
             self._small.release(SMALL_BODY_BYTES)
 
-    async def on_loop(self, work: Callable[[], T]) -> T:
-        """Brief work, one piece in each turn of the loop, so that a burst stalls nothing else."""
-        async with self._turn:
-            await asyncio.sleep(0)
-            return work()
+    def on_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """For brief work. A burst of it is spread over many turns, and so stalls nothing else."""
+        loop = asyncio.get_running_loop()
+        if not self._brief:
+            loop.call_soon(self._work_for_a_turn)
+        self._brief.append((work, loop.create_future()))
+        return self._brief[-1][1]
+
+    def _work_for_a_turn(self) -> None:
+        end = time.monotonic() + TURN_SECONDS
+        while self._brief and time.monotonic() < end:
+            work, future = self._brief.popleft()
+            if not future.cancelled():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+                except BaseException as error:  # a panic in a Rust library is no Exception
+                    future.set_exception(RuntimeError(error))
+        if self._brief:
+            asyncio.get_running_loop().call_soon(self._work_for_a_turn)
 
     def _lane_for(self, size: int) -> Lane | None:
         if size <= SMALL_BODY_BYTES:

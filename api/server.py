@@ -18,6 +18,7 @@ import uvicorn
 
 from jaxllm.api.app import create_app
 from jaxllm.api.connections import Acceptor, Connection, check_all
+from jaxllm.api.lanes import paced
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.status import StatusLog
 from jaxllm.engine.background import BackgroundEngine
@@ -61,7 +62,7 @@ class Server(uvicorn.Server):
         self._client_timeout = options.timeout_client
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         config = uvicorn.Config(
-            create_app(self._engine, model_name, options, on_loopback),
+            paced(create_app(self._engine, model_name, options, on_loopback)),
             http=Connection,
             timeout_keep_alive=options.timeout_keep_alive,
             log_config=None,

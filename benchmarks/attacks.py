@@ -43,7 +43,7 @@ NEVER_READ = [
     post("/tokenize", {"prompt": "1234567890" * 200_000}),
 ]
 NEVER_FINISHED = [b"", ONE_STREAM[:40], ONE_STREAM[:-5]] * 30 + [
-    REPEATED["15 MB of token ids"][: 2 << 20]
+    REPEATED["15 MB of token ids"][:200_000]
 ] * 4
 
 

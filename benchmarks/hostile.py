@@ -4,8 +4,8 @@
 
 Two well-behaved streams run through every phase, and /health is asked on new connections. Any
 request is entitled to rows in the batch, and on a CPU those slow every step. So there are two
-baselines. Requests that need few rows or none are compared with an otherwise idle server. Those that
-fill the batch are compared with a batch that ordinary streams have filled.
+baselines. Requests that need few rows or none are compared with an otherwise idle server. Those
+that fill the batch are compared with a batch that ordinary streams have filled.
 
 The server runs under `ulimit -v` and a low `ulimit -n`, on a compile cache with entries cut short.
 The exit status is 1 if any check fails.
@@ -162,7 +162,7 @@ class Soak:
         wrong = sum(count for (_, status), count in answers.items() if status[0] not in "24")
         return checks | {
             f"/health takes at most {slowest:.2f} s ({phase})": slowest < HEALTH_SECONDS,
-            f"with every seat asked for, a newcomer's first token takes {max(self.newcomers):.2f} s": (
+            f"beside every seat, a newcomer's first token takes {max(self.newcomers):.2f} s": (
                 max(self.newcomers) < NEWCOMER_SECONDS
             ),
             f"{served:,} streams of the crowd were accepted": served == CROWD * len(after),
