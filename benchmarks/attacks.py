@@ -51,16 +51,23 @@ class Attacker:
     def __init__(self, address: tuple[str, int]) -> None:
         self._address = address
         self.answers = Counter[tuple[str, str]]()  # by the request's name and its status
+        self.num_unanswered = 0
 
     async def ask(self, name: str, request: bytes) -> None:
         """Reads the whole reply."""
+        status = ""
+        self.num_unanswered += 1
         try:
             async with self.connected(request) as reader:
-                self.answers[name, (await reader.readline())[9:12].decode() or "no answer"] += 1
+                status = (await reader.readline())[9:12].decode() or "no answer"
+                self.num_unanswered -= 1
+                self.answers[name, status] += 1
                 while await reader.read(1 << 20):
                     await asyncio.sleep(0.25)
         except OSError:
             self.answers[name, "reset"] += 1
+        finally:
+            self.num_unanswered -= not status
 
     async def repeat(self, name: str) -> None:
         while True:

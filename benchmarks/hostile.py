@@ -35,7 +35,7 @@ from soak import MOST_GROWTH, metrics, report, server
 from jaxllm.api.connections import raise_file_limit
 
 LEAST_RATE, HEALTH_SECONDS, MOST_EXTRA_BYTES = 0.8, 1, 500e6
-NEWCOMER_SECONDS = 2  # several steps of a full batch
+NEWCOMER_STEPS = 4  # two may be in flight when it arrives
 STREAMS, SEATS, CROWD, CLIENT_TIMEOUT = 2, 256, 1100, 8
 LIMITS = "sh", "-c", 'ulimit -S -n 1024 && ulimit -v 8388608 && exec "$@"', "sh"
 # Guesses would make the rates depend on the text, and cached prefixes would look like a leak.
@@ -76,7 +76,7 @@ class Soak:
         self.newcomers: list[float] = []
         self.memory: list[int] = []  # after each round
         self.kept = 0  # abandoned connections that the server has not dropped
-        self._tokens = 0
+        self._times: list[list[float]] = []  # of each well-behaved stream's tokens in this phase
 
     async def round(self) -> None:
         ask = self.attacker.ask
@@ -92,7 +92,7 @@ class Soak:
         others = range(SEATS - STREAMS)
         await self._phase("full", 4, (ask("one stream", attacks.ONE_STREAM) for _ in others), 2)
         await self._phase("every seat", 4, [ask("every seat", attacks.EVERY_SEAT), self._join()], 2)
-        await self._phase("logprobs", 4, [ask("128 with logprobs", attacks.MANY_LOGPROBS)], 2)
+        await self._phase("logprobs", 4, [ask("128 with logprobs", attacks.MANY_LOGPROBS)])
         crowd = (ask("the crowd", attacks.ONE_STREAM) for _ in range(CROWD))
         await self._phase("the crowd", 4, crowd, 2)
         self.memory.append(self.process.memory_info().rss)
@@ -100,16 +100,19 @@ class Soak:
     async def _phase(
         self, name: str, seconds: float, load: Iterable[Coroutine[Any, Any, None]], lead: float = 0
     ) -> None:
-        """The rate is taken after `lead` seconds, in which the load's prompts are computed."""
-        self.watch.phase, self._tokens = name, 0
-        tasks = [asyncio.create_task(self._stream()) for _ in range(STREAMS)]
-        while self._tokens < 4 * STREAMS:
-            await asyncio.sleep(0.02)
+        """With a `lead`, the rate is taken after that long, and once all the load is accepted."""
+        self.watch.phase, self._times = name, [[] for _ in range(STREAMS)]
+        tasks = [asyncio.create_task(self._stream(times)) for times in self._times]
+        await self._next_token()
         tasks += map(asyncio.create_task, load)
         await asyncio.sleep(lead)
-        before, start = self._tokens, time.monotonic()
+        while lead and self.attacker.num_unanswered:
+            await asyncio.sleep(0.05)
+        # From one token to another, since a full batch has few steps in a phase.
+        first = await self._next_token()
         await asyncio.sleep(seconds)
-        self.rates[name].append((self._tokens - before) / (time.monotonic() - start))
+        spans = zip(self._times, first, await self._next_token(), strict=True)
+        self.rates[name].append(sum((b - a) / (times[b] - times[a]) for times, a, b in spans))
         for task in tasks:
             task.cancel()
         for task in tasks:
@@ -117,22 +120,32 @@ class Soak:
                 await task
         await self._until_idle()
 
-    async def _stream(self) -> None:
+    async def _next_token(self) -> list[int]:
+        """Waits for one in each stream, and returns their indices."""
+        counts = list(map(len, self._times))
+        async with asyncio.timeout(60):
+            while any(
+                len(times) == count for times, count in zip(self._times, counts, strict=True)
+            ):
+                await asyncio.sleep(0.01)
+        return counts
+
+    async def _stream(self, times: list[float]) -> None:
         """Short replies, so that a long phase has the same contexts as a short one."""
         while True:
             body = attacks.ENDLESS | {"max_tokens": 200}
             async with self.attacker.connected(attacks.post(attacks.COMPLETIONS, body)) as reader:
                 async for line in reader:
-                    self._tokens += line.startswith(b"data: {")
+                    if line.startswith(b"data: {"):
+                        times.append(time.monotonic())
 
     async def _join(self) -> None:
-        await asyncio.sleep(3)
+        await asyncio.sleep(2)
         start = time.monotonic()
-        try:
-            async with self.attacker.connected(attacks.ONE_STREAM) as reader:
-                await reader.readuntil(b"data: {")
-        finally:
-            self.newcomers.append(time.monotonic() - start)
+        self.newcomers.append(float("inf"))
+        async with self.attacker.connected(attacks.ONE_STREAM) as reader:
+            await reader.readuntil(b"data: {")
+        self.newcomers[-1] = time.monotonic() - start
 
     async def _until_idle(self) -> None:
         async with aiohttp.ClientSession(self.url) as session:
@@ -163,7 +176,7 @@ class Soak:
         return checks | {
             f"/health takes at most {slowest:.2f} s ({phase})": slowest < HEALTH_SECONDS,
             f"beside every seat, a newcomer's first token takes {max(self.newcomers):.2f} s": (
-                max(self.newcomers) < NEWCOMER_SECONDS
+                max(self.newcomers) < NEWCOMER_STEPS * STREAMS / mean["every seat"]
             ),
             f"{served:,} streams of the crowd were accepted": served == CROWD * len(after),
             f"{wrong} requests were reset, or got a 5xx": not wrong,
