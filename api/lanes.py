@@ -5,6 +5,7 @@ Bodies queue by size, so that large ones wait for each other and never hold up s
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 import traceback
@@ -12,7 +13,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -25,11 +26,11 @@ from jaxllm.errors import OverloadError, RequestError
 T = TypeVar("T")
 
 SMALL_BODY_BYTES, MEDIUM_BODY_BYTES = 32 << 10, 1 << 20
-MOST_HELD_BYTES = 128 << 20  # of the bodies in one lane, from their first byte until they are done
+MOST_HELD_BYTES = 256 << 20  # of the bodies in one lane, from their first byte until they are done
 # Work that gives the engine nothing to do has only this share of the time while the engine is
-# busy, apart from the first moments of each piece of it.
-SHARE, FREE_SECONDS, LONGEST_REST = 0.08, 0.02, 20
-BRIEF_SECONDS = 0.25  # after which a piece of work gets a lower priority than the engine
+# busy. It may save up for a burst, and no one piece of it holds up the next for very long.
+SHARE, BURST_SECONDS, LONGEST_REST = 0.04, 0.25, 30
+BRIEF_SECONDS = 0.25  # nearly all work takes less
 TURN_SECONDS = 0.01  # of work on the loop, before it attends to its sockets again
 POSTS_A_TURN = 8
 
@@ -54,7 +55,8 @@ class Lane:
         """It rests only while `is_busy`."""
         self._free, self._is_busy = asyncio.Semaphore(threads), is_busy
         self._held_bytes = 0
-        self._rests_until = 0.0
+        # Apart for the routes that generate, so that much tokenizing does not hold those up.
+        self._rests_until = {True: -math.inf, False: -math.inf}
 
     def hold(self, count: int) -> None:
         if self._held_bytes + count > MOST_HELD_BYTES:
@@ -67,63 +69,50 @@ class Lane:
     def release(self, count: int) -> None:
         self._held_bytes -= count
 
-    async def run(self, http: HttpRequest, work: Callable[[], T], feeds_engine: bool = True) -> T:
-        """Work that `feeds_engine` is held to the engine's pace, and so earns no rest."""
-        if self._free.locked() or self._rests():
-            await while_connected(http, self._take_turn())
+    async def run(self, http: HttpRequest, work: Callable[[], T], generates: bool = True) -> T:
+        """Work for a route that `generates` is held to the engine's pace, unless it is refused."""
+        if self._free.locked() or self._rests(generates):
+            await while_connected(http, self._take_turn(generates))
         else:
             await self._free.acquire()
-        timed, start, wasted = _Timed(work), time.monotonic(), True
-        thread = ThreadPoolExecutor(1, "jaxllm-intake")  # a new one, as no priority can be raised
-        future = asyncio.wrap_future(thread.submit(timed))
-        thread.shutdown(wait=False)
-        timer = asyncio.get_running_loop().call_later(BRIEF_SECONDS, timed.give_way)
+        start, wasted = time.monotonic(), True
+        thread = ThreadPoolExecutor(1, "jaxllm-intake")  # its own, as it may lose its priority
         try:
-            result = await future
-            wasted = not feeds_engine
+            result = await asyncio.wrap_future(thread.submit(_tidily, work))
+            wasted = not generates
             return result
         finally:
-            timer.cancel()
+            thread.shutdown(wait=False)
             self._free.release()
-            if wasted and timed.seconds > FREE_SECONDS and self._is_busy():
-                until = max(self._rests_until, start) + (timed.seconds - FREE_SECONDS) / SHARE
-                self._rests_until = min(until, time.monotonic() + LONGEST_REST)
+            if wasted and self._is_busy():
+                now, saved = time.monotonic(), start - BURST_SECONDS / SHARE
+                until = max(self._rests_until[generates], saved) + (now - start) / SHARE
+                self._rests_until[generates] = min(until, now + LONGEST_REST)
 
-    def _rests(self) -> bool:
-        return time.monotonic() < self._rests_until and self._is_busy()
+    def _rests(self, generates: bool) -> bool:
+        return time.monotonic() < self._rests_until[generates] and self._is_busy()
 
-    async def _take_turn(self) -> None:
+    async def _take_turn(self, generates: bool) -> None:
         await self._free.acquire()
-        try:
-            while self._rests():
-                await asyncio.sleep(0.05)
-        except asyncio.CancelledError:
+        while self._rests(generates):
             self._free.release()
-            raise
+            await asyncio.sleep(0.1)
+            await self._free.acquire()
 
 
-class _Timed(Generic[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._work, self._thread_id = work, 0
-        self.seconds = 0.0  # of CPU time
-
-    def __call__(self) -> T:
-        self._thread_id = threading.get_native_id()
-        try:
-            return self._work()
-        except RequestError as error:
-            # The error ends up in a cycle, and would keep the parsed body until a full collection.
-            for raised in filter(None, (error, error.__context__)):
-                traceback.clear_frames(raised.__traceback__)
-            raise
-        finally:
-            if time.thread_time() > BRIEF_SECONDS:
-                host.trim_heap()
-            self._thread_id, self.seconds = 0, time.thread_time()
-
-    def give_way(self) -> None:
-        if thread_id := self._thread_id:
-            host.lower_priority(thread_id)
+def _tidily(work: Callable[[], T]) -> T:
+    """Gives back the memory that it took."""
+    start = time.monotonic()
+    try:
+        return work()
+    except RequestError as error:
+        # The error ends up in a cycle, and would keep the parsed body until a full collection.
+        for raised in filter(None, (error, error.__context__)):
+            traceback.clear_frames(raised.__traceback__)
+        raise
+    finally:
+        if time.monotonic() - start > BRIEF_SECONDS:
+            host.trim_heap()
 
 
 @dataclass
@@ -167,10 +156,28 @@ class Lanes:
                 upload.lane.release(held)
 
     async def run_small(self, http: HttpRequest, work: Callable[[], T]) -> T:
-        """For a small body that may take long, as one with a grammar can. Few do, so none rests."""
+        """For a small body that may take long, as one with a grammar can.
+
+        Ordinary ones look the same, so this lane never rests. Instead, a thread that does take long
+        gets a low priority. That is safe here, since a grammar is compiled without the GIL.
+        """
+        loop, working = asyncio.get_running_loop(), set[int]()
+
+        def give_way() -> None:
+            for thread_id in working.copy():
+                host.lower_priority(thread_id)
+
+        def watched() -> T:
+            working.add(threading.get_native_id())
+            loop.call_soon_threadsafe(loop.call_later, BRIEF_SECONDS, give_way)
+            try:
+                return work()
+            finally:
+                working.clear()
+
         self._small.hold(SMALL_BODY_BYTES)
         try:
-            return await self._small.run(http, work)
+            return await self._small.run(http, watched)
         finally:
             self._small.release(SMALL_BODY_BYTES)
 

@@ -61,7 +61,7 @@ class Service:
 
         async with self.lanes.read(http) as upload:
             if upload.lane:
-                data = await upload.lane.run(http, work, feeds_engine=False)
+                data = await upload.lane.run(http, work, generates=False)
             else:
                 data = await self.lanes.on_loop(work)
         return Response(data, media_type="application/json")

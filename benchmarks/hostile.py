@@ -80,15 +80,15 @@ class Soak:
 
     async def round(self) -> None:
         ask = self.attacker.ask
-        await self._phase("idle", 5, [])
+        await self._phase("idle", 4, [])
         self.watch.phase = "abandoned clients"
         abandoned = list(map(self.attacker.abandon, attacks.NEVER_READ))
         await asyncio.sleep(1)
         await self._until_idle()  # the stream is entitled to the tokens that fill its buffers
         abandoned += map(self.attacker.abandon, attacks.NEVER_FINISHED)
-        await self._phase("the mix", 15, map(self.attacker.repeat, attacks.REPEATED))
+        await self._phase("the mix", 20, map(self.attacker.repeat, attacks.REPEATED))
         self.kept += self._count_kept(abandoned)
-        await self._phase("idle", 5, [])
+        await self._phase("idle", 4, [])
         others = range(SEATS - STREAMS)
         await self._phase("full", 4, (ask("one stream", attacks.ONE_STREAM) for _ in others), 2)
         await self._phase("every seat", 4, [ask("every seat", attacks.EVERY_SEAT), self._join()], 2)
