@@ -33,6 +33,7 @@ REPEATED = {
     "a regex of a billion letters": guided(regex="((a{1000}){1000}){1000}"),
     "/tokenize of 4 MB of digits": post("/tokenize", {"prompt": "1234567890" * 400_000}),
     "15 MB of token ids": post(COMPLETIONS, {"prompt": [1000] * 3_000_000}),
+    "6 MB of empty arrays": post(COMPLETIONS, {"prompt": [[]] * 2_000_000}),
     "a prompt of 300 kB": post(COMPLETIONS, {"prompt": "word " * 60_000}),
 }
 MANY_LOGPROBS = post(CHAT, WORDY | {"n": 128, "max_tokens": 500, "ignore_eos": True})

@@ -116,6 +116,11 @@ def test_large_bodies_past_a_limit_get_429_and_smaller_ones_are_served(server, m
     wait_until(lambda: status(server, **large) == 200)
 
 
+def test_a_body_of_a_million_arrays_is_refused_before_it_is_parsed(server):
+    response, data = send(server, "/tokenize", b'{"prompt": "a", "x": [' + b"[]," * 10**6)
+    assert (response.status, b"characters [ and {" in data) == (400, True)
+
+
 def test_a_newcomer_is_served_while_one_call_wants_every_seat(server):
     body = LONG | {"prompt": ["a"] * 32, "n": 128, "stream": True}
     with connect(server, request(body)):
