@@ -7,7 +7,7 @@ request is entitled to rows in the batch, and on a CPU those slow every step. So
 baselines. Requests that need few rows or none are compared with an otherwise idle server. Those
 that fill the batch are compared with a batch that ordinary streams have filled.
 
-The server runs under `ulimit -v` and a low `ulimit -n`, on a compile cache with entries cut short.
+The server runs under `ulimit -v` and a low `ulimit -n`. It first starts on a spoilt compile cache.
 The exit status is 1 if any check fails.
 """
 
@@ -40,6 +40,12 @@ STREAMS, SEATS, CROWD, CLIENT_TIMEOUT = 2, 256, 1100, 8
 LIMITS = "sh", "-c", 'ulimit -S -n 1024 && ulimit -v 8388608 && exec "$@"', "sh"
 # Guesses would make the rates depend on the text, and cached prefixes would look like a leak.
 FLAGS = "--speculative-tokens", "0", "--no-enable-prefix-caching"
+# The pool takes memory as it is first written, which is no leak. So it is filled first.
+BLOCKS = 640
+FILL_THE_POOL = attacks.post(
+    attacks.COMPLETIONS,
+    {"prompt": [[1000] * 608] * (BLOCKS // 40), "max_tokens": 32, "min_tokens": 32},
+)
 BASELINES = {"the mix": "idle", "every seat": "full", "logprobs": "full", "the crowd": "full"}
 
 
@@ -140,7 +146,7 @@ class Soak:
                         times.append(time.monotonic())
 
     async def _join(self) -> None:
-        await asyncio.sleep(2)
+        await asyncio.sleep(3)  # until the samples have forked
         start = time.monotonic()
         self.newcomers.append(float("inf"))
         async with self.attacker.connected(attacks.ONE_STREAM) as reader:
@@ -188,6 +194,18 @@ class Soak:
         }
 
 
+def count_mended(arguments: tuple[str, ...]) -> int:
+    """Starts twice with the largest pool that the limits allow, and spoils two programs between."""
+    with tempfile.TemporaryDirectory() as cache:
+        under = "env", f"JAX_COMPILATION_CACHE_DIR={cache}", *LIMITS
+        with server(*arguments, under=under):
+            spoilt = sorted(Path(cache).iterdir(), key=lambda file: file.stat().st_size)[-2:]
+        for file in spoilt:
+            os.truncate(file, 100)
+        with server(*arguments, under=under):
+            return sum(file.stat().st_size > 100 for file in spoilt)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -195,20 +213,15 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     arguments = options.model, *FLAGS, "--timeout-client", str(CLIENT_TIMEOUT), *flags
     raise_file_limit()
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-        with server(*arguments, under=LIMITS):
-            spoilt = sorted(Path(cache).iterdir(), key=lambda file: file.stat().st_size)[-2:]
-        for file in spoilt:
-            os.truncate(file, 100)
-        with server(*arguments, under=LIMITS) as (url, process):
-            mended = sum(file.stat().st_size > 100 for file in spoilt)
-            soak = Soak(url, process)
-            soak.watch.start()
-            for _ in range(options.rounds):
-                asyncio.run(soak.round())
-            soak.watch.over.set()
-            soak.watch.join()
+    mended = count_mended(arguments)
+    with server(*arguments, "--num-blocks", str(BLOCKS), under=LIMITS) as (url, process):
+        soak = Soak(url, process)
+        asyncio.run(soak.attacker.ask("prompts that fill the pool", FILL_THE_POOL))
+        soak.watch.start()
+        for _ in range(options.rounds):
+            asyncio.run(soak.round())
+        soak.watch.over.set()
+        soak.watch.join()
     for (name, status), count in sorted(soak.attacker.answers.items()):
         print(f"{count:6,} x {status}: {name}")
     passed = report(soak.checks() | {f"{mended} of 2 spoilt programs were replaced": mended == 2})
