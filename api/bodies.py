@@ -18,8 +18,8 @@ from jaxllm.text.schemas import deeper_than
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
 
-# Any escape in a JSON string. Only half of a surrogate pair is captured.
-ESCAPE = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))")
+HIGH, LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+LONE_SURROGATE = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (HIGH, LOW, LOW, HIGH, LOW))
 # Some route has each of these, and none of them changes what the model writes.
 HARMLESS = {"include", "metadata", "stream_options"}
 
@@ -114,22 +114,29 @@ class Format(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Reasoning(msgspec.Struct):
+    """The setting of Responses, with the fields that OpenRouter's chat clients add."""
+
     effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = None
+    exclude: bool | None = None
+
+    def variables(self) -> dict[str, Any]:
+        """What templates read of it."""
+        effort = self.effort
+        found = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return found if self.enabled is None else found | {"enable_thinking": self.enabled}
 
 
 class Thinking(msgspec.Struct):
-    """Anthropic's setting, which many chat clients send too."""
+    """The setting of Messages, which many chat clients send too."""
 
-    type: str
+    type: str = "enabled"
     budget_tokens: int | None = None
 
-    def variables(self) -> dict[str, Any]:
-        return {"enable_thinking": self.type != "disabled"}
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """What templates read of OpenAI's reasoning effort."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    @property
+    def is_enabled(self) -> bool:
+        return self.type != "disabled"
 
 
 B = TypeVar("B", bound=Body)
@@ -156,7 +163,8 @@ def _well_formed(data: bytes) -> bytes:
     """With U+FFFD for each lone surrogate, such as JavaScript leaves when it cuts an emoji."""
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
-    return ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+    # Once backslashes are spelt by their code, each that is left starts an escape.
+    return LONE_SURROGATE.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
 
 
 @functools.cache

@@ -85,7 +85,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     **dict.fromkeys(("length_penalty", "typical_p", "typ_p", "tfs_z", "guidance_scale"), (1,)),
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1, 0)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("parallel_tool_calls", "include_reasoning"), (True,)),
+    **dict.fromkeys(("parallel_tool_calls", "include_reasoning", "add_generation_prompt"), (True,)),
     **dict.fromkeys(("enable_thinking", "think"), (False,)),
     "min_keep": (0, 1),
     "modalities": (["text"],),
@@ -119,7 +119,8 @@ def _first_owned(places: tuple[str, ...], own: Collection[str]) -> str | None:
 
 
 def _put(body: Json, place: str, alias: str, value: Any) -> None:
-    if value in ("", []):
+    # llama.cpp's clients send -1 for a setting that they leave alone.
+    if value in ("", []) or (value == -1 and body.get(place) is not None):
         return
     holder, (outer, _, key) = body, place.rpartition(".")
     if outer:

@@ -1,11 +1,12 @@
 """/v1/chat/completions."""
 
+import copy
 from collections import Counter
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jaxllm.api.bodies import Reasoning, Thinking, effort_variables
+from jaxllm.api.bodies import Reasoning, Thinking
 from jaxllm.api.job import Event, Job, Json, Reply, Run, new_id
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
@@ -78,8 +79,8 @@ class ChatBody(ChoicesBody):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    reasoning: Reasoning | None = None
-    thinking: Thinking | None = None
+    reasoning: Reasoning | bool | None = None
+    thinking: Thinking | bool | None = None
     include_reasoning: bool | None = None
     documents: list[Json] | None = None
     chat_template_kwargs: Json | None = None
@@ -87,18 +88,28 @@ class ChatBody(ChoicesBody):
     continue_final_message: bool | None = None
 
     def job(self, factory: RequestFactory) -> Job:
-        if self.thinking and self.thinking_token_budget is None:
-            self.thinking_token_budget = self.thinking.budget_tokens
+        if self.thinking_token_budget is None:
+            self.thinking_token_budget = self.merged_reasoning().max_tokens
         params = self.params(default_max_tokens=None)
         return Job(self.chat(), params, self.stream, self.add_special_tokens)
 
     def reply(self, run: Run) -> Reply:
         return ChatReply(run, self)
 
+    def merged_reasoning(self) -> Reasoning:
+        """One setting, from all the ways in which chat clients ask for reasoning."""
+        given, thinking = self.reasoning, self.thinking
+        merged = copy.copy(given) if isinstance(given, Reasoning) else Reasoning(enabled=given)
+        merged.effort = self.reasoning_effort or merged.effort
+        merged.exclude = merged.exclude or self.include_reasoning is False
+        if isinstance(thinking, Thinking):
+            merged.enabled, merged.max_tokens = thinking.is_enabled, thinking.budget_tokens
+        elif thinking is not None:
+            merged.enabled = thinking
+        return merged
+
     def chat(self) -> Chat:
-        effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
-        variables = effort_variables(effort) | (self.thinking.variables() if self.thinking else {})
-        variables |= self.chat_template_kwargs or {}
+        variables = self.merged_reasoning().variables() | (self.chat_template_kwargs or {})
         variables |= {"documents": self.documents} if self.documents else {}
         ending = self.add_generation_prompt, bool(self.continue_final_message)
         return Chat(self.messages, self._tool_use(), variables, *ending)
@@ -124,7 +135,7 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, run: Run, body: ChatBody) -> None:
         super().__init__(run, body)
-        self._shows_thought = body.include_reasoning is not False
+        self._shows_thought = not body.merged_reasoning().exclude
         self._num_calls: Counter[int] = Counter()
         self._has_text: set[int] = set()
         self._interrupted: set[int] = set()  # choices with a call since their last text

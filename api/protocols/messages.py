@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from jaxllm.api import errors
-from jaxllm.api.bodies import Format, GeneratingBody, Thinking
+from jaxllm.api.bodies import Format, GeneratingBody, Reasoning, Thinking
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols.blocks import Block, BlockReply
 from jaxllm.engine.intake import RequestFactory
@@ -102,10 +102,11 @@ class MessagesBody(GeneratingBody):
         messages = list(_messages("system", _blocks(self.system or [])))
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for t in turns for block in _blocks(t.content)])
-        variables = (self.thinking or Thinking("disabled")).variables()
-        if self.output_config and self.output_config.effort:
-            variables["reasoning_effort"] = self.output_config.effort
-        variables |= self.chat_template_kwargs or {}
+        effort = self.output_config.effort if self.output_config else None
+        reasoning = Reasoning(
+            effort, enabled=self.thinking is not None and self.thinking.is_enabled
+        )
+        variables = reasoning.variables() | (self.chat_template_kwargs or {})
         last = messages[-1] if messages else {}
         goes_on = last.get("role") == "assistant" and not last.get("tool_calls")
         return Chat(messages, self._tool_use(), variables, continue_final_message=goes_on)

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from jaxllm.api.bodies import Format, GeneratingBody, Reasoning, effort_variables
+from jaxllm.api.bodies import Format, GeneratingBody, Reasoning
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.responses_reply import Named, ResponseReply
@@ -80,7 +80,10 @@ class ResponseBody(GeneratingBody):
     chat_template_kwargs: Json | None = None
 
     def job(self, factory: RequestFactory) -> Job:
-        variables = effort_variables(self.reasoning.effort if self.reasoning else None)
+        reasoning = self.reasoning or Reasoning()
+        if reasoning.exclude:
+            raise RequestError("reasoning.exclude is only for chats; leave it out", "reasoning")
+        variables = reasoning.variables()
         chat = Chat(
             self._messages(), self._tool_use(), variables | (self.chat_template_kwargs or {})
         )
@@ -88,6 +91,7 @@ class ResponseBody(GeneratingBody):
         count = logprobs.check(self.top_logprobs)
         reports = count or "message.output_text.logprobs" in (self.include or ())
         own = {"max_tokens": self.max_output_tokens, "logprobs": count if reports else None}
+        own["thinking_token_budget"] = reasoning.max_tokens
         return Job(chat, self.sampling_params(None, wanted, **own), self.stream)
 
     def reply(self, run: Run) -> Reply:

@@ -21,8 +21,8 @@ class TokenizeBody(Body):
     tool_choice: ToolChoice | None = None
     documents: list[Json] | None = None
     reasoning_effort: str | None = None
-    reasoning: Reasoning | None = None
-    thinking: Thinking | None = None
+    reasoning: Reasoning | bool | None = None
+    thinking: Thinking | bool | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

@@ -32,7 +32,6 @@ from jaxllm.text.schemas import WHITESPACE
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int]
-Words = list[Any]  # sequences of token ids
 
 MAX_COUNTED = 1 << 22  # tokens, in a text that is only counted
 
@@ -74,7 +73,7 @@ class _Shared(NamedTuple):
     params: SamplingParams
     form: ReplyForm
     biases: Biases
-    bans: Words
+    bans: Bans | None
     pieces: Mapping[int, bytes]
     hidden: frozenset[int]
     guide: Callable[[bool], grammar.Guide | None]
@@ -227,7 +226,9 @@ class RequestFactory:
         request.begin(sequence, detokenizer, constraint)
         return request
 
-    def _biases_and_bans(self, params: SamplingParams, form: ReplyForm) -> tuple[Biases, Words]:
+    def _biases_and_bans(
+        self, params: SamplingParams, form: ReplyForm
+    ) -> tuple[Biases, Bans | None]:
         """Banning a single token is a bias, which the device applies with no help from the host.
 
         Beside a grammar it stays a ban, since that can give way where nothing else is allowed.
@@ -240,7 +241,8 @@ class RequestFactory:
         has_grammar = params.structured_outputs or form.tools.restricted
         if not has_grammar and len(biases | singles) <= min(MAX_BIASES, self.vocab_size // 2):
             biases, words = biases | singles, [word for word in words if len(word) > 1]
-        return tuple(biases.items()), words
+        size = params.no_repeat_ngram_size or 0
+        return tuple(biases.items()), Bans(self.vocab_size, words, size) if words or size else None
 
     def _pieces(
         self, params: SamplingParams, form: ReplyForm
@@ -266,8 +268,8 @@ class RequestFactory:
             ending = self.tokenizer.encode(END_THINK, add_special_tokens=False)
             watcher = Detokenizer(pieces, seen, thinking=thinking)
             found.append(ThinkingBudget(self.vocab_size, budget, ending, watcher))
-        if shared.bans or params.no_repeat_ngram_size:
-            found.append(Bans(self.vocab_size, shared.bans, params.no_repeat_ngram_size or 0, seen))
+        if shared.bans:
+            found.append(shared.bans.after(seen))
         return combine(found)
 
     def _adapter_index(self, name: str | None) -> int:

@@ -22,27 +22,41 @@ class Constraint(Protocol):
 class Bans:
     """Rules out a token that would complete a banned sequence, or repeat an n-gram."""
 
-    def __init__(
-        self, vocab_size: int, words: Sequence[Sequence[int]], ngram_size: int, seen: Sequence[int]
-    ) -> None:
+    def __init__(self, vocab_size: int, words: Iterable[Sequence[int]], ngram_size: int) -> None:
+        self._ngram_size = ngram_size
         # Each token is kept as one character, so that Python's string search does the work.
-        self._history = _as_text(seen)
-        self._words = [(_as_text(word[:-1]), word[-1]) for word in words]
-        self._vocab_size, self._ngram_size = vocab_size, ngram_size
+        self._history = ""
+        self._endings: dict[
+            str, set[int]
+        ] = {}  # of the banned sequences, by all that precedes them
+        for word in words:
+            self._endings.setdefault(_as_text(word[:-1]), set()).add(word[-1])
+        self._usual = self._without(_all_but_padding(vocab_size), self._endings.pop("", set()))
+        self._lengths = set(map(len, self._endings))
+
+    def after(self, prompt: Iterable[int]) -> Self:
+        forked = self.fork()
+        forked._history = _as_text(prompt)
+        return forked
 
     def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
         history = self._history
-        banned = {last for start, last in self._words if history.endswith(start)}
+        banned = set[int]().union(*(self._endings.get(history[-n:], ()) for n in self._lengths))
         if self._ngram_size == 1:
             banned.update(map(ord, set(history)))
         elif 1 < self._ngram_size <= len(history):
             start, at = history[1 - self._ngram_size :], -1
             while (at := history.find(start, at + 1, -1)) >= 0:
                 banned.add(ord(history[at + len(start)]))
-        bits = bytearray(_all_but_padding(self._vocab_size))
-        for token in banned if len(banned) < self._vocab_size else ():
+        return self._without(self._usual, banned)
+
+    @staticmethod
+    def _without(mask: bytes, banned: Iterable[int]) -> bytes:
+        """The same mask, if that would leave no token."""
+        bits = bytearray(mask)
+        for token in banned:
             bits[token // 8] &= ~(1 << token % 8)
-        return bytes(bits)
+        return bytes(bits) if bits.count(0) < len(bits) else mask
 
     def advance(self, token: int, stops: bool = False) -> bool:
         self._history += chr(token)
@@ -59,7 +73,7 @@ class ThinkingBudget:
         self, vocab_size: int, budget: int, ending: Sequence[int], detokenizer: Detokenizer
     ) -> None:
         """`ending` is that tag's tokens, and `detokenizer` tells when the output is reasoning."""
-        self._vocab_size, self._left, self._ending = vocab_size, budget, ending
+        self._left, self._ending = budget, ending
         self._detokenizer = detokenizer
         self._anything = _all_but_padding(vocab_size)
 

@@ -97,7 +97,8 @@ def _turns(messages: list[Message], habits: Habits) -> list[list[Message]]:
 
 
 def _with_name_inline(message: Message) -> Message:
-    if not message.get("name"):
+    """A turn of calls alone gets no text, or the model would learn to write some before a call."""
+    if not (message.get("name") and message["content"]):
         return message
     rest = {key: value for key, value in message.items() if key != "name"}
     return rest | {"content": f"{message['name']}: {message['content']}"}

@@ -12,7 +12,8 @@ import llguidance
 from llguidance import LLMatcher
 
 from jaxllm.errors import RequestError
-from jaxllm.text import keywords, schemas, trial
+from jaxllm.text import keywords, prefill, schemas, trial
+from jaxllm.text.lark import lark_to_regex
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.rules import Rules, quoted
 from jaxllm.text.tokenizer import Tokenizer, well_formed
@@ -50,14 +51,21 @@ def from_regex(regex: str) -> Grammar:
 def from_source(source: str) -> Grammar:
     """Lark or GBNF."""
     _check_size(source)
-    keywords.check_repeats(source)
-    if re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:", source):
-        return {"lark_grammar": source}
+    if not re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:", source):
+        source = _from_gbnf(source)
+    whole = source
+    with contextlib.suppress(ValueError, RecursionError):  # counts multiply through rules' names
+        whole = lark_to_regex(source)
+    keywords.check_repeats(whole)
+    return {"lark_grammar": source}
+
+
+def _from_gbnf(source: str) -> str:
     # The converter loses the leading zeros of these escapes.
     source = re.sub(r"(?<!\\)\\u(0[0-9a-fA-F]{3})", _unescape, source)
     try:
         convert = trial.convert_apart if len(source) > SMALL_BYTES else trial.convert
-        return {"lark_grammar": convert(source)}
+        return convert(source)
     except ValueError as error:
         raise RequestError(f"the grammar is invalid: {_brief(str(error))}") from None
 
@@ -110,7 +118,8 @@ class Compiler:
                 raise
             matcher = self._matcher_with_loose_tools(form, answer, lead)
         if answer and form.prefill.strip():
-            matcher = self._after_prefill(matcher, form.prefill, "json_schema" in answer)
+            text, is_json = well_formed(form.prefill), "json_schema" in answer
+            matcher = prefill.follow(matcher, self._index.greedy_tokenize, text, is_json)
         return Guide(matcher)
 
     def _matcher(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> LLMatcher:
@@ -132,7 +141,10 @@ class Compiler:
                 raise ValueError(matcher.get_error())
         except ValueError as error:
             what = "the structured output" if answer else "the tools' schemas"
-            way_out = keywords.NOT_STRICT if not answer or "json_schema" in answer else ""
+            schema = answer.get("json_schema") if answer else None
+            strict = schema and not schema["x-guidance"]["lenient"]
+            strict = strict or any(tool.strict for tool in form.tools.allowed)
+            way_out = keywords.NOT_STRICT if strict else ""
             raise RequestError(f"cannot enforce {what}: {_brief(str(error))}{way_out}") from None
         return matcher
 
@@ -157,24 +169,6 @@ class Compiler:
             return keeping(works_alone)
         except RequestError:  # together they are too large
             return keeping(lambda _: False)
-
-    def _after_prefill(self, matcher: LLMatcher, prefill: str, is_json: bool) -> LLMatcher:
-        """The grammar goes on from the prefill, or from where JSON opens in it.
-
-        A prefill that is no start of the answer, such as "Answer: ", only leads up to it.
-        """
-        text = well_formed(prefill).lstrip()
-        starts = [well_formed(prefill), text]
-        if is_json and (opening := re.search(r"[{\[]", text)):
-            starts.append(text[opening.start() :])
-        for start in dict.fromkeys(starts):
-            tokens, going_on = self._index.greedy_tokenize(start), matcher.deep_copy()
-            if going_on.try_consume_tokens(tokens) == len(tokens):
-                return going_on
-        if is_json and text.count("{") + text.count("[") > text.count("}") + text.count("]"):
-            message = "the final message opens JSON that the schema does not allow to go on"
-            raise RequestError(message, "messages")
-        return matcher
 
 
 class _Vocabulary:

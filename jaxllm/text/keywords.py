@@ -51,8 +51,7 @@ def check_repeats(pattern: str, way_out: str = "") -> None:
     """llguidance works out all the text that a pattern forces, before every token."""
     if _least_repeats(pattern) > MAX_REPEATS:
         raise RequestError(
-            f"cannot enforce the pattern {pattern!r:.60}: it must repeat over {MAX_REPEATS:,} times"
-            + way_out
+            f"cannot enforce a pattern that must repeat over {MAX_REPEATS:,} times{way_out}"
         )
 
 

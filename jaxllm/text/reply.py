@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from jaxllm.errors import RequestError
 from jaxllm.text.cursor import SPACE, Cursor, Reading
 from jaxllm.text.parts import END_THINK, THINK, Call, Part, Text, Thinking, Thought
 from jaxllm.text.rules import ANYTHING, Rules
@@ -16,6 +17,15 @@ class ReplyForm:
     calls: ToolFormat | None = None  # if there are tools
     prefill: str = ""  # the start of the answer, if the prompt ends with it
     parsed: bool = True  # if not, the caller gets the model's text, and no tag needs to show
+
+    def __post_init__(self) -> None:
+        if self.tools.required and (calls := self.calls):
+            is_bare = calls.bare and self.prefill.lstrip().startswith(calls.bare)
+            if is_bare or (calls.marker and calls.marker in self.prefill):
+                raise RequestError(
+                    "tool_choice asks for a whole call, so the final message cannot start one",
+                    "tool_choice",
+                )
 
     @property
     def tags(self) -> frozenset[str]:

@@ -83,6 +83,7 @@ def test_what_is_not_done_is_refused_by_name(server, path, fields, way_out):
 @pytest.mark.parametrize("path", BODIES)
 def test_values_that_change_nothing_and_unknown_fields_are_ignored(server, path):
     neutral = {"mirostat": 0, "typical_p": 1.0, "n": 1, "grammar": "", "tools": [], "echo": False}
+    neutral |= {"n_predict": -1, "add_generation_prompt": True}
     harmless = {"user": "u", "metadata": {"a": "b"}, "stream_options": {}, "new_field": 5}
     assert ask(server, path, max_tokens=4, **neutral, **harmless) == ask(server, path, max_tokens=4)
 
@@ -100,3 +101,16 @@ def test_thinking_and_documents_reach_the_template_on_every_route(server, script
         assert prompts[-1].endswith("<think></think>") != wanted
     ask(server, path, max_tokens=1, documents=[{"text": "A fact."}])
     assert "A fact." in prompts[-1]
+
+
+def test_a_chat_takes_every_way_to_turn_reasoning_on_or_off(server, script, prompts):
+    for wanted in (True, False):
+        kind = "enabled" if wanted else "disabled"
+        for fields in (
+            {"thinking": wanted},
+            {"thinking": {"type": kind}},
+            {"reasoning": wanted},
+            {"reasoning": {"enabled": wanted}},
+        ):
+            assert ask(server, CHAT, max_tokens=1, **fields)[0] == 200
+            assert prompts[-1].endswith("<think></think>") != wanted

@@ -173,6 +173,7 @@ def test_names_are_written_into_the_text_unless_the_template_shows_them(render):
     chat += [turn("user", "Q", name="ada"), turn("assistant", "R", name="bot")]
     start = "[system]x: A\n\ny: B</s>"
     assert render(templates.HERMES, chat)[0].startswith(f"{start}[user]ada: Q</s>[assistant]bot: R")
+    assert "bot" not in render(templates.HERMES, [*ASKED, calling("{}") | {"name": "bot"}])[0]
     naming = templates.HERMES.replace("[{{ m.role }}]", "[{{ m.name or m.role }}]")
     assert render(naming, chat)[0].startswith(f"{start}[ada]Q</s>[bot]R")
 

@@ -217,6 +217,19 @@ def test_a_pattern_that_must_repeat_without_end_is_refused_before_it_is_compiled
             make(pattern)
 
 
+def test_repeats_are_counted_through_the_names_of_rules():
+    with pytest.raises(RequestError, match="repeat"):
+        grammar.from_source('start: B{99}\nB: A~99\nA: "a"{99}')
+
+
+def test_a_prefill_cannot_take_long_or_start_a_call_that_is_required(walker, monkeypatch):
+    with pytest.raises(RequestError, match="cannot start one"):
+        ReplyForm("never", tools({"f": CITY}, "required"), VARIANTS[0], "<tool_call>\n{")
+    monkeypatch.setattr("jaxllm.text.prefill.SECONDS", -1)
+    with pytest.raises(RequestError, match="to read the final message"):
+        walker.compiler.compile(ReplyForm(prefill="a"), grammar.from_regex("a+"))
+
+
 @pytest.mark.parametrize(
     ("prefill", "rest"),
     [
@@ -225,6 +238,7 @@ def test_a_pattern_that_must_repeat_without_end_is_refused_before_it_is_compiled
         ('```json\n{"na', 'me": "a"}'),
         ("In JSON [sic]: ", '{"name": "a"}'),
         ('{"name": "a"}', ""),
+        ('See [1] "it": {\r\n\r\n"name":  "]  ', 'a"}'),
     ],
 )
 def test_the_grammar_goes_on_from_a_prefill(walker, prefill, rest):

@@ -1,0 +1,55 @@
+"""Takes a grammar through the text that a reply goes on from."""
+
+import re
+import time
+from collections.abc import Callable
+
+from llguidance import LLMatcher
+
+from jaxllm.errors import RequestError
+
+SECONDS = 0.5  # an ambiguous grammar takes time that grows with the cube of the text
+STRING = r'"(?:[^"\\]|\\.?)*+"?'
+OPENING, BRACKET = re.compile(r"[{\[]"), re.compile(rf"{STRING}|([{{\[])|([}}\]])")
+SPACE = re.compile(rf"({STRING})|\s+")
+
+
+def follow(
+    matcher: LLMatcher, tokenize: Callable[[str], list[int]], prefill: str, is_json: bool
+) -> LLMatcher:
+    """The grammar goes on from the prefill, or from where JSON opens in it.
+
+    A prefill that is no start of the answer, such as "Answer: ", only leads up to it.
+    """
+    starts, opened = [prefill, prefill.lstrip()], _open_json(prefill) if is_json else None
+    if opened:  # a client's white space may be more than the model would be allowed
+        starts += [opened, SPACE.sub(lambda match: match[1] or " ", opened)]
+    deadline = time.thread_time() + SECONDS
+    for start in dict.fromkeys(starts):
+        going_on = matcher.deep_copy()
+        for token in tokenize(start):  # one at a time, since each call holds the interpreter's lock
+            if time.thread_time() > deadline:
+                message = f"the grammar takes over {SECONDS} s to read the final message"
+                raise RequestError(message, "messages")
+            if not going_on.try_consume_tokens([token]):
+                break
+        else:
+            return going_on
+    if opened:
+        message = "the final message opens JSON that the schema does not allow to go on"
+        raise RequestError(message, "messages")
+    return matcher
+
+
+def _open_json(text: str) -> str | None:
+    """The text from its outermost bracket that is not closed."""
+    at = 0
+    while opening := OPENING.search(text, at):
+        depth = 0
+        for match in BRACKET.finditer(text, opening.start()):
+            if not (depth := depth + bool(match[1]) - bool(match[2])):
+                at = match.end()
+                break
+        else:
+            return text[opening.start() :]
+    return None
