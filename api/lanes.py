@@ -54,6 +54,8 @@ class Lane:
     def __init__(self, threads: int, is_busy: Callable[[], bool] = lambda: False) -> None:
         """It rests only while `is_busy`."""
         self._free, self._is_busy = asyncio.Semaphore(threads), is_busy
+        # The same few, since glibc keeps tens of MB for each thread that has parsed a large body.
+        self._threads = ThreadPoolExecutor(threads, "jaxllm-intake")
         self._held_bytes = 0
         # Apart for the routes that generate, so that much tokenizing does not hold those up.
         self._rests_until = {True: -math.inf, False: -math.inf}
@@ -76,13 +78,11 @@ class Lane:
         else:
             await self._free.acquire()
         start, wasted = time.monotonic(), True
-        thread = ThreadPoolExecutor(1, "jaxllm-intake")  # its own, as it may lose its priority
         try:
-            result = await asyncio.wrap_future(thread.submit(_tidily, work))
+            result = await asyncio.wrap_future(self._threads.submit(_tidily, work))
             wasted = not generates
             return result
         finally:
-            thread.shutdown(wait=False)
             self._free.release()
             if wasted and self._is_busy():
                 now, saved = time.monotonic(), start - BURST_SECONDS / SHARE
@@ -175,9 +175,13 @@ class Lanes:
             finally:
                 working.clear()
 
+        def apart() -> T:
+            with ThreadPoolExecutor(1) as thread:  # a new one, as a priority cannot be raised again
+                return thread.submit(watched).result()
+
         self._small.hold(SMALL_BODY_BYTES)
         try:
-            return await self._small.run(http, watched)
+            return await self._small.run(http, apart)
         finally:
             self._small.release(SMALL_BODY_BYTES)
 
