@@ -17,6 +17,7 @@ from jaxllm.text.schemas import deeper_than
 
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
+MAX_BRACKETS = 500_000  # parsing keeps the GIL, and is slowest for arrays and objects
 
 HIGH, LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 LONE_SURROGATE = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (HIGH, LOW, LOW, HIGH, LOW))
@@ -144,9 +145,11 @@ B = TypeVar("B", bound=Body)
 
 def parse(data: bytes, kind: type[B]) -> B:
     too_deep = f"the body's JSON is nested more than {MAX_DEPTH} levels deep"
+    if (brackets := data.count(b"[") + data.count(b"{")) > MAX_BRACKETS:
+        raise RequestError(f"the body has over {MAX_BRACKETS:,} of the characters [ and {{")
     try:
         given = msgspec.json.decode(_well_formed(data.removeprefix(b"\xef\xbb\xbf")))
-        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and deeper_than(given, MAX_DEPTH):
+        if brackets > MAX_DEPTH and deeper_than(given, MAX_DEPTH):
             raise RequestError(too_deep)
         if isinstance(given, dict):
             kind.adopt(given)

@@ -10,15 +10,16 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from jaxllm import host
+from jaxllm.api import access
 from jaxllm.api.bodies import MAX_BODY_BYTES
 from jaxllm.api.transport import HttpRequest, while_connected
 from jaxllm.errors import OverloadError, RequestError
@@ -27,8 +28,8 @@ T = TypeVar("T")
 
 SMALL_BODY_BYTES, MEDIUM_BODY_BYTES = 32 << 10, 1 << 20
 MOST_HELD_BYTES = 256 << 20  # of the bodies in one lane, from their first byte until they are done
-# Work that gives the engine nothing to do has only this share of the time while the engine is
-# busy. It may save up for a burst, and no one piece of it holds up the next for very long.
+# A client's work that gives the engine nothing to do has only this share of the time while the
+# engine is busy. It may save up for a burst, and no piece of it holds up the next for very long.
 SHARE, BURST_SECONDS, LONGEST_REST = 0.03, 0.25, 30
 BRIEF_SECONDS = 0.25  # nearly all work takes less
 TURN_SECONDS = 0.01  # of work on the loop, before it attends to its sockets again
@@ -48,17 +49,32 @@ def paced(app: ASGIApp) -> ASGIApp:
     return enter
 
 
+@dataclass
+class _Client:
+    """One key at one address. What it wastes delays only its own later requests."""
+
+    turns: asyncio.Semaphore
+    num_requests: int = 0  # that wait or run
+    # Apart for the routes that generate, so that much tokenizing does not hold those up.
+    rests_until: dict[bool, float] = field(default_factory=dict)
+
+
 class Lane:
     """Runs a few pieces of work at a time, each on a thread."""
 
-    def __init__(self, threads: int, is_busy: Callable[[], bool] = lambda: False) -> None:
-        """It rests only while `is_busy`."""
-        self._free, self._is_busy = asyncio.Semaphore(threads), is_busy
+    def __init__(
+        self, threads: int, per_client: int, is_busy: Callable[[], bool] = lambda: False
+    ) -> None:
+        """One client gets at most `per_client` of the threads. It rests only while `is_busy`."""
+        self._free, self._per_client, self._is_busy = (
+            asyncio.Semaphore(threads),
+            per_client,
+            is_busy,
+        )
         # The same few, since glibc keeps tens of MB for each thread that has parsed a large body.
         self._threads = ThreadPoolExecutor(threads, "jaxllm-intake")
         self._held_bytes = 0
-        # Apart for the routes that generate, so that much tokenizing does not hold those up.
-        self._rests_until = {True: -math.inf, False: -math.inf}
+        self._clients: dict[tuple[bytes, str], _Client] = {}
 
     def hold(self, count: int) -> None:
         if self._held_bytes + count > MOST_HELD_BYTES:
@@ -73,31 +89,56 @@ class Lane:
 
     async def run(self, http: HttpRequest, work: Callable[[], T], generates: bool = True) -> T:
         """Work for a route that `generates` is held to the engine's pace, unless it is refused."""
-        if self._free.locked() or self._rests(generates):
-            await while_connected(http, self._take_turn(generates))
-        else:
-            await self._free.acquire()
-        start, wasted = time.monotonic(), True
+        with self._client(http) as client:
+            if self._free.locked() or client.turns.locked() or self._rests(client, generates):
+                await while_connected(http, self._take_turn(client, generates))
+            else:
+                await self._take_turn(client, generates)
+            start, wasted = time.monotonic(), True
+            try:
+                result = await asyncio.wrap_future(self._threads.submit(_tidily, work))
+                wasted = not generates
+                return result
+            finally:
+                self._free.release()
+                client.turns.release()
+                if wasted and self._is_busy():
+                    now, saved = time.monotonic(), start - BURST_SECONDS / SHARE
+                    since = max(client.rests_until.get(generates, saved), saved)
+                    until = since + (now - start) / SHARE
+                    client.rests_until[generates] = min(until, now + LONGEST_REST)
+
+    @contextlib.contextmanager
+    def _client(self, http: HttpRequest) -> Iterator[_Client]:
+        """Also forgets the clients that have saved up all that they can."""
+        long_ago = time.monotonic() - BURST_SECONDS / SHARE
+        self._clients = {
+            name: client
+            for name, client in self._clients.items()
+            if client.num_requests or max(client.rests_until.values(), default=long_ago) > long_ago
+        }
+        name = access.caller(http), http.client.host if http.client else ""
+        client = self._clients.setdefault(name, _Client(asyncio.Semaphore(self._per_client)))
+        client.num_requests += 1
         try:
-            result = await asyncio.wrap_future(self._threads.submit(_tidily, work))
-            wasted = not generates
-            return result
+            yield client
         finally:
-            self._free.release()
-            if wasted and self._is_busy():
-                now, saved = time.monotonic(), start - BURST_SECONDS / SHARE
-                until = max(self._rests_until[generates], saved) + (now - start) / SHARE
-                self._rests_until[generates] = min(until, now + LONGEST_REST)
+            client.num_requests -= 1
 
-    def _rests(self, generates: bool) -> bool:
-        return time.monotonic() < self._rests_until[generates] and self._is_busy()
+    def _rests(self, client: _Client, generates: bool) -> bool:
+        return time.monotonic() < client.rests_until.get(generates, -math.inf) and self._is_busy()
 
-    async def _take_turn(self, generates: bool) -> None:
-        await self._free.acquire()
-        while self._rests(generates):
-            self._free.release()
+    async def _take_turn(self, client: _Client, generates: bool) -> None:
+        await client.turns.acquire()
+        while self._rests(client, generates):
+            client.turns.release()
             await asyncio.sleep(0.1)
+            await client.turns.acquire()
+        try:
             await self._free.acquire()
+        except asyncio.CancelledError:
+            client.turns.release()
+            raise
 
 
 def _tidily(work: Callable[[], T]) -> T:
@@ -123,8 +164,8 @@ class Upload:
 
 class Lanes:
     def __init__(self, is_busy: Callable[[], bool]) -> None:
-        self._medium, self._large = Lane(2, is_busy), Lane(1, is_busy)
-        self._small = Lane(16)
+        self._medium, self._large = Lane(6, 2, is_busy), Lane(1, 1, is_busy)
+        self._small = Lane(32, 16)
         self._brief: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
 
     @contextlib.asynccontextmanager

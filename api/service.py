@@ -21,7 +21,6 @@ from jaxllm.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-MAX_BRACKETS = 500_000  # in a body; parsing keeps the GIL, and is slowest for arrays and objects
 FEW_TOKENS = 4096  # a whole reply with no more, and with no logprobs, is written on the loop
 
 
@@ -103,8 +102,6 @@ class Service:
         return await self.lanes.on_loop(lambda: admit(body, job))
 
     def _parse(self, data: bytes, kind: type[B]) -> B:
-        if len(data) > MAX_BRACKETS and data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-            raise RequestError(f"the body has over {MAX_BRACKETS:,} of the characters [ and {{")
         body = parse(data, kind)
         self.check_model(body.model)
         return body

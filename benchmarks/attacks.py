@@ -30,6 +30,7 @@ def guided(**wanted: Any) -> bytes:
 REPEATED = {
     "an ambiguous grammar": guided(grammar='start: e\ne: e "+" e | e "*" e | /[0-9]/'),
     "a grammar whose masks take a second": guided(grammar="start: e\ne: e e e | e e | /./"),
+    "a grammar that takes over 10 s to compile": guided(grammar="\n" * 400_000),
     "a regex of a billion letters": guided(regex="((a{1000}){1000}){1000}"),
     "/tokenize of 4 MB of digits": post("/tokenize", {"prompt": "1234567890" * 400_000}),
     "15 MB of token ids": post(COMPLETIONS, {"prompt": [1000] * 3_000_000}),

@@ -46,7 +46,7 @@ FILL_THE_POOL = attacks.post(
     attacks.COMPLETIONS,
     {"prompt": [[1000] * 608] * (BLOCKS // 40), "max_tokens": 32, "min_tokens": 32},
 )
-BASELINES = {"the mix": "idle", "every seat": "full", "logprobs": "full", "the crowd": "full"}
+BASELINES = {"the mix": "idle", "every seat": "full", "logprobs": "idle", "the crowd": "full"}
 
 
 class Watch(threading.Thread):

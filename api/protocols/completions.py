@@ -1,13 +1,15 @@
 """/v1/completions, and /generate, which is its simplest case."""
 
 import functools
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from jaxllm.api.job import Event, Job, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
 from jaxllm.engine import results
-from jaxllm.engine.intake import RequestFactory
+from jaxllm.engine.intake import Prompt, RequestFactory
 from jaxllm.engine.output import Ranked
 from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
@@ -15,6 +17,8 @@ from jaxllm.errors import RequestError
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # over all of a request's prompts
 ANSWER_TOKENS = 256
+# Described, and not typed: checking millions of ids in one call would stall every other thread.
+PROMPT_ITEM = {"type": ["string", "integer", "array"], "items": {"type": "integer"}}
 
 
 class CompletionBody(ChoicesBody):
@@ -22,15 +26,16 @@ class CompletionBody(ChoicesBody):
 
     unsupported = ("thinking_token_budget",)
 
-    prompt: str | list[str | int | list[int]]
+    prompt: str | Annotated[list[Any], msgspec.Meta(extra_json_schema={"items": PROMPT_ITEM})]
 
     def job(self, factory: RequestFactory) -> Job:
         prompts: list[Any] = [self.prompt]
-        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+        if isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list):
             prompts = self.prompt
         if len(prompts) > MAX_PROMPTS:
             message = f"the request has {len(prompts):,} prompts; the limit is {MAX_PROMPTS:,}"
             raise RequestError(message, "prompt")
+        prompts = [_checked(prompt, factory) for prompt in prompts]
         params = self.params(factory.short_max_tokens)
         if (count := len(prompts) * (params.best_of or params.n)) > MAX_SEQUENCES:
             message = f"the request needs {count:,} sequences; the limit is {MAX_SEQUENCES:,}"
@@ -40,6 +45,18 @@ class CompletionBody(ChoicesBody):
 
     def reply(self, run: Run) -> Reply:
         return CompletionReply(run, self)
+
+
+def _checked(prompt: Any, factory: RequestFactory) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list) and len(prompt) > factory.max_model_len:
+        raise factory.too_long(len(prompt))
+    try:
+        return msgspec.convert(prompt, list[int], strict=False)
+    except msgspec.ValidationError as error:
+        message = f"a prompt must be a string or a list of token ids: {error}"
+        raise RequestError(message, "prompt") from None
 
 
 class CompletionReply(ChoicesReply):

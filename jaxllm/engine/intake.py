@@ -144,7 +144,7 @@ class RequestFactory:
         except TooManyTokensError as error:
             if only_counted:
                 raise RequestError(f"the text has over {most:,} tokens", "prompt") from None
-            raise self._too_long(f"at least {error}") from None
+            raise self.too_long(f"at least {error}") from None
 
     def for_chat(self, params: SamplingParams) -> SamplingParams:
         """With what ends a turn, if the template is one that the model may not know."""
@@ -311,11 +311,11 @@ class RequestFactory:
                     "context_length_exceeded",
                 )
         if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
-            raise self._too_long(len(tokens))
+            raise self.too_long(len(tokens))
         check_ids("prompt", tokens, self.vocab_size)
         return tokens, encoded
 
-    def _too_long(self, count: int | str) -> RequestError:
+    def too_long(self, count: int | str) -> RequestError:
         # Clients recognise this error by its code and by the wording of its second half.
         return RequestError(
             f"the prompt has {count} tokens, and this model's maximum context length is "

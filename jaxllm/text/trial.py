@@ -4,8 +4,11 @@ llguidance recurses along a grammar's references. A long chain of them overflows
 would end the server, and some grammars take it minutes, which no thread could be stopped in.
 """
 
+import contextlib
 import functools
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +16,9 @@ from typing import Any
 
 import llguidance
 
-SECONDS = 10
+SECONDS = 10  # of CPU time
+LONGEST_WAIT = 120  # seconds, as on a busy machine a slow trial gets only a little of the time
+BRIEF_SECONDS, NICENESS = 0.5, 19  # a trial that takes longer gives way to the engine
 STACK_BYTES = 4 << 20  # half of what the server's threads have
 
 
@@ -35,9 +40,13 @@ def compile_apart(source: str, vocab_size: int, specials: tuple[tuple[int, str],
 def _run(*job: Any) -> str:
     command, data = [sys.executable, "-P", __file__], json.dumps(job)
     try:
-        done = subprocess.run(command, input=data, capture_output=True, text=True, timeout=SECONDS)
+        done = subprocess.run(
+            command, input=data, capture_output=True, text=True, timeout=LONGEST_WAIT
+        )
     except subprocess.TimeoutExpired:
-        raise ValueError(f"it takes over {SECONDS} s to compile") from None
+        raise ValueError(f"it has not compiled in {LONGEST_WAIT} s") from None
+    if done.returncode == -signal.SIGPROF:
+        raise ValueError(f"it takes over {SECONDS} s to compile")
     if done.returncode or not done.stdout:
         raise ValueError("it is too large, or its references run too deep")
     result, error = json.loads(done.stdout)
@@ -72,4 +81,10 @@ def _work(task: str, text: str, size: int, specials: list[Any]) -> None:
 
 if __name__ == "__main__":
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_work, args=json.load(sys.stdin)).start()
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)  # whose signal ends the process
+    worker = threading.Thread(target=_work, args=json.load(sys.stdin))
+    worker.start()
+    worker.join(BRIEF_SECONDS)
+    with contextlib.suppress(OSError):  # it has ended
+        own = worker.native_id if sys.platform == "linux" else 0  # where each thread has a priority
+        os.setpriority(os.PRIO_PROCESS, own or 0, NICENESS)
