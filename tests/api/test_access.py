@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from jaxllm import JaxllmError, cli
+from jaxllm.api.app import create_app
 from jaxllm.api.options import ServerOptions
 from tests.api.conftest import in_thread, send
 from tests.api.test_chat import ASKED
@@ -21,7 +22,8 @@ SHORT = {"prompt": "a", "max_tokens": 1}
 def test_every_route_in_the_document_but_the_public_ones_needs_a_key(llm):
     with in_thread(llm, api_key=("first", "second")) as server:
         paths = json.loads(send(server, "/openapi.json", method="GET")[1])["paths"]
-        served = {route.path_format for route in server.server.config.app.routes}
+        app = create_app(server.server._engine, "tiny", ServerOptions(), on_loopback=True)
+        served = {route.path_format for route in app.routes}
         assert paths.keys() == served
         for path, operations in paths.items():
             (method,) = map(str.upper, operations)

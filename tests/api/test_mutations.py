@@ -38,7 +38,7 @@ BODIES = {
             {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": TEXT},
         ],
-        "tools": [{"type": "custom", "name": "f", "format": {"definition": "a"}}],
+        "tools": [{"type": "custom", "name": "f", "format": {"definition": 'start: "a"'}}],
         "tool_choice": {"type": "allowed_tools", "tools": [{"type": "custom", "name": "f"}]},
         "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
     },

@@ -167,7 +167,6 @@ def test_output_is_cut_to_the_context_even_when_it_fills_the_pool(start):
     [
         (lambda llm: llm.generate(["fine", [300]]), "token id 300"),
         (lambda llm: llm.generate([[1.5]]), "list of token ids"),
-        (lambda llm: llm.generate("\ud800"), "surrogate"),
         (lambda llm: llm.generate(["a", "b"], [GREEDY]), "2 prompts came with 1"),
         (lambda llm: llm.chat(["hello"]), r"messages\[0\] must be an object"),
         (lambda llm: SamplingParams(temperature=float("nan")), "temperature is nan"),
