@@ -161,8 +161,8 @@ class RequestFactory:
         least = max(SamplingParams.max_tokens or 0, self.defaults.get("min_tokens", 0))
         return int(self.defaults.get("max_tokens", least))
 
-    def create(self, prompt: Prompt, params: SamplingParams, adapter: str | None = None) -> Request:
-        return self.create_all([prompt], params, adapter=adapter)[0]
+    def create(self, prompt: Prompt, params: SamplingParams) -> Request:
+        return self.create_all([prompt], params)[0]
 
     def create_all(
         self,
