@@ -30,7 +30,7 @@ SMALL_BODY_BYTES, MEDIUM_BODY_BYTES = 32 << 10, 1 << 20
 MOST_HELD_BYTES = 256 << 20  # of the bodies in one lane, from their first byte until they are done
 # A client's work that gives the engine nothing to do has only this share of the time while the
 # engine is busy. It may save up for a burst, and no piece of it holds up the next for very long.
-SHARE, BURST_SECONDS, LONGEST_REST = 0.03, 0.25, 30
+SHARE, BURST_SECONDS, LONGEST_REST = 0.02, 0.1, 30
 BRIEF_SECONDS = 0.25  # nearly all work takes less
 TURN_SECONDS = 0.01  # of work on the loop, before it attends to its sockets again
 POSTS_A_TURN = 8

@@ -101,6 +101,7 @@ class Soak:
         await self._phase("logprobs", 4, [ask("128 with logprobs", attacks.MANY_LOGPROBS)])
         crowd = (ask("the crowd", attacks.ONE_STREAM) for _ in range(CROWD))
         await self._phase("the crowd", 4, crowd, 2)
+        await asyncio.sleep(2)  # an idle server gives back what it has freed
         self.memory.append(self.process.memory_info().rss)
 
     async def _phase(
@@ -158,6 +159,8 @@ class Soak:
             while (now := await metrics(session))["num_requests_running"]:
                 await asyncio.sleep(0.1)
         assert not now["num_failed_steps_total"]
+        while self.process.children():  # a grammar's trial, which would lower the next baseline
+            await asyncio.sleep(0.1)
 
     def _count_kept(self, abandoned: list[socket.socket]) -> int:
         ports = {client.getsockname()[1] for client in abandoned}

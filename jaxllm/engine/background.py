@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 
+from jaxllm import host
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Delta
 from jaxllm.engine.request import Request
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_UNREAD = 4096  # deltas, beyond which a reader's requests are paused until it has caught up
 LOGPROBS_A_DELTA = 4  # this many top logprobs take as much memory as a delta, and count as one
+IDLE_SECONDS = 1
 TURN = 256  # deltas, after which a reader with a backlog lets the others run
 
 Action = Callable[[Request], None]
@@ -152,13 +154,21 @@ class BackgroundEngine:
     def _obey(self) -> bool:
         """Carries out the commands, sleeping while there is no work. False when told to stop."""
         while not self.engine.busy or not self._commands.empty():
-            command = self._commands.get()
+            command = self._next_command()
             if command is None:
                 return False
             action, requests = command
             for request in requests:
                 action(request)
         return True
+
+    def _next_command(self) -> tuple[Action, list[Request]] | None:
+        """Once it has been idle for a moment, gives back the memory that a burst has freed."""
+        try:
+            return self._commands.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            host.trim_heap()
+            return self._commands.get()
 
     def _deliver(self, deltas: list[Delta]) -> None:
         woken: set[Mailbox] = set()

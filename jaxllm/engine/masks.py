@@ -22,7 +22,7 @@ from jaxllm.scheduler.sequence import Sequence
 # Times are in seconds of the thread's own CPU time, so a busy machine makes no guide look slow.
 FREE = 0.001  # for each mask and each advance; a JSON schema's take about a twentieth of it
 GRACE = 0.05  # by which a group may overrun that before it counts as slow
-SHARE = 0.05  # of the time, for all slow guides together
+SHARE = 0.03  # of the time, for all slow guides together
 SLICE = 0.1  # of one group's masks in a step, or of all the masks that the thread takes at once
 POLL = 0.01  # after which an engine that only waits for masks looks for new requests
 

@@ -4,22 +4,27 @@ llguidance recurses along a grammar's references. A long chain of them overflows
 would end the server, and some grammars take it minutes, which no thread could be stopped in.
 """
 
-import contextlib
 import functools
 import json
-import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 from typing import Any
 
 import llguidance
 
 SECONDS = 10  # of CPU time
-LONGEST_WAIT = 120  # seconds, as on a busy machine a slow trial gets only a little of the time
-BRIEF_SECONDS, NICENESS = 0.5, 19  # a trial that takes longer gives way to the engine
+BRIEF_SECONDS = 0.5  # nearly all trials take less; the others take turns
+# While this process is busy, slow trials get this share of one core between them. A low priority
+# would not do: two cores are often one core's two threads, and then the engine slows all the same.
+SHARE, TURN_SECONDS = 0.03, 0.03
+BUSY_CORES = 0.25  # this process counts as busy while it uses more
 STACK_BYTES = 4 << 20  # half of what the server's threads have
+
+_turn = threading.Lock()
 
 
 def convert(source: str) -> str:
@@ -38,21 +43,55 @@ def compile_apart(source: str, vocab_size: int, specials: tuple[tuple[int, str],
 
 @functools.lru_cache(32)  # an agent sends the same tools with every request
 def _run(*job: Any) -> str:
-    command, data = [sys.executable, "-P", __file__], json.dumps(job)
-    try:
-        done = subprocess.run(
-            command, input=data, capture_output=True, text=True, timeout=LONGEST_WAIT
+    with tempfile.TemporaryFile("w+") as question, tempfile.TemporaryFile("w+") as answer:
+        question.write(json.dumps(job))
+        question.seek(0)
+        # In a group of its own, a paused child is ended by the system if this process dies.
+        child = subprocess.Popen(
+            [sys.executable, "-P", __file__],
+            stdin=question,
+            stdout=answer,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
         )
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"it has not compiled in {LONGEST_WAIT} s") from None
-    if done.returncode == -signal.SIGPROF:
+        try:
+            _wait_in_turns(child)
+        finally:
+            child.kill()
+            child.wait()
+        answer.seek(0)
+        written = answer.read()
+    if child.returncode == -signal.SIGPROF:
         raise ValueError(f"it takes over {SECONDS} s to compile")
-    if done.returncode or not done.stdout:
+    if child.returncode or not written:
         raise ValueError("it is too large, or its references run too deep")
-    result, error = json.loads(done.stdout)
+    result, error = json.loads(written)
     if error:
         raise ValueError(error)
     return str(result)
+
+
+def _wait_in_turns(child: subprocess.Popen[bytes]) -> None:
+    if _runs_to_its_end(child, BRIEF_SECONDS):
+        return
+    while True:
+        with _turn:
+            start, used = time.monotonic(), time.process_time()
+            if _runs_to_its_end(child, TURN_SECONDS):
+                return
+            if time.process_time() - used > BUSY_CORES * (time.monotonic() - start):
+                time.sleep(TURN_SECONDS / SHARE - TURN_SECONDS)
+        time.sleep(0.001)  # so that another trial gets the lock
+
+
+def _runs_to_its_end(child: subprocess.Popen[bytes], seconds: float) -> bool:
+    """Lets the child run for that long, and leaves it paused if it has not finished."""
+    child.send_signal(signal.SIGCONT)
+    try:
+        child.wait(seconds)
+    except subprocess.TimeoutExpired:
+        child.send_signal(signal.SIGSTOP)
+    return child.returncode is not None
 
 
 class _Bytes:
@@ -82,9 +121,4 @@ def _work(task: str, text: str, size: int, specials: list[Any]) -> None:
 if __name__ == "__main__":
     threading.stack_size(STACK_BYTES)
     signal.setitimer(signal.ITIMER_PROF, SECONDS)  # whose signal ends the process
-    worker = threading.Thread(target=_work, args=json.load(sys.stdin))
-    worker.start()
-    worker.join(BRIEF_SECONDS)
-    with contextlib.suppress(OSError):  # it has ended
-        own = worker.native_id if sys.platform == "linux" else 0  # where each thread has a priority
-        os.setpriority(os.PRIO_PROCESS, own or 0, NICENESS)
+    threading.Thread(target=_work, args=json.load(sys.stdin)).start()

@@ -279,3 +279,11 @@ def test_a_custom_tools_input_follows_its_grammar(walker, source, good, bad):
         )
     with pytest.raises(RequestError, match="a rule contains itself"):
         guide('start: "(" start? ")"')
+
+
+def test_a_slow_grammar_is_paused_and_resumed_until_it_is_done(monkeypatch):
+    source = 'root ::= "a" | "b"' + "\n" * 5000
+    monkeypatch.setattr("jaxllm.text.trial.BRIEF_SECONDS", 0)
+    monkeypatch.setattr("jaxllm.text.trial.BUSY_CORES", -1)
+    monkeypatch.setattr("jaxllm.text.trial.SHARE", 0.5)
+    assert grammar.from_source(source) == grammar.from_source(source.strip())
