@@ -21,7 +21,7 @@ from jaxllm.api.protocols.messages import MessagesBody
 from jaxllm.api.protocols.responses import ResponseBody
 from jaxllm.api.service import Service
 from jaxllm.api.transport import HttpRequest
-from jaxllm.engine.background import BackgroundEngine
+from jaxllm.engine.async_engine import BackgroundEngine
 
 
 def create_app(

@@ -10,9 +10,9 @@ import msgspec
 
 from jaxllm.api import spellings
 from jaxllm.api.job import Job, Reply, Run
-from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import SamplingParams, StructuredOutputsParams
+from jaxllm.request.factory import RequestFactory
+from jaxllm.request.params import SamplingParams, StructuredOutputsParams
 from jaxllm.text.schemas import deeper_than
 
 MAX_BODY_BYTES = 16 << 20

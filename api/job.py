@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from jaxllm.api import errors, reply_size
-from jaxllm.engine.intake import Prompt, RequestFactory
-from jaxllm.engine.output import Delta
-from jaxllm.engine.request import Request
-from jaxllm.scheduler.params import SamplingParams
+from jaxllm.request.factory import Prompt, RequestFactory
+from jaxllm.request.output import Delta
+from jaxllm.request.params import SamplingParams
+from jaxllm.request.request import Request
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.parts import Part, Text, Thought
 from jaxllm.text.reply import PLAIN, ReplyForm, ReplyParser

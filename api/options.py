@@ -8,8 +8,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jaxllm.engine.options import SEVERAL
 from jaxllm.errors import JaxllmError
+from jaxllm.options import SEVERAL
 
 KEY_VARIABLES = ("JAXLLM_API_KEY", "VLLM_API_KEY")
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import MAX_LOGPROBS, MAX_SAMPLES
+from jaxllm.request.params import MAX_LOGPROBS, MAX_SAMPLES
+from jaxllm.request.request import Request
 
 # Each is raised, if need be, to what one prompt can have in the model's whole context.
 MAX_HELD_LOGPROBS = 1_000_000

@@ -21,7 +21,7 @@ from jaxllm.api.connections import Acceptor, Connection, check_all
 from jaxllm.api.lanes import paced
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.status import StatusLog
-from jaxllm.engine.background import BackgroundEngine
+from jaxllm.engine.async_engine import BackgroundEngine
 from jaxllm.engine.engine import Engine
 from jaxllm.errors import EngineError, JaxllmError
 

@@ -15,9 +15,9 @@ from jaxllm.api.bodies import B, GeneratingBody, parse
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.lanes import Lanes
 from jaxllm.api.transport import HttpRequest
-from jaxllm.engine.background import BackgroundEngine, Mailbox
-from jaxllm.engine.intake import RequestFactory
+from jaxllm.engine.async_engine import BackgroundEngine, Mailbox
 from jaxllm.errors import RequestError
+from jaxllm.request.factory import RequestFactory
 
 log = logging.getLogger(__name__)
 

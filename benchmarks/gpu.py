@@ -34,21 +34,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.batch import Batch
-from jaxllm.engine.device import reserving
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.intake import RequestFactory
-from jaxllm.engine.programs import Sizes
-from jaxllm.engine.runner import Runner
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.models.families import build_model
-from jaxllm.ops.backend import AttentionShape, BlockSpec, Scoring
-from jaxllm.ops.pallas import PallasBackend
+from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec
+from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.ops.select import select_backend
-from jaxllm.ops.self_check import find_fault
+from jaxllm.ops.self_check.check import find_fault
 from jaxllm.pallas_kernels import tuning
 from jaxllm.quantized import FORMATS, QuantizedWeight
-from jaxllm.scheduler.block_pool import BlockPool
-from jaxllm.scheduler.params import SamplingParams
+from jaxllm.request.factory import RequestFactory
+from jaxllm.request.params import SamplingParams
+from jaxllm.runner.device import reserving
+from jaxllm.runner.programs import Sizes
+from jaxllm.runner.runner import Runner
+from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.step import Chunk
 from jaxllm.text.tokenizer import Tokenizer
@@ -146,12 +146,12 @@ class Benchmark:
         for case, backend in itertools.product(self.scale.checks, self.dialects):
             heads, kv_heads, head_dim, block_size, dtype, cache, extras = case
             slopes = tuple(0.5 ** np.linspace(1, 8, heads))
-            scoring = Scoring(head_dim**-0.5, *((300, 20.0, slopes) if extras else ()))
+            scoring = AttentionParams(head_dim**-0.5, *((300, 20.0, slopes) if extras else ()))
             block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache))
             shape = AttentionShape(heads, block, jnp.dtype(dtype), scoring)
             row = {"kernels": backend.dialect, "shape": " ".join(map(str, case))}
-            if obstacle := backend.obstacle(shape):
-                yield row | {"not covered": obstacle}
+            if unsupported_reason := backend.unsupported_reason(shape):
+                yield row | {"not covered": unsupported_reason}
             else:
                 fault = find_fault(backend, shape)
                 yield row | ({"failed": fault} if fault else {"result": "right"})
@@ -168,7 +168,7 @@ class Benchmark:
         """Ours on shuffled blocks, beside cuDNN on contiguous keys and values."""
         for case in self.scale.attention:
             for backend in self.dialects:
-                if not backend.obstacle(self.shape):
+                if not backend.unsupported_reason(self.shape):
                     yield self._rates(case, backend.dialect, self._paged, backend)
             yield self._rates(case, "cuDNN", self._contiguous)
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.engine.engine import Engine
-from jaxllm.scheduler.block_pool import BlockPool
+from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.scheduler import Scheduler
 
 SEQS = 256

@@ -10,8 +10,8 @@ from typing import Self
 import jax
 
 from jaxllm import host
+from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.cli.bench.workload import Workload
-from jaxllm.functional.loading import Checkpoint
 
 HERE = Path(__file__).parent
 STORED_BYTES = 2  # of a weight, a key or a value

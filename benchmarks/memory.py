@@ -11,7 +11,7 @@ import cyclopts
 import psutil
 
 import jaxllm
-from jaxllm.engine.memory import gigabytes
+from jaxllm.runner.memory import gigabytes
 
 
 def measure(

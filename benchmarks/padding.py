@@ -11,14 +11,15 @@ from limits import Shape
 from results import Row
 from servers import WORKLOADS
 
+from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.cli.bench.workload import Workload
-from jaxllm.engine.programs import Programs, Sizes, fit
-from jaxllm.functional.loading import Checkpoint, with_backend
 from jaxllm.metal_plugin.tasks import SPANS
-from jaxllm.ops.xla_cache import DECODE_GROUP, PREFILL_TILE, SPAN
-from jaxllm.scheduler.block_pool import BlockPool
+from jaxllm.ops.xla.attention import DECODE_GROUP, PREFILL_TILE, SPAN
+from jaxllm.runner.programs import Programs, Sizes, fit
+from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.scheduler.sequence import AWAITED, Sampler, Sequence
+from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
 from jaxllm.scheduler.step import Step
 
 BLOCKS, BLOCK_SIZE, SEQS, BUDGET = 8192, 16, 256, 512
@@ -60,7 +61,7 @@ def _steps(workload: Workload) -> Iterator[Step]:
         yield step
         scheduler.finish(step, [True] * len(step.chunks))
         for sequence in (chunk.sequence for chunk in step.chunks if chunk.samples):
-            if sequence.tokens[-1] == AWAITED:
+            if sequence.tokens[-1] == PLACEHOLDER:
                 sequence.tokens[-1] = 0
             else:
                 scheduler.remove(sequence)

@@ -8,17 +8,17 @@ from jaxllm.collector import collecting_rarely
 if TYPE_CHECKING:
     from jaxllm.batch import Batch
     from jaxllm.cache import PagedKVCache
+    from jaxllm.checkpoint.preparing import prepare
     from jaxllm.engine.llm import LLM
-    from jaxllm.engine.results import CompletionOutput, Logprob, RequestOutput
     from jaxllm.errors import JaxllmError
     from jaxllm.functional.adapters import load_adapter, new_adapter
     from jaxllm.functional.generating import Generation, generate
     from jaxllm.functional.loading import load
-    from jaxllm.functional.params import prepare
     from jaxllm.functional.saving import save
     from jaxllm.functional.scoring import score
     from jaxllm.models.adapters import stack_adapters
-    from jaxllm.scheduler.params import SamplingParams, StructuredOutputsParams
+    from jaxllm.request.params import SamplingParams, StructuredOutputsParams
+    from jaxllm.request.results import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
@@ -44,19 +44,19 @@ __all__ = [
 _HOMES = {
     "LLM": "engine.llm",
     "Batch": "batch",
-    "CompletionOutput": "engine.results",
+    "CompletionOutput": "request.results",
     "Generation": "functional.generating",
     "JaxllmError": "errors",
-    "Logprob": "engine.results",
+    "Logprob": "request.results",
     "PagedKVCache": "cache",
-    "RequestOutput": "engine.results",
-    "SamplingParams": "scheduler.params",
-    "StructuredOutputsParams": "scheduler.params",
+    "RequestOutput": "request.results",
+    "SamplingParams": "request.params",
+    "StructuredOutputsParams": "request.params",
     "generate": "functional.generating",
     "load": "functional.loading",
     "load_adapter": "functional.adapters",
     "new_adapter": "functional.adapters",
-    "prepare": "functional.params",
+    "prepare": "checkpoint.preparing",
     "save": "functional.saving",
     "score": "functional.scoring",
     "stack_adapters": "models.adapters",

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from jaxllm import counting
+from jaxllm import arrays
 from jaxllm.errors import ArgumentError
 
 Ints = jax.Array | NDArray[np.int32]
@@ -85,7 +85,7 @@ class Batch:
     @property
     def owners(self) -> jax.Array:
         """[tokens] each token's sequence. Padding belongs to the last."""
-        return counting.owners(jnp.asarray(self.query_starts[1:]), len(self.tokens))
+        return arrays.owners(jnp.asarray(self.query_starts[1:]), len(self.tokens))
 
     @classmethod
     def start(cls, cache: Pool, seqs: int) -> Self:
@@ -133,9 +133,9 @@ class Batch:
                 "larger cache"
             )
 
-        query_starts = jnp.pad(counting.running_total(counts), (1, 0))
+        query_starts = jnp.pad(arrays.running_total(counts), (1, 0))
         index = jnp.arange(ids.size, dtype=jnp.int32)
-        seq, real = counting.owners(query_starts[1:], ids.size), index < query_starts[-1]
+        seq, real = arrays.owners(query_starts[1:], ids.size), index < query_starts[-1]
         column = jnp.where(real, index - query_starts[seq], 0)
         positions = jnp.where(real, jnp.asarray(self.context_lens)[seq] + column, 0)
         places = jnp.minimum(positions // self.block_size, max_blocks - 1)

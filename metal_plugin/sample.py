@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.counting import running_total
+from jaxllm.arrays import running_total
 from jaxllm.metal_plugin.primitives import first_true
 
 

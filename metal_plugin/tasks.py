@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxllm.counting import owners, running_total
+from jaxllm.arrays import owners, running_total
 
 NARROW, WIDE = 1, 32  # queries in a tile: for decodes, and for longer chunks
 SPANS = {NARROW: 64, WIDE: 256}  # keys in a task

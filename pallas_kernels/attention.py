@@ -18,16 +18,16 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels import plan, slots, softmax, triton
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from jaxllm.pallas_kernels.plan import Tasks, Tiles
-from jaxllm.pallas_kernels.softmax import Scoring
+from jaxllm.pallas_kernels.softmax import AttentionParams
 from jaxllm.pallas_kernels.tuning import Tiling, Tuning, product_dtype
 
 Array = jax.Array
 MERGED = 32  # partial results that the merge reads at once
 
 
-def obstacle(card: Card, head_dim: int) -> str | None:
+def unsupported_reason(card: GpuInfo, head_dim: int) -> str | None:
     """Why the kernel cannot be used, if it cannot."""
     if card.capability < 80:
         return f"it needs compute capability 8.0, and this card has {card.capability / 10}"
@@ -48,8 +48,8 @@ def paged_attention(
     block_tables: Array,
     *,
     kv_dtype: DTypeLike,
-    scoring: Scoring,
-    card: Card,
+    scoring: AttentionParams,
+    card: GpuInfo,
     tuning: Tuning,
     interpret: bool = False,
 ) -> Array:
@@ -89,9 +89,9 @@ def paged_attention(
 
 def _attend(
     kv_dtype: jnp.dtype,
-    scoring: Scoring,
+    scoring: AttentionParams,
     group: int,
-    card: Card,
+    card: GpuInfo,
     interpret: bool,
     tiling: Tiling,
     tasks: Tasks,

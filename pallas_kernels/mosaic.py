@@ -17,9 +17,9 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels import plan, softmax
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from jaxllm.pallas_kernels.plan import Tasks
-from jaxllm.pallas_kernels.softmax import Scoring
+from jaxllm.pallas_kernels.softmax import AttentionParams
 
 Array = jax.Array
 
@@ -29,8 +29,8 @@ STAGES = 3  # buffers in the ring; two programs' rings fit in a core
 OLDEST_JAX = (0, 11, 2)
 
 
-def obstacle(
-    card: Card, head_dim: int, block_size: int, queries: DTypeLike, cache: DTypeLike
+def unsupported_reason(
+    card: GpuInfo, head_dim: int, block_size: int, queries: DTypeLike, cache: DTypeLike
 ) -> str | None:
     if jax.__version_info__ < OLDEST_JAX:
         return f"it needs jax {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}"
@@ -52,8 +52,8 @@ def paged_attention(
     context_lens: Array,
     block_tables: Array,
     *,
-    scoring: Scoring,
-    card: Card,
+    scoring: AttentionParams,
+    card: GpuInfo,
     interpret: bool = False,
 ) -> Array:
     tokens, heads, head_dim = queries.shape
@@ -102,7 +102,7 @@ def _attend(
     queries: Array,  # [kv_heads, rows + ROWS, head_dim]
     blocks: Array,
     group: int,
-    scoring: Scoring,
+    scoring: AttentionParams,
     interpret: bool,
 ) -> tuple[Array, Array]:
     """Each task's mean values [tasks, kv_heads, ROWS, head_dim], and their log2 weights."""

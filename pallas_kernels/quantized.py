@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels import triton, tuning
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from jaxllm.quantized import GROUP, QuantizedWeight
 
 Array = jax.Array
@@ -32,7 +32,7 @@ def can_index(weight: QuantizedWeight) -> bool:
     return not any(2**31 < plane.size <= 2**32 for plane in weight.planes)
 
 
-def multiply(x: Array, weight: QuantizedWeight, *, card: Card, interpret: bool = False) -> Array:
+def multiply(x: Array, weight: QuantizedWeight, *, card: GpuInfo, interpret: bool = False) -> Array:
     """float32 x @ weight.T."""
     rows = tuning.product_rows(len(x), x.dtype)
     return _multiply(x, weight, None, rows, jnp.float32, card, interpret)
@@ -44,7 +44,7 @@ def multiply_experts(
     owners: Array,
     count: Array,
     *,
-    card: Card,
+    card: GpuInfo,
     interpret: bool = False,
 ) -> Array:
     """As `experts.multiply`."""
@@ -63,7 +63,7 @@ def _multiply(
     routes: tuple[Array, Array] | None,  # each tile's expert, and how many tiles are used
     rows: int,
     dtype: DTypeLike,
-    card: Card,
+    card: GpuInfo,
     interpret: bool,
 ) -> Array:
     outs, features = weight.shape[-2:]
@@ -73,7 +73,7 @@ def _multiply(
     splits = pl.cdiv(features, passes * tiling.depth)
     parts = 8 // weight.format.planes[0]
 
-    def quantized_product(routes: Any, *refs: Any) -> None:
+    def quantized_matmul(routes: Any, *refs: Any) -> None:
         tile, place = pl.program_id(0), (pl.program_id(1), pl.program_id(2))
         if routes is None:
             return product(tile, *place, 0, *refs)
@@ -110,7 +110,7 @@ def _multiply(
         triton.store(out_ref, (split, row, column[None]), sums.T, (row < len(x)) & real.T)
 
     (partials,) = triton.launch(
-        quantized_product,
+        quantized_matmul,
         (*grid, splits),  # the tiles that read the same weights run together
         (routes, x, jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), weight)),
         results=[jax.ShapeDtypeStruct((splits, len(x), outs), "float32" if splits > 1 else dtype)],

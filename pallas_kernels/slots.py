@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.pallas_kernels import triton
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 Array = jax.Array
 STEP = 1 / 127  # an int8 code stands for code * size * STEP
@@ -31,7 +31,7 @@ def read(
     feature: Array,
     mask: Array,
     kv_dtype: jnp.dtype,
-    card: Card,
+    card: GpuInfo,
 ) -> tuple[Array, Array]:
     """Keys and values that are floats, each [keys, width]."""
     if kv_dtype.itemsize > 1:

@@ -14,7 +14,7 @@ LOG2_E = math.log2(math.e)  # scores are in bits, because the hardware's exponen
 LOWEST = float(np.finfo(np.float32).min)  # the top score of a row that has seen no key
 
 
-class Scoring(Protocol):
+class AttentionParams(Protocol):
     """A score is soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance."""
 
     @property
@@ -28,7 +28,7 @@ class Scoring(Protocol):
 
 
 def score(
-    products: Array, positions: Array, keys: Array, slopes: Array | None, scoring: Scoring
+    products: Array, positions: Array, keys: Array, slopes: Array | None, scoring: AttentionParams
 ) -> Array:
     """[rows, keys] in bits, and minus infinity for the keys that a row does not see.
 

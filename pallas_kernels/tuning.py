@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def product_dtype(queries: DTypeLike, cache: DTypeLike) -> DTypeLike:
     return "float16" if jnp.dtype(cache).itemsize == 1 else cache
 
 
-def choose(card: Card, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> Tuning:
+def choose(card: GpuInfo, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> Tuning:
     """The largest tiles that compile without spills. `make check-gpu` holds them to that."""
     width = pl.next_power_of_2(head_dim)
     if product_dtype(queries, cache) == "float32":
@@ -78,7 +78,7 @@ def choose_product(rows: int, planes: tuple[int, ...], activations: DTypeLike) -
     return ProductTiling(64, 256 if planes == (4,) and rows <= 32 else 128, 3, 4)
 
 
-def passes_per_split(card: Card, tiling: ProductTiling, programs: int, features: int) -> int:
+def passes_per_split(card: GpuInfo, tiling: ProductTiling, programs: int, features: int) -> int:
     """Splits the input features until each core has a dozen warps, or the parts get too short."""
     splits = min(12 * card.cores // (programs * tiling.warps), features // 512)
     return int(pl.cdiv(pl.cdiv(features, tiling.depth), max(splits, 1)))

@@ -15,7 +15,7 @@ import pytest
 import jaxllm
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
-from jaxllm.scheduler.block_pool import BlockPool, SwapPool
+from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.step import Chunk
 from tests.fixtures import cases

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from jaxllm.api.job import Event, Json, Reply, Run
-from jaxllm.engine.output import Delta
+from jaxllm.request.output import Delta
 from jaxllm.text.parts import Arguments, Call, Text, Thought
 
 

@@ -10,9 +10,9 @@ from jaxllm.api.bodies import Reasoning, Thinking
 from jaxllm.api.job import Event, Job, Json, Reply, Run, new_id
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
-from jaxllm.engine.intake import RequestFactory
-from jaxllm.engine.output import Ranked
-from jaxllm.engine.request import Request
+from jaxllm.request.factory import RequestFactory
+from jaxllm.request.output import Ranked
+from jaxllm.request.request import Request
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import ROLES
 from jaxllm.text.parts import Call, Text, Thought

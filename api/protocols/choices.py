@@ -7,10 +7,10 @@ import msgspec
 from jaxllm.api.bodies import Format, GeneratingBody
 from jaxllm.api.job import Event, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
-from jaxllm.engine.output import Ranked
-from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import SamplingParams
+from jaxllm.request.output import Ranked
+from jaxllm.request.params import SamplingParams
+from jaxllm.request.request import Request
 
 
 class StreamOptions(msgspec.Struct):

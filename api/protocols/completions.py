@@ -8,11 +8,11 @@ import msgspec
 from jaxllm.api.job import Event, Job, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
-from jaxllm.engine import results
-from jaxllm.engine.intake import Prompt, RequestFactory
-from jaxllm.engine.output import Ranked
-from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
+from jaxllm.request import results
+from jaxllm.request.factory import Prompt, RequestFactory
+from jaxllm.request.output import Ranked
+from jaxllm.request.request import Request
 
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # over all of a request's prompts

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import msgspec
 
 from jaxllm.api.job import Json
-from jaxllm.engine import results
-from jaxllm.engine.output import Ranked
-from jaxllm.engine.request import Request
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import MAX_LOGPROBS
+from jaxllm.request import results
+from jaxllm.request.output import Ranked
+from jaxllm.request.params import MAX_LOGPROBS
+from jaxllm.request.request import Request
 from jaxllm.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0  # JSON has no minus infinity

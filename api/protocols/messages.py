@@ -11,8 +11,8 @@ from jaxllm.api import errors
 from jaxllm.api.bodies import Format, GeneratingBody, Reasoning, Thinking
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols.blocks import Block, BlockReply
-from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
+from jaxllm.request.factory import RequestFactory
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import text_of
 from jaxllm.text.parts import Arguments, Text, Thought

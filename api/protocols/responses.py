@@ -8,8 +8,8 @@ from jaxllm.api.bodies import Format, GeneratingBody, Reasoning
 from jaxllm.api.job import Job, Json, Reply, Run
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.responses_reply import Named, ResponseReply
-from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
+from jaxllm.request.factory import RequestFactory
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import text_of
 from jaxllm.text.tools import custom

@@ -7,9 +7,9 @@ from jaxllm.api.bodies import MAX_BODY_BYTES, Body, Reasoning, Thinking
 from jaxllm.api.job import Json
 from jaxllm.api.protocols.chat import ChatBody, Message, Tool, ToolChoice
 from jaxllm.api.protocols.messages import MessagesBody
-from jaxllm.engine.intake import RequestFactory
 from jaxllm.errors import RequestError
-from jaxllm.scheduler.params import check_ids
+from jaxllm.request.factory import RequestFactory
+from jaxllm.request.params import check_ids
 
 
 class TokenizeBody(Body):

@@ -75,7 +75,7 @@ struct Attention {
   int64_t window;       // how many keys a query sees, its own included
   float soft_cap;       // 0 for none
   const float* slopes;  // [heads] for ALiBi, or null
-  // Each of these may be null. The Reach of ops/backend.py says what they mean.
+  // Each of these may be null. The KeyRange of ops/backend.py says what they mean.
   const int32_t *firsts, *ends;  // [seqs]
   const float* biases;           // [heads, 2 * farthest + 1]
   int64_t farthest;

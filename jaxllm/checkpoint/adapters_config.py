@@ -11,8 +11,8 @@ from typing import Any, Self, get_type_hints
 import msgspec
 
 from jaxllm.errors import JaxllmError, brief, first_line
+from jaxllm.layers.config import Size
 from jaxllm.models.adapters import Adapter
-from jaxllm.models.config import Size
 
 log = logging.getLogger(__name__)
 

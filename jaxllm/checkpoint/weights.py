@@ -16,11 +16,11 @@ from flax import traverse_util
 from jaxllm import host
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.tensors import FLOATS, Tensor, Zeros, read_tensors
+from jaxllm.distributed.placement import Placement
 from jaxllm.errors import JaxllmError, brief
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.models.forms import convert
-from jaxllm.models.placement import Placement
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.models.weight_specs import convert
 from jaxllm.progress import progress
 from jaxllm.quantized import QuantizedWeight
 
@@ -33,7 +33,7 @@ class Parameter:
     """One tensor, a part of one, or a stack of several."""
 
     shape: tuple[int, ...]
-    stored: Stored
+    stored: TensorMapping
     tensors: list[Tensor]
 
 
@@ -82,7 +82,7 @@ def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Deco
             originals.setdefault(other.name, []).append(found[0])
         return found[0]
 
-    def find_all(stored: Stored, whole: tuple[int, ...]) -> list[Tensor]:
+    def find_all(stored: TensorMapping, whole: tuple[int, ...]) -> list[Tensor]:
         shape = stored.shape(whole)
         if stored.optional and not _named(tensors, model, stored.name):
             return [Zeros(Path(), stored.name, shape, "F32", 0)]
@@ -136,7 +136,7 @@ def load_params(
 ) -> Params:
     """Each is converted and prepared before the next is read, so the model is never held twice.
 
-    With a `placement`, `prepare` gets Pieces.
+    With a `placement`, `prepare` gets ShardedWeights.
     """
     return _gather(_loaders(parameters, forms, prepare, placement, mapped=False))
 
@@ -206,7 +206,7 @@ def _loaders(
     return {path: functools.partial(load, path, flat_forms[path]) for path in order}
 
 
-def _assemble(stored: Stored, arrays: list[Any], form: Any) -> Any:
+def _assemble(stored: TensorMapping, arrays: list[Any], form: Any) -> Any:
     """Empties `arrays`, so that they are freed as soon as they have been copied."""
     if isinstance(arrays[0], QuantizedWeight):
         return convert(arrays.pop(), form)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import JaxllmError, RequestError
-from jaxllm.scheduler.params import SamplingParams
+from jaxllm.options import EngineOptions
+from jaxllm.request.params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxllm.engine.engine import Engine

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from cyclopts import Parameter
 
 from jaxllm.api.options import ServerOptions, check_names
-from jaxllm.engine.options import ClusterOptions, EngineOptions
 from jaxllm.errors import JaxllmError, first_line
+from jaxllm.options import ClusterOptions, EngineOptions
 
 if TYPE_CHECKING:
-    from jaxllm.engine.cluster import Cluster
+    from jaxllm.distributed.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _joined(hosts: ClusterOptions) -> Iterator["Cluster | None"]:
     if hosts.nnodes == 1:
         yield None
         return
-    from jaxllm.engine.cluster import Cluster
+    from jaxllm.distributed.cluster import Cluster
 
     def stop(reason: str) -> NoReturn:
         """At once: a thread may be waiting for another host, and JAX's own exit would too."""

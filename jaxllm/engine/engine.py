@@ -5,17 +5,17 @@ import time
 from collections import deque
 from collections.abc import Hashable, Iterable
 
-from jaxllm.engine.flight import Flight
-from jaxllm.engine.intake import RequestFactory
+from jaxllm.checkpoint.preparing import adopt_params
 from jaxllm.engine.masks import Masks
-from jaxllm.engine.output import Delta, Output
-from jaxllm.engine.request import Request
-from jaxllm.engine.runner import Runner
 from jaxllm.engine.stats import Stats
 from jaxllm.errors import EngineError, JaxllmError, RequestError, first_line
-from jaxllm.functional.params import adopt_params
 from jaxllm.models.decoder import Params
-from jaxllm.models.forms import choose_forms
+from jaxllm.models.weight_specs import choose_weight_specs
+from jaxllm.request.factory import RequestFactory
+from jaxllm.request.output import Delta, Output
+from jaxllm.request.request import Request
+from jaxllm.runner.pending import PendingStep
+from jaxllm.runner.runner import Runner
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.step import Step
@@ -41,7 +41,7 @@ class Engine:
 
         `forms` are those of the runner's weights, if they are not all of the model's type.
         """
-        self._forms = forms or choose_forms(runner.model)
+        self._forms = forms or choose_weight_specs(runner.model)
         self.requests = requests
         self.scheduler = scheduler
         self.runner = runner
@@ -49,7 +49,7 @@ class Engine:
         self.stats = Stats()
         self._outputs: dict[Sequence, Output] = {}  # those that have not ended
         self._masks = Masks()
-        self._flights: deque[Flight] = deque()
+        self._flights: deque[PendingStep] = deque()
         self._launching: Step | None = None
         self._failures = 0
 
@@ -192,7 +192,7 @@ class Engine:
             raise EngineError(f"the engine has stopped: {first_line(cause)}") from cause
         return deltas
 
-    def _draw(self, flight: Flight) -> None:
+    def _draw(self, flight: PendingStep) -> None:
         """A mask depends on the token before, so it may have to wait for the last step's results.
 
         Either way it is computed while the forward pass runs.

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.output import Delta
-from jaxllm.engine.request import Request
 from jaxllm.errors import EngineError, first_line
+from jaxllm.request.output import Delta
+from jaxllm.request.request import Request
 
 
 def run(engine: Engine, requests: Sequence[Request]) -> Generator[Delta, None, None]:

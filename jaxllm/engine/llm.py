@@ -11,14 +11,14 @@ from numbers import Integral
 from typing import Any
 
 from jaxllm.engine import foreground
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.output import Delta
-from jaxllm.engine.request import Request
-from jaxllm.engine.results import RequestOutput, gather
 from jaxllm.engine.startup import start_engine, start_loaded_engine
 from jaxllm.errors import ArgumentError, RequestError
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.scheduler.params import SamplingParams
+from jaxllm.options import EngineOptions
+from jaxllm.request.output import Delta
+from jaxllm.request.params import SamplingParams
+from jaxllm.request.request import Request
+from jaxllm.request.results import RequestOutput, gather
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.messages import Messages
 from jaxllm.text.reply import PLAIN, ReplyForm

@@ -14,9 +14,9 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from jaxllm.engine.flight import Flight
-from jaxllm.engine.output import Output
-from jaxllm.engine.request import Request
+from jaxllm.request.output import Output
+from jaxllm.request.request import Request
+from jaxllm.runner.pending import PendingStep
 from jaxllm.scheduler.sequence import Sequence
 
 # Times are in seconds of the thread's own CPU time, so a busy machine makes no guide look slow.
@@ -91,7 +91,7 @@ class Masks:
         account.advance_seconds = seconds
         self._charge(account, seconds)
 
-    def hold(self, running: Collection[Sequence], flights: Iterable[Flight]) -> None:
+    def hold(self, running: Collection[Sequence], flights: Iterable[PendingStep]) -> None:
         """Call it before each step is scheduled. It holds the slow sequences that lack a mask."""
         if not (self._slow or self._held or self._work):
             return

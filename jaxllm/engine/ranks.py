@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jaxllm.checkpoint.weights import Parameters
-from jaxllm.engine.cluster import Cluster, Order
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.runner import Runner
+from jaxllm.distributed.cluster import Cluster, Order
 from jaxllm.models.decoder import Decoder
+from jaxllm.options import EngineOptions
+from jaxllm.runner.runner import Runner
 
 # These name a host's own files. What is in them is compared, or matters only to rank 0.
 OWN = ("revision", "hf_token_path", "chat_template", "lora_modules")

@@ -13,36 +13,36 @@ from jax.sharding import Mesh
 
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.adapters import AdapterFile
-from jaxllm.checkpoint.settings import Settings
-from jaxllm.checkpoint.source import FolderSource
-from jaxllm.collector import collecting_rarely
-from jaxllm.engine import ranks
-from jaxllm.engine.cluster import Cluster
-from jaxllm.engine.compile_cache import persistent_compile_cache
-from jaxllm.engine.defaults import sampling_defaults
-from jaxllm.engine.device import Device, check_parallel_size, find_mesh, reserving
-from jaxllm.engine.engine import Engine
-from jaxllm.engine.growing import GrowingRunner
-from jaxllm.engine.intake import RequestFactory
-from jaxllm.engine.memory import Plan, gigabytes, plan_memory
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.runner import Runner
-from jaxllm.functional.loading import Checkpoint, check_mesh, with_backend
-from jaxllm.functional.params import (
+from jaxllm.checkpoint.opening import Checkpoint, check_mesh, with_backend
+from jaxllm.checkpoint.preparing import (
     Preparer,
     adopt_params,
     check_params,
-    forms_of,
     map_weights,
     prepare,
     weight_dtype,
+    weight_specs_of,
 )
+from jaxllm.checkpoint.settings import Settings
+from jaxllm.checkpoint.source import FolderSource
+from jaxllm.collector import collecting_rarely
+from jaxllm.distributed.cluster import Cluster
+from jaxllm.distributed.sharding import MODEL
+from jaxllm.engine import ranks
+from jaxllm.engine.engine import Engine
 from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.models.forms import describe_forms, num_bytes
-from jaxllm.models.split import MODEL
+from jaxllm.models.weight_specs import describe_weight_specs, num_bytes
 from jaxllm.ops.backend import StateSpec
-from jaxllm.scheduler.block_pool import BlockPool, SwapPool
+from jaxllm.options import EngineOptions
+from jaxllm.request.defaults import sampling_defaults
+from jaxllm.request.factory import RequestFactory
+from jaxllm.runner.compile_cache import persistent_compile_cache
+from jaxllm.runner.device import Device, check_parallel_size, find_mesh, reserving
+from jaxllm.runner.growing import GrowingRunner
+from jaxllm.runner.memory import Plan, gigabytes, plan_memory
+from jaxllm.runner.runner import Runner
+from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.text.tokenizer import Tokenizer
@@ -59,7 +59,11 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
     if cluster:
         cluster.agree(ranks.settings(options, cluster.size))
     found = Checkpoint.open(
-        name, options.dtype, options.revision, options.hf_token_path, options.chat_template
+        name,
+        options.dtype,
+        options.revision,
+        options.hf_token_path,
+        options.chat_template,
     )
     if cluster:
         cluster.agree(ranks.description(found.model))
@@ -94,7 +98,7 @@ def start_loaded_engine(
         options = replace(options, tensor_parallel_size=model.num_shards)
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
-    forms = forms_of(model, params, options.quantization, keep_types)
+    forms = weight_specs_of(model, params, options.quantization, keep_types)
 
     def find_params(model: Decoder, forms: Params) -> Load:
         return lambda make_runner: make_runner(adopt_params(model, forms, params))
@@ -168,7 +172,7 @@ def _start(
             if model.mesh:
                 adapters = model.placement(forms).put_adapters(adapters)
                 log.info("Devices: %d. The bytes below are each one's.", size)
-            _log_plan(plan, describe_forms(forms))
+            _log_plan(plan, describe_weight_specs(forms))
             if files:
                 names = ", ".join(options.adapters)
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")

@@ -4,7 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Sequence
 
-from jaxllm.engine.request import Request
+from jaxllm.request.request import Request
 
 SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 6)]
 TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]

@@ -13,7 +13,7 @@ from jaxllm.checkpoint.adapters_config import ALL_LINEAR, AdapterConfig, Names
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
 from jaxllm.models.adapters import Adapter, Lora, find_targets
-from jaxllm.models.decoder import Decoder
+from jaxllm.models.decoder import Decoder, check_model
 
 
 def load_adapter(
@@ -23,7 +23,7 @@ def load_adapter(
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> Adapter:
     """A PEFT LoRA adapter from a folder or a hub id: a dict of a float32 Lora for each module."""
-    checks.model(model)
+    check_model(model)
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     adapter: Adapter = jax.device_put(AdapterFile.open(os.fspath(name), model, token_path).read())
     return adapter
@@ -42,7 +42,7 @@ def new_adapter(
     `alpha` is the rank unless given. `target_modules` is PEFT's: the last parts of the checkpoint's
     names for modules, a regular expression for whole names, or "all-linear".
     """
-    checks.model(model)
+    check_model(model)
     rank, key = checks.count("rank", rank), checks.key(key)
     if alpha is not None and not (isinstance(alpha, int | float) and math.isfinite(alpha)):
         raise ArgumentError(f"alpha is {alpha!r}; it must be a finite number")

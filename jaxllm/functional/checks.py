@@ -12,18 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxllm.arrays import is_traced
+from jaxllm.distributed.sharding import DATA, MODEL
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.split import DATA, MODEL
-
-
-def is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-
-
-def model(value: Any) -> None:
-    if not isinstance(value, Decoder):
-        raise ArgumentError(f"model is a {type(value).__name__}; expected one from jaxllm.load")
 
 
 def mesh(value: Any) -> Mesh | None:

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxllm.arrays import is_traced
+from jaxllm.checkpoint.preparing import prepare
+from jaxllm.distributed.mesh import as_rows, by_rows, constrain
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks, hooks
 from jaxllm.functional.fold import fold_vmap
 from jaxllm.functional.loop import Loop, Rows, Shared
-from jaxllm.functional.params import prepare
+from jaxllm.layers.dense import encoder_lengths
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
-from jaxllm.models.decoder import Decoder, Params
-from jaxllm.models.dense import encoder_lengths
-from jaxllm.models.mesh import as_rows, by_rows, constrain
-from jaxllm.ops.penalties import Penalties
+from jaxllm.models.decoder import Decoder, Params, check_model
+from jaxllm.ops.xla.penalties import Penalties
 
 Setting = ArrayLike | Sequence[float] | None  # one value, or one for each prompt
 
@@ -87,7 +88,7 @@ def generate(
         checks.count("max_tokens", max_tokens),
         checks.count("n", 1 if n is None else n),
     )
-    checks.model(model)
+    check_model(model)
     if not model.backend.traits.loops:
         raise ArgumentError(
             f"generate() is one loop on the device, which {model.backend.describe()} cannot run. "
@@ -100,7 +101,7 @@ def generate(
     settings = _Settings(counts.shape)
     setting = settings.read
     heat = setting("temperature", temperature, 0, lambda t: (t >= 0) & (t < np.inf), "at least 0")
-    if key is None and (checks.is_traced(heat) or heat.any()):
+    if key is None and (is_traced(heat) or heat.any()):
         raise ArgumentError("sampling with a temperature needs a key, such as jax.random.key(0)")
     share = (lambda p: (p >= 0) & (p <= 1)), "from 0 to 1"
     finite = (lambda p: abs(p) < np.inf), "finite"
@@ -212,10 +213,10 @@ class _Settings:
         values = checks.array(name, neutral if value is None else value, dtype == np.int32)
         if values.shape not in ((), shape):
             raise ArgumentError(f"{name} has shape {values.shape}; expected one value, or {shape}")
-        if checks.is_traced(values):
+        if is_traced(values):
             values = values.astype(dtype)
         good = checks.require(name, values, valid, expected)
-        if checks.is_traced(good):
+        if is_traced(good):
             self.valid, values = good & self.valid, jnp.where(good, values, neutral)
         return _broadcast(values.astype(dtype), shape)
 
@@ -234,4 +235,4 @@ class _Settings:
 
 
 def _broadcast(values: Any, shape: tuple[int, ...]) -> Any:
-    return (jnp if checks.is_traced(values) else np).broadcast_to(values, shape)
+    return (jnp if is_traced(values) else np).broadcast_to(values, shape)

@@ -10,10 +10,10 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 
+from jaxllm.distributed.mesh import outside_any_mesh
 from jaxllm.errors import ArgumentError
 from jaxllm.functional.jaxprs import evaluate, fingerprint, take_apart
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.mesh import outside_any_mesh
 
 # (layer, one token's residual [hidden] after it, the token's position) -> a new residual
 Steer = Callable[[int, jax.Array, jax.Array], jax.Array]

@@ -10,11 +10,11 @@ from jax import lax
 from jaxllm import sampling
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
+from jaxllm.checkpoint.preparing import weight_dtype
 from jaxllm.functional.hooks import Hook, Tap
-from jaxllm.functional.params import weight_dtype
+from jaxllm.layers.dense import encoder_lengths
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
-from jaxllm.models.dense import encoder_lengths
-from jaxllm.ops.penalties import Penalties, drop_unlikely, gap_of, penalize
+from jaxllm.ops.xla.penalties import Penalties, drop_unlikely, gap_of, penalize
 
 Array = jax.Array
 

@@ -14,18 +14,17 @@ from safetensors.numpy import save_file
 
 from jaxllm.checkpoint.adapters import WEIGHTS, WRAPPER, factor_names, hub_id
 from jaxllm.checkpoint.adapters_config import CONFIG, describe_adapter
+from jaxllm.checkpoint.preparing import check_params, map_weights, weight_dtype
 from jaxllm.checkpoint.replacing import Layout, replacing, weights_metadata
 from jaxllm.checkpoint.settings import generation_fields
 from jaxllm.checkpoint.source import INDEX, SINGLE, FolderSource, read_index
 from jaxllm.errors import JaxllmError
 from jaxllm.files import read_bytes, read_json
-from jaxllm.functional import checks
-from jaxllm.functional.params import check_params, map_weights, weight_dtype
 from jaxllm.models.adapters import Adapter, check_adapter, find_targets, is_adapter
-from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.decoder import Decoder, Params, check_model
 from jaxllm.models.families import text_fields
-from jaxllm.models.stored import EXPERT, Stored
-from jaxllm.ops.xla_quantized import widen
+from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
+from jaxllm.ops.xla.quantized import widen
 from jaxllm.text.tokenizer import FILES
 
 SHARD_BYTES = 5 * 10**9  # and so the most that is in host memory at once
@@ -43,7 +42,7 @@ def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str
     """
     target = Path(folder).expanduser()
     if is_adapter(params):
-        checks.model(model)
+        check_model(model)
         _save_adapter(model, check_adapter(model, params), target)
     else:
         check_params(model, params, plain_for="save")
@@ -119,7 +118,7 @@ def _write_tensors(arrays: dict[str, NDArray[Any]], file: Path, metadata: dict[s
 class _Piece(NamedTuple):
     """What one parameter gives to one tensor."""
 
-    stored: Stored
+    stored: TensorMapping
     array: Any
     expert: int | None
 

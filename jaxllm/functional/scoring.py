@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax.typing import ArrayLike
 
+from jaxllm.checkpoint.preparing import check_params, is_plain, map_weights
+from jaxllm.distributed.mesh import as_rows, by_rows, constrain
 from jaxllm.functional import checks, hooks
-from jaxllm.functional.params import check_params, is_plain, map_weights
+from jaxllm.layers.context import Step
+from jaxllm.layers.dense import Dense, encoder_lengths, in_chunks
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import HEAD, Adapter, check_adapter, stack_adapters
-from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
-from jaxllm.models.dense import Dense, encoder_lengths, in_chunks
-from jaxllm.models.mesh import as_rows, by_rows, constrain
-from jaxllm.models.step import Step
+from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params, check_model
 from jaxllm.ops.gradients import Reused, with_derivative_of
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.sampling import pick
@@ -51,7 +51,7 @@ def score(
     `steer(layer, residual, position)` changes one token's residual stream after a layer. With
     `layers`, the result is a pair, whose second is the stream after each: [B, L, layers, hidden].
     """
-    checks.model(model)
+    check_model(model)
     if adapter is not None:
         adapter = check_adapter(model, adapter)
     prompts = checks.prompts(model, ids, lengths)

@@ -3,9 +3,13 @@
 The names here are what a family outside the package is built from.
 """
 
-from jaxllm.models.config import Config
+from jaxllm.layers.attention import SelfAttention
+from jaxllm.layers.config import Config
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.linear import Linear
+from jaxllm.layers.mlp import MLP
+from jaxllm.layers.norm import Norm
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.families import register
-from jaxllm.models.layers import MLP, Layer, Linear, Norm, SelfAttention
 
 __all__ = ["MLP", "Config", "Decoder", "Layer", "Linear", "Norm", "SelfAttention", "register"]

@@ -14,10 +14,10 @@ import numpy as np
 from flax import traverse_util
 
 from jaxllm.errors import ArgumentError
+from jaxllm.layers.lora import Lora as Lora
+from jaxllm.layers.lora import restore
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.models.lora import Lora as Lora
-from jaxllm.models.lora import restore
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
 
 HEAD = "lm_head"
 Adapter = dict[str, Lora]  # by the names that transformers has for the modules
@@ -28,7 +28,9 @@ class Target(NamedTuple):
 
     in_features: int
     out_features: int
-    parts: dict[tuple[str, ...], Stored]  # the model's modules, and their shares of its outputs
+    parts: dict[
+        tuple[str, ...], TensorMapping
+    ]  # the model's modules, and their shares of its outputs
 
     @property
     def is_embedding(self) -> bool:
@@ -52,7 +54,7 @@ def find_targets(model: Decoder) -> dict[str, Target]:
             rows, columns = sum(stored.parts) or leaf.shape[0], leaf.shape[1]
             inputs, outputs = (rows, columns) if embeds else (columns, rows)
             targets.setdefault(name, Target(inputs, outputs, {})).parts[tuple(path)] = stored
-    return targets | {HEAD: Target(c.embedding_size, c.vocab_size, {(HEAD,): Stored(HEAD)})}
+    return targets | {HEAD: Target(c.embedding_size, c.vocab_size, {(HEAD,): TensorMapping(HEAD)})}
 
 
 def is_adapter(tree: Any) -> bool:
@@ -98,7 +100,7 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
         padded = xp.stack([xp.pad(x, ((0, rank - len(x)), (0, 0))) for x in own])
         return jnp.asarray(padded.astype(like.dtype))
 
-    def up(lora: Lora, stored: Stored) -> Any:
+    def up(lora: Lora, stored: TensorMapping) -> Any:
         share = replace(stored, transposed=False).view(xp.asarray(lora.b, np.float32))
         return lora.scale * share.reshape(-1, lora.rank).T
 

@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.paged import Paged
 from jaxllm.models import interceptors
-from jaxllm.models.layers import Layer
-from jaxllm.models.paged import Paged
-from jaxllm.models.step import State, Step
 from jaxllm.ops.backend import BlockSpec
 
 

@@ -16,19 +16,21 @@ from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
 from jaxllm.cache import PagedKVCache
-from jaxllm.errors import JaxllmError
+from jaxllm.distributed.mesh import on_mesh
+from jaxllm.distributed.placement import Placement
+from jaxllm.distributed.sharding import MODEL, Axes, Split, check_size
+from jaxllm.errors import ArgumentError, JaxllmError
+from jaxllm.layers.config import Config
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.linear import Linear, Named
+from jaxllm.layers.norm import Norm
+from jaxllm.layers.paged import Paged
 from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
-from jaxllm.models.config import Config
-from jaxllm.models.layers import Layer, Linear, Named, Norm
-from jaxllm.models.mesh import on_mesh
-from jaxllm.models.paged import Paged
-from jaxllm.models.placement import Placement
-from jaxllm.models.split import MODEL, Axes, Split, check_size
-from jaxllm.models.step import State, Step
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
 from jaxllm.models.validation import validate, validate_adapters
-from jaxllm.ops.backend import AttentionShape, Backend, BlockSpec, Scoring, StateSpec
+from jaxllm.ops.backend import AttentionParams, AttentionShape, Backend, BlockSpec, StateSpec
 from jaxllm.ops.xla import XlaBackend
 
 Params = dict[str, Any]
@@ -185,12 +187,12 @@ class Decoder(nn.Module):
         return [self.LAYER(self.config, kind, parent=None) for kind in self.config.kinds]
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         """Where a parameter is in a checkpoint. Without renaming, layers_0 is layers.0."""
         name = re.sub(r"_(\d+)\.", r".\1.", ".".join(path))
         for pattern, replacement in self.RENAMES.items():
             name = re.sub(pattern, replacement, name)
-        return Stored(name)
+        return TensorMapping(name)
 
     @nn.nowrap
     def new_cache(
@@ -232,7 +234,7 @@ class Decoder(nn.Module):
         stacks = any(leaf.ndim == 3 for leaf in jax.tree.leaves(self.param_shapes()))
         heads = self.split.width("heads", c.num_attention_heads)
 
-        def own(scoring: Scoring) -> Scoring:
+        def own(scoring: AttentionParams) -> AttentionParams:
             return replace(scoring, slopes=scoring.slopes and scoring.slopes[:heads])
 
         return {
@@ -260,6 +262,11 @@ class Decoder(nn.Module):
     def _keys_and_values(self, block_size: int, dtype: DTypeLike) -> BlockSpec:
         heads = self.split.width("kv_heads", self.config.kv_heads)
         return BlockSpec(block_size, heads, self.config.head_size, dtype)
+
+
+def check_model(value: Any) -> None:
+    if not isinstance(value, Decoder):
+        raise ArgumentError(f"model is a {type(value).__name__}; expected one from jaxllm.load")
 
 
 @functools.cache

@@ -14,17 +14,20 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Ints
+from jaxllm.layers.attention import attention_projections
+from jaxllm.layers.config import Config, LayerSpec
+from jaxllm.layers.context import Halves, Memory, State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.linear import project
+from jaxllm.layers.norm import Norm
 from jaxllm.models.applying import apply_layer
-from jaxllm.models.config import Config, Kind
 from jaxllm.models.decoder import Decoder, Tap
-from jaxllm.models.layers import Layer, Norm, attention_projections, project
-from jaxllm.models.step import Halves, Memory, State, Step
 from jaxllm.ops.backend import BlockSpec, StateSpec
 
 
 class CrossAttention(nn.Module):
     config: Config
-    kind: Kind
+    kind: LayerSpec
 
     def setup(self) -> None:
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = attention_projections(self.config)
@@ -69,7 +72,7 @@ class EncoderDecoder(Decoder):
         self.encoder_norm = Norm(self.config)
 
     def biases(self, step: Step) -> tuple[jax.Array, jax.Array]:
-        """For the Reach of the encoder, and of the decoder."""
+        """For the KeyRange of the encoder, and of the decoder."""
         raise NotImplementedError
 
     @nn.nowrap

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
 from jaxllm.errors import ArgumentError
-from jaxllm.models.config import Config
+from jaxllm.layers.config import Config
 
 
 def validate(

@@ -37,7 +37,7 @@ class StateSpec:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionParams:
     """A key's score is soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance."""
 
     scale: float
@@ -47,7 +47,7 @@ class Scoring:
     slopes: Any = None
 
 
-class Reach(NamedTuple):
+class KeyRange(NamedTuple):
     """Which keys the queries of an encoder-decoder see, and its learned biases. Any may be None."""
 
     firsts: jax.Array | None = None  # [seqs] no query sees the keys before this position
@@ -90,7 +90,7 @@ class AttentionShape:
     heads: int
     block: BlockSpec
     weight_dtype: DTypeLike
-    scoring: Scoring
+    scoring: AttentionParams
     has_experts: bool = False
 
 
@@ -140,7 +140,7 @@ class Backend(Protocol):
     @property
     def traits(self) -> Traits: ...
 
-    def obstacle(self, shape: AttentionShape) -> str | None:
+    def unsupported_reason(self, shape: AttentionShape) -> str | None:
         """Why there is no kernel for this shape, device and jax, or None if there is one."""
 
     def buckets(self, largest: int) -> list[int]:
@@ -258,8 +258,8 @@ class Backend(Protocol):
         blocks: jax.Array,
         dtype: DTypeLike,
         batch: Batch,
-        scoring: Scoring,
-        reach: Reach | None = None,
+        scoring: AttentionParams,
+        reach: KeyRange | None = None,
     ) -> jax.Array:
         """Causal attention of queries [tokens, heads, head_dim] over their sequences' blocks.
 

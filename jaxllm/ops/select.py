@@ -12,12 +12,12 @@ import jax
 
 from jaxllm.cpu_kernels.library import KernelsUnavailableError
 from jaxllm.errors import JaxllmError, first_line
-from jaxllm.ops import apple
 from jaxllm.ops.backend import AttentionShape, Backend
-from jaxllm.ops.cpu import CpuBackend
-from jaxllm.ops.self_check import find_fault
+from jaxllm.ops.cpu.backend import CpuBackend
+from jaxllm.ops.metal import select as apple
+from jaxllm.ops.self_check.check import find_fault
 from jaxllm.ops.xla import XlaBackend
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
         return XlaBackend()
 
     for backend in _candidates(name, device):
-        reasons = (backend.obstacle(shape) or find_fault(backend, shape) for shape in shapes)
+        reasons = (
+            backend.unsupported_reason(shape) or find_fault(backend, shape) for shape in shapes
+        )
         reason = next(filter(None, reasons), "")
         if not reason:
             return backend
@@ -108,16 +110,16 @@ def _on_cpu(required: bool) -> Backend:
 
 def _pallas_backends(device: Any) -> list[XlaBackend]:
     """Both dialects, the preferred one first. With no device, they are interpreted."""
-    from jaxllm.ops.pallas import Dialect, PallasBackend  # a CPU need not import Pallas
+    from jaxllm.ops.gpu.backend import Dialect, PallasBackend  # a CPU need not import Pallas
 
     dialects = get_args(Dialect)
     first = os.environ.get("JAXLLM_GPU_KERNEL") or dialects[0]
     if first not in dialects:
         raise JaxllmError(f"JAXLLM_GPU_KERNEL is {first!r}; it must be {' or '.join(dialects)}")
-    platform, card = "cpu", Card(90, 8)  # so few cores that short inputs take every path
+    platform, card = "cpu", GpuInfo(90, 8)  # so few cores that short inputs take every path
     if device is not None:
         platform = device.platform
-        card = Card(int(device.compute_capability.replace(".", "")), device.core_count)
+        card = GpuInfo(int(device.compute_capability.replace(".", "")), device.core_count)
     ordered = sorted(dialects, key=lambda dialect: dialect != first)
     return [PallasBackend(platform, card=card, dialect=dialect) for dialect in ordered]
 

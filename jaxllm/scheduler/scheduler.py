@@ -16,12 +16,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from jaxllm.scheduler.block_pool import BlockPool, SwapPool, block_key
-from jaxllm.scheduler.drafts import Drafting
+from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool, block_key
 from jaxllm.scheduler.needs import Needs
-from jaxllm.scheduler.sequence import AWAITED, Sequence
+from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
 from jaxllm.scheduler.shares import Shares
 from jaxllm.scheduler.step import Chunk, Step
+from jaxllm.spec_decode.ngram import Drafting
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Scheduler:
 
     def take_back(self, sequence: Sequence) -> None:
         """Has it draw again the token that the latest step is drawing, which must be ignored."""
-        if sequence.tokens[-1] == AWAITED:
+        if sequence.tokens[-1] == PLACEHOLDER:
             sequence.tokens.pop()
         self._clear(sequence)
         if sequence.queue is self.running:
@@ -129,7 +129,7 @@ class Scheduler:
                 index += 1
                 continue
             if length > self._switch >= sequence.planned:
-                if tokens[-1] == AWAITED:
+                if tokens[-1] == PLACEHOLDER:
                     index += 1
                 else:
                     self._replan(sequence)
@@ -211,7 +211,7 @@ class Scheduler:
         behind = [sequence for sequence in waiting if sequence in excess]
         waiting.clear()
         waiting.extend(ahead + behind)
-        first = ahead[0] if ahead and ahead[0].tokens[-1] != AWAITED else None
+        first = ahead[0] if ahead and ahead[0].tokens[-1] != PLACEHOLDER else None
         while running and running[-1] in excess:
             crowded = len(running) > self.max_num_seqs
             if not crowded and (not first or self._find_room(first) is not None):
@@ -234,7 +234,7 @@ class Scheduler:
         if end // self.block_size > sequence.num_published and self.prefix_caching:
             step.filled.append((len(chunks), end // self.block_size))
         if end == length and length + 1 < sequence.max_len:
-            tokens.append(AWAITED)
+            tokens.append(PLACEHOLDER)
         chunks.append(chunk)
         sequence.num_computed = end
         return end - start
@@ -248,7 +248,7 @@ class Scheduler:
             slots = (len(blocks) + self.pool.num_available) * self.block_size
             switch = self._switch if sequence.planned <= self._switch else math.inf
             most = min(self.drafting.most, room, min(sequence.max_len - 1, slots, switch) - end)
-            awaited = chunk.tokens[0] == AWAITED
+            awaited = chunk.tokens[0] == PLACEHOLDER
             if most > 0 and (
                 guesses := sequence.lookup.draft(sequence.tokens, end - awaited, awaited, int(most))
             ):
@@ -265,7 +265,7 @@ class Scheduler:
             # Those groups have enough to go on with, and their next prompts may share a prefix.
             last = self._shares.going_last()
             place = next((i for i, s in enumerate(waiting) if s.group not in last), len(waiting))
-        if place == len(waiting) or (sequence := waiting[place]).tokens[-1] == AWAITED:
+        if place == len(waiting) or (sequence := waiting[place]).tokens[-1] == PLACEHOLDER:
             return False
         if (found := self._find_room(sequence)) is None:
             return False

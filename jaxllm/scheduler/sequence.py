@@ -3,45 +3,11 @@
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from jaxllm.scheduler.drafts import Lookup
+from jaxllm.scheduler.sampler import Sampler
+from jaxllm.spec_decode.ngram import NgramProposer
 
-AWAITED = -1  # stands for a token that a step in flight is sampling, and only the device has
-
-Biases = tuple[tuple[int, float], ...]  # tokens, with what is added to their logits
-
-
-class Sampler(NamedTuple):
-    """How a sequence's tokens are chosen, with all defaults filled in."""
-
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    seed: int = 0  # unsigned, 64 bits
-    detail: "Detail | None" = None
-
-
-class Detail(NamedTuple):
-    """Settings that cost more passes over the vocabulary."""
-
-    num_prompt_tokens: int
-    min_p: float = 0
-    repetition: float = 1
-    presence: float = 0
-    frequency: float = 0
-    window: int = 0  # how many of the last tokens the penalties see
-    biases: Biases = ()
-    banned: tuple[int, ...] = ()
-    banned_until: int = 0  # a position
-    first_penalized: int = 0  # a position, after any encoder's tokens
-    is_beam: bool = False
-    reports: bool = False  # ranks and the likeliest tokens, for logprobs or beams
-
-    @property
-    def adjusts(self) -> bool:
-        """Whether it needs the sequence's earlier tokens, its biases or its bans."""
-        return bool(self.window or self.biases or self.banned)
+PLACEHOLDER = -1  # stands for a token that a step in flight is sampling, and only the device has
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +23,9 @@ class Sequence:
     num_encoded: int = 0  # leading tokens that are an encoder's, and so must be in one chunk
     adapter: int = -1  # the index of its LoRA adapter, if it has one
     salt: bytes = b""  # it shares cached prefixes only with sequences that have the same
-    lookup: Lookup | None = field(default_factory=Lookup)  # None if its tokens cannot be guessed
+    lookup: NgramProposer | None = field(
+        default_factory=NgramProposer
+    )  # None if its tokens cannot be guessed
     held: bool = False  # while its owner sets this, it keeps its place and sits out every step
 
     # The rest is the scheduler's.

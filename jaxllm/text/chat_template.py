@@ -13,8 +13,8 @@ import jinja2
 from jaxllm.errors import JaxllmError, RequestError, first_line
 from jaxllm.files import read_json, read_text
 from jaxllm.text import fitting, messages
+from jaxllm.text.capabilities import TemplateCapabilities, drops_text, find_habits, sample_text
 from jaxllm.text.control_tokens import Escaper
-from jaxllm.text.habits import Habits, drops_text, find_habits, sample_text
 from jaxllm.text.jinja import ENVIRONMENT
 from jaxllm.text.messages import Messages
 from jaxllm.text.parts import END_THINK, THINK, Thinking
@@ -220,7 +220,7 @@ class ChatTemplate:
         )
 
     @functools.cached_property
-    def _habits(self) -> Callable[[_Template], Habits]:
+    def _habits(self) -> Callable[[_Template], TemplateCapabilities]:
         return functools.cache(lambda t: find_habits(t.render, self._knows, self.tool_call_parser))
 
     def _knows(self, tag: str) -> bool:

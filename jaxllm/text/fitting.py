@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllm.text.habits import Habits
+from jaxllm.text.capabilities import TemplateCapabilities
 from jaxllm.text.messages import Message
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall
@@ -25,7 +25,10 @@ You will then be given its result. If you need no function, or have the results,
 
 
 def fit(
-    messages: list[Message], tools: Sequence[Mapping[str, Any]], documents: Any, habits: Habits
+    messages: list[Message],
+    tools: Sequence[Mapping[str, Any]],
+    documents: Any,
+    habits: TemplateCapabilities,
 ) -> list[Message]:
     """What the template would drop or refuse becomes text of the same turn, or a user's turn."""
     leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
@@ -45,7 +48,7 @@ def fit(
     return _with_system_moved(fitted) if habits.needs_user_last else fitted
 
 
-def shows_documents(documents: Any, habits: Habits) -> bool:
+def shows_documents(documents: Any, habits: TemplateCapabilities) -> bool:
     if not habits.document_keys or not isinstance(documents, list | tuple):
         return False
     shows_any_key = len(habits.document_keys) > 1
@@ -55,11 +58,11 @@ def shows_documents(documents: Any, habits: Habits) -> bool:
     )
 
 
-def example_call(habits: Habits) -> str:
+def example_call(habits: TemplateCapabilities) -> str:
     return habits.calls.write([PastCall("function_name", {"parameter": "value"})])
 
 
-def _turns(messages: list[Message], habits: Habits) -> list[list[Message]]:
+def _turns(messages: list[Message], habits: TemplateCapabilities) -> list[list[Message]]:
     """Each list becomes one message."""
     turns: list[list[Message]] = []
     names: dict[str, str] = {}  # of the calls so far, by id
@@ -104,7 +107,7 @@ def _with_name_inline(message: Message) -> Message:
     return rest | {"content": f"{message['name']}: {message['content']}"}
 
 
-def _with_calls(message: Message, habits: Habits) -> Message:
+def _with_calls(message: Message, habits: TemplateCapabilities) -> Message:
     calls = [PastCall(**call["function"]) for call in message["tool_calls"]]
     broken = not all(isinstance(call.arguments, Mapping) for call in calls)
     if len(calls) > habits.most_calls or (broken and not habits.wants_strings):
@@ -119,7 +122,7 @@ def _with_calls(message: Message, habits: Habits) -> Message:
     return message | {"tool_calls": shown}
 
 
-def _with_guide(messages: list[Message], guide: str, habits: Habits) -> list[Message]:
+def _with_guide(messages: list[Message], guide: str, habits: TemplateCapabilities) -> list[Message]:
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": _join(first["content"], guide)}, *rest]

@@ -70,7 +70,7 @@ def _from_gbnf(source: str) -> str:
         raise RequestError(f"the grammar is invalid: {_brief(str(error))}") from None
 
 
-class Guide:
+class GrammarMatcher:
     """The Constraint that follows one output through a grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
@@ -109,7 +109,7 @@ class Compiler:
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         self._index = vocabulary.index = llguidance.LLTokenizer(wrapper, eos_token=eos or None)
 
-    def compile(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> Guide:
+    def compile(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> GrammarMatcher:
         """A guide to a reply of this form, which starts with `lead` and whose text is `answer`."""
         try:
             matcher = self._matcher(form, answer, lead)
@@ -120,7 +120,7 @@ class Compiler:
         if answer and form.prefill.strip():
             text, is_json = well_formed(form.prefill), "json_schema" in answer
             matcher = prefill.follow(matcher, self._index.greedy_tokenize, text, is_json)
-        return Guide(matcher)
+        return GrammarMatcher(matcher)
 
     def _matcher(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> LLMatcher:
         rules = Rules(self._tokenizer.special_id)

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.engine import background
+from jaxllm.engine import async_engine as background
 from tests import tiny
 from tests.api.conftest import in_thread, send
 from tests.helpers import assert_empty, reschedule, wait_until

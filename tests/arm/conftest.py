@@ -5,8 +5,8 @@ import jax
 import pytest
 
 from jaxllm.cpu_kernels import calls
-from jaxllm.ops import problem
-from jaxllm.ops.cpu import CpuBackend
+from jaxllm.ops.cpu.backend import CpuBackend
+from jaxllm.ops.self_check import problem
 from tests.arm import toolchain
 from tests.arm.emulator import PLAIN, Emulator
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxllm.cpu_kernels import calls
-from jaxllm.ops.problem import Problem
+from jaxllm.ops.self_check.problem import Problem
 from tests.ops import conformance, test_cpu, test_dense, test_experts, test_paged, test_sample
 from tests.ops.conformance import E4M3, E5M2, shape
 from tests.ops.test_adapt import test_each_row_gets_its_own_adapter  # noqa: F401

@@ -79,6 +79,6 @@ def test_quantized_products_at_every_choice_of_tiles(name, rows):
 )
 def test_the_mosaic_kernel(shape):
     backend = dataclasses.replace(select_backend("pallas"), dialect="mosaic")
-    if obstacle := backend.obstacle(shape):
-        pytest.skip(obstacle)
+    if unsupported_reason := backend.unsupported_reason(shape):
+        pytest.skip(unsupported_reason)
     conformance.check_attention(backend, shape)

@@ -14,7 +14,7 @@ from flax import traverse_util
 import jaxllm
 from jaxllm import JaxllmError
 from jaxllm.checkpoint.gguf import tensor
-from jaxllm.functional.loading import Checkpoint
+from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.quantized import QuantizedWeight
 from tests import families, gguf_files, tiny
 from tests.gguf_files import dequantized, encode_all, write, write_model

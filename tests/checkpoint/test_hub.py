@@ -31,7 +31,7 @@ except JaxllmError as error:
 OPEN = """
 import sys, time
 from jaxllm import JaxllmError
-from jaxllm.functional.loading import Checkpoint
+from jaxllm.checkpoint.opening import Checkpoint
 time.sleep = lambda seconds: None
 for name in sys.argv[1:]:
     try:
@@ -42,7 +42,7 @@ for name in sys.argv[1:]:
 ENDS = """
 import sys, time
 from jaxllm import JaxllmError
-from jaxllm.functional.loading import Checkpoint
+from jaxllm.checkpoint.opening import Checkpoint
 time.sleep = lambda seconds: None
 for name in sys.stdin:
     try:

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, JaxllmError
+from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import open_source
 from jaxllm.checkpoint.weights import loading_params
-from jaxllm.functional.loading import Checkpoint
 from tests import families, tiny
 from tests.helpers import load
 

@@ -5,7 +5,7 @@ import pytest
 
 from jaxllm import JaxllmError
 from jaxllm.cli.doctor import doctor, probes
-from jaxllm.ops.cpu import CpuBackend
+from jaxllm.ops.cpu.backend import CpuBackend
 
 
 def test_the_report_has_what_a_bug_report_needs_and_no_secret(monkeypatch, capsys):

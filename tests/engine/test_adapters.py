@@ -12,12 +12,12 @@ import jaxllm
 from jaxllm import LLM, JaxllmError, SamplingParams
 from jaxllm.api.options import check_names
 from jaxllm.cli import app
-from jaxllm.engine.device import Device
-from jaxllm.engine.memory import plan_memory
-from jaxllm.engine.options import EngineOptions
 from jaxllm.models.adapters import stack_shapes
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.options import EngineOptions
+from jaxllm.runner.device import Device
+from jaxllm.runner.memory import plan_memory
 from tests import adapters, families, tiny
 from tests.api.conftest import in_thread, send
 from tests.engine.test_llm import tokens_of

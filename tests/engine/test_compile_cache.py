@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm.engine.compile_cache import persistent_compile_cache
+from jaxllm.runner.compile_cache import persistent_compile_cache
 
 
 @pytest.fixture

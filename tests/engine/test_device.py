@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxllm.engine.device import FRACTION, Device, reserving
+from jaxllm.runner.device import FRACTION, Device, reserving
 
 # Prints the options that JAX would give its CUDA plugin, at the moment when it starts.
 PROBE = """
 import os
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
-from jaxllm.engine.device import reserving
+from jaxllm.runner.device import reserving
 with reserving(0.85) as reserved:
     print(options()["memory_fraction"] if reserved else "")
 print(reserved, os.environ.get("XLA_CLIENT_MEM_FRACTION"))

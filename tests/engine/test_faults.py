@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, JaxllmError, SamplingParams
-from jaxllm.engine.flight import Flight
+from jaxllm.runner.pending import PendingStep
 from jaxllm.text.detokenizer import Detokenizer
 from tests import tiny
 from tests.fixtures import cases
@@ -104,7 +104,7 @@ def test_ctrl_c_leaves_the_engine_usable(llm, monkeypatch, run_ahead, moment):
         if moment == "launch":
             patch.setitem(runner.compiled, ("forward", 1), interrupted)
         else:
-            patch.setattr(Flight, "wait", interrupted)
+            patch.setattr(PendingStep, "wait", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate([PROMPT], GREEDY)
     assert "wait" not in finished, "the step's end is not waited for"

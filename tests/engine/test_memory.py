@@ -1,13 +1,13 @@
 import pytest
 
 from jaxllm import JaxllmError
-from jaxllm.engine.device import Device
-from jaxllm.engine.memory import plan_memory
-from jaxllm.engine.options import EngineOptions
 from jaxllm.metal_plugin.plugins import PLUGINS
 from jaxllm.models.families import build_model
-from jaxllm.ops.metal import MetalBackend
+from jaxllm.ops.metal.backend import MetalBackend
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.options import EngineOptions
+from jaxllm.runner.device import Device
+from jaxllm.runner.memory import plan_memory
 from tests import tiny
 from tests.tiny import LLAMA_3_8B
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jaxllm.engine.passes import Passes
 from jaxllm.metal_plugin.tasks import span_blocks
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.runner.passes import Passes
 from jaxllm.scheduler.step import Chunk
 from tests import families
 

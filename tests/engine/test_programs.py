@@ -3,9 +3,9 @@ from functools import partial
 import jax
 
 from jaxllm import prepare
-from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.models.families import build_model
-from jaxllm.ops.cpu import CpuBackend
+from jaxllm.ops.cpu.backend import CpuBackend
+from jaxllm.runner.programs import Programs, Sizes
 from tests import tiny
 
 

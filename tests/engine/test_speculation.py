@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from jaxllm import LLM, JaxllmError, SamplingParams, StructuredOutputsParams
-from jaxllm.scheduler.drafts import Drafting, Lookup
+from jaxllm.spec_decode.ngram import Drafting, NgramProposer
 from tests import families, tiny
 from tests.helpers import assert_empty, reschedule
 
@@ -35,7 +35,7 @@ def guess_from(monkeypatch, prompts, results):
         spoilt = [token ^ (at % 7 == 0) for at, token in enumerate([*answer, 5, 6, 7])]
         return spoilt[known + skipped :][:most]
 
-    monkeypatch.setattr(Lookup, "draft", draft)
+    monkeypatch.setattr(NgramProposer, "draft", draft)
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -103,7 +103,7 @@ def test_other_models_and_backends_give_transformers_tokens(tmp_path, monkeypatc
         spoilt = [token ^ (at % 7 == 0) for at, token in enumerate(expected)]
         return spoilt[known + skipped - first :][:most]
 
-    monkeypatch.setattr(Lookup, "draft", draft)
+    monkeypatch.setattr(NgramProposer, "draft", draft)
     params = SamplingParams(temperature=0, max_tokens=len(expected), ignore_eos=True)
     assert llm.generate(prompt, params)[0].outputs[0].token_ids == expected
     assert llm._engine.scheduler.num_accepted > len(expected) / 2

@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import jaxllm
 from jaxllm import JaxllmError
-from jaxllm.functional.params import map_weights
+from jaxllm.checkpoint.preparing import map_weights
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
-from jaxllm.ops.xla_quantized import widen
+from jaxllm.ops.xla.quantized import widen
 from tests import adapters, families, tiny
 from tests.helpers import padded
 

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 import jaxllm
 from jaxllm.metal_plugin.plugins import PLUGINS
 from jaxllm.models.families import build_model
-from jaxllm.ops.metal import MetalBackend
+from jaxllm.ops.metal.backend import MetalBackend
 from jaxllm.ops.xla import XlaBackend
 from tests import families
 from tests.mesh.models import mesh_of

@@ -9,7 +9,7 @@ import pytest
 
 import jaxllm
 from jaxllm.metal_plugin.plugins import PLUGINS
-from jaxllm.ops.metal import MetalBackend
+from jaxllm.ops.metal.backend import MetalBackend
 from tests import families, tiny
 from tests.helpers import INTERPRETED, padded
 from tests.mesh.models import mesh_of

@@ -8,7 +8,7 @@ from flax import traverse_util
 from scipy.special import log_softmax
 
 import jaxllm
-from jaxllm.functional.params import map_weights
+from jaxllm.checkpoint.preparing import map_weights
 from jaxllm.ops import rounding
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests import families, tiny

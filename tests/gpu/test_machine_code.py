@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm.batch import Batch
-from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.models.families import build_model
 from jaxllm.ops.backend import Routing
-from jaxllm.ops.pallas import PallasBackend
+from jaxllm.ops.gpu.backend import PallasBackend
+from jaxllm.runner.programs import Programs, Sizes
 from tests import tiny
 from tests.gpu.toolchain import TARGETS, build
 from tests.ops import conformance
@@ -36,7 +36,7 @@ SHAPES = [
 def compile_ops(target, shape, num_blocks=1000, dialect="triton"):
     """A write, a copy and an attention over 2,048 tokens, with the pool donated."""
     backend, spec = PallasBackend("gpu", card=target.card, dialect=dialect), shape.block
-    assert backend.obstacle(shape) is None
+    assert backend.unsupported_reason(shape) is None
 
     def operations(blocks, queries, keys, batch):
         live, pairs = batch.num_tokens, batch.block_tables[:2]

@@ -8,14 +8,14 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxllm.ops import problem
-from jaxllm.ops.pallas import PallasBackend
+from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.ops.select import select_backend
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.ops.self_check import problem
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from tests.ops import conformance
 from tests.ops.conformance import shape
 
-MOSAIC = PallasBackend(card=Card(90, 8), dialect="mosaic")
+MOSAIC = PallasBackend(card=GpuInfo(90, 8), dialect="mosaic")
 SHAPES = [
     shape(6, 2, 64, 16, "bfloat16"),
     shape(7, 1, 128, 32, "bfloat16", soft_cap=5.0, alibi=True),
@@ -63,4 +63,4 @@ def test_it_is_chosen_when_jax_has_no_triton(monkeypatch, caplog):
     ],
 )
 def test_it_says_what_it_does_not_cover(uncovered, reason):
-    assert reason in MOSAIC.obstacle(uncovered)
+    assert reason in MOSAIC.unsupported_reason(uncovered)

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from jaxllm.ops.backend import Routing
-from jaxllm.ops.pallas import PallasBackend
+from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests.gpu.test_machine_code import compile_experts
 from tests.gpu.toolchain import TARGETS, build
@@ -35,7 +35,7 @@ def every_case():
 def compile_product(target, name, rows, dtype, shape):
     x = jax.ShapeDtypeStruct((rows, shape[1]), dtype)
     weight = QuantizedWeight.abstract(FORMATS[name], shape, dtype)
-    return build(target, PallasBackend("gpu", card=target.card).quantized_product, (x, weight))
+    return build(target, PallasBackend("gpu", card=target.card).quantized_matmul, (x, weight))
 
 
 def check_kernel(target, kernel):

@@ -10,13 +10,13 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxllm import prepare
-from jaxllm.engine.device import Device
-from jaxllm.engine.memory import plan_memory
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.programs import Program, Programs
 from jaxllm.models.families import build_model
-from jaxllm.models.forms import choose_forms
-from jaxllm.ops.pallas import PallasBackend
+from jaxllm.models.weight_specs import choose_weight_specs
+from jaxllm.ops.gpu.backend import PallasBackend
+from jaxllm.options import EngineOptions
+from jaxllm.runner.device import Device
+from jaxllm.runner.memory import plan_memory
+from jaxllm.runner.programs import Program, Programs
 from tests import tiny
 from tests.gpu.test_machine_code import ALL, HOPPER, check_kernels
 from tests.gpu.toolchain import build
@@ -41,7 +41,7 @@ def engine():
 
     with mock.patch.object(Program, "lower", lower):
         plan = plan_memory(model, EngineOptions(), Device(False, int(0.9 * CARD_BYTES)))
-    params = jax.eval_shape(functools.partial(prepare, model), choose_forms(model))
+    params = jax.eval_shape(functools.partial(prepare, model), choose_weight_specs(model))
     return plan, Programs(model, params, plan), mesh
 
 

@@ -15,7 +15,7 @@ from jax._src.pallas.triton import lowering as triton_lowering
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 LAUNCHES = "*thunk_sequence.txt"
 OURS = re.compile(
@@ -28,7 +28,7 @@ OURS = re.compile(
 class Target:
     arch: str
     name: str
-    card: Card
+    card: GpuInfo
     shared_bytes: int  # the most that one program may ask for
 
     @functools.cached_property
@@ -59,9 +59,9 @@ class Target:
 
 
 TARGETS = [
-    Target("sm_80", "NVIDIA A100-SXM4-80GB", Card(80, 108), 166_912),
-    Target("sm_89", "NVIDIA GeForce RTX 4090", Card(89, 128), 101_376),
-    Target("sm_90a", "NVIDIA H100 80GB HBM3", Card(90, 132), 232_448),
+    Target("sm_80", "NVIDIA A100-SXM4-80GB", GpuInfo(80, 108), 166_912),
+    Target("sm_89", "NVIDIA GeForce RTX 4090", GpuInfo(89, 128), 101_376),
+    Target("sm_90a", "NVIDIA H100 80GB HBM3", GpuInfo(90, 132), 232_448),
 ]
 
 

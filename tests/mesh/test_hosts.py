@@ -15,7 +15,7 @@ import openai
 import psutil
 import pytest
 
-from jaxllm.engine import cluster
+from jaxllm.distributed import cluster
 from jaxllm.text.tokenizer import Tokenizer
 from tests import adapters, families, tiny
 from tests.helpers import JAXLLM, wait_until

@@ -3,9 +3,9 @@
 import jax
 from jax.interpreters.mlir import ir
 
-from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.models.families import build_model
-from jaxllm.models.forms import choose_forms
+from jaxllm.models.weight_specs import choose_weight_specs
+from jaxllm.runner.programs import Programs, Sizes
 from tests import families
 
 CONTROL = {"while", "case", "if"}
@@ -20,7 +20,7 @@ def model_of(name, backend, dtype):
 def step_programs(model, cache_dtype=None, quantization=None):
     specs = model.block_specs(16, jax.numpy.dtype(cache_dtype or model.dtype))
     sizes = Sizes(specs, 64, 512, 4, 32, num_swap_blocks=1)
-    return Programs(model, choose_forms(model, quantization), sizes).all()
+    return Programs(model, choose_weight_specs(model, quantization), sizes).all()
 
 
 def operations(function, arguments, platform):

@@ -8,7 +8,7 @@ discovery.this_mac = lambda: discovery.Mac((15, 1), (3, 11), True)
 PLUGIN = """
 import os
 from jax._src import xla_bridge
-from jaxllm.ops.metal import MetalBackend
+from jaxllm.ops.metal.backend import MetalBackend
 
 FAULT = os.environ.get("FAULT")
 

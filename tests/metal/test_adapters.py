@@ -4,9 +4,9 @@ import jax
 import pytest
 
 import jaxllm
-from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.models.adapters import stack_shapes
-from jaxllm.models.forms import choose_forms
+from jaxllm.models.weight_specs import choose_weight_specs
+from jaxllm.runner.programs import Programs, Sizes
 from tests.engine.test_adapters import assert_pefts_tokens, start
 from tests.metal import lowering
 from tests.metal.test_engine import _no_self_check, compiled  # noqa: F401
@@ -27,6 +27,6 @@ def test_a_step_with_adapters_asks_only_for_what_the_plugin_has(backend):  # noq
     )
     sizes = Sizes(model.block_specs(16, jax.numpy.dtype(model.dtype)), 64, 512, 4, 32)
     stacks = stack_shapes(model, [adapter] * 2)
-    programs = Programs(model, choose_forms(model), sizes, stacks).all()
+    programs = Programs(model, choose_weight_specs(model), sizes, stacks).all()
     passes = {key[1].tokens: key for key in programs if key[0] == "forward"}
     assert_fine(backend, {key: programs[key] for key in (passes[1], passes[32], ("greedy", 4))})

@@ -9,9 +9,9 @@ import pytest
 from jax.experimental import checkify
 
 import jaxllm
-from jaxllm.engine import memory, passes, runner
 from jaxllm.metal_plugin import tasks
-from jaxllm.ops import apple
+from jaxllm.ops.metal import select as apple
+from jaxllm.runner import memory, passes, runner
 from tests import families, tiny
 from tests.engine.test_llm import GREEDY, PARAMS, PROMPTS, tokens_of
 from tests.helpers import all_logits, padded, reschedule

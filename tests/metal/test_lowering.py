@@ -14,9 +14,9 @@ from jax._src import xla_bridge
 
 import jaxllm
 from jaxllm.metal_plugin.plugins import PLUGINS
-from jaxllm.models.forms import choose_forms
-from jaxllm.ops.metal import MetalBackend
-from jaxllm.ops.self_check import find_fault
+from jaxllm.models.weight_specs import choose_weight_specs
+from jaxllm.ops.metal.backend import MetalBackend
+from jaxllm.ops.self_check.check import find_fault
 from jaxllm.ops.xla import XlaBackend
 from tests import families
 from tests.metal import lowering
@@ -132,7 +132,7 @@ def test_without_loops_generate_says_what_works_instead_and_score_needs_none(bac
     with pytest.raises(jaxllm.JaxllmError, match=r'jax-metal.*LLM\(model, params\).*"cpu"'):
         jaxllm.generate(model, None, ids, [300])
     score = functools.partial(jaxllm.score, model, ids=ids, lengths=[300])
-    assert not objections(backend, score, [choose_forms(model)])
+    assert not objections(backend, score, [choose_weight_specs(model)])
 
 
 @pytest.mark.new_jax

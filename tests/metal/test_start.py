@@ -8,8 +8,8 @@ from importlib.metadata import version
 import openai
 import pytest
 
-from jaxllm.ops import self_check
 from jaxllm.ops.select import select_backend
+from jaxllm.ops.self_check import check as self_check
 from tests import families
 from tests.fixtures import cases
 from tests.helpers import JAXLLM, serving

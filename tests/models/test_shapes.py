@@ -3,12 +3,12 @@
 import jax
 import pytest
 
-from jaxllm.engine.device import Device
-from jaxllm.engine.memory import plan_memory
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.programs import Programs, Sizes
 from jaxllm.models.families import build_model
 from jaxllm.ops.select import select_backend
+from jaxllm.options import EngineOptions
+from jaxllm.runner.device import Device
+from jaxllm.runner.memory import plan_memory
+from jaxllm.runner.programs import Programs, Sizes
 from tests import families
 
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxllm.ops.backend import AttentionShape, BlockSpec, Scoring
-from jaxllm.ops.problem import Problem
+from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec
+from jaxllm.ops.self_check.problem import Problem
 
 E5M2, E4M3 = "float8_e5m2", "float8_e4m3fn"
 
@@ -11,7 +11,7 @@ E5M2, E4M3 = "float8_e5m2", "float8_e4m3fn"
 def shape(heads, kv_heads, head_dim, block_size, dtype, cache=None, alibi=False, **scoring):
     block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache or dtype))
     slopes = tuple(2 ** (-8 * (head + 1) / heads) for head in range(heads)) if alibi else None
-    scoring = Scoring(head_dim**-0.5, slopes=slopes, **scoring)
+    scoring = AttentionParams(head_dim**-0.5, slopes=slopes, **scoring)
     return AttentionShape(heads, block, jnp.dtype(dtype), scoring)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm import JaxllmError
 from jaxllm.metal_plugin import discovery
-from jaxllm.ops import apple
+from jaxllm.ops.metal import select as apple
 from jaxllm.ops.select import select_backend
 
 OLD = {"jax": "0.5.0", "jaxlib": "0.5.0", "flax": "0.10.4"}

@@ -10,9 +10,9 @@ import pytest
 
 from jaxllm import JaxllmError
 from jaxllm.cpu_kernels import library, packing
-from jaxllm.ops.cpu import CpuBackend
-from jaxllm.ops.problem import Problem
+from jaxllm.ops.cpu.backend import CpuBackend
 from jaxllm.ops.select import select_backend
+from jaxllm.ops.self_check.problem import Problem
 from tests.ops import conformance
 from tests.ops.conformance import shape
 from tests.ops.test_dense import assert_rows, normal

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.ops.xla_experts import Plan
+from jaxllm.ops.xla.experts import Plan
 from jaxllm.quantized import FORMATS
 from tests.helpers import INTERPRETED, ON_CARD
 from tests.ops.test_dense import normal

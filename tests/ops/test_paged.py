@@ -9,10 +9,10 @@ import pytest
 
 from jaxllm.batch import Batch
 from jaxllm.cache import PagedKVCache
-from jaxllm.ops.backend import BlockSpec, Scoring
-from jaxllm.ops.problem import Problem
+from jaxllm.ops.backend import AttentionParams, BlockSpec
 from jaxllm.ops.select import select_backend
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.ops.self_check.problem import Problem
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from tests.helpers import INTERPRETED
 from tests.ops import conformance
 from tests.ops.conformance import E4M3, E5M2, shape
@@ -30,7 +30,7 @@ def test_attention(backend, shape):
 @pytest.mark.interpreted
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_a_large_card_splits_one_decode_into_more_parts_than_it_merges_at_once(tokens):
-    backend = dataclasses.replace(select_backend("pallas-interpret"), card=Card(80, 108))
+    backend = dataclasses.replace(select_backend("pallas-interpret"), card=GpuInfo(80, 108))
     problem = Problem(backend, shape(3, 1, 64, 16, "float32", E4M3), [9000])
     assert problem.error([(0, 9000 - tokens, 9000)]) < 1e-5
 
@@ -43,7 +43,9 @@ def test_written_values_are_rounded_to_nearest_even(backend, dtype):
 
 @pytest.mark.interpreted
 def test_cards_before_ada_read_e4m3_without_an_instruction_for_it():
-    check_rounding(dataclasses.replace(select_backend("pallas-interpret"), card=Card(80, 8)), E4M3)
+    check_rounding(
+        dataclasses.replace(select_backend("pallas-interpret"), card=GpuInfo(80, 8)), E4M3
+    )
 
 
 def check_rounding(backend, dtype):
@@ -118,7 +120,7 @@ def test_xla_does_the_same_work_whatever_the_size_of_the_pool(dtype):
 
     def step(blocks, x, batch):
         blocks = backend.reshape_and_cache(blocks, dtype, x, x, batch.slots, batch.num_tokens)
-        return backend.paged_attention(x, blocks, dtype, batch, Scoring(1.0)), blocks
+        return backend.paged_attention(x, blocks, dtype, batch, AttentionParams(1.0)), blocks
 
     def cost(num_blocks):
         blocks = jax.ShapeDtypeStruct((num_blocks, *layout.shape), layout.dtype)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jaxllm.ops import xla_quantized
 from jaxllm.ops.backend import Routing
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.ops.xla import quantized as xla_quantized
 from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 from tests.ops.test_dense import assert_rows, normal
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from jaxllm.ops.backend import Reach
-from jaxllm.ops.problem import Problem
+from jaxllm.ops.backend import KeyRange
+from jaxllm.ops.self_check.problem import Problem
 from tests.ops.conformance import shape
 from tests.ops.test_dense import normal
 
@@ -16,9 +16,9 @@ BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 @pytest.mark.parametrize(
     ("spans", "reach"),
     [
-        ([(0, 0, 261), (1, 0, 5), (2, 0, 1)], Reach(ends=BOUNDS, biases=BIASES)),
-        ([(0, 261, 400), (1, 39, 40), (2, 1, 2)], Reach(firsts=BOUNDS, biases=BIASES)),
-        ([(0, 599, 600), (1, 5, 40), (2, 1, 2)], Reach(ends=BOUNDS)),
+        ([(0, 0, 261), (1, 0, 5), (2, 0, 1)], KeyRange(ends=BOUNDS, biases=BIASES)),
+        ([(0, 261, 400), (1, 39, 40), (2, 1, 2)], KeyRange(firsts=BOUNDS, biases=BIASES)),
+        ([(0, 599, 600), (1, 5, 40), (2, 1, 2)], KeyRange(ends=BOUNDS)),
     ],
     ids=["encoder", "decoder", "across"],
 )

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm import LLM, JaxllmError, SamplingParams
-from jaxllm.ops import problem, select
-from jaxllm.ops.pallas import PallasBackend
+from jaxllm.ops import select
+from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.ops.select import select_backend
+from jaxllm.ops.self_check import problem
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.pallas_kernels import blocks, experts, sample, softmax
-from jaxllm.pallas_kernels.card import Card
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from tests import tiny
 from tests.fixtures import cases
 from tests.ops.conformance import shape
@@ -43,7 +44,9 @@ def pretend(monkeypatch):
 @pytest.mark.interpreted
 def test_an_nvidia_card_gets_the_triton_kernels_once_they_pass_the_self_check(pretend, caplog):
     pretend()
-    assert select_backend("auto", SMALL) == PallasBackend("gpu", card=Card(89, 8), dialect="triton")
+    assert select_backend("auto", SMALL) == PallasBackend(
+        "gpu", card=GpuInfo(89, 8), dialect="triton"
+    )
     assert not caplog.text
 
 

@@ -1,10 +1,10 @@
-from jaxllm.scheduler.drafts import Drafting, Lookup
+from jaxllm.spec_decode.ngram import Drafting, NgramProposer
 
 TEXT = list(range(100, 140))
 
 
 def draft(tokens, skipped=0, most=8, lookup=None):
-    return (lookup or Lookup()).draft([*tokens, -1, -1], len(tokens), skipped, most)
+    return (lookup or NgramProposer()).draft([*tokens, -1, -1], len(tokens), skipped, most)
 
 
 def test_a_longer_match_earns_more_guesses():
@@ -31,7 +31,7 @@ def test_bytes_that_match_across_tokens_are_no_match():
 
 
 def test_misses_make_it_ask_for_longer_matches_and_hits_for_shorter():
-    lookup, tokens = Lookup(), [*TEXT, 7, *TEXT[:4]]
+    lookup, tokens = NgramProposer(), [*TEXT, 7, *TEXT[:4]]
     for accepted, guesses in ((0, True), (0, False), (1, True)):
         lookup.judge(accepted)
         assert bool(draft(tokens, lookup=lookup)) == guesses

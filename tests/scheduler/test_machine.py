@@ -7,11 +7,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jaxllm.scheduler.block_pool import BlockPool, SwapPool
-from jaxllm.scheduler.drafts import Drafting
+from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
+from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.scheduler.sequence import AWAITED, Sampler, Sequence
+from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
+from jaxllm.spec_decode.ngram import Drafting
 
 BLOCK = 4
 MAX_LEN = 16
@@ -36,7 +37,7 @@ class Guesser:
 
     def draft(self, tokens, known, skipped, most):
         text = tokens[:known]
-        assert AWAITED not in text
+        assert PLACEHOLDER not in text
         for _ in range(skipped + self.random.randint(0, most)):
             text.append(successor(text) ^ (len(text) % 5 == 0))
         return text[known + skipped :]
@@ -80,11 +81,11 @@ class Device:
         if self.needs.snapshots and chunk.start:
             assert self.blocks[self.tables[row][(chunk.start - 1) // BLOCK]]["state"] == prefix
         for at, token in enumerate(chunk.tokens, chunk.start):
-            prefix = [*prefix, self.history[row][at] if token == AWAITED else token]
+            prefix = [*prefix, self.history[row][at] if token == PLACEHOLDER else token]
             block = self.tables[row][at // BLOCK] = chunk.blocks[at // BLOCK]
             self.blocks.setdefault(block, {})[at % BLOCK] = self._kept(chunk, prefix, at)
             self.blocks[block]["state"] = prefix
-        assert AWAITED not in prefix
+        assert PLACEHOLDER not in prefix
         return prefix
 
     def _kept(self, chunk, prefix, at):

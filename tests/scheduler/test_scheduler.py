@@ -1,8 +1,9 @@
 import pytest
 
-from jaxllm.scheduler.block_pool import BlockPool, SwapPool
+from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
+from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.scheduler.sequence import Sampler, Sequence
+from jaxllm.scheduler.sequence import Sequence
 
 BLOCK = 4
 

@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 
-from jaxllm.scheduler.block_pool import BlockPool
+from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.scheduler.sequence import Sampler, Sequence
+from jaxllm.scheduler.sequence import Sequence
 
 
 class Driver:

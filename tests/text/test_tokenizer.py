@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.engine.intake import RequestFactory
+from jaxllm.checkpoint.tokenizer import ArrayTokenizer
 from jaxllm.errors import JaxllmError, RequestError
-from jaxllm.functional.tokenizer import ArrayTokenizer
+from jaxllm.request.factory import RequestFactory
 from jaxllm.text.chat_template import Chat
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny

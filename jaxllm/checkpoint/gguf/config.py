@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.checkpoint.gguf.header import Header
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
 from jaxllm.errors import JaxllmError, brief
-from jaxllm.models.config import Fields
+from jaxllm.layers.config import Fields
 
 log = logging.getLogger(__name__)
 

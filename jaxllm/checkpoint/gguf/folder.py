@@ -22,7 +22,7 @@ from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.user_cache import cache_folder
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_bytes, read_json
-from jaxllm.models.config import Fields
+from jaxllm.layers.config import Fields
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
 

@@ -18,8 +18,8 @@ from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.files import read_json
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.models.forms import Quantization, choose_forms
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.models.weight_specs import Quantization, choose_weight_specs
 from jaxllm.quantized import QuantizedWeight
 
 # For activations and the cache beside quantized weights. A file does not say what its model was
@@ -66,7 +66,7 @@ class GgufSource(FolderSource):
                 )
             if family == "llama" and path[-2] in ("q_proj", "k_proj"):
                 tensor = replace(tensor, paired=model.config.head_size)
-            parameters[path] = weights.Parameter(leaf.shape, Stored(name), [tensor])
+            parameters[path] = weights.Parameter(leaf.shape, TensorMapping(name), [tensor])
         used = {parameter.stored.name for parameter in parameters.values()}
         # Variants share an architecture's name, and would give wrong results without theirs.
         if others := sorted(self.tensors.keys() - used - UNUSED):
@@ -97,7 +97,7 @@ class GgufSource(FolderSource):
             plain = not isinstance(chosen, QuantizedWeight)
             return own if tensor.is_quantized or (plain and own.dtype.name in kept) else chosen
 
-        return dict(traverse_util.path_aware_map(form, choose_forms(model, quantization)))
+        return dict(traverse_util.path_aware_map(form, choose_weight_specs(model, quantization)))
 
 
 def _gguf_name(model: Decoder, path: tuple[str, ...], names: gguf.TensorNameMap) -> str:

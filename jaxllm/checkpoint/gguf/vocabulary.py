@@ -15,7 +15,7 @@ from gguf import TokenType
 
 from jaxllm.errors import JaxllmError, brief
 from jaxllm.files import REPEAT
-from jaxllm.models.config import Fields
+from jaxllm.layers.config import Fields
 
 SPACE = "▁"
 EMBEDDED = "tokenizer.huggingface.json"

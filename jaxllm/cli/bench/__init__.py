@@ -11,8 +11,8 @@ from cyclopts import App, Parameter
 
 from jaxllm.cli.bench.run import Run
 from jaxllm.cli.bench.workload import Workload
-from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import JaxllmError
+from jaxllm.options import EngineOptions
 
 app = App(name="bench", help="Measure speed.")
 

@@ -8,10 +8,10 @@ import jax
 
 from jaxllm.cli.bench.run import Run, Trace
 from jaxllm.cli.bench.workload import Workload
-from jaxllm.engine.background import BackgroundEngine
+from jaxllm.engine.async_engine import BackgroundEngine
 from jaxllm.engine.engine import Engine
 from jaxllm.errors import JaxllmError
-from jaxllm.scheduler.params import SamplingParams
+from jaxllm.request.params import SamplingParams
 
 
 async def measure(engine: Engine, model: str, workload: Workload, profile: Path | None) -> Run:

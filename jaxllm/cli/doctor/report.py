@@ -11,18 +11,18 @@ import jax
 import psutil
 
 from jaxllm import host
+from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.cli.doctor import probes
-from jaxllm.engine.device import Device, memory_stats
-from jaxllm.engine.memory import gigabytes
-from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import first_line
-from jaxllm.functional.loading import Checkpoint, with_backend
 from jaxllm.metal_plugin import discovery
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder
 from jaxllm.models.families import build_model
-from jaxllm.ops.self_check import TOLERANCE
-from jaxllm.ops.trials import Trial, trials
+from jaxllm.ops.self_check.check import TOLERANCE
+from jaxllm.ops.self_check.trials import Trial, trials
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.options import EngineOptions
+from jaxllm.runner.device import Device, memory_stats
+from jaxllm.runner.memory import gigabytes
 
 PACKAGES = "jaxllm", "jax", "jaxlib", "flax", "numpy", "tokenizers"
 SETTINGS = "JAX_", "JAXLLM_", "XLA_", "ENABLE_PJRT", "METAL_", "CUDA_VISIBLE"

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import JaxllmError
 from jaxllm.files import read_text
+from jaxllm.options import EngineOptions
 
 if TYPE_CHECKING:
-    from jaxllm.functional.loading import Checkpoint
+    from jaxllm.checkpoint.opening import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +61,17 @@ def verify(
     import jax
 
     from jaxllm import LLM, SamplingParams
-    from jaxllm.functional.loading import Checkpoint
-    from jaxllm.functional.params import is_quantized, map_weights
-    from jaxllm.models.forms import describe_forms
+    from jaxllm.checkpoint.opening import Checkpoint
+    from jaxllm.checkpoint.preparing import is_quantized, map_weights
+    from jaxllm.models.weight_specs import describe_weight_specs
 
     found = Checkpoint.open(model, options.dtype, options.revision, options.hf_token_path)
     found.parameters()
     forms = found.forms(found.model, options.quantization)
-    held, quantized = describe_forms(forms), any(jax.tree.leaves(map_weights(is_quantized, forms)))
+    held, quantized = (
+        describe_weight_specs(forms),
+        any(jax.tree.leaves(map_weights(is_quantized, forms))),
+    )
     config, marker = found.model.config, found.model.config.marker
     context = options.max_model_len or min(tokens + NEW_TOKENS + 1, config.context_length)
     most = min(tokens, context - NEW_TOKENS - 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import traverse_util
 
-from jaxllm.functional.loading import Checkpoint
+from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.functional.saving import save
 
 

@@ -7,13 +7,13 @@ import flax.linen as nn
 import jax
 
 from jaxllm.batch import Ints
-from jaxllm.models.config import ClassicConfig, Kind
+from jaxllm.layers.config import ClassicConfig, LayerSpec
+from jaxllm.layers.context import Step
+from jaxllm.layers.norm import Norm
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.families.gpt2 import GPT_ALIASES
-from jaxllm.models.layers import Norm
-from jaxllm.models.step import Step
-from jaxllm.models.stored import Stored
-from jaxllm.ops.backend import Scoring
+from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.ops.backend import AttentionParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +22,12 @@ class BloomConfig(ClassicConfig):
     IGNORED = ("hidden_act", "activation_function")
     ONLY = {"apply_residual_connection_post_layernorm": (False,)}
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         """Slopes fall evenly to 2**-8. Heads beyond a power of two get those in between."""
         count = 1 << self.num_attention_heads.bit_length() - 1
         steps = [*range(2, 2 * count + 1, 2), *range(1, 2 * count, 2)][: self.num_attention_heads]
         slopes = tuple(2 ** (-4 * step / count) for step in steps)
-        return Kind(Scoring(self.head_size**-0.5, slopes=slopes), None)
+        return LayerSpec(AttentionParams(self.head_size**-0.5, slopes=slopes), None)
 
 
 class Model(Decoder):
@@ -52,6 +52,6 @@ class Model(Decoder):
         return self.embed_norm(super().embed(tokens, positions, step), step)
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         c = self.config
         return super().stored(path).fused("query_key_value", c.qkv_sizes, c.num_attention_heads)

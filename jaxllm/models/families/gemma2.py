@@ -6,11 +6,12 @@ import flax.linen as nn
 import jax
 
 from jaxllm.batch import Ints
-from jaxllm.models.config import Fields, Kind, Size, WindowConfig
+from jaxllm.layers.config import Fields, LayerSpec, Size, WindowConfig
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.norm import Norm
+from jaxllm.layers.rope import Positive
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Layer, Norm
-from jaxllm.models.rope import Positive
-from jaxllm.models.step import State, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Gemma2Config(WindowConfig):
     def slides(self, index: int) -> bool:
         return index % 2 == 0
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         kind, scale = super().kind(index), self.query_pre_attn_scalar**-0.5
         scoring = replace(kind.scoring, scale=scale, soft_cap=self.attn_logit_softcapping)
         return replace(kind, scoring=scoring)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from jaxllm.models.config import Fields, Kind, Size
+from jaxllm.layers.config import Fields, LayerSpec, Size
+from jaxllm.layers.rope import Positive, Rope, rope_fields
 from jaxllm.models.families import gemma2
-from jaxllm.models.rope import Positive, Rope, rope_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Gemma3Config(gemma2.Gemma2Config):
     def slides(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         rope = self.local_rope if self.is_local(index) else self.rope
         return replace(super().kind(index), rope=rope)
 

@@ -7,12 +7,12 @@ import flax.linen as nn
 import jax
 
 from jaxllm.batch import Ints
-from jaxllm.models.config import ClassicConfig, Kind, Size
+from jaxllm.layers.config import ClassicConfig, LayerSpec, Size
+from jaxllm.layers.context import Step
+from jaxllm.layers.linear import Linear
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Linear
-from jaxllm.models.step import Step
-from jaxllm.models.stored import Stored
-from jaxllm.ops.backend import Scoring
+from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.ops.backend import AttentionParams
 
 GPT_ALIASES = {
     "n_embd": "hidden_size",
@@ -42,10 +42,10 @@ class Gpt2Config(ClassicConfig):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         scale = self.head_size**-0.5 if self.scale_attn_weights else 1.0
         divisor = index + 1 if self.scale_attn_by_inverse_layer_idx else 1
-        return Kind(Scoring(scale / divisor), None)
+        return LayerSpec(AttentionParams(scale / divisor), None)
 
 
 class Model(Decoder):
@@ -67,6 +67,6 @@ class Model(Decoder):
         return step.add(x, self.embed_positions.rows(positions, step))
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path).fused("c_attn", self.config.qkv_sizes)
         return replace(stored, transposed=path[-2].endswith("_proj"))

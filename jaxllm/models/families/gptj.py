@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import flax.linen as nn
 import jax
 
-from jaxllm.models.config import ClassicConfig, Size
+from jaxllm.layers.config import ClassicConfig, Size
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.norm import Norm
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.families.gpt2 import CAUSAL_MASKS, GPT_ALIASES, GPT_RENAMES
-from jaxllm.models.layers import Layer, Norm
-from jaxllm.models.step import State, Step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxllm.models.config import Config
+from jaxllm.layers.config import Config
 from jaxllm.models.decoder import Decoder
 
 

@@ -9,11 +9,12 @@ import flax.linen as nn
 import jax
 import msgspec
 
-from jaxllm.models.config import Config, Kind, Size
+from jaxllm.layers.config import Config, LayerSpec, Size
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.linear import Linear, parameter, project
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Layer, Linear, parameter, project
-from jaxllm.models.step import State, Step
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
 from jaxllm.ops.backend import BlockSpec, StateSpec
 
 INPUTS = ("b_proj", "c_proj", "x_proj")
@@ -47,7 +48,7 @@ class Lfm2Config(Config):
         if all(kind.variant for kind in self.kinds):
             raise ValueError("layer_types and full_attn_idxs leave no layer with attention")
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         attends = self.full_attn_idxs is None or index in self.full_attn_idxs
         if self.layer_types is not None:
             attends = self.layer_types[index] != "conv"
@@ -112,7 +113,7 @@ class Model(Decoder):
     }
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path)
         if "taps" in path:
             return replace(stored, transposed=True, depthwise=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxllm.models.config import Size, WindowConfig
+from jaxllm.layers.config import Size, WindowConfig
 from jaxllm.models.decoder import Decoder
 
 

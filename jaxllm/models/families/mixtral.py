@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import flax.linen as nn
 
-from jaxllm.models.config import Size, WindowConfig
+from jaxllm.layers.config import Size, WindowConfig
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.moe import Experts, check_choice
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.experts import Experts, check_choice
-from jaxllm.models.layers import Layer
-from jaxllm.models.stored import EXPERT, Stored
+from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.ops.backend import Routing
 
 
@@ -50,7 +50,7 @@ class Model(Decoder):
     }
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path)
         if path[-2] == "gate":  # the router, which transformers 5 holds under another name
             return replace(stored, fallbacks=(stored.name.replace("block_sparse_moe", "mlp"),))

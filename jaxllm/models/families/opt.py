@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Ints
-from jaxllm.models.config import ClassicConfig, Fields, Size
+from jaxllm.layers.config import ClassicConfig, Fields, Size
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.linear import Linear
+from jaxllm.layers.norm import Norm
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Layer, Linear, Norm
-from jaxllm.models.step import State, Step
 
 OFFSET = 2  # rows of the position table that are not used
 

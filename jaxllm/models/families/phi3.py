@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import flax.linen as nn
 
-from jaxllm.models.config import ANY, Fields, Size, WindowConfig
+from jaxllm.layers.config import ANY, Fields, Size, WindowConfig
+from jaxllm.layers.rope import Positive
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.rope import Positive
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Model(Decoder):
     CONFIG = Phi3Config
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         mlp = dict.fromkeys(("gate_proj", "up_proj"), self.config.inner_size)
         stored = super().stored(path).fused("qkv_proj", self.config.qkv_sizes)
         return stored.fused("gate_up_proj", mlp)

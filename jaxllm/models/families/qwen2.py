@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import flax.linen as nn
 
-from jaxllm.models.config import Count, Fields, Size, WindowConfig
+from jaxllm.layers.config import Count, Fields, Size, WindowConfig
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.stored import Stored
+from jaxllm.models.tensor_mapping import TensorMapping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,6 @@ class Model(Decoder):
     config: Qwen2Config
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         optional = self.config.may_lack_biases and path[-1] == "bias"
         return replace(super().stored(path), optional=optional)

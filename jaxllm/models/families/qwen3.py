@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxllm.models.config import Size
+from jaxllm.layers.config import Size
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.families.qwen2 import QwenConfig
 

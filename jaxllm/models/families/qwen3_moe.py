@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import flax.linen as nn
 
-from jaxllm.models.config import Kind, Size
+from jaxllm.layers.config import LayerSpec, Size
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.moe import Experts, check_choice
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.experts import Experts, check_choice
 from jaxllm.models.families.qwen2 import QwenConfig
-from jaxllm.models.layers import Layer
-from jaxllm.models.stored import EXPERT, Stored
+from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.ops.backend import Routing
 
 
@@ -34,7 +34,7 @@ class Qwen3MoeConfig(QwenConfig):
     def slides(self, index: int) -> bool:
         return True
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step
         return replace(super().kind(index), variant="" if dense else "experts")
 
@@ -57,5 +57,5 @@ class Model(Decoder):
     RENAMES = {r"experts_(\w+)": rf"experts.{EXPERT}.\1_proj"}
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         return super().stored(path).or_stacked(path[-2])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jaxllm.models.config import Kind, Size, WindowConfig
+from jaxllm.layers.config import LayerSpec, Size, WindowConfig
 from jaxllm.models.decoder import Decoder
 
 
@@ -24,7 +24,7 @@ class SmolLM3Config(WindowConfig):
     def slides(self, index: int) -> bool:
         return self.use_sliding_window and not self.turns(index)
 
-    def kind(self, index: int) -> Kind:
+    def kind(self, index: int) -> LayerSpec:
         return replace(super().kind(index), rope=self.rope if self.turns(index) else None)
 
 

@@ -11,12 +11,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm.models.config import Config, Count, Fields, Kind, Size
+from jaxllm.layers.config import Config, Count, Fields, LayerSpec, Size
+from jaxllm.layers.context import Step
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.linear import Linear
 from jaxllm.models.encoder_decoder import EncoderDecoder
-from jaxllm.models.layers import Layer, Linear
-from jaxllm.models.step import Step
-from jaxllm.models.stored import Stored
-from jaxllm.ops.backend import Scoring
+from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.ops.backend import AttentionParams
 
 FEED_FORWARDS = {
     **{name: name for name in ("relu", "gelu", "gelu_new", "silu")},
@@ -64,8 +65,8 @@ class T5Config(Config):
         """Here `tie_word_embeddings` also scales the outputs. A stored head is read in any case."""
         return fields
 
-    def kind(self, index: int) -> Kind:
-        return Kind(Scoring(1.0), None)
+    def kind(self, index: int) -> LayerSpec:
+        return LayerSpec(AttentionParams(1.0), None)
 
     @property
     def marker(self) -> int | None:
@@ -125,12 +126,12 @@ class Model(EncoderDecoder):
         return [Layer(self.config, self.config.kind(0), parent=None)] * self.config.num_layers
 
     @nn.nowrap
-    def stored(self, path: Sequence[str]) -> Stored:
+    def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path)
         if path[0] == "embed_tokens" or (path[0] == "lm_head" and self.config.may_lack_head):
             tied = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
             return replace(stored, fallbacks=tied)
-        return stored if self.config.gated else Stored(stored.name.replace("wi_1", "wi"))
+        return stored if self.config.gated else TensorMapping(stored.name.replace("wi_1", "wi"))
 
 
 def _buckets(distances: NDArray[np.int_], count: int, farthest: int) -> NDArray[np.int_]:

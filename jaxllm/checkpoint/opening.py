@@ -1,0 +1,130 @@
+"""Opens a hub id, a folder or a GGUF file as a model and its tokenizer, and chooses a backend."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from jaxllm.checkpoint import weights
+from jaxllm.checkpoint.settings import DTYPES, Settings
+from jaxllm.checkpoint.source import Source, find_gguf, open_source
+from jaxllm.checkpoint.tensors import may_store, read_tensors
+from jaxllm.checkpoint.tokenizer import ArrayTokenizer
+from jaxllm.errors import ArgumentError
+from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
+from jaxllm.models.families import build_model
+from jaxllm.models.weight_specs import Quantization, choose_weight_specs
+from jaxllm.ops.metal.select import expected_plugin
+from jaxllm.ops.select import select_backend
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.text.tokenizer import FILES
+
+if TYPE_CHECKING:
+    from jaxllm.checkpoint.gguf.source import GgufSource
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All but the weights' values, so that what can fail cheaply does so before they are read."""
+
+    source: Source
+    model: Decoder  # on the `xla` backend, until its shapes have chosen one
+    tokenizer: ArrayTokenizer
+    own_dtype: bool  # none was asked for
+    gguf: "GgufSource | None"  # the source, if it is one
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        dtype: str,
+        revision: str | None,
+        token_path: Path | None,
+        chat_template: Path | None = None,
+        *,
+        check_head: bool = True,
+    ) -> Self:
+        """To `check_head` of a tied model, the weights are downloaded if they may hold one."""
+        gguf = None
+        if place := find_gguf(name, revision, token_path):
+            from jaxllm.checkpoint.gguf.source import GgufSource  # its library is slow to import
+
+            gguf = GgufSource.open(name, *place)
+        source = gguf or open_source(name, revision, token_path)
+        settings = Settings.read(source)
+        model = build_model(settings.config, XlaBackend())
+        for file in FILES:
+            source.fetch(file)
+        tokenizer = ArrayTokenizer(source.folder, chat_template)
+        eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
+        if "adapter_config.json" in source.listing("."):
+            log.warning("%s also holds an adapter, which is not applied unless you name it", name)
+        if check_head and model.config.tie_word_embeddings:
+            if gguf:
+                model = weights.untie_own_head(gguf.tensors, model)
+            elif may_store(source, weights.HEAD):
+                model = weights.untie_own_head(read_tensors(source), model)
+        own_dtype = dtype == "auto"
+        if own_dtype and gguf:
+            dtype = gguf.dtype(model)
+        elif own_dtype:
+            dtype = settings.dtype or weights.stored_dtype(weights.find_parameters(source, model))
+        model = model.clone(dtype=dtype, eos_ids=tuple(eos_ids), folder=source.folder.absolute())
+        return cls(source, model, tokenizer, own_dtype, gguf)
+
+    def parameters(self) -> weights.Parameters:
+        """Downloads the weights, and checks their shapes."""
+        if self.gguf:
+            return self.gguf.parameters(self.model)
+        return weights.find_parameters(self.source, self.model)
+
+    def forms(self, model: Decoder, quantization: Quantization | None) -> Params:
+        """How the parameters are to be held, in the type that `model`'s backend has settled."""
+        if self.gguf:
+            kept = {*DTYPES} if self.own_dtype else set()
+            if model.dtype != self.model.dtype:  # which the device lacks
+                kept.discard(self.model.dtype)
+            return self.gguf.forms(model, quantization, kept)
+        return choose_weight_specs(model, quantization)
+
+
+def with_backend(
+    model: Decoder,
+    name: str,
+    any_dtype: bool,
+    block_size: int = BLOCK_SIZE,
+    cache_dtype: Callable[[str], str] = lambda weights: weights,
+) -> Decoder:
+    """With `any_dtype`, replaces a type that the device lacks, or that the model overflows."""
+
+    def on_backend(dtype: str) -> Decoder:
+        own = model.clone(dtype=dtype)
+        shapes = own.attention_shapes(block_size, cache_dtype(dtype))
+        return own.clone(backend=select_backend(name, shapes))
+
+    if not any_dtype:
+        return on_backend(model.dtype)
+    plugin, fits = expected_plugin(name), model.config.FITS_FLOAT16
+    if plugin and not plugin.bfloat16 and model.dtype != "float32":
+        chosen = on_backend("float16" if fits else "float32")
+        return chosen if chosen.backend.name == "metal" else model.clone(backend=chosen.backend)
+    chosen = on_backend(model.dtype)
+    # The cpu backend keeps activations in float32, whatever the weights' type.
+    if model.dtype == "float16" and not fits and chosen.backend.name != "cpu":
+        return on_backend("bfloat16")
+    return chosen
+
+
+def check_mesh(model: Decoder) -> None:
+    """That its backend can run on its mesh."""
+    assert model.mesh
+    backend, platform = model.backend, model.mesh.devices.flat[0].platform
+    if backend.name == "metal":
+        raise ArgumentError("the metal backend runs on one device, and takes no mesh")
+    if backend.platform != platform:
+        raise ArgumentError(
+            f"the mesh has {platform} devices, and the backend is {backend.describe()}"
+        )

@@ -1,0 +1,1 @@
+"""Several devices and hosts: sharding rules, the placement of weights, and the hosts' channel."""

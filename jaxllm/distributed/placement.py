@@ -1,0 +1,173 @@
+"""Placement: which part of each weight each device of a mesh has.
+
+Users hold plain weights of the true shapes, sharded wherever an axis divides evenly. Devices read
+ShardedWeights, which are padded, repeated, or widened to whole quantized blocks where it does not.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxllm.distributed.mesh import ShardedWeight, assemble, constrain, shardings
+from jaxllm.distributed.sharding import MODEL, Axes, Cut, Split
+from jaxllm.ops.backend import Weight
+from jaxllm.quantized import QuantizedWeight, format_of
+
+Path = tuple[str, ...]
+Tree = dict[str, Any]
+# (an axis, a range of it, the form of that much) -> so much of a weight, on the host
+Reader = Callable[[int, slice, Any], Weight]
+
+
+@dataclass(frozen=True)
+class Placement:
+    mesh: Mesh
+    split: Split
+    axes: Mapping[Path, Axes]
+    weights: Tree  # some or all of the parameters, or their forms
+    plain: bool = False  # it is the users', and not the devices'
+
+    def share(self, variables: Mapping[str, Any]) -> Tree:
+        """A model's variables with ShardedWeights for their weights. Pure and differentiable."""
+
+        def share(path: Any, weight: Weight) -> ShardedWeight:
+            if isinstance(weight, ShardedWeight):
+                return weight
+            find = self._adapter_cut if path[0] == "adapters" else self.cut
+            return self._share(weight, find(path[1:], weight))
+
+        return dict(traverse_util.path_aware_map(share, _plain_dicts(variables)))
+
+    def put_adapters(self, stacks: Tree) -> Tree:
+        """ShardedWeights on this mesh, from stacks that this process has whole."""
+
+        def put(path: Any, stack: jax.Array) -> ShardedWeight:
+            def read(dim: int, span: slice, _: Any) -> Weight:
+                return np.asarray(stack)[(*[slice(None)] * dim, span)]
+
+            return self._load(self._adapter_cut(path, stack), stack, read)
+
+        return dict(traverse_util.path_aware_map(put, stacks))
+
+    def put(self, path: Path, weight: Weight) -> ShardedWeight:
+        """Shards a weight over this mesh. It may be whole, or sharded over other devices."""
+        if not isinstance(weight, ShardedWeight):
+            even = self._pieces(weight, replace(self, plain=True).cut(path, weight), weight)
+            weight = jax.device_put(weight, shardings(self.mesh, even).weight)
+            weight = self._share(weight, self.cut(path, weight))
+        placed: ShardedWeight = jax.device_put(weight, shardings(self.mesh, weight))
+        return placed
+
+    def load(self, path: Path, form: Any, read: Reader) -> ShardedWeight:
+        """Reads only what this process's devices have, and each part once."""
+        return self._load(self.cut(path, form), form, read)
+
+    def _load(self, cut: Cut | None, form: Any, read: Reader) -> ShardedWeight:
+        own = cut or Cut(0, form.shape[0], form.shape[0], (0,) * self.split.size)
+        parts, like = dict[int, ShardedWeight](), _resized(form, own.dim, own.width)
+        places = {device: self._index(device) for device in self.mesh.local_devices}
+        for index in places.values():
+            if own.starts[index] not in parts:
+                span = own.span(index)
+                size = span.stop - span.start
+                part = read(own.dim, span, _resized(form, own.dim, size)) if size else None
+                parts[own.starts[index]] = self._pieces(_padded(part, like), cut, form)
+        return assemble(self.mesh, {d: parts[own.starts[index]] for d, index in places.items()})
+
+    def cut(self, path: Path, weight: Weight) -> Cut | None:
+        axes, block = self.axes[path], _block(weight)
+        cut = self.split.cut(axes, weight.shape, self._unit if "mlp" in axes else 1)
+        if cut is None:
+            return None
+        inner = cut.dim == len(weight.shape) - 1
+        if not self.plain:
+            return cut.in_whole(block) if inner else cut
+        width, rest = divmod(cut.total, self.split.size)
+        uneven = rest or (inner and width % block)
+        return None if uneven else Cut(cut.dim, cut.total, width, tuple(range(0, cut.total, width)))
+
+    def _adapter_cut(self, path: Path, stack: jax.Array) -> Cut | None:
+        """A LoRA's two matrices follow the two axes of the weight. A head may be the embeddings."""
+        *module, matrix = path
+        if module == ["embed_tokens"]:
+            return None
+        outputs, inputs = self.axes.get((*module, "weight"), ("vocab", None))
+        axis = outputs if matrix == "up" else inputs
+        return self.split.cut((None, None, axis), stack.shape, self._unit if axis == "mlp" else 1)
+
+    @functools.cached_property
+    def _unit(self) -> int:
+        """Experts have no room for `Split.align`, so an MLP's columns go in whole blocks."""
+        flat = traverse_util.flatten_dict(_plain_dicts(self.weights))
+        blocks = (_block(w) for path, w in flat.items() if self.axes[path][-1:] == ("mlp",))
+        return max(blocks, default=1)
+
+    def _share(self, weight: Weight, cut: Cut | None) -> ShardedWeight:
+        if cut is None:
+            return self._pieces(weight, cut, weight)
+        like, tree = jax.tree.flatten(_resized(weight, cut.dim, cut.width))
+
+        def spread(array: jax.Array, like: Any) -> jax.Array:
+            if cut.is_even:
+                return array
+            width, widths = like.shape[cut.dim], [(0, 0)] * array.ndim
+            starts = [start * width // cut.width for start in cut.starts]
+            widths[cut.dim] = 0, max(starts[-1] + width - array.shape[cut.dim], 0)
+            padded = jnp.pad(constrain(self.mesh, array), widths)
+            parts = [lax.slice_in_dim(padded, s, s + width, axis=cut.dim) for s in starts]
+            return jnp.concatenate(parts, cut.dim)
+
+        arrays = map(spread, jax.tree.leaves(weight), like)
+        return self._pieces(jax.tree.unflatten(tree, list(arrays)), cut, weight)
+
+    def _pieces(self, parts: Weight, cut: Cut | None, whole: Weight) -> ShardedWeight:
+        return ShardedWeight(parts, cut.dim if cut else None, self.split.size, tuple(whole.shape))
+
+    def _index(self, device: Any) -> int:
+        """Along the model axis."""
+        place = np.argwhere(self.mesh.devices == device)[0]
+        return int(dict(zip(self.mesh.axis_names, place, strict=True)).get(MODEL, 0))
+
+
+def as_plain(pieces: ShardedWeight) -> Weight:
+    """The weight of a plain Placement."""
+    if isinstance(pieces.weight, QuantizedWeight):
+        return replace(pieces.weight, in_features=pieces.shape[-1])
+    return pieces.weight
+
+
+def _block(weight: Weight) -> int:
+    format = format_of(weight)
+    return format.block if format else 1
+
+
+def _resized(weight: Weight, dim: int, size: int) -> Any:
+    """Its form, with this size of one axis."""
+    shape = (*weight.shape[:dim], size, *weight.shape[dim + 1 :])
+    if isinstance(weight, QuantizedWeight):
+        return QuantizedWeight.abstract(weight.format, shape, weight.dtype)
+    return jax.ShapeDtypeStruct(shape, weight.dtype)
+
+
+def _padded(part: Weight | None, form: Any) -> Weight:
+    """A scale of zero makes quantized weights zero."""
+    wanted, tree = jax.tree.flatten(form)
+    arrays = jax.tree.leaves(part) or [np.zeros([0] * x.ndim, x.dtype) for x in wanted]
+
+    def pad(array: Any, like: Any) -> Any:
+        widths = [(0, size - has) for size, has in zip(like.shape, array.shape, strict=True)]
+        return array if array.shape == like.shape else np.pad(array, widths)
+
+    return jax.tree.unflatten(tree, list(map(pad, arrays, wanted)))
+
+
+def _plain_dicts(tree: Any) -> Any:
+    return {k: _plain_dicts(v) for k, v in tree.items()} if isinstance(tree, Mapping) else tree

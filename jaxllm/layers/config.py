@@ -1,0 +1,277 @@
+"""A model's sizes and settings, read from the fields of a Hugging Face config.json."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_type_hints
+
+import msgspec
+
+from jaxllm.errors import JaxllmError, brief, first_line
+from jaxllm.layers.rope import Rope, rope_fields
+from jaxllm.ops.backend import Activation, AttentionParams
+
+log = logging.getLogger(__name__)
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Fields = dict[str, Any]
+
+ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
+    "relu": "relu",
+}
+# Settings that change a model's output, with the only values that the layers implement.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": tuple(ACTIVATIONS),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "add_cross_attention": (False,),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+ANY = (...,)  # lifts one of those limits
+# Classes of transformers that give labels, scores or vectors in place of the next token.
+OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|EncoderModel")
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What sets a layer apart from the model's others. Layers of one kind are traced once."""
+
+    scoring: AttentionParams
+    rope: Rope | None
+    variant: str = ""  # for the family's own use
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Fields have their names in Llama's config.json. A family adds its own, and its defaults."""
+
+    ALIASES: ClassVar[Mapping[str, str]] = {}  # a family's names for those fields
+    ONLY: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # more for IMPLEMENTED
+    IGNORED: ClassVar[tuple[str, ...]] = ()  # keys that transformers does not read for the family
+    # Regular expressions for the tensors that a checkpoint may store and the model does not need:
+    # buffers that are computed again, Transformer Engine's state, and the value head of TRL's PPO.
+    UNUSED_TENSORS: ClassVar[tuple[str, ...]] = (
+        r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$",
+        r"\._extra_state$",
+        r"^v_head\.",
+    )
+    FITS_FLOAT16: ClassVar[bool] = True  # whether its activations stay within that type's range
+    ROTARY: ClassVar[Literal["halves", "pairs"] | None] = "halves"  # which features turn together
+    THETA: ClassVar[float] = 10_000  # RoPE's, where the config has none
+    NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain less one
+    QK_NORM: ClassVar[Literal["whole", "heads", "rotated heads"] | None] = None
+
+    vocab_size: Size
+    hidden_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    intermediate_size: Size | None = None
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
+    rope: Rope | None = None
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> Self:
+        """Null counts as absent, except for a field that may be None."""
+        _refuse_other_kinds(fields)
+        for key in cls.IGNORED:
+            if fields.get(key):
+                log.warning("config.json's %s is ignored, as it is by transformers", key)
+        fields = {key: value for key, value in fields.items() if key not in cls.IGNORED}
+        hints = get_type_hints(cls)
+        given = {k: v for k, v in fields.items() if v is not None or _may_be_none(hints.get(k))}
+        spelling = {name: alias for alias, name in cls.ALIASES.items() if alias in given}
+        given |= {name: given[alias] for name, alias in spelling.items()}
+        length = {"max_position_embeddings": cls.max_position_embeddings}  # which RoPE reads
+        try:
+            given = cls.complete(length | given | {"rope": None})
+            for key, values in {**IMPLEMENTED, **cls.ONLY}.items():
+                if given.get(key) is not None and given[key] not in values and values != ANY:
+                    raise JaxllmError(
+                        f"config.json sets {spelling.get(key, key)} to {brief(given[key])}, "
+                        "which is not supported"
+                    )
+            return msgspec.convert(given, cls, strict=False)
+        except msgspec.ValidationError as error:
+            message = first_line(error)
+        for alias, name in cls.ALIASES.items():
+            message = message.replace(f"{name}`", f"{spelling.get(name, alias)}`")
+        raise JaxllmError(f"config.json: {message}")
+
+    @classmethod
+    def complete(cls, given: Fields) -> Fields:
+        """Adds the fields that are worked out from others."""
+        return given | rope_fields(given, cls.THETA) if cls.ROTARY else given
+
+    def with_tying(self, fields: Fields) -> Fields:
+        """The fields of a config.json, changed if need be to say whether this head is tied."""
+        aliases = [key for key, name in self.ALIASES.items() if name == "tie_word_embeddings"]
+        if self.read(fields).tie_word_embeddings == self.tie_word_embeddings:
+            return fields
+        keys = ["tie_word_embeddings", *aliases]
+        return fields | dict.fromkeys(keys, self.tie_word_embeddings)
+
+    def is_unused(self, tensor: str) -> bool:
+        return any(re.search(pattern, tensor) for pattern in self.UNUSED_TENSORS)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rms_norm_eps < math.inf:
+            raise ValueError(f"`rms_norm_eps` is {self.rms_norm_eps}; expected a small number")
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) is not a multiple of "
+                f"num_key_value_heads ({self.kv_heads})"
+            )
+        for name in ("layer_types", "no_rope_layers"):
+            listed = getattr(self, name, None)
+            if listed is not None and len(listed) < self.num_hidden_layers:
+                raise ValueError(f"{name} has {len(listed)} of {self.num_hidden_layers} layers")
+        for rope in self.ropes:
+            rope.check(self.rotary_size, self.head_size)
+
+    def kind(self, index: int) -> LayerSpec:
+        return LayerSpec(AttentionParams(self.head_size**-0.5), self.rope)
+
+    @property
+    def kinds(self) -> list[LayerSpec]:
+        return [self.kind(index) for index in range(self.num_hidden_layers)]
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(kind.rope for kind in self.kinds if kind.rope))
+
+    @property
+    def context_length(self) -> int:
+        stated = self.max_position_embeddings
+        return self.rope.context_length(stated) if self.rope else stated
+
+    @property
+    def marker(self) -> int | None:
+        """In an encoder-decoder, the token with which a sequence passes to the decoder."""
+        return None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def qkv_sizes(self) -> dict[str, int]:
+        heads = {
+            "q_proj": self.num_attention_heads,
+            "k_proj": self.kv_heads,
+            "v_proj": self.kv_heads,
+        }
+        return {name: count * self.head_size for name, count in heads.items()}
+
+    @property
+    def rotary_size(self) -> int:
+        """How many of a head's features turn."""
+        return self.head_size
+
+    @property
+    def inner_size(self) -> int:
+        return self.intermediate_size or 4 * self.hidden_size
+
+    @property
+    def embedding_size(self) -> int:
+        """The width of the embeddings, and of what the head reads."""
+        return self.hidden_size
+
+    @property
+    def activation(self) -> Activation:
+        return ACTIVATIONS[self.hidden_act]
+
+    @property
+    def logit_cap(self) -> float | None:
+        return None
+
+    @property
+    def gated(self) -> bool:
+        return True
+
+    @property
+    def output_bias(self) -> bool:
+        """Whether attention's last projection has one."""
+        return self.attention_bias
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowConfig(Config):
+    """For families in which layers may see only a window of the latest tokens."""
+
+    sliding_window: Count | None = None
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+
+    def slides(self, index: int) -> bool:
+        """Where `layer_types` does not say."""
+        return True
+
+    def is_local(self, index: int) -> bool:
+        if self.layer_types is None:
+            return self.slides(index)
+        return self.layer_types[index] == "sliding_attention"
+
+    def kind(self, index: int) -> LayerSpec:
+        window = self.sliding_window if self.is_local(index) else None
+        binds = window and window < self.context_length
+        return LayerSpec(
+            AttentionParams(self.head_size**-0.5, window if binds else None), self.rope
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassicConfig(Config):
+    """For the families before Llama: LayerNorm, biases, and an MLP with no gate."""
+
+    ROTARY: ClassVar[Literal["halves", "pairs"] | None] = None
+    NORM = "layer"
+
+    rms_norm_eps: float = 1e-5
+    hidden_act: str = "gelu_new"
+    tie_word_embeddings: bool = True
+    attention_bias: bool = True
+    mlp_bias: bool = True
+
+    @property
+    def gated(self) -> bool:
+        return False
+
+
+def _refuse_other_kinds(fields: Mapping[str, Any]) -> None:
+    """Refuses a checkpoint that is quantized, or that is not for generating text."""
+    if quantization := fields.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise JaxllmError(
+            f"config.json has a quantization_config{f' for {brief(method)}' if method else ''}, "
+            "which is not supported; serve the unquantized model with --quantization, or a GGUF "
+            "file"
+        )
+    names = fields.get("architectures") or []
+    names = names if isinstance(names, list) else [names]
+    if names and all(OTHER_HEAD.search(str(name)) for name in names):
+        raise JaxllmError(
+            f"config.json's architecture {brief(names[0])} does not generate text, and is not "
+            "supported; only causal and sequence-to-sequence language models are"
+        )
+
+
+def _may_be_none(hint: Any) -> bool:
+    return type(None) in get_args(hint)

@@ -1,0 +1,102 @@
+"""Step: what the layers of one forward pass share, including how tokens meet earlier ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.batch import Ints
+from jaxllm.distributed.sharding import Split
+from jaxllm.ops.backend import AttentionParams, Backend
+
+State = Any  # what a layer keeps from one step to the next, such as its cache blocks
+
+
+class Context(Protocol):
+    """A pytree that gives tokens their past, so that the layers need not know about paging."""
+
+    def attend(
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        state: State,
+        scoring: AttentionParams,
+    ) -> tuple[jax.Array, State]: ...
+
+    def store(self, keys: jax.Array, values: jax.Array, state: State) -> State:
+        """Only for Halves.across, whose `attend` does not do it."""
+
+    def recall(self, x: jax.Array, state: State, count: int) -> tuple[jax.Array, State]:
+        """[tokens, count, width]: the rows of x that end with each token's own, or zeros."""
+
+    def lengths(self) -> jax.Array:
+        """[tokens] how long each token's sequence is taken to be, for RoPEs that depend on it."""
+
+    def split(
+        self, tokens: Ints, marker: int, state: State, biases: tuple[jax.Array, jax.Array]
+    ) -> "Halves":
+        """An encoder-decoder's view. `biases` are the encoder's and the decoder's.
+
+        A sequence's tokens are the encoder's up to the first `marker` after position 0.
+        """
+
+
+class Half(NamedTuple):
+    rows: jax.Array  # [tokens] which of the step's tokens are its own, and then padding
+    live: jax.Array
+    context: Context
+
+
+class Halves(NamedTuple):
+    encoder: Half
+    decoder: Half
+    across: Context  # from the decoder's queries to the encoder's keys and values
+    places: jax.Array  # [tokens] each token's row in the decoder, or -1
+    scratch: State  # for the encoder's layers, which keep nothing
+    state: State
+    only_decodes: bool = False  # the host has promised that the encoder has no tokens
+
+
+class Memory(NamedTuple):
+    """What an encoder made of the prompts that start in this step."""
+
+    hidden: jax.Array
+    live: jax.Array
+    context: Context
+    adapters: jax.Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Step:
+    backend: Backend = field(metadata={"static": True})
+    live: jax.Array  # [] tokens that are not padding
+    context: Context = None  # type: ignore[assignment]  # only a layer needs it
+    angles: tuple[jax.Array, jax.Array] | None = None  # the cosines and sines of the layer's RoPE
+    memory: Memory | None = None
+    adapters: jax.Array | None = None  # [tokens] like Batch.adapters
+    split: Split = field(default_factory=Split, metadata={"static": True})
+    invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
+
+    def mark_invalid(self, x: jax.Array) -> jax.Array:
+        """NaN for invalid tokens. From the embeddings it reaches the cache, and so later steps."""
+        return x if self.invalid is None else jnp.where(self.invalid[:, None], jnp.nan, x)
+
+    def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return self.backend.add(x, y, self.live)
+
+    def adapt(self, x: jax.Array, y: jax.Array, stacks: Mapping[str, jax.Array]) -> jax.Array:
+        """y, with what each token's adapter adds for the input x. `stacks` are one module's."""
+        ids = self.adapter_ids(len(x))
+        return self.backend.adapt(x, y, stacks["down"], stacks["up"], ids, self.live)
+
+    def adapter_ids(self, count: int) -> jax.Array:
+        return jnp.zeros(count, jnp.int32) if self.adapters is None else self.adapters
+
+    def for_half(self, half: Half) -> "Step":
+        adapters = None if self.adapters is None else self.adapters[half.rows]
+        angles = jax.tree.map(lambda x: x[half.rows], self.angles)
+        return Step(self.backend, half.live, half.context, angles, None, adapters, self.split)

@@ -1,0 +1,105 @@
+"""The Context for scoring: whole sequences in rows of one width, no cache, and so a gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.batch import Ints
+from jaxllm.layers.context import Half, Halves, State
+from jaxllm.ops.backend import AttentionParams, KeyRange
+from jaxllm.ops.gradients import Reused
+from jaxllm.ops.xla.attention import adjust_scores, matmul
+
+Array = jax.Array
+QUERY_ROWS = 256  # positions whose scores exist at one time, in the backward pass too
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense:
+    """Padding comes last in a row, so no token sees it."""
+
+    width: int = field(metadata={"static": True})
+    row_lengths: Array
+    reach: KeyRange = field(default_factory=KeyRange)
+    loops: bool = field(default=True, metadata={"static": True})
+
+    def attend(
+        self, queries: Array, keys: Array, values: Array, state: State, scoring: AttentionParams
+    ) -> tuple[Array, State]:
+        _, kv_heads, head_dim = keys.shape
+        k, v = (x.reshape(-1, self.width, kv_heads, head_dim) for x in (keys, values))
+        q = queries.reshape(len(k), self.width, kv_heads, -1, head_dim).swapaxes(0, 1)
+        places = jnp.arange(self.width)
+
+        def attend(past: tuple[Array, Array], q: Array, positions: Array) -> Array:
+            k, v = past
+            scores = matmul("tghqd,gshd->ghtqs", q, k) * scoring.scale
+            scores, _ = adjust_scores(scores, positions[None], places[None], scoring, self.reach)
+            weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
+            return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
+
+        mixed = in_chunks(attend, QUERY_ROWS, (k, v), q, places, loops=self.loops)
+        return mixed.swapaxes(0, 1).reshape(queries.shape), state
+
+    def store(self, keys: Array, values: Array, state: State) -> State:
+        return state
+
+    def recall(self, x: Array, state: State, count: int) -> tuple[Array, State]:
+        rows = jnp.pad(x.reshape(-1, self.width, x.shape[1]), ((0, 0), (count - 1, 0), (0, 0)))
+        windows = jnp.stack([rows[:, i : i + self.width] for i in range(count)], axis=2)
+        return windows.reshape(len(x), count, -1), state
+
+    def lengths(self) -> Array:
+        return jnp.repeat(self.row_lengths, self.width)
+
+    def split(self, tokens: Ints, marker: int, state: State, biases: tuple[Array, Array]) -> Halves:
+        """Both halves compute all rows."""
+        lens = encoder_lengths(tokens.reshape(-1, self.width), self.row_lengths, marker)
+        rows, live = jnp.arange(len(tokens)), jnp.int32(len(tokens))
+        return Halves(
+            Half(rows, live, replace(self, reach=KeyRange(ends=lens, biases=biases[0]))),
+            Half(rows, live, replace(self, reach=KeyRange(firsts=lens, biases=biases[1]))),
+            replace(self, reach=KeyRange(ends=lens)),
+            jnp.where(rows % self.width >= lens[rows // self.width], rows, -1),
+            None,
+            state,
+        )
+
+
+def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
+    """How many tokens of each row of ids [..., L] are an encoder's."""
+    if marker is None:
+        return jnp.zeros_like(lengths)
+    places = jnp.arange(ids.shape[-1])
+    marks = jnp.where((ids == marker) & (places > 0), places, len(places))
+    return jnp.minimum(marks.min(axis=-1), lengths)
+
+
+def in_chunks(
+    function: Callable[..., Array], most: int, shared: Any, *arrays: Array, loops: bool
+) -> Array:
+    """function(shared, *arrays), for at most `most` rows at a time, keeping no temporaries.
+
+    The chunks' gradients for `shared` add up in float32.
+    """
+    rows = len(arrays[0])
+    count = -(-rows // most)
+    if count == 1:
+        return function(shared, *arrays)
+    size, reused = -(-rows // count), Reused.of(shared)
+
+    @jax.checkpoint
+    def run(chunk: list[Array]) -> Array:
+        return function(reused.read(), *chunk)
+
+    if not loops:
+        parts = ([x[first : first + size] for x in arrays] for first in range(0, rows, size))
+        return jnp.concatenate([run(part) for part in parts])
+    padded = (jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)) for x in arrays)
+    results: Array = lax.map(run, [x.reshape(count, size, *x.shape[1:]) for x in padded])
+    return results.reshape(count * size, *results.shape[2:])[:rows]

@@ -1,0 +1,25 @@
+"""RMSNorm and LayerNorm."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxllm.layers.config import Config
+from jaxllm.layers.context import Step
+from jaxllm.layers.linear import parameter
+
+
+class Norm(nn.Module):
+    """Of the family's kind. With a `width`, each part of a row is normalised by itself."""
+
+    config: Config
+    width: int | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, step: Step) -> jax.Array:
+        c, shape = self.config, (self.width or x.shape[1],)
+        gain = parameter(self, "weight", nn.initializers.ones, shape)
+        bias = parameter(self, "bias", nn.initializers.zeros, shape) if c.NORM == "layer" else None
+        if c.NORM == "rms+1":
+            gain = 1 + gain.astype(jnp.float32)
+        return step.backend.norm(x, gain, bias, c.rms_norm_eps, step.live)

@@ -1,0 +1,130 @@
+"""The Context for decoding: a token's past is in its sequence's cache blocks."""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.arrays import running_total
+from jaxllm.batch import Batch, Ints
+from jaxllm.layers.context import Half, Halves, State
+from jaxllm.ops.backend import AttentionParams, Backend, BlockSpec, KeyRange
+
+Array = jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Paged:
+    backend: Backend = field(metadata={"static": True})
+    spec: BlockSpec = field(metadata={"static": True})
+    batch: Batch
+    reach: KeyRange | None = None
+    written: Batch | None = None  # the tokens that the keys belong to, if not the queries'
+
+    def attend(
+        self, queries: Array, keys: Array, values: Array, state: State, scoring: AttentionParams
+    ) -> tuple[Array, State]:
+        """Writes the step's keys and values to the layer's blocks, then attends over the blocks."""
+        blocks = state if self.written else self.store(keys, values, state)
+        settings = self.spec.dtype, self.batch, scoring, self.reach
+        return self.backend.paged_attention(queries, blocks, *settings), blocks
+
+    def store(self, keys: Array, values: Array, state: State) -> State:
+        new, dtype = self.written or self.batch, self.spec.dtype
+        return self.backend.reshape_and_cache(state, dtype, keys, values, new.slots, new.num_tokens)
+
+    def restore(self, state: State) -> Array:
+        """[seqs, ...] a recurrent layer's state before each sequence's first token in this step.
+
+        Each block holds the state after the last token that was written to it.
+        """
+        batch = self.batch
+        starts = batch.context_lens - jnp.diff(batch.query_starts)
+        columns = jnp.maximum(starts - 1, 0) // batch.block_size
+        kept = state[jnp.asarray(batch.block_tables)[jnp.arange(len(starts)), columns]]
+        return jnp.where((starts > 0).reshape(-1, *[1] * (kept.ndim - 1)), kept, 0)
+
+    def snapshot(self, state: State, after: Array) -> State:
+        """Keeps the state `after` [tokens, ...] each token that is the last so far in its block."""
+        batch, size = self.batch, self.batch.block_size
+        ends_chunk = batch.last[batch.owners] == jnp.arange(len(after))
+        is_last = ends_chunk | (batch.positions % size == size - 1)
+        return state.at[jnp.where(is_last, batch.slots // size, 0)].set(after.astype(state.dtype))
+
+    def recall(self, x: Array, state: State, count: int) -> tuple[Array, State]:
+        seq, rows = (
+            self.batch.owners[:, None],
+            jnp.arange(len(x))[:, None] + jnp.arange(1 - count, 1),
+        )
+        columns = rows - jnp.asarray(self.batch.query_starts)[seq]  # negative in earlier steps
+        earlier = self.restore(state)[seq, jnp.clip(count - 1 + columns, 0, count - 2)]
+        windows = jnp.where((columns >= 0)[..., None], x[jnp.maximum(rows, 0)], earlier)
+        return windows, self.snapshot(state, windows[:, 1:])
+
+    def lengths(self) -> Array:
+        batch = self.batch
+        if batch.planned_lens is None:
+            return jnp.asarray(batch.context_lens)[batch.owners]
+        return jnp.maximum(jnp.asarray(batch.planned_lens)[batch.owners], batch.positions + 1)
+
+    def read(self) -> tuple[Half, Array]:
+        """The tokens that are not `Batch.unread`, and each token's row among them, if any."""
+        batch: Batch = jax.tree.map(jnp.asarray, self.batch)
+        unread = jnp.asarray(batch.unread)
+        part, rows = _part(batch, unread, jnp.diff(batch.query_starts) - unread)
+        places = jnp.arange(len(rows)) - (batch.query_starts - part.query_starts)[1:][batch.owners]
+        return Half(rows, part.num_tokens, replace(self, batch=part)), jnp.maximum(places, 0)
+
+    def split(self, tokens: Ints, marker: int, state: State, biases: tuple[Array, Array]) -> Halves:
+        """A sequence's first step must have all the encoder's tokens.
+
+        Their slots then hold the keys and values for the decoder's attention to them, and `state`
+        has their number in the sequence's first block.
+        """
+        batch: Batch = jax.tree.map(jnp.asarray, self.batch)
+        counts, seq, home = jnp.diff(batch.query_starts), batch.owners, batch.block_tables[:, 0]
+        fresh = (counts > 0) & (counts == batch.context_lens)
+        marks = jnp.where((tokens == marker) & (batch.positions > 0), batch.positions, 2**30)
+        encoded = jnp.where(fresh, counts.at[seq].min(marks), 0)
+        state = state.at[jnp.where(fresh, home, 0), 0].set(encoded.astype(state.dtype))
+        lens = jnp.where(counts > 0, state[home, 0].astype(jnp.int32), 0)
+
+        first, first_rows = _part(batch, jnp.zeros_like(counts), encoded)
+        second, second_rows = _part(batch, encoded, counts - encoded)
+        column = jnp.arange(len(tokens)) - batch.query_starts[seq] - encoded[seq]
+        places = jnp.where(column >= 0, second.query_starts[seq] + column, -1)
+        alone, scratch = self._scratch(first, encoded)
+        encoder = replace(self, batch=alone, reach=KeyRange(ends=encoded, biases=biases[0]))
+        decoder = replace(self, batch=second, reach=KeyRange(firsts=lens, biases=biases[1]))
+        return Halves(
+            Half(first_rows, first.num_tokens, encoder),
+            Half(second_rows, second.num_tokens, decoder),
+            replace(self, batch=second, reach=KeyRange(ends=lens), written=first),
+            places,
+            scratch,
+            state,
+            only_decodes=batch.tiling is not None and batch.tiling.queries == 1,
+        )
+
+    def _scratch(self, batch: Batch, counts: Array) -> tuple[Batch, jax.ShapeDtypeStruct]:
+        """The same tokens, in a pool that lasts for this step."""
+        size, tokens = batch.block_size, len(batch.tokens)
+        num_blocks, own = 1 + tokens // size + min(len(counts), tokens), -(-counts // size)
+        firsts = 1 + running_total(own) - own
+        tables = jnp.minimum(firsts[:, None] + jnp.arange(-(-tokens // size)), num_blocks - 1)
+        slots = firsts[batch.owners] * size + batch.positions
+        slots = jnp.where(jnp.arange(tokens) < batch.num_tokens, slots, 0)
+        block = self.backend.block_layout(self.spec)
+        pool = jax.ShapeDtypeStruct((num_blocks, *block.shape), block.dtype)
+        return replace(batch, slots=slots, context_lens=counts, block_tables=tables), pool
+
+
+def _part(batch: Batch, skipped: Array, counts: Array) -> tuple[Batch, Array]:
+    """Of each sequence, `counts` tokens after the `skipped`; and where in `batch` those lie."""
+    index = jnp.arange(len(batch.tokens))
+    part = replace(batch, query_starts=jnp.pad(running_total(counts), (1, 0)))
+    real, shifts = index < part.num_tokens, (batch.query_starts - part.query_starts)[:-1] + skipped
+    rows = jnp.where(real, index + shifts[part.owners], 0)
+    positions, slots = (jnp.where(real, x[rows], 0) for x in (batch.positions, batch.slots))
+    return replace(part, positions=positions, slots=slots), rows

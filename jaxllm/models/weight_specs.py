@@ -1,0 +1,65 @@
+"""Forms: the type, or the quantized format, in which each of a model's parameters is held.
+
+A tree of forms has a ShapeDtypeStruct or an abstract QuantizedWeight for each parameter.
+"""
+
+from dataclasses import replace
+from typing import Any, Literal, get_args
+
+import jax
+from flax import traverse_util
+
+from jaxllm.errors import ArgumentError
+from jaxllm.models.decoder import Decoder, Params
+from jaxllm.ops.rounding import quantize
+from jaxllm.quantized import FORMATS, Format, QuantizedWeight
+
+Quantization = Literal["int8", "int4"]
+
+
+def choose_weight_specs(model: Decoder, quantization: Quantization | None = None) -> Params:
+    if quantization is not None and quantization not in get_args(Quantization):
+        raise ArgumentError(f"quantization is {quantization!r}; it must be int8, int4 or None")
+
+    def form(path: Any, leaf: Any) -> Any:
+        format = quantization and _format(model, quantization, path, leaf.shape)
+        if format is None:
+            return jax.ShapeDtypeStruct(leaf.shape, model.dtype)
+        return QuantizedWeight.abstract(format, leaf.shape, model.dtype)
+
+    return dict(traverse_util.path_aware_map(form, model.param_shapes()))
+
+
+def convert(weight: Any, form: Any) -> Any:
+    """`weight` in that form. One that is quantized already must have its format."""
+    if isinstance(weight, QuantizedWeight):
+        return replace(weight, dtype=form.dtype)
+    if isinstance(form, QuantizedWeight):
+        return quantize(weight, form)
+    return weight if weight.dtype == form.dtype else weight.astype(form.dtype)
+
+
+def num_bytes(forms: Params) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(forms))
+
+
+def describe_weight_specs(forms: Params) -> str:
+    """The formats in use, or the type if none is quantized."""
+    leaves = traverse_util.flatten_dict(forms).values()
+    formats = {leaf.format.name for leaf in leaves if isinstance(leaf, QuantizedWeight)}
+    return " and ".join(sorted(formats or {leaf.dtype.name for leaf in leaves}))
+
+
+def _format(
+    model: Decoder, quantization: Quantization, path: tuple[str, ...], shape: tuple[int, ...]
+) -> Format | None:
+    """Routers, position tables, convolutions and vectors are small and sensitive, so they stay."""
+    module = path[-2]
+    large = module in ("embed_tokens", "lm_head") or module.startswith("experts_")
+    if len(shape) < 2 or not (large or module.endswith("_proj")):
+        return None
+    if quantization == "int8":
+        return FORMATS["Q8_0"]
+    # The head's errors go straight into the logits. A K format loses less, if its blocks fit.
+    better, other = ("Q6_K", "Q8_0") if module == model.head_name else ("Q4_K", "Q4_0")
+    return FORMATS[other if shape[-1] % FORMATS[better].block else better]

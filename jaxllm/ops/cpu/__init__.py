@@ -1,0 +1,1 @@
+"""The `cpu` backend, whose operations are the C++ kernels."""

@@ -1,0 +1,1 @@
+"""The `pallas` backend, for NVIDIA GPUs."""

@@ -1,0 +1,135 @@
+"""The `pallas` backend: the `xla` backend, with GPU kernels where XLA's own code would be slow."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.batch import Batch, Ints
+from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec, KeyRange, Weight, powers
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.ops.xla import attention as xla_attention
+from jaxllm.ops.xla import experts as xla_experts
+from jaxllm.pallas_kernels import attention, experts, mosaic, quantized, sample, tuning
+from jaxllm.pallas_kernels import blocks as block_kernels
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.tuning import Tuning
+from jaxllm.quantized import QuantizedWeight
+
+Dialect = Literal["triton", "mosaic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PallasBackend(XlaBackend):
+    """On the platform "cpu" the kernels are interpreted, as if for `card`."""
+
+    card: GpuInfo
+    dialect: Dialect = "triton"  # Mosaic has only attention, and leaves the rest to XLA
+    tuning: Tuning | None = None  # in place of the tile shapes that suit the card
+
+    @property
+    def interpret(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def name(self) -> str:
+        return "pallas-interpret" if self.interpret else "pallas"
+
+    def describe(self) -> str:
+        return f"{self.name} ({self.dialect}, {jax.devices(self.platform)[0].device_kind})"
+
+    def unsupported_reason(self, shape: AttentionShape) -> str | None:
+        spec = shape.block
+        if self.dialect == "mosaic":
+            dtypes = shape.weight_dtype, spec.dtype
+            return mosaic.unsupported_reason(self.card, spec.head_dim, spec.block_size, *dtypes)
+        return attention.unsupported_reason(self.card, spec.head_dim)
+
+    def buckets(self, largest: int) -> list[int]:
+        # An interpreted program takes far longer to compile than to run.
+        return powers(32, largest) if self.interpret else super().buckets(largest)
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        return weight_dtype
+
+    def quantized_matmul(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
+        if self.dialect == "mosaic" or not quantized.can_index(weight):
+            return super().quantized_matmul(x, weight)
+        return quantized.multiply(x, weight, card=self.card, interpret=self.interpret)
+
+    def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
+        is_quantized = isinstance(weight, QuantizedWeight)
+        if self.dialect == "mosaic" or (is_quantized and not quantized.can_index(weight)):
+            return super().expert_linear(tiles, weight, plan)
+        operands = tiles.astype(weight.dtype), weight, plan.owners, plan.used
+        if is_quantized:
+            return quantized.multiply_experts(*operands, card=self.card, interpret=self.interpret)
+        return experts.multiply(*operands, interpret=self.interpret)
+
+    def reshape_and_cache(
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        keys: jax.Array,
+        values: jax.Array,
+        slots: Ints,
+        live: jax.Array,
+    ) -> jax.Array:
+        if self.dialect == "mosaic":
+            return super().reshape_and_cache(blocks, dtype, keys, values, slots, live)
+        rows = xla_attention.encode(keys, values, dtype).view(blocks.dtype)
+        indices = jnp.asarray(slots), jnp.asarray(live)
+        return block_kernels.reshape_and_cache(blocks, rows, *indices, interpret=self.interpret)
+
+    def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
+        if self.dialect == "mosaic":
+            return super().copy_blocks(blocks, sources, targets)
+        pairs = jnp.asarray(sources), jnp.asarray(targets)
+        return block_kernels.copy_blocks(blocks, *pairs, interpret=self.interpret)
+
+    def sample(
+        self,
+        logits: jax.Array,
+        temperature: jax.Array,
+        top_k: jax.Array,
+        top_p: jax.Array,
+        uniform: jax.Array,
+        live: jax.Array,
+        allowed: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        settings = temperature, top_k, top_p, uniform
+        if self.dialect == "mosaic":
+            return super().sample(logits, *settings, live, allowed)
+        return sample.sample(logits, *settings, allowed, interpret=self.interpret)
+
+    def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
+        return xla_attention.block_layout(spec)
+
+    def paged_attention(
+        self,
+        queries: jax.Array,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        scoring: AttentionParams,
+        reach: KeyRange | None = None,
+    ) -> jax.Array:
+        if reach is not None:
+            return super().paged_attention(queries, blocks, dtype, batch, scoring, reach)
+        tables = map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables))
+        if self.dialect == "mosaic":
+            return mosaic.paged_attention(
+                queries, blocks, *tables, scoring=scoring, card=self.card, interpret=self.interpret
+            )
+        return attention.paged_attention(
+            queries,
+            blocks,
+            *tables,
+            kv_dtype=dtype,
+            scoring=scoring,
+            card=self.card,
+            tuning=self.tuning or tuning.choose(self.card, queries.shape[2], queries.dtype, dtype),
+            interpret=self.interpret,
+        )

@@ -1,0 +1,166 @@
+"""The `metal` backend: the `xla` backend, kept to what a Metal plugin can run.
+
+A step has no loop, no branch, no index out of range, and no custom call but a plugin's fused ones.
+"""
+
+import importlib
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.batch import Batch
+from jaxllm.metal_plugin import attention, float8, primitives, sample, tasks
+from jaxllm.metal_plugin.plugins import Plugin
+from jaxllm.ops import gradients
+from jaxllm.ops.backend import Activation, AttentionParams, KeyRange, Traits, Weight, powers
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.ops.xla import attention as xla_attention
+from jaxllm.ops.xla import experts as xla_experts
+from jaxllm.ops.xla import quantized as xla_quantized
+from jaxllm.ops.xla.sampling import keep_allowed
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetalBackend(XlaBackend):
+    """On the platform "cpu" it runs the programs that it would give to `plugin`.
+
+    Activations are float32. Only the inputs of a product with weights take the weights' type.
+    """
+
+    plugin: Plugin
+
+    @property
+    def name(self) -> str:
+        return "metal"
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            branches=False,
+            loops=self.plugin.loops or self.platform == "cpu",
+            in_place=self.plugin.in_place,
+            shares_memory=True,
+            has_gradient=True,
+        )
+
+    def describe(self) -> str:
+        where = ", imitated on the CPU" if self.platform == "cpu" else ""
+        return f"metal ({self.plugin.package}{where})"
+
+    def buckets(self, largest: int) -> list[int]:
+        return powers(4, largest)
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        return "float32"
+
+    def product(self, x: jax.Array, weight: Weight) -> jax.Array:
+        return primitives.product(x, jnp.asarray(weight), self.plugin.wide_products)
+
+    def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
+        matrices = gradients.take(weight, plan.owners)
+        return self.product(tiles, xla_quantized.widen(matrices, jnp.float32))
+
+    def norm(
+        self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array
+    ) -> jax.Array:
+        if not (fused := self._fused()):
+            return super().norm(x, gain, bias, eps, live)
+        rows, gain = x.reshape(-1, len(gain)), gain.astype(x.dtype)
+        if bias is None:
+            return jnp.reshape(fused.rms_norm(rows, gain, eps=eps), x.shape)
+        return jnp.reshape(fused.layer_norm(rows, gain, bias.astype(x.dtype), eps=eps), x.shape)
+
+    def activate(
+        self, kind: Activation, x: jax.Array, up: jax.Array | None, live: jax.Array
+    ) -> jax.Array:
+        if kind != "gelu":
+            return super().activate(kind, x, up, live)
+        return primitives.gelu(x) if up is None else primitives.gelu(x) * up
+
+    def encode(self, keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
+        if jnp.dtype(dtype) not in float8.TYPES:
+            return super().encode(keys, values, dtype)
+        return (float8.encode(keys, dtype) << 8 | float8.encode(values, dtype)).astype(jnp.uint16)
+
+    def plan(self, batch: Batch, windows: Collection[int | None]) -> Batch:
+        plans = {window or 0: _tasks(batch, window, KeyRange()) for window in windows}
+        return replace(batch, plans=plans)
+
+    def paged_attention(
+        self,
+        queries: jax.Array,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        scoring: AttentionParams,
+        reach: KeyRange | None = None,
+    ) -> jax.Array:
+        if reach is None and batch.plans:
+            own = batch.plans[scoring.window or 0]
+        else:
+            own = _tasks(batch, scoring.window, reach or KeyRange())
+        slots = blocks[own.blocks].reshape(len(own.blocks), -1, *blocks.shape[2:])
+        return attention.attend(
+            jnp.asarray(queries),
+            *_decode(slots, dtype, queries.shape[2]),
+            own,
+            scale=scoring.scale,
+            soft_cap=scoring.soft_cap,
+            slopes=scoring.slopes,
+            biases=reach.biases if reach else None,
+            sdpa=fused.sdpa if (fused := self._fused()) else None,
+        )
+
+    def sample(
+        self,
+        logits: jax.Array,
+        temperature: jax.Array,
+        top_k: jax.Array,
+        top_p: jax.Array,
+        uniform: jax.Array,
+        live: jax.Array,
+        allowed: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        tokens = sample.draw(keep_allowed(logits, allowed), temperature, top_k, top_p, uniform)
+        return tokens, sample.logprobs(logits, tokens)
+
+    def greedy(
+        self, logits: jax.Array, live: jax.Array, allowed: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        tokens = sample.best(keep_allowed(logits, allowed))
+        return tokens, sample.logprobs(logits, tokens)
+
+    def top_k(self, x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        return primitives.top_k(x, count)
+
+    def count_down_rows(self, flags: jax.Array) -> jax.Array:
+        return primitives.count_down_rows(flags)
+
+    def _fused(self) -> Any:
+        """Only on the plugin's own device: elsewhere it may not be installed."""
+        module = self.plugin.fused_ops
+        return module and self.platform != "cpu" and importlib.import_module(module)
+
+
+def _decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Array, jax.Array]:
+    if jnp.dtype(dtype) not in float8.TYPES:
+        return xla_attention.decode(slots, dtype, head_dim)
+    pairs = slots.astype(jnp.int32)
+    return float8.decode(pairs >> 8 & 0xFF, dtype), float8.decode(pairs & 0xFF, dtype)
+
+
+def _tasks(batch: Batch, window: int | None, reach: KeyRange) -> tasks.Tasks:
+    tokens, size, (seqs, width) = len(batch.tokens), batch.block_size, batch.block_tables.shape
+    return tasks.plan(
+        *map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables)),
+        block_size=size,
+        tokens=tokens,
+        tiling=batch.tiling or tasks.Tiling.for_any(tokens, seqs, size, width * size),
+        window=window,
+        firsts=reach.firsts,
+        ends=reach.ends,
+    )

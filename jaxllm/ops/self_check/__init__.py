@@ -1,0 +1,1 @@
+"""Compares a backend's kernels with float64 numpy before they are trusted."""

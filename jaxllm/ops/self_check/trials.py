@@ -1,0 +1,192 @@
+"""Each operation of a backend alone, on small inputs whose answers numpy works out in float64."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.ops.backend import Activation, AttentionShape, Backend, Routing
+from jaxllm.ops.self_check.problem import Problem, Span
+from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
+
+ROWS, WIDTH = 24, 128
+
+
+class Trial(NamedTuple):
+    name: str
+    run: Callable[[], Any]  # waits for its results
+    # Beyond the rounding of 16-bit activations. None where only a later trial can tell.
+    error: Callable[[Any], float] | None
+
+
+def trials(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
+    """Run each before asking for the next. Asking makes no use of the device."""
+    yield from _cache(backend, shape)
+    yield from _sampler(backend)
+    yield from _dense(backend, shape.weight_dtype)
+    if backend.name.startswith("pallas"):  # the other accelerators have no kernel for it
+        yield _quantized(backend, shape.weight_dtype)
+    if shape.has_experts:
+        yield _experts(backend, shape.weight_dtype)
+    yield from _between_kernels()
+
+
+def _trial(name: str, function: Callable[..., Any], inputs: Any, *expected: Any) -> Trial:
+    call, placed = jax.jit(function), functools.cache(lambda: jax.device_put(inputs))
+
+    def error(results: Any) -> float:
+        pairs = zip(results, expected, strict=True)
+        return float(np.max([np.abs(own.astype(float) - right).max() for own, right in pairs]))
+
+    return Trial(name, lambda: list(map(np.asarray, jax.tree.leaves(call(*placed())))), error)
+
+
+def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
+    """One batch takes every path that a kernel has."""
+    prefill = min(8192 // shape.heads, 512) + 3  # enough rows for a large card's wide tiles
+    mixed = [(0, 1200, 1201), (1, 30, 30 + prefill), (2, 0, 1), (3, 7, 12), (4, 11, 12)]
+    padded = prefill + 16, len(mixed) + 1
+    problem = functools.cache(lambda: Problem(backend, shape, [end for _, _, end in mixed]))
+
+    def attention(name: str, spans: list[Span], *sizes: int) -> Trial:
+        return Trial(
+            name,
+            lambda: problem().attend(spans, *sizes),
+            lambda result: problem().error_of(result, spans),
+        )
+
+    def write() -> Any:
+        slots = problem().batch(mixed[3:4]).slots
+        problem().write(problem().k[3][7:], problem().v[3][7:], slots, len(slots))
+        return np.asarray(problem().blocks)
+
+    def copy() -> Any:
+        problem().copy(3, 4)
+        return np.asarray(problem().blocks)
+
+    yield Trial("reshape_and_cache", write, None)
+    yield attention("paged_attention over what reshape_and_cache wrote", mixed, *padded)
+    if not backend.traits.branches:  # then these are other programs
+        yield attention("paged_attention for decodes", [mixed[0], mixed[2], mixed[4]])
+        yield attention("paged_attention for one decode", mixed[:1])
+    yield Trial("copy_blocks", copy, lambda _: problem().error(mixed[3:], *padded))
+
+
+def _sampler(backend: Backend) -> Iterator[Trial]:
+    """Three tokens have 0.2, 0.5 and 0.3, and each filter or mask changes which its row draws."""
+    places, probs = np.array([5, 9_000, 19_999]), np.array([0.2, 0.5, 0.3])
+    logits = np.full((5, 20_000), -40, np.float32)
+    logits[:, places] = np.log(probs)
+    temperature, top_p, uniform = np.array(
+        [[0, 1, 1, 1, 0], [1, 1, 1, 0.4, 1], [0.1, 0.1, 0.66, 0.1, 0]], np.float32
+    )
+    top_k, allowed = np.array([0, 0, 2, 0, 0], np.int32), np.full((5, 20_000 // 32), -1, np.int32)
+    allowed[4, 9_000 // 32] ^= 1 << 9_000 % 32
+    inputs, drawn = (
+        (logits, temperature, top_k, top_p, uniform, np.int32(5), allowed),
+        [1, 0, 2, 1, 2],
+    )
+    yield _trial("sample", backend.sample, inputs, places[drawn], np.log(probs[drawn]))
+    best = [1, 1, 1, 1, 2]
+    masked = logits, np.int32(5), allowed
+    yield _trial("greedy", backend.greedy, masked, places[best], np.log(probs[best]))
+    distinct = np.random.default_rng(0).permutation(logits.size).reshape(logits.shape)
+    order = np.argsort(-distinct)[:, :20]
+    highest = np.take_along_axis(distinct, order, axis=1)
+    twenty = functools.partial(backend.top_k, count=20)
+    yield _trial("top_k", twenty, [distinct.astype(np.float32)], highest, order)
+
+
+def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
+    """Products get small integers, which every type multiplies exactly."""
+    rng = np.random.default_rng(0)
+    live: Any = np.int32(ROWS)
+    signs, ids = rng.integers(-1, 2, (ROWS, WIDTH)), rng.integers(96, size=ROWS, dtype=np.int32)
+    table = rng.integers(-1, 2, (96, WIDTH))
+    weight, x = table.astype(dtype), signs.astype(np.float32)
+    yield _trial("embed", backend.embed, (weight, ids, live), table[ids])
+    yield _trial("linear", backend.linear, (x, [weight], live), signs @ table.T)
+    terms = np.ones((ROWS, 4096), np.float32)
+    terms[:, :2] = 4096, 2  # a sum in 16 bits would lose the ones that follow
+    yield _trial("logits", backend.logits, (terms, np.ones((96, 4096), dtype), live), 8192)
+
+    x, y = rng.standard_normal((2, ROWS, WIDTH), np.float32)
+    wide, (gain, bias) = x.astype(float), y[:2]
+    for name, centred, shift in (
+        ("RMSNorm", wide, None),
+        ("LayerNorm", wide - wide.mean(1)[:, None], bias),
+    ):
+        scaled = centred / np.sqrt((centred**2).mean(1)[:, None] + 1e-5) * gain
+        norm = functools.partial(backend.norm, eps=1e-5, live=live)
+        yield _trial(name, norm, (x, gain, shift), scaled if shift is None else scaled + shift)
+
+    angles, heads = y[:, : WIDTH // 2], x[:, None]
+    turned = (wide[:, : WIDTH // 2] + 1j * wide[:, WIDTH // 2 :]) * np.exp(1j * angles)
+    rotated = np.hstack([turned.real, turned.imag])[:, None]
+    inputs = heads, heads, np.cos(angles), np.sin(angles), live
+    yield _trial("rotate", backend.rotate, inputs, rotated, rotated)
+
+    gates: dict[Activation, Any] = {
+        "silu": 1 / (1 + np.exp(-wide)),
+        "gelu": np.vectorize(math.erfc)(-wide / 2**0.5) / 2,
+        "gelu_tanh": (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2,
+    }
+    for kind, gate in gates.items():
+        activate = functools.partial(backend.activate, kind)
+        yield _trial(kind, activate, (x, y, live), wide * gate * y)
+    soft_cap = functools.partial(backend.soft_cap, cap=2.0, live=live)
+    yield _trial("soft_cap", soft_cap, [x], 2 * np.tanh(wide / 2))
+
+
+def _quantized(backend: Backend, dtype: DTypeLike) -> Trial:
+    """A format with two planes and factors, and rows long enough to be split."""
+    rng, format, shape = np.random.default_rng(0), FORMATS["Q6_K"], (96, 1024)
+    x, codes = rng.integers(-1, 2, (ROWS, shape[1])), rng.integers(64, size=shape, dtype=np.uint8)
+    scales, factors = 2.0 ** rng.integers(-2, 2, (96, 4)), rng.integers(-3, 4, (96, 64), np.int8)
+    matrix = scales.repeat(256, axis=1) * factors.repeat(16, axis=1) * (codes - 32.0)
+    arrays = to_planes(codes, format), scales.astype(np.float16), factors, None, None
+    weight = QuantizedWeight(*arrays, format, shape[1], jnp.dtype(dtype))
+    inputs = x.astype(np.float32), weight, np.int32(ROWS)
+    return _trial("a quantized product", backend.logits, inputs, x @ matrix.T)
+
+
+def _experts(backend: Backend, dtype: DTypeLike) -> Trial:
+    """One expert is popular."""
+    rng = np.random.default_rng(0)
+    x, logits = rng.integers(-1, 2, (100, 128)), rng.random((100, 4)) + np.array([0, 0.5, 0, 0])
+    weights = np.eye(128)[rng.integers(128, size=(3, 4, 128))]
+    gate, up, down = weights[:, logits.argmax(axis=1)]
+    inner = np.maximum(gate @ x[..., None], 0) * (up @ x[..., None])
+    live: Any = np.int32(len(x))
+    call = functools.partial(backend.experts, routing=Routing(1, True, "relu"), live=live)
+    inputs = x.astype(np.float32), logits.astype(np.float32), list(weights.astype(dtype))
+    return _trial("experts", call, inputs, (down @ inner)[..., 0])
+
+
+def _between_kernels() -> Iterator[Trial]:
+    """What the engine asks of JAX itself."""
+
+    def index(table: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+        table = table.at[rows, columns // 2].set(rows).at[rows, columns % 2].add(columns)
+        return lax.dynamic_update_slice(table, table[rows][:2], (rows[0], 0))
+
+    rows, columns = np.array([[2, 0, 3, 0], [9, 4, 1, 6]], np.int32)
+    table = np.ones((4, 5), np.int32)
+    expected = table.copy()
+    expected[rows, columns // 2] = rows
+    np.add.at(expected, (rows, columns % 2), columns)
+    expected[2:] = expected[rows[:2]]
+    yield _trial("gather and scatter", index, (table, rows, columns), expected)
+
+    def fold(seed: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        return jnp.asarray(jax.random.key_data(jax.random.fold_in(key, 0)))
+
+    # Random123's known answer for a key and a counter of zero.
+    yield _trial("threefry", fold, [np.zeros(2, np.uint32)], np.array([0x6B200159, 0x99BA4EFE]))

@@ -1,0 +1,187 @@
+"""The `xla` backend's cache blocks: their layout, which the GPU kernels share, and attention.
+
+Attention loops over tiles of queries and spans of keys. The trip counts come from the batch, so
+its cost follows the blocks in use, and neither the pool's size nor the block tables' width.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.batch import Batch, Ints
+from jaxllm.ops.backend import AttentionParams, BlockSpec, KeyRange
+from jaxllm.ops.xla import int8_cache
+
+SPAN = 128  # keys per pass
+PREFILL_TILE = 64  # queries of one sequence per pass
+NO_WINDOW = 2**30
+DECODE_GROUP = 8  # single-token sequences per pass
+
+Softmax = tuple[jax.Array, jax.Array, jax.Array]  # top score, sum of weights, weighted values
+
+
+def matmul(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """An einsum that adds in float32, and does not round float32 inputs on any device."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def block_layout(spec: BlockSpec) -> jax.ShapeDtypeStruct:
+    head = jax.ShapeDtypeStruct((spec.block_size, spec.kv_heads, spec.head_dim), jnp.float32)
+    layout = jax.eval_shape(functools.partial(encode, dtype=spec.dtype), head, head)
+    return jax.ShapeDtypeStruct(layout.shape, layout.dtype)
+
+
+def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A slot for each row: [2 * kv_heads, head_dim], with a head's key and value side by side.
+
+    With an 8-bit float it is int16 [kv_heads, head_dim], with keys in the high bytes.
+    """
+    if jnp.dtype(dtype) == jnp.int8:
+        return int8_cache.encode(keys, values)
+    if jnp.dtype(dtype).itemsize > 1:
+        return jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2]).astype(dtype)
+    most = float(jnp.finfo(dtype).max)
+    k, v = (jnp.clip(x.astype(jnp.float32), -most, most).astype(dtype) for x in (keys, values))
+    return k.view(jnp.int8).astype(jnp.int16) << 8 | v.view(jnp.uint8).astype(jnp.int16)
+
+
+def decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Array, jax.Array]:
+    """The float32 keys and values, each [..., kv_heads, head_dim]."""
+    if jnp.dtype(dtype) == jnp.int8:
+        return int8_cache.decode(slots, head_dim)
+    if jnp.dtype(dtype).itemsize > 1:
+        k, v = (lax.slice_in_dim(slots, first, None, 2, slots.ndim - 2) for first in (0, 1))
+    else:
+        k, v = (slots >> 8).astype(jnp.int8), slots.astype(jnp.int8)
+    return k.view(dtype).astype(jnp.float32), v.view(dtype).astype(jnp.float32)
+
+
+def attend(
+    queries: jax.Array,
+    blocks: jax.Array,
+    dtype: DTypeLike,
+    batch: Batch,
+    scoring: AttentionParams,
+    reach: KeyRange,
+) -> jax.Array:
+    """Decodes go in groups and longer chunks in tiles, so that neither is mostly padding."""
+    spans = functools.partial(_attend_spans, blocks, dtype, batch.block_tables, scoring, reach)
+    counts = jnp.diff(batch.query_starts)
+    out = jnp.zeros((len(queries) + 1, *queries.shape[1:]), queries.dtype)  # the last row is spare
+    group = min(DECODE_GROUP, len(counts))
+    out = _attend_tiles(out, queries, spans, batch, jnp.where(counts == 1, 1, 0), 1, group)
+    if len(queries) > 1:
+        tile = min(PREFILL_TILE, len(queries))
+        out = _attend_tiles(out, queries, spans, batch, jnp.where(counts > 1, counts, 0), tile, 1)
+    return out[:-1]
+
+
+def adjust_scores(
+    scores: jax.Array,  # [seqs, kv_heads, queries, heads of a KV head, keys], scaled
+    positions: jax.Array,  # [seqs, queries], and -1 for padding
+    keys: jax.Array,  # [seqs, keys] their positions
+    scoring: AttentionParams,
+    reach: KeyRange,
+) -> tuple[jax.Array, jax.Array]:
+    """Caps, biases and masks them. Also returns which keys each query sees."""
+    keys, distances = keys[:, None], positions[:, :, None] - keys[:, None]
+    if scoring.soft_cap is not None:
+        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+    if scoring.slopes is not None:
+        slopes = jnp.asarray(scoring.slopes, jnp.float32).reshape(scores.shape[1], 1, -1, 1)
+        scores -= slopes * distances[:, None, :, None].astype(jnp.float32)
+    if reach.biases is not None:
+        farthest = reach.biases.shape[1] // 2
+        biases = reach.biases[:, farthest - distances.clip(-farthest, farthest)]
+        scores += biases.reshape(scores.shape[1], -1, *distances.shape).transpose(2, 0, 3, 1, 4)
+    if reach.ends is None:
+        seen = (distances >= 0) & (distances < (scoring.window or NO_WINDOW))
+    else:
+        seen = (keys < reach.ends[:, None, None]) & (positions[:, :, None] >= 0)
+    if reach.firsts is not None:
+        seen &= keys >= reach.firsts[:, None, None]
+    return jnp.where(seen[:, None, :, None], scores, -jnp.inf), seen
+
+
+def _attend_tiles(
+    out: jax.Array,
+    queries: jax.Array,
+    attend_spans: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    batch: Batch,
+    counts: jax.Array,
+    tile: int,
+    group: int,
+) -> jax.Array:
+    """Fills `out` for counts[s] queries of each sequence s, `group` tiles of `tile` at a time."""
+    tiles = -(-counts // tile)
+    ends = jnp.cumsum(tiles)
+
+    def attend_group(step: jax.Array, out: jax.Array) -> jax.Array:
+        index = step * group + jnp.arange(group)
+        seq = jnp.minimum((ends <= index[:, None]).sum(axis=1), len(counts) - 1)
+        query = (index - ends[seq] + tiles[seq])[:, None] * tile + jnp.arange(tile)
+        real = query < counts[seq, None]  # [group, tile]
+        rows = jnp.where(real, batch.query_starts[seq, None] + query, 0)
+        positions = jnp.where(real, (batch.context_lens - counts)[seq, None] + query, -1)
+        result = attend_spans(queries[rows], seq, positions)
+        return out.at[jnp.where(real, rows, len(queries))].set(result)
+
+    filled: jax.Array = lax.fori_loop(0, -(-ends[-1] // group), attend_group, out)
+    return filled
+
+
+def _attend_spans(
+    blocks: jax.Array,
+    dtype: DTypeLike,
+    tables: Ints,
+    scoring: AttentionParams,
+    reach: KeyRange,
+    queries: jax.Array,  # [group, tile, heads, head_dim]
+    seqs: jax.Array,  # [group]
+    positions: jax.Array,  # [group, tile], and -1 for padding
+) -> jax.Array:
+    """Online softmax, one span of keys at a time. Each tile starts at its window's first block."""
+    group, tile, _, head_dim = queries.shape
+    block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype, head_dim)[0].shape[2]
+    span_blocks = max(SPAN // block_size, 1)
+    span = span_blocks * block_size
+    window = scoring.window or NO_WINDOW
+    firsts, ends = (None if x is None else x[seqs] for x in reach[:2])
+    tables, reach = tables[seqs], KeyRange(firsts, ends, reach.biases)
+    first = jnp.maximum(positions[:, :1] + 1 - window, 0 if firsts is None else firsts[:, None])
+    first_block = first // block_size
+    last = positions if ends is None else jnp.where(positions >= 0, ends[:, None] - 1, -1)
+    q = queries.reshape(group, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
+    q = q.astype(jnp.float32) * scoring.scale
+
+    def add_span(index: jax.Array, state: Softmax) -> Softmax:
+        top, total, mixed = state
+        columns = first_block + index * span_blocks + jnp.arange(span_blocks)
+        chosen = tables[jnp.arange(group)[:, None], jnp.minimum(columns, tables.shape[1] - 1)]
+        slots = blocks[chosen].reshape(group, span, *blocks.shape[2:])
+        keys, values = decode(slots, dtype, head_dim)
+        places = first_block * block_size + index * span + jnp.arange(span)
+        scores = matmul("ghtqd,gshd->ghtqs", q, keys)
+        scores, seen = adjust_scores(scores, positions, places, scoring, reach)
+        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        # Unused slots may hold NaN, which a zero weight would not cancel.
+        values = jnp.where(seen.any(axis=1)[:, :, None, None], values, 0)
+        return (
+            new_top,
+            total * decay + weights.sum(axis=-1, keepdims=True),
+            mixed * decay + matmul("ghtqs,gshd->ghtqd", weights, values),
+        )
+
+    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    start = zeros + np.finfo(np.float32).min, zeros, jnp.zeros(q.shape, jnp.float32)
+    count = (last - first_block * block_size).max() // span + 1
+    _, total, mixed = lax.fori_loop(0, count, add_span, start)
+    result: jax.Array = mixed / jnp.where(total > 0, total, 1)
+    return result.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)

@@ -1,0 +1,95 @@
+"""A mixture of experts in plain JAX: rows are sorted into tiles, each of which has one expert."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm import arrays
+from jaxllm.ops.backend import Routing, Weight
+from jaxllm.ops.xla.attention import matmul
+from jaxllm.ops.xla.quantized import widen
+from jaxllm.quantized import QuantizedWeight
+
+LEAST_TILE, MOST_TILE = 16, 128  # rows
+
+
+class Plan(NamedTuple):
+    sources: jax.Array  # [tiles, tile] the row that each place holds; any, if it is padding
+    owners: jax.Array  # [tiles] experts
+    used: jax.Array  # [] how many leading tiles
+    places: jax.Array  # [rows, chosen] among all the tiles' rows
+    shares: jax.Array  # [rows, chosen], and zero for padding
+
+    @classmethod
+    def make(
+        cls,
+        logits: jax.Array,
+        routing: Routing,
+        live: jax.Array,
+        top_k: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]],
+        count_down_rows: Callable[[jax.Array], jax.Array],
+    ) -> "Plan":
+        rows, experts = logits.shape
+        pairs = rows * routing.chosen
+        tile = min(max(1 << (pairs // experts).bit_length(), LEAST_TILE), MOST_TILE)
+        tiles = min(pairs // tile + experts, pairs)
+        real = (jnp.arange(rows) < live)[:, None]
+        best, choices = top_k(logits, routing.chosen)
+        total = jax.nn.logsumexp(best if routing.rescale else logits, axis=1, keepdims=True)
+
+        # A counting sort, in which each expert starts a new tile.
+        wanted = ((choices[..., None] == jnp.arange(experts)) & real[..., None]).any(axis=1)
+        ranks = count_down_rows(wanted)
+        own = -(-ranks[-1] // tile)
+        ends = arrays.running_total(own)
+        places = (ends - own)[choices] * tile + ranks[jnp.arange(rows)[:, None], choices] - 1
+        places = jnp.where(real, places, tiles * tile)  # a spare one
+        sources = jnp.zeros(tiles * tile + 1, jnp.int32).at[places].set(jnp.arange(rows)[:, None])
+        shares, places = jnp.where(real, jnp.exp(best - total), 0), jnp.where(real, places, 0)
+        owners = arrays.owners(ends, tiles)
+        return cls(sources[:-1].reshape(tiles, tile), owners, ends[-1], places, shares)
+
+    def mix(self, outs: jax.Array) -> jax.Array:
+        """[rows, width], from each tile's results. Those of unused tiles may be anything."""
+        shares, own = self.shares[..., None], outs.reshape(-1, outs.shape[2])[self.places]
+        return (jnp.where(shares == 0, 0, own) * shares).sum(axis=1).astype(outs.dtype)
+
+
+@jax.custom_vjp
+def multiply(tiles: jax.Array, weight: Weight, owners: jax.Array, used: jax.Array) -> jax.Array:
+    """Unlike `lax.ragged_dot`, which XLA expands to a product with every expert."""
+
+    def add_tile(index: jax.Array, outs: jax.Array) -> jax.Array:
+        matrix = widen(weight[owners[index]], tiles.dtype)
+        return outs.at[index].set(matmul("ri,oi->ro", tiles[index], matrix))
+
+    zeros = jnp.zeros((*tiles.shape[:2], weight.shape[1]), jnp.float32)
+    products: jax.Array = lax.fori_loop(0, used, add_tile, zeros)
+    return products
+
+
+def _backward(inputs: Any, cotangents: jax.Array) -> Any:
+    """JAX's own would make a gradient the size of all the experts for every tile."""
+    tiles, weight, owners, used = inputs
+
+    def sum_over_tiles(add: Callable[..., jax.Array], like: jax.Array) -> jax.Array:
+        def add_tile(index: jax.Array, sums: jax.Array) -> jax.Array:
+            return add(sums, index, cotangents[index].astype(tiles.dtype), owners[index])
+
+        sums: jax.Array = lax.fori_loop(0, used, add_tile, jnp.zeros(like.shape, jnp.float32))
+        return sums.astype(like.dtype)
+
+    def to_tiles(sums: jax.Array, index: jax.Array, own: jax.Array, expert: jax.Array) -> jax.Array:
+        return sums.at[index].set(matmul("ro,oi->ri", own, widen(weight[expert], tiles.dtype)))
+
+    def to_weight(sums: jax.Array, index: jax.Array, own: jax.Array, expert: jax.Array) -> Any:
+        return sums.at[expert].add(matmul("ro,ri->oi", own, tiles[index]))
+
+    of_weight = None if isinstance(weight, QuantizedWeight) else sum_over_tiles(to_weight, weight)
+    return sum_over_tiles(to_tiles, tiles), of_weight, None, None
+
+
+multiply.defvjp(lambda *inputs: (multiply(*inputs), inputs), _backward)

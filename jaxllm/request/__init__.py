@@ -1,0 +1,1 @@
+"""A request inside the engine: its settings, their checks, and the outputs drawn from it."""

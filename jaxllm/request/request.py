@@ -1,0 +1,113 @@
+"""A request inside the engine: a prompt, and the outputs that are drawn from it."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from jaxllm.errors import JaxllmError
+from jaxllm.request.output import Delta, FinishReason, Output, Ranked
+from jaxllm.request.params import SamplingParams
+from jaxllm.runner.pending import TopLogprobs
+from jaxllm.scheduler.sequence import Sequence
+from jaxllm.text.constraints import Constraint
+from jaxllm.text.detokenizer import Detokenizer
+
+
+class Roster(Protocol):
+    """What a request asks of the engine."""
+
+    def fork(self, parent: Output, child: Output) -> None: ...
+    def end(self, output: Output) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """Its samples fork from the first once the prompt is computed, and are then independent."""
+
+    prompt: list[int]
+    prompt_text: str | None  # if it came as text
+    params: SamplingParams  # with all defaults filled in
+    min_len: int  # of the prompt and an output together
+    max_len: int
+    stop_ids: Mapping[int, int | None]  # each with the `stop_reason` that it gives
+
+    outputs: list[Output] = field(default_factory=list)  # those that have not ended
+    prompt_logprobs: list[Ranked] = field(default_factory=list)  # of the last tokens
+    num_cached: int = 0  # prompt tokens that the prefix cache had
+    num_generated: int = 0
+    error: JaxllmError | None = None
+    finish_reason: str = ""  # of the output that ended last, or "abort"
+    # When it arrived, was first scheduled, and got its first and its latest token.
+    arrived: float = field(default_factory=time.monotonic)
+    scheduled: float = 0
+    first: float = 0
+    latest: float = 0
+    _ended: list[Output] = field(default_factory=list)  # while the best are not yet known
+    _streams: bool = True
+
+    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Constraint | None) -> None:
+        self.outputs.append(Output(self, 0, sequence, detokenizer, guide))
+        self._streams = self.params.best_of == self.params.n
+
+    def score(self, token: int, logprob: float, odds: TopLogprobs) -> None:
+        """Takes the prediction of the prompt's next token."""
+        params = self.params
+        count = max(params.prompt_logprobs or 0, params.logprobs or 0 if params.echo else 0)
+        self.prompt_logprobs.append(Ranked(token, logprob, odds.rank, odds.likeliest(count)))
+
+    def accept(
+        self,
+        roster: Roster,
+        output: Output,
+        position: int,
+        token: int,
+        logprob: float,
+        odds: TopLogprobs | None,
+    ) -> list[Delta]:
+        """Takes a token that was drawn for an output. Returns the deltas that it releases."""
+        if position == self.max_len:  # only the prompt was wanted
+            roster.end(output)
+            return self.closing("length")
+        if output.sequence.num_forks:
+            self._fork_samples(roster, output)
+        ranked = None
+        if odds and self.params.logprobs is not None:
+            ranked = Ranked(token, logprob, odds.rank, odds.likeliest(self.params.logprobs))
+        delta = output.append(position, token, logprob, ranked)
+        if delta.finish_reason:
+            self.finish_reason = delta.finish_reason
+            roster.end(output)
+        if self._streams:
+            return [delta]
+        output.held.append(delta)
+        if delta.finish_reason:
+            self._ended.append(output)
+        if self.outputs:
+            return []
+        return self.release(sorted(self._ended, key=lambda o: (-o.logprob, o.index)))
+
+    def closing(self, reason: FinishReason) -> list[Delta]:
+        """Deltas that end every output without a token."""
+        self.finish_reason = reason
+        return [Delta(self, index, None, 0, "", None, reason) for index in range(self.params.n)]
+
+    def release(self, ranking: list[Output]) -> list[Delta]:
+        """The held deltas of the best `n` outputs, numbered by their places."""
+        return [
+            replace(delta, index=place)
+            for place, output in enumerate(ranking[: self.params.n])
+            for delta in output.held
+        ]
+
+    def _fork_samples(self, roster: Roster, first: Output) -> None:
+        """Each computes the prompt's last token again, and so has a row of its own to draw from."""
+        sampler, count = first.sequence.sampler, first.sequence.num_forks
+        first.sequence.num_forks = 0
+        for index in range(count, 0, -1):  # each is queued right behind the first
+            digest = hashlib.sha256(f"{sampler.seed} {index}".encode()).digest()
+            own = sampler._replace(seed=int.from_bytes(digest[:8]))
+            roster.fork(first, first.fork(index, len(self.prompt), own))

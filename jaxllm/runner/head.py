@@ -1,0 +1,182 @@
+"""The second half of a step: hidden states in, tokens out, in a plain and a detailed version.
+
+A row is one prediction. The host describes each in a record, and the device keeps what is too long
+to send at every step: each sequence's tokens, and its changes to single logits.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import NDArray
+
+from jaxllm import sampling
+from jaxllm.models.adapters import HEAD
+from jaxllm.models.decoder import Decoder, Params
+from jaxllm.ops.backend import Adjustments
+from jaxllm.ops.xla.penalties import gap_of
+from jaxllm.scheduler.sampler import MAX_BEAMS, MAX_BIASES, MAX_STOPS, LogitsParams, Sampler
+
+MAX_EDITS = MAX_BIASES + 2 * MAX_STOPS
+NUM_LIKELIEST = 2 * MAX_BEAMS  # a beam must have enough to go on with, whichever of them stop
+DRAW = -1
+
+RECORD = np.dtype(
+    [
+        ("index", "i4"),  # of its hidden state in the step
+        ("row", "i4"),  # of its sequence in the device's tables
+        ("position", "i4"),  # of the token that it predicts
+        ("given", "i4"),  # the prompt's token there, or DRAW
+        ("live", "i4"),
+        *[(name, "f4") for name in ("temperature", "top_p")],
+        *[(name, "u4") for name in ("seed_high", "seed_low")],
+        ("top_k", "i4"),
+        *[(name, "f4") for name in ("min_p", "repetition", "presence", "frequency")],
+        *[(name, "i4") for name in ("window", "num_prompt_tokens", "is_beam")],
+        ("adjusts", "i4"),
+        *[(name, "i4") for name in ("num_biases", "num_banned", "banned_until", "first_penalized")],
+    ]
+)
+FIELDS = RECORD.names or ()
+
+
+class Edits(NamedTuple):
+    """Additions to single logits, [rows, MAX_EDITS]: a sequence's biases, then its bans."""
+
+    tokens: jax.Array
+    amounts: jax.Array
+
+
+def record(row: int, sampler: Sampler) -> tuple[float, ...]:
+    """A sequence's record, with the fields that change from step to step left open."""
+    d = sampler.detail or LogitsParams(0)
+    return (
+        *(0, row, 0, DRAW, 1),
+        *(sampler.temperature, sampler.top_p, *divmod(sampler.seed, 2**32), sampler.top_k),
+        *(d.min_p, d.repetition, d.presence, d.frequency, d.window, d.num_prompt_tokens, d.is_beam),
+        d.adjusts or d.min_p > 0,
+        *(len(d.biases), len(d.banned), d.banned_until, d.first_penalized),
+    )
+
+
+def edits(detail: LogitsParams) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    pairs = np.zeros((MAX_EDITS, 2))
+    listed = [*detail.biases, *((token, -np.inf) for token in detail.banned)]
+    pairs[: len(listed)] = np.reshape(listed, (-1, 2))
+    return pairs[:, 0].astype(np.int32), pairs[:, 1].astype(np.float32)
+
+
+def variables_of(model: Decoder, params: Params, adapters: Params) -> Params:
+    """All that a head reads."""
+    own = {name: stacks for name, stacks in adapters.items() if name == HEAD}
+    return {"params": {model.head_name: params[model.head_name]}, "adapters": own}
+
+
+def plain(
+    model: Decoder,
+    variables: Params,
+    hidden: jax.Array,
+    history: jax.Array,
+    edits: Edits,
+    records: jax.Array,
+    allowed: jax.Array,
+    adapters: jax.Array | None,
+    greedy: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """The new history, and for each row its token and the bits of that token's logprob.
+
+    `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
+    `adapters` has each row's, if any adapter targets the head. Where branches are cheap, rows
+    may have penalties, biases and min-p.
+    """
+    rows = _Rows(records)
+    logits = rows.logits(model, variables, hidden, adapters)
+
+    def adjusted() -> tuple[jax.Array, jax.Array]:
+        tokens, _ = rows.draw(model, rows.adjust(model, logits, history, edits, allowed))
+        return tokens, sampling.log_softmax(model.backend, logits, rows.live, tokens)
+
+    if greedy:
+        tokens, logprobs = model.backend.greedy(logits, rows.live, allowed)
+    elif model.backend.traits.cheap_branches:
+        as_they_are = functools.partial(rows.draw, model, logits, allowed)
+        tokens, logprobs = lax.cond(rows["adjusts"].any(), adjusted, as_they_are)
+    else:
+        tokens, logprobs = rows.draw(model, logits, allowed)
+    return rows.remember(history, tokens), jnp.stack([tokens, logprobs.view(jnp.int32)], axis=1)
+
+
+def detailed(
+    model: Decoder,
+    variables: Params,
+    hidden: jax.Array,
+    history: jax.Array,
+    edits: Edits,
+    records: jax.Array,
+    allowed: jax.Array,
+    adapters: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    """Like `plain`, and then each token's rank, the likeliest tokens, and their logprobs' bits.
+
+    A beam's penalties apply to its logprobs, as in transformers, and its likeliest include them.
+    """
+    rows = _Rows(records)
+    logits, draws = rows.logits(model, variables, hidden, adapters), rows["given"] == DRAW
+    is_beam = (draws & (rows["is_beam"] > 0))[:, None]
+    logprobs = sampling.log_softmax(model.backend, logits, rows.live)
+    adjusted = rows.adjust(model, jnp.where(is_beam, logprobs, logits), history, edits, allowed)
+    tokens = jnp.where(draws, rows.draw(model, adjusted)[0], rows["given"])
+    chosen = sampling.pick(logprobs, tokens)[:, None]
+    ranks = 1 + (logprobs > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
+    count = min(NUM_LIKELIEST, logits.shape[1])
+    ranked = jnp.where(is_beam, adjusted, logprobs)
+    values, likeliest = sampling.likeliest(model.backend, ranked, count)
+    columns = tokens[:, None], chosen.view(jnp.int32), ranks, likeliest, values.view(jnp.int32)
+    return rows.remember(history, tokens), jnp.concatenate(columns, axis=1)
+
+
+class _Rows:
+    """Records on the device, where they arrive as int32 [rows, fields]."""
+
+    def __init__(self, records: jax.Array) -> None:
+        self._records = records
+        self.live = self["live"].sum(dtype=jnp.int32)
+        seeds = jnp.stack([self["seed_high"], self["seed_low"]], axis=1)
+        self._uniform = sampling.uniform(seeds, self["position"])
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return self._records[:, FIELDS.index(name)].view(RECORD[name])
+
+    def logits(
+        self, model: Decoder, variables: Params, hidden: jax.Array, adapters: jax.Array | None
+    ) -> jax.Array:
+        logits: Any = model.apply(
+            variables, hidden[self["index"]], self.live, adapters, method="logits"
+        )
+        return jnp.asarray(logits)
+
+    def draw(
+        self, model: Decoder, logits: jax.Array, allowed: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        filters = self["temperature"], self["top_k"], self["top_p"]
+        return model.backend.sample(logits, *filters, self._uniform, self.live, allowed)
+
+    def adjust(
+        self, model: Decoder, logits: jax.Array, history: jax.Array, edits: Edits, mask: jax.Array
+    ) -> jax.Array:
+        position = self["position"]
+        banned = jnp.where(position < self["banned_until"], self["num_banned"], 0)
+        first = jnp.maximum(position - self["window"], self["first_penalized"])
+        changes = Adjustments(
+            *(history, *edits, self["row"], self["num_biases"] + banned),
+            *(first, position, self["num_prompt_tokens"]),
+            *(self["repetition"], self["presence"], self["frequency"]),
+            gap_of(self["min_p"], self["temperature"]),
+        )
+        return model.backend.adjust(logits, changes, self.live, mask)
+
+    def remember(self, history: jax.Array, tokens: jax.Array) -> jax.Array:
+        return history.at[self["row"], self["position"]].set(tokens)

@@ -1,0 +1,71 @@
+"""A step that the device has been given, and its results once they are back."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.step import Step
+
+# For each pass of a step, which of its chunks stayed free of NaN, and their places in the step.
+Sound = list[tuple[jax.Array, list[int] | range]]
+
+
+class TopLogprobs(NamedTuple):
+    """What the detailed head says about a row, beyond its token and that token's logprob."""
+
+    columns: NDArray[np.int32]
+
+    @property
+    def rank(self) -> int:
+        return int(self.columns[2])
+
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        """Tokens with their logprobs, the best first."""
+        tokens, bits = self.columns[3:].reshape(2, -1)[:, :count]
+        return list(zip(tokens.tolist(), bits.view(np.float32).tolist(), strict=True))
+
+
+class Results(NamedTuple):
+    sound: list[bool]  # for each chunk, whether it stayed free of NaN
+    # The others have an entry for each row.
+    tokens: list[int]
+    logprobs: list[float]
+    odds: list[TopLogprobs | None]
+    void: set[int]  # the rows that follow a wrong guess, or went without their masks
+
+
+@dataclass(slots=True)
+class PendingStep:
+    step: Step
+    sequences: list[Sequence]  # of each row: first those that score prompts, then those that draw
+    positions: list[int]  # of the token that each row predicts
+    sound: Sound
+    records: NDArray[Any]  # of the rows
+    is_awaited: bool  # the host has to choose among beams or judge guesses before the next step
+    guesses: dict[int, int]  # by row, the token that the next row takes it to draw
+    # The heads' outputs, and how many rows of each are real. None until the heads are launched.
+    pieces: list[tuple[jax.Array, int]] | None = None
+    unmasked: set[int] = field(default_factory=set)  # rows whose masks there was no time for
+
+    def wait(self) -> None:
+        """Ctrl-C can interrupt this, and nothing is lost if it does."""
+        (self.pieces or self.sound)[-1][0].block_until_ready()
+
+    def read(self) -> Results:
+        results = Results([True] * len(self.step.chunks), [], [], [], set(self.unmasked))
+        for flags, chunks in self.sound:
+            for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
+                results.sound[chunks[place]] = False
+        for piece, count in self.pieces or ():
+            rows = np.asarray(piece)[:count]
+            results.tokens.extend(rows[:, 0].tolist())
+            results.logprobs.extend(rows[:, 1].view(np.float32).tolist())
+            results.odds.extend(map(TopLogprobs, rows) if rows.shape[1] > 2 else [None] * count)
+        for row, guess in self.guesses.items():
+            if row in results.void or results.tokens[row] != guess:
+                results.void.add(row + 1)
+        return results

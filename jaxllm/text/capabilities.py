@@ -1,0 +1,144 @@
+"""Finds out what a chat template shows of a conversation, by rendering small ones.
+
+Templates drop what they do not know without a word, and their source is no reliable guide.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxllm.errors import RequestError
+from jaxllm.text.parts import Arguments, Call
+from jaxllm.text.reply import ReplyForm, ReplyParser
+from jaxllm.text.tools import FORMATS, json_call
+from jaxllm.text.tools.format import ToolFormat
+from jaxllm.text.tools.tool import ToolUse
+
+Render = Callable[..., str]  # of the messages and the template's other variables
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "Any."}},
+    "required": ["key"],
+}
+TOOLS = ToolUse.parse(
+    [{"function": {"name": "probe", "description": "Shown?", "parameters": PARAMETERS}}]
+)
+ARGUMENTS = {"key": "given"}
+USER = {"role": "user", "content": "Asked."}
+SYSTEM = {"role": "system", "content": "Told."}
+ANSWER = {"role": "assistant", "content": "Answered."}
+DOCUMENT = {"title": "Title", "text": "Documented.", "content": "Contained."}
+RESULT = {"role": "tool", "content": "Returned.", "tool_call_id": "probe0001", "name": "probe"}
+
+
+@dataclass(frozen=True)
+class TemplateCapabilities:
+    """By default it knows nothing of tools, and the model is asked for calls as Hermes writes."""
+
+    refuses_system: bool
+    shows_system: bool
+    shows_later_system: bool  # in its place
+    # Some write the system prompt only into a user's turn, and only if that ends the chat.
+    needs_user_last: bool = False
+    named_roles: frozenset[str] = frozenset()  # those whose `name` it shows
+    document_keys: frozenset[str] = frozenset()  # under which it looks for a document's text
+    calls: ToolFormat = FORMATS["hermes"][0]
+    shows_tools: bool = False
+    shows_results: bool = False
+    takes_user_after_result: bool = True  # with no answer of the assistant's between them
+    most_calls: float = 0  # that it shows of one message
+    wants_strings: bool = False  # for a call's arguments
+
+
+def find_habits(render: Render, knows: Callable[[str], bool], parser: str) -> TemplateCapabilities:
+    """`knows` says whether the template or the vocabulary has a tag. `parser` is a key or auto."""
+    trial = _Trial(render)
+    needs_tools = not trial.text([USER])
+    first = trial.text([SYSTEM, USER], needs_tools)
+    later = trial.text([USER, ANSWER, SYSTEM, USER], needs_tools).partition("Answered.")[2]
+    answered = trial.text([SYSTEM, USER, ANSWER], needs_tools, prompt=False)
+    turns = [SYSTEM, USER, ANSWER, USER] if first else [USER, ANSWER, USER]
+    named = trial.text([turn | {"name": f"{turn['role']}_name"} for turn in turns], needs_tools)
+    documented = trial.text([USER], needs_tools, documents=[DOCUMENT])
+    plain = TemplateCapabilities(
+        refuses_system=not first,
+        shows_system="Told." in first,
+        shows_later_system="Told." in later,
+        needs_user_last="Told." in first and bool(answered) and "Told." not in answered,
+        named_roles=frozenset(t["role"] for t in turns if f"{t['role']}_name" in named),
+        document_keys=frozenset(key for key in ("text", "content") if DOCUMENT[key] in documented),
+    )
+
+    candidates = FORMATS.get(parser) or [form for forms in FORMATS.values() for form in forms]
+    signed = [form for form in candidates if (sign := form.sign or form.marker) and knows(sign)]
+    habits = replace(plain, shows_tools="Shown?" in trial.text([USER], with_tools=True))
+    # A template writes a past call as the model does, so the right format reads it back.
+    for arguments in (ARGUMENTS, json_call.dumps(ARGUMENTS)):
+        written = trial.reply(_calling(arguments))
+        unsigned = [form for form in candidates if not form.sign]
+        if calls := next((form for form in signed + unsigned if _reads(form, written)), None):
+            most = math.inf if trial.reply(_calling(arguments, 2)).count("given") == 2 else 1
+            habits = replace(habits, most_calls=most, wants_strings=isinstance(arguments, str))
+            break
+    else:
+        arguments = ARGUMENTS
+        foreign = "given" in trial.reply(_calling(arguments))
+        if parser == "auto" and (foreign or not signed):
+            return plain
+        calls = signed[0] if signed else candidates[-1]
+    result = trial.text([USER, _calling(arguments), RESULT], with_tools=True)
+    knows_tools = habits.shows_tools or habits.most_calls > 0
+    habits = replace(habits, calls=calls, shows_results=knows_tools and "Returned." in result)
+    if habits.shows_results and not trial.text([USER, _calling(arguments), RESULT, USER], True):
+        return replace(habits, takes_user_after_result=False)
+    return habits
+
+
+def drops_text(render: Render) -> bool:
+    """Whether it renders a user's turn without its text. One that fails gives its own reason."""
+    try:
+        return "asked" not in render([USER], tools=None, add_generation_prompt=True).lower()
+    except RequestError:
+        return False
+
+
+def sample_text(render: Render) -> str:
+    """What it writes around each kind of turn, including tags that it puts together."""
+    trial = _Trial(render)
+    chats = [SYSTEM, USER], [USER, ANSWER, USER], [USER, _calling(ARGUMENTS), RESULT]
+    return "".join(trial.text(chat, with_tools) for chat in chats for with_tools in (False, True))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    render: Render
+
+    def text(
+        self, messages: Sequence[Any], with_tools: bool = False, prompt: bool = True, **more: Any
+    ) -> str:
+        tools = [tool.definition for tool in TOOLS.offered] if with_tools else None
+        try:
+            return self.render(messages, tools=tools, add_generation_prompt=prompt, **more)
+        except RequestError:
+            return ""
+
+    def reply(self, message: Any) -> str:
+        """What the model would have written for it."""
+        prompt, whole = self.text([USER], True), self.text([USER, message], True, prompt=False)
+        while not whole.startswith(prompt):  # a prompt may end with a tag that history lacks
+            prompt = prompt[: prompt.rstrip("\n").rfind("\n") + 1]
+        return whole.removeprefix(prompt)
+
+
+def _calling(arguments: Any, count: int = 1) -> dict[str, Any]:
+    function = {"name": "probe", "arguments": arguments}
+    calls = [{"id": "probe0001", "type": "function", "function": function}] * count
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _reads(calls: ToolFormat, text: str) -> bool:
+    parts = ReplyParser(ReplyForm("maybe", TOOLS, calls)).push(text, last=True)
+    arguments = "".join(part.text for part in parts if isinstance(part, Arguments))
+    return Call("probe") in parts and json_call.loads(arguments) == ARGUMENTS
