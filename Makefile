@@ -65,8 +65,8 @@ check-card: $(READY)
 		$(addprefix tests/ops/test_,experts.py paged.py sample.py gpu_quantized.py) $(ARGS)
 
 # The metal backend on the CPU and lowered for each plugin, and the NEON kernels. Needs no Mac.
-CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py reach.py experts.py sample.py \
-	quantized.py adapt.py adjust.py)
+CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py key_range.py experts.py sample.py \
+	quantized.py lora.py adjust.py)
 check-metal: $(READY) .venv-metal/ready .venv-mps/ready
 	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 --quick-compile $(CONFORMANCE) tests/metal \
 		-m 'not new_jax and not interpreted and not slow' $(ARGS)

@@ -69,7 +69,7 @@ def experts(
     )[0]
 
 
-def adapt(x: Array, y: Array, down: Array, up: Array, ids: Ints, live: Array) -> Array:
+def add_lora(x: Array, y: Array, down: Array, up: Array, ids: Ints, live: Array) -> Array:
     count, rank, features = down.shape
     _expect("the adapters' input", x, len(y), features)
     _expect("the adapters' second matrices", up, count, rank, y.shape[1])
@@ -84,7 +84,9 @@ def norm(x: Array, gain: Array, bias: Array | None, eps: float, live: Array) -> 
     return _call("norm", [x], *operands, eps=np.float32(eps))[0]
 
 
-def rotate(queries: Array, keys: Array, cos: Array, sin: Array, live: Array) -> tuple[Array, Array]:
+def apply_rope(
+    queries: Array, keys: Array, cos: Array, sin: Array, live: Array
+) -> tuple[Array, Array]:
     rows, half = cos.shape
     head_dim = max(queries.shape[2], 2 * half)
     _expect("sin", sin, rows, half)

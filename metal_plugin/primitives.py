@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def product(x: jax.Array, weight: jax.Array, wide: bool) -> jax.Array:
+def matmul(x: jax.Array, weight: jax.Array, wide: bool) -> jax.Array:
     """float32 x @ weight.T, over any first axis that they share. Both sides get one type."""
     last = weight.ndim - 1
     axes = ((last,), (last,)), (tuple(range(last - 1)),) * 2

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.opening import Checkpoint, check_mesh, with_backend
 from jaxllm.checkpoint.settings import DTYPES
+from jaxllm.checkpoint.tokenizer import ArrayTokenizer
 from jaxllm.distributed.placement import as_plain
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
-from jaxllm.functional.tokenizer import ArrayTokenizer
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import Quantization
 

@@ -24,7 +24,7 @@ from jaxllm.models.adapters import Adapter, check_adapter, find_targets, is_adap
 from jaxllm.models.decoder import Decoder, Params, check_model
 from jaxllm.models.families import text_fields
 from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
-from jaxllm.ops.xla.quantized import widen
+from jaxllm.ops.xla.quantized import dequantize
 from jaxllm.text.tokenizer import FILES
 
 SHARD_BYTES = 5 * 10**9  # and so the most that is in host memory at once
@@ -158,7 +158,7 @@ def _assemble(pieces: list[_Piece]) -> NDArray[Any]:
     tensor = np.empty(pieces[0].shape, pieces[0].array.dtype)
     for stored, array, expert in pieces:
         view = stored.view(tensor)
-        own = widen(array if expert is None else array[expert], array.dtype)
+        own = dequantize(array if expert is None else array[expert], array.dtype)
         view[...] = np.asarray(own).reshape(view.shape)
     return tensor
 

@@ -39,7 +39,9 @@ class SelfAttention(nn.Module):
         if c.QK_NORM in ("whole", "heads"):
             q, k = self._normalise(q, k, step)
         if step.angles:
-            q, k = step.backend.rotate(self._halves(q), self._halves(k), *step.angles, step.live)
+            q, k = step.backend.apply_rope(
+                self._halves(q), self._halves(k), *step.angles, step.live
+            )
         if c.QK_NORM == "rotated heads":
             q, k = self._normalise(q.reshape(len(x), -1), k.reshape(len(x), -1), step)
         q, k, v = (y.reshape(len(x), -1, c.head_size) for y in (q, k, v))

@@ -88,10 +88,10 @@ class Step:
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.backend.add(x, y, self.live)
 
-    def adapt(self, x: jax.Array, y: jax.Array, stacks: Mapping[str, jax.Array]) -> jax.Array:
+    def add_lora(self, x: jax.Array, y: jax.Array, stacks: Mapping[str, jax.Array]) -> jax.Array:
         """y, with what each token's adapter adds for the input x. `stacks` are one module's."""
         ids = self.adapter_ids(len(x))
-        return self.backend.adapt(x, y, stacks["down"], stacks["up"], ids, self.live)
+        return self.backend.add_lora(x, y, stacks["down"], stacks["up"], ids, self.live)
 
     def adapter_ids(self, count: int) -> jax.Array:
         return jnp.zeros(count, jnp.int32) if self.adapters is None else self.adapters

@@ -25,7 +25,7 @@ class Dense:
 
     width: int = field(metadata={"static": True})
     row_lengths: Array
-    reach: KeyRange = field(default_factory=KeyRange)
+    key_range: KeyRange = field(default_factory=KeyRange)
     loops: bool = field(default=True, metadata={"static": True})
 
     def attend(
@@ -39,7 +39,9 @@ class Dense:
         def attend(past: tuple[Array, Array], q: Array, positions: Array) -> Array:
             k, v = past
             scores = matmul("tghqd,gshd->ghtqs", q, k) * scoring.scale
-            scores, _ = adjust_scores(scores, positions[None], places[None], scoring, self.reach)
+            scores, _ = adjust_scores(
+                scores, positions[None], places[None], scoring, self.key_range
+            )
             weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
 
@@ -62,9 +64,9 @@ class Dense:
         lens = encoder_lengths(tokens.reshape(-1, self.width), self.row_lengths, marker)
         rows, live = jnp.arange(len(tokens)), jnp.int32(len(tokens))
         return Halves(
-            Half(rows, live, replace(self, reach=KeyRange(ends=lens, biases=biases[0]))),
-            Half(rows, live, replace(self, reach=KeyRange(firsts=lens, biases=biases[1]))),
-            replace(self, reach=KeyRange(ends=lens)),
+            Half(rows, live, replace(self, key_range=KeyRange(ends=lens, biases=biases[0]))),
+            Half(rows, live, replace(self, key_range=KeyRange(firsts=lens, biases=biases[1]))),
+            replace(self, key_range=KeyRange(ends=lens)),
             jnp.where(rows % self.width >= lens[rows // self.width], rows, -1),
             None,
             state,

@@ -62,7 +62,7 @@ class Linear(nn.Module):
             return project(x, step, self)[0]
         (weight, bias), stacks = self.weights(), self.stacks()
         (y,) = step.backend.linear(step.split.align(x, self.axes[1], weight), [weight], step.live)
-        y = step.split.sum(step.adapt(x, y, stacks) if stacks else y)
+        y = step.split.sum(step.add_lora(x, y, stacks) if stacks else y)
         return y if bias is None else (y + bias.astype(jnp.float32)).astype(y.dtype)
 
     def rows(self, ids: Ints, step: Step) -> jax.Array:
@@ -82,7 +82,7 @@ class Linear(nn.Module):
         count, rank, _ = down.shape
         columns = take(down, step.adapter_ids(len(ids)).clip(0, count - 1), None, ids)
         identity = jnp.broadcast_to(jnp.eye(rank, dtype=down.dtype), (count, rank, rank))
-        return step.adapt(columns, rows, stacks | {"down": identity})
+        return step.add_lora(columns, rows, stacks | {"down": identity})
 
     def table(self, step: Step) -> jax.Array:
         """A small weight in float32, in whatever form it is kept."""
@@ -95,4 +95,4 @@ def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
     weights, biases = zip(*(layer.weights() for layer in layers), strict=True)
     outputs = step.backend.linear(x, weights, step.live, biases)
     pairs = zip(outputs, (layer.stacks() for layer in layers), strict=True)
-    return [step.adapt(x, y, stacks) if stacks else y for y, stacks in pairs]
+    return [step.add_lora(x, y, stacks) if stacks else y for y, stacks in pairs]

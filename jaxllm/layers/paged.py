@@ -19,7 +19,7 @@ class Paged:
     backend: Backend = field(metadata={"static": True})
     spec: BlockSpec = field(metadata={"static": True})
     batch: Batch
-    reach: KeyRange | None = None
+    key_range: KeyRange | None = None
     written: Batch | None = None  # the tokens that the keys belong to, if not the queries'
 
     def attend(
@@ -27,7 +27,7 @@ class Paged:
     ) -> tuple[Array, State]:
         """Writes the step's keys and values to the layer's blocks, then attends over the blocks."""
         blocks = state if self.written else self.store(keys, values, state)
-        settings = self.spec.dtype, self.batch, scoring, self.reach
+        settings = self.spec.dtype, self.batch, scoring, self.key_range
         return self.backend.paged_attention(queries, blocks, *settings), blocks
 
     def store(self, keys: Array, values: Array, state: State) -> State:
@@ -95,12 +95,12 @@ class Paged:
         column = jnp.arange(len(tokens)) - batch.query_starts[seq] - encoded[seq]
         places = jnp.where(column >= 0, second.query_starts[seq] + column, -1)
         alone, scratch = self._scratch(first, encoded)
-        encoder = replace(self, batch=alone, reach=KeyRange(ends=encoded, biases=biases[0]))
-        decoder = replace(self, batch=second, reach=KeyRange(firsts=lens, biases=biases[1]))
+        encoder = replace(self, batch=alone, key_range=KeyRange(ends=encoded, biases=biases[0]))
+        decoder = replace(self, batch=second, key_range=KeyRange(firsts=lens, biases=biases[1]))
         return Halves(
             Half(first_rows, first.num_tokens, encoder),
             Half(second_rows, second.num_tokens, decoder),
-            replace(self, batch=second, reach=KeyRange(ends=lens), written=first),
+            replace(self, batch=second, key_range=KeyRange(ends=lens), written=first),
             places,
             scratch,
             state,

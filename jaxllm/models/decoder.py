@@ -138,7 +138,7 @@ class Decoder(nn.Module):
         stacks: Any = self.get_variable("adapters", "lm_head")  # which a tied head may have too
         if stacks:
             ids = None if adapters is None else jnp.asarray(adapters)
-            logits = Step(self.backend, live, adapters=ids).adapt(hidden, logits, stacks)
+            logits = Step(self.backend, live, adapters=ids).add_lora(hidden, logits, stacks)
         if cap := self.config.logit_cap:
             logits = self.backend.soft_cap(logits, cap, live)
         return self.split.gather(logits, "vocab", self.config.vocab_size)

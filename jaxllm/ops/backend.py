@@ -172,7 +172,7 @@ class Backend(Protocol):
     ) -> jax.Array:
         """Like `linear`, and always in float32."""
 
-    def adapt(
+    def add_lora(
         self,
         x: jax.Array,
         y: jax.Array,
@@ -207,7 +207,7 @@ class Backend(Protocol):
         With a `gain` shorter than a row, each part of that length is normalised by itself.
         """
 
-    def rotate(
+    def apply_rope(
         self, queries: jax.Array, keys: jax.Array, cos: jax.Array, sin: jax.Array, live: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Rotary embedding of [rows, heads, head_dim], by angles [rows, half].
@@ -259,7 +259,7 @@ class Backend(Protocol):
         dtype: DTypeLike,
         batch: Batch,
         scoring: AttentionParams,
-        reach: KeyRange | None = None,
+        key_range: KeyRange | None = None,
     ) -> jax.Array:
         """Causal attention of queries [tokens, heads, head_dim] over their sequences' blocks.
 

@@ -25,7 +25,7 @@ def test_the_report_has_what_a_bug_report_needs_and_no_secret(monkeypatch, capsy
 def test_wrong_and_failing_kernels_are_named_and_the_others_still_run(
     monkeypatch, capsys, checkpoint
 ):
-    monkeypatch.setattr(CpuBackend, "rotate", lambda _, queries, keys, *__: (queries, keys))
+    monkeypatch.setattr(CpuBackend, "apply_rope", lambda _, queries, keys, *__: (queries, keys))
     monkeypatch.setattr(CpuBackend, "embed", lambda *_: 1 / 0)
     with pytest.raises(JaxllmError, match=r"the check failed: embed, rotate$"):
         doctor(str(checkpoint))

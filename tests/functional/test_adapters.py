@@ -15,7 +15,7 @@ from jaxllm import JaxllmError
 from jaxllm.checkpoint.preparing import map_weights
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
-from jaxllm.ops.xla.quantized import widen
+from jaxllm.ops.xla.quantized import dequantize
 from tests import adapters, families, tiny
 from tests.helpers import padded
 
@@ -29,7 +29,7 @@ def load(folder, name, **options):
 
 
 def dequantized(params):
-    return map_weights(lambda w: np.asarray(widen(w, np.float32)), params)
+    return map_weights(lambda w: np.asarray(dequantize(w, np.float32)), params)
 
 
 @pytest.mark.parametrize("name", ["llama", pytest.param("t5", marks=pytest.mark.slow)])

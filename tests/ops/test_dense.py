@@ -70,7 +70,7 @@ def test_norm(backend, rows, parts, width, centred):
 @pytest.mark.parametrize(("head_dim", "half"), [(2, 1), (64, 32), (100, 50), (96, 19)])
 def test_rotate(backend, head_dim, half):
     inputs, angles = (normal(7, 6, head_dim), normal(7, 2, head_dim)), normal(7, half)
-    results = backend.rotate(*inputs, np.cos(angles), np.sin(angles), np.int32(5))
+    results = backend.apply_rope(*inputs, np.cos(angles), np.sin(angles), np.int32(5))
     for result, x in zip(results, inputs, strict=True):
         real, imaginary, rest = np.split(x.astype(float), [half, 2 * half], axis=-1)
         turned = (real + 1j * imaginary) * np.exp(1j * angles.astype(float))[:, None]

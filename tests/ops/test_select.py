@@ -138,7 +138,7 @@ class Outside(XlaBackend):
 
 
 class Wrong(Outside):
-    def rotate(self, queries, keys, *_):
+    def apply_rope(self, queries, keys, *_):
         return queries, keys
 
 

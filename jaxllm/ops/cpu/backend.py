@@ -124,14 +124,14 @@ class CpuBackend(Defaults):
         dtype: DTypeLike,
         batch: Batch,
         scoring: AttentionParams,
-        reach: KeyRange | None = None,
+        key_range: KeyRange | None = None,
     ) -> jax.Array:
         tables = batch.query_starts, batch.context_lens, batch.block_tables
-        settings = vars(scoring) | (reach or KeyRange())._asdict()
+        settings = vars(scoring) | (key_range or KeyRange())._asdict()
         return calls.paged_attention(queries, blocks, *tables, **settings)
 
-    adapt = staticmethod(calls.adapt)
-    rotate = staticmethod(calls.rotate)
+    add_lora = staticmethod(calls.add_lora)
+    apply_rope = staticmethod(calls.apply_rope)
     activate = staticmethod(calls.activate)
     soft_cap = staticmethod(calls.soft_cap)
     add = staticmethod(calls.add)

@@ -114,10 +114,10 @@ class PallasBackend(XlaBackend):
         dtype: DTypeLike,
         batch: Batch,
         scoring: AttentionParams,
-        reach: KeyRange | None = None,
+        key_range: KeyRange | None = None,
     ) -> jax.Array:
-        if reach is not None:
-            return super().paged_attention(queries, blocks, dtype, batch, scoring, reach)
+        if key_range is not None:
+            return super().paged_attention(queries, blocks, dtype, batch, scoring, key_range)
         tables = map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables))
         if self.dialect == "mosaic":
             return mosaic.paged_attention(

@@ -57,12 +57,12 @@ class MetalBackend(XlaBackend):
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
         return "float32"
 
-    def product(self, x: jax.Array, weight: Weight) -> jax.Array:
-        return primitives.product(x, jnp.asarray(weight), self.plugin.wide_products)
+    def matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
+        return primitives.matmul(x, jnp.asarray(weight), self.plugin.wide_products)
 
     def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
         matrices = gradients.take(weight, plan.owners)
-        return self.product(tiles, xla_quantized.widen(matrices, jnp.float32))
+        return self.matmul(tiles, xla_quantized.dequantize(matrices, jnp.float32))
 
     def norm(
         self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array
@@ -97,12 +97,12 @@ class MetalBackend(XlaBackend):
         dtype: DTypeLike,
         batch: Batch,
         scoring: AttentionParams,
-        reach: KeyRange | None = None,
+        key_range: KeyRange | None = None,
     ) -> jax.Array:
-        if reach is None and batch.plans:
+        if key_range is None and batch.plans:
             own = batch.plans[scoring.window or 0]
         else:
-            own = _tasks(batch, scoring.window, reach or KeyRange())
+            own = _tasks(batch, scoring.window, key_range or KeyRange())
         slots = blocks[own.blocks].reshape(len(own.blocks), -1, *blocks.shape[2:])
         return attention.attend(
             jnp.asarray(queries),
@@ -111,7 +111,7 @@ class MetalBackend(XlaBackend):
             scale=scoring.scale,
             soft_cap=scoring.soft_cap,
             slopes=scoring.slopes,
-            biases=reach.biases if reach else None,
+            biases=key_range.biases if key_range else None,
             sdpa=fused.sdpa if (fused := self._fused()) else None,
         )
 
@@ -153,7 +153,7 @@ def _decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Arra
     return float8.decode(pairs >> 8 & 0xFF, dtype), float8.decode(pairs & 0xFF, dtype)
 
 
-def _tasks(batch: Batch, window: int | None, reach: KeyRange) -> tasks.Tasks:
+def _tasks(batch: Batch, window: int | None, key_range: KeyRange) -> tasks.Tasks:
     tokens, size, (seqs, width) = len(batch.tokens), batch.block_size, batch.block_tables.shape
     return tasks.plan(
         *map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables)),
@@ -161,6 +161,6 @@ def _tasks(batch: Batch, window: int | None, reach: KeyRange) -> tasks.Tasks:
         tokens=tokens,
         tiling=batch.tiling or tasks.Tiling.for_any(tokens, seqs, size, width * size),
         window=window,
-        firsts=reach.firsts,
-        ends=reach.ends,
+        firsts=key_range.firsts,
+        ends=key_range.ends,
     )

@@ -130,7 +130,7 @@ def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     turned = (wide[:, : WIDTH // 2] + 1j * wide[:, WIDTH // 2 :]) * np.exp(1j * angles)
     rotated = np.hstack([turned.real, turned.imag])[:, None]
     inputs = heads, heads, np.cos(angles), np.sin(angles), live
-    yield _trial("rotate", backend.rotate, inputs, rotated, rotated)
+    yield _trial("rotate", backend.apply_rope, inputs, rotated, rotated)
 
     gates: dict[Activation, Any] = {
         "silu": 1 / (1 + np.exp(-wide)),

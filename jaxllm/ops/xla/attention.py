@@ -68,10 +68,10 @@ def attend(
     dtype: DTypeLike,
     batch: Batch,
     scoring: AttentionParams,
-    reach: KeyRange,
+    key_range: KeyRange,
 ) -> jax.Array:
     """Decodes go in groups and longer chunks in tiles, so that neither is mostly padding."""
-    spans = functools.partial(_attend_spans, blocks, dtype, batch.block_tables, scoring, reach)
+    spans = functools.partial(_attend_spans, blocks, dtype, batch.block_tables, scoring, key_range)
     counts = jnp.diff(batch.query_starts)
     out = jnp.zeros((len(queries) + 1, *queries.shape[1:]), queries.dtype)  # the last row is spare
     group = min(DECODE_GROUP, len(counts))
@@ -87,7 +87,7 @@ def adjust_scores(
     positions: jax.Array,  # [seqs, queries], and -1 for padding
     keys: jax.Array,  # [seqs, keys] their positions
     scoring: AttentionParams,
-    reach: KeyRange,
+    key_range: KeyRange,
 ) -> tuple[jax.Array, jax.Array]:
     """Caps, biases and masks them. Also returns which keys each query sees."""
     keys, distances = keys[:, None], positions[:, :, None] - keys[:, None]
@@ -96,16 +96,16 @@ def adjust_scores(
     if scoring.slopes is not None:
         slopes = jnp.asarray(scoring.slopes, jnp.float32).reshape(scores.shape[1], 1, -1, 1)
         scores -= slopes * distances[:, None, :, None].astype(jnp.float32)
-    if reach.biases is not None:
-        farthest = reach.biases.shape[1] // 2
-        biases = reach.biases[:, farthest - distances.clip(-farthest, farthest)]
+    if key_range.biases is not None:
+        farthest = key_range.biases.shape[1] // 2
+        biases = key_range.biases[:, farthest - distances.clip(-farthest, farthest)]
         scores += biases.reshape(scores.shape[1], -1, *distances.shape).transpose(2, 0, 3, 1, 4)
-    if reach.ends is None:
+    if key_range.ends is None:
         seen = (distances >= 0) & (distances < (scoring.window or NO_WINDOW))
     else:
-        seen = (keys < reach.ends[:, None, None]) & (positions[:, :, None] >= 0)
-    if reach.firsts is not None:
-        seen &= keys >= reach.firsts[:, None, None]
+        seen = (keys < key_range.ends[:, None, None]) & (positions[:, :, None] >= 0)
+    if key_range.firsts is not None:
+        seen &= keys >= key_range.firsts[:, None, None]
     return jnp.where(seen[:, None, :, None], scores, -jnp.inf), seen
 
 
@@ -141,7 +141,7 @@ def _attend_spans(
     dtype: DTypeLike,
     tables: Ints,
     scoring: AttentionParams,
-    reach: KeyRange,
+    key_range: KeyRange,
     queries: jax.Array,  # [group, tile, heads, head_dim]
     seqs: jax.Array,  # [group]
     positions: jax.Array,  # [group, tile], and -1 for padding
@@ -152,8 +152,8 @@ def _attend_spans(
     span_blocks = max(SPAN // block_size, 1)
     span = span_blocks * block_size
     window = scoring.window or NO_WINDOW
-    firsts, ends = (None if x is None else x[seqs] for x in reach[:2])
-    tables, reach = tables[seqs], KeyRange(firsts, ends, reach.biases)
+    firsts, ends = (None if x is None else x[seqs] for x in key_range[:2])
+    tables, key_range = tables[seqs], KeyRange(firsts, ends, key_range.biases)
     first = jnp.maximum(positions[:, :1] + 1 - window, 0 if firsts is None else firsts[:, None])
     first_block = first // block_size
     last = positions if ends is None else jnp.where(positions >= 0, ends[:, None] - 1, -1)
@@ -168,7 +168,7 @@ def _attend_spans(
         keys, values = decode(slots, dtype, head_dim)
         places = first_block * block_size + index * span + jnp.arange(span)
         scores = matmul("ghtqd,gshd->ghtqs", q, keys)
-        scores, seen = adjust_scores(scores, positions, places, scoring, reach)
+        scores, seen = adjust_scores(scores, positions, places, scoring, key_range)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         # Unused slots may hold NaN, which a zero weight would not cancel.

@@ -69,7 +69,7 @@ class XlaBackend(Defaults):
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
         rows = gradients.take(self.prepare(table), ids)
-        return xla_quantized.widen(rows, jnp.float32).astype(jnp.float32)
+        return xla_quantized.dequantize(rows, jnp.float32).astype(jnp.float32)
 
     def linear(
         self,
@@ -87,16 +87,16 @@ class XlaBackend(Defaults):
         if isinstance(weight, QuantizedWeight):
             y = self.quantized_matmul(x.astype(self.activation_dtype(weight.dtype)), weight)
         elif len(x) == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
-            y = self.product(jnp.concatenate([x, x]), weight)[:1]
+            y = self.matmul(jnp.concatenate([x, x]), weight)[:1]
         else:
-            y = self.product(x, weight)
+            y = self.matmul(x, weight)
         return y if bias is None else y + bias.astype(jnp.float32)
 
-    def product(self, x: jax.Array, weight: Weight) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
         return xla_attention.matmul("ri,oi->ro", x.astype(weight.dtype), weight)
 
     def quantized_matmul(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
-        return xla_quantized.multiply(self.product, x, self.prepare(weight))
+        return xla_quantized.multiply(self.matmul, x, self.prepare(weight))
 
     def experts(
         self,
@@ -134,7 +134,7 @@ class XlaBackend(Defaults):
             wide += bias.astype(jnp.float32)
         return wide.astype(x.dtype).reshape(x.shape)
 
-    def rotate(
+    def apply_rope(
         self, queries: jax.Array, keys: jax.Array, cos: jax.Array, sin: jax.Array, live: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         def turn(x: jax.Array) -> jax.Array:
@@ -192,10 +192,10 @@ class XlaBackend(Defaults):
         dtype: DTypeLike,
         batch: Batch,
         scoring: AttentionParams,
-        reach: KeyRange | None = None,
+        key_range: KeyRange | None = None,
     ) -> jax.Array:
-        batch, reach = jax.tree.map(jnp.asarray, (batch, reach or KeyRange()))
-        return xla_attention.attend(queries, blocks, dtype, batch, scoring, reach)
+        batch, key_range = jax.tree.map(jnp.asarray, (batch, key_range or KeyRange()))
+        return xla_attention.attend(queries, blocks, dtype, batch, scoring, key_range)
 
     sample = staticmethod(xla_sampling.sample)
 

@@ -24,7 +24,7 @@ class Defaults:
     def plan(self, batch: Batch, windows: Collection[int | None]) -> Batch:
         return batch
 
-    def adapt(
+    def add_lora(
         self,
         x: jax.Array,
         y: jax.Array,

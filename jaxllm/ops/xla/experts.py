@@ -10,7 +10,7 @@ from jax import lax
 from jaxllm import arrays
 from jaxllm.ops.backend import Routing, Weight
 from jaxllm.ops.xla.attention import matmul
-from jaxllm.ops.xla.quantized import widen
+from jaxllm.ops.xla.quantized import dequantize
 from jaxllm.quantized import QuantizedWeight
 
 LEAST_TILE, MOST_TILE = 16, 128  # rows
@@ -63,7 +63,7 @@ def multiply(tiles: jax.Array, weight: Weight, owners: jax.Array, used: jax.Arra
     """Unlike `lax.ragged_dot`, which XLA expands to a product with every expert."""
 
     def add_tile(index: jax.Array, outs: jax.Array) -> jax.Array:
-        matrix = widen(weight[owners[index]], tiles.dtype)
+        matrix = dequantize(weight[owners[index]], tiles.dtype)
         return outs.at[index].set(matmul("ri,oi->ro", tiles[index], matrix))
 
     zeros = jnp.zeros((*tiles.shape[:2], weight.shape[1]), jnp.float32)
@@ -83,7 +83,7 @@ def _backward(inputs: Any, cotangents: jax.Array) -> Any:
         return sums.astype(like.dtype)
 
     def to_tiles(sums: jax.Array, index: jax.Array, own: jax.Array, expert: jax.Array) -> jax.Array:
-        return sums.at[index].set(matmul("ro,oi->ri", own, widen(weight[expert], tiles.dtype)))
+        return sums.at[index].set(matmul("ro,oi->ri", own, dequantize(weight[expert], tiles.dtype)))
 
     def to_weight(sums: jax.Array, index: jax.Array, own: jax.Array, expert: jax.Array) -> Any:
         return sums.at[expert].add(matmul("ro,ri->oi", own, tiles[index]))

@@ -16,7 +16,7 @@ SLICE = 1 << 25  # the most weights that are widened at once
 Product = Callable[[jax.Array, jax.Array], jax.Array]  # float32 x @ matrix.T
 
 
-def widen(weight: Weight, dtype: DTypeLike) -> jax.Array:
+def dequantize(weight: Weight, dtype: DTypeLike) -> jax.Array:
     """A quantized weight as an array of that type, and any other as it is."""
     return weight.dequantize().astype(dtype) if isinstance(weight, QuantizedWeight) else weight
 

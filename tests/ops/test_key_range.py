@@ -14,7 +14,7 @@ BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 
 
 @pytest.mark.parametrize(
-    ("spans", "reach"),
+    ("spans", "key_range"),
     [
         ([(0, 0, 261), (1, 0, 5), (2, 0, 1)], KeyRange(ends=BOUNDS, biases=BIASES)),
         ([(0, 261, 400), (1, 39, 40), (2, 1, 2)], KeyRange(firsts=BOUNDS, biases=BIASES)),
@@ -23,17 +23,17 @@ BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
     ids=["encoder", "decoder", "across"],
 )
 @pytest.mark.parametrize("cache", ["float32", "int8"])
-def test_queries_see_their_reach_and_nothing_else(backend, spans, reach, cache):
+def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, cache):
     problem = Problem(backend, shape(4, 2, 24, 16, "float32", cache), [600, 40, 2])
     scoring, expected = problem.shape.scoring, []
     for (seq, start, end), bound in zip(spans, BOUNDS, strict=False):
         places = np.arange(len(problem.k[seq]))
-        inside = places >= bound if reach.ends is None else places < bound
+        inside = places >= bound if key_range.ends is None else places < bound
         ahead = places - np.arange(start, end)[:, None]
         k, v = (x[seq].astype(float).repeat(2, axis=1) for x in (problem.k, problem.v))
         scores = np.einsum("qhd,khd->hqk", problem.q[seq][start:end], k) * scoring.scale
-        scores += 0 if reach.biases is None else BIASES[:, ahead.clip(-20, 20) + 20]
-        seen = inside & ((ahead <= 0) | (reach.ends is not None))
+        scores += 0 if key_range.biases is None else BIASES[:, ahead.clip(-20, 20) + 20]
+        seen = inside & ((ahead <= 0) | (key_range.ends is not None))
         expected.append(np.einsum("hqk,khd->qhd", softmax(np.where(seen, scores, -np.inf), 2), v))
         slots = problem.batch([(seq, 0, len(places))]).slots[~inside]
         poison = np.full((len(slots), 2, 24), np.nan, np.float32)
@@ -42,5 +42,5 @@ def test_queries_see_their_reach_and_nothing_else(backend, spans, reach, cache):
     queries = np.concatenate([problem.q[seq][start:end] for seq, start, end in spans])
     attend = jax.jit(backend.paged_attention, static_argnums=(2, 4))
     batch = problem.batch(spans, seqs=4)
-    result = attend(queries, problem.blocks, cache, batch, scoring, reach)
+    result = attend(queries, problem.blocks, cache, batch, scoring, key_range)
     np.testing.assert_allclose(result, np.concatenate(expected), atol=1e-5)
