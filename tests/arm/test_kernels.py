@@ -8,7 +8,6 @@ from jaxllm.cpu_kernels import calls
 from jaxllm.ops.self_check.problem import Problem
 from tests.ops import conformance, test_cpu, test_dense, test_experts, test_paged, test_sample
 from tests.ops.conformance import E4M3, E5M2, shape
-from tests.ops.test_adapt import test_each_row_gets_its_own_adapter  # noqa: F401
 from tests.ops.test_adjust import test_each_row_gets_its_own_changes  # noqa: F401
 from tests.ops.test_dense import (  # noqa: F401
     assert_rows,
@@ -18,7 +17,8 @@ from tests.ops.test_dense import (  # noqa: F401
     test_norm,
     test_rotate,
 )
-from tests.ops.test_reach import test_queries_see_their_reach_and_nothing_else  # noqa: F401
+from tests.ops.test_key_range import test_queries_see_their_reach_and_nothing_else  # noqa: F401
+from tests.ops.test_lora import test_each_row_gets_its_own_adapter  # noqa: F401
 from tests.ops.test_sample import (  # noqa: F401
     test_a_mask_may_leave_only_a_most_unlikely_token_or_none,
     test_a_row_that_is_not_finite_is_flagged_alone,
