@@ -5,7 +5,7 @@ ShardedWeights, which are padded, repeated, or widened to whole quantized blocks
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ class Placement:
     mesh: Mesh
     split: Split
     axes: Mapping[Path, Axes]
+    embeddings: Collection[Path]  # the weights whose LoRA matrices are looked up, and so replicated
     weights: Tree  # some or all of the parameters, or their forms
     plain: bool = False  # it is the users', and not the devices'
 
@@ -97,7 +98,7 @@ class Placement:
     def _adapter_cut(self, path: Path, stack: jax.Array) -> Cut | None:
         """A LoRA's two matrices follow the two axes of the weight. A head may be the embeddings."""
         *module, matrix = path
-        if module == ["embed_tokens"]:
+        if (*module, "weight") in self.embeddings:
             return None
         outputs, inputs = self.axes.get((*module, "weight"), ("vocab", None))
         axis = outputs if matrix == "up" else inputs

@@ -85,8 +85,7 @@ def _save_adapter(model: Decoder, adapter: Adapter, target: Path) -> None:
     targets = find_targets(model)
     parts = [stored for name in adapter for stored in targets[name].parts.values()]
     # A short name such as "up_proj" must not choose an expert's module too.
-    paths = traverse_util.flatten_dict(model.param_shapes())
-    others = [model.stored(path).name.rpartition(".")[0] for path in paths if "experts" in path[-2]]
+    others = [model.stored(path).name.rpartition(".")[0] for path in model.with_role("expert")]
     config = describe_adapter(adapter, [*targets, *others]) | {
         "task_type": "CAUSAL_LM" if model.config.marker is None else "SEQ_2_SEQ_LM",
         "base_model_name_or_path": hub_id(model) or (model.folder and str(model.folder)),
@@ -132,8 +131,9 @@ Tensors = dict[str, list[_Piece]]
 
 def _write_weights(model: Decoder, params: Params, folder: Path, metadata: dict[str, str]) -> None:
     tensors: Tensors = {}
+    heads = {path[0] for path in model.with_role("head")}  # which lie outside the base model
     for path, array in traverse_util.flatten_dict(map_weights(lambda x: x, params)).items():
-        stored, prefix = model.stored(path), "" if path[0] == "lm_head" else model.PREFIXES[0]
+        stored, prefix = model.stored(path), "" if path[0] in heads else model.PREFIXES[0]
         for expert, name in enumerate(stored.names(array.shape)):
             piece = _Piece(stored, array, expert if EXPERT in stored.name else None)
             tensors.setdefault(prefix + name, []).append(piece)

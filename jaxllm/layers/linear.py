@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import flax.linen as nn
 import jax
@@ -10,64 +10,95 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.distributed.sharding import Axes
+from jaxllm.errors import ArgumentError
 from jaxllm.layers.context import Step
 from jaxllm.ops.backend import Weight
 from jaxllm.ops.gradients import take
 
+# A weight's role decides whether it is quantized, and whether a LoRA adapter may target it.
+Role = Literal[
+    "projection",  # quantized, and takes an adapter
+    "small_projection",  # takes an adapter, but is too small or too sensitive to quantize
+    "embedding",  # the token embeddings: quantized, and takes an adapter
+    "head",  # quantized with more bits, and takes an adapter
+    "expert",  # one matrix of every expert, stacked: quantized
+    "router",  # chooses the experts. This role and those below are kept as they are.
+    "table",  # rows that are looked up, such as learned positions
+    "other",  # a gain, a bias, or anything else
+]
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Named:
-    """A parameter's entry in the collection "axes", which only `init` has."""
+class ParamInfo:
+    """What a layer declares about a parameter. `init` collects it under "param_info"."""
 
-    axes: Axes
+    axes: Axes = ()
+    role: Role = "other"
+
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):
+            raise ArgumentError(f"role is {self.role!r}; expected one of {get_args(Role)}")
 
 
 def parameter(
-    module: nn.Module, name: str, init: Callable[..., Any], *args: Any, axes: Axes = ()
+    module: nn.Module,
+    name: str,
+    init: Callable[..., Any],
+    *args: Any,
+    axes: Axes = (),
+    role: Role = "other",
 ) -> Any:
-    """Like `module.param`, but accepts a stored value in any form, such as a packed weight.
+    """Like `module.param`, but the value may also be a quantized or packed weight.
 
-    With no `axes`, every device of a mesh has all of it.
+    Without `axes`, the parameter is replicated on every device of a mesh.
     """
     if module.is_initializing() and not module.has_variable("params", name):
-        module.put_variable("axes", name, Named(axes))
+        module.put_variable("param_info", name, ParamInfo(axes, role))
         return module.param(name, init, *args)
     return module.get_variable("params", name)
 
 
 class Linear(nn.Module):
+    """A matrix [out_features, in_features], which is multiplied by or whose rows are looked up.
+
+    Without a `role`, one that is called is a projection, and one that is looked up is a table.
+    """
+
     in_features: int
     out_features: int
     use_bias: bool = False
     axes: Axes = (None, None)  # of its outputs and its inputs
+    role: Role | None = None
 
     @nn.compact
-    def weights(self) -> tuple[Weight, jax.Array | None]:
+    def weights(self, default_role: Role = "other") -> tuple[Weight, jax.Array | None]:
+        """Returns the weight and the bias."""
         shape, axes = (self.out_features, self.in_features), self.axes
-        weight = parameter(self, "weight", nn.initializers.normal(0.02), shape, axes=axes)
+        init, role = nn.initializers.normal(0.02), self.role or default_role
+        weight = parameter(self, "weight", init, shape, axes=axes, role=role)
         if not self.use_bias:
             return weight, None
         return weight, parameter(self, "bias", nn.initializers.zeros, shape[:1], axes=axes[:1])
 
     def stacks(self) -> dict[str, jax.Array] | None:
-        """Its adapters' matrices, if any adapter targets it."""
+        """Returns the stacked LoRA matrices, or None if no adapter targets this layer."""
         if not self.has_variable("adapters", "down"):
             return None
         return {name: self.get_variable("adapters", name) for name in ("down", "up")}
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
-        """Where devices have some of the inputs each, their products are added up."""
+        """If the input features are sharded (row parallelism), the devices' results are summed."""
         if not step.split.divides(self.axes[1]):
             return project(x, step, self)[0]
-        (weight, bias), stacks = self.weights(), self.stacks()
+        (weight, bias), stacks = self.weights("projection"), self.stacks()
         (y,) = step.backend.linear(step.split.align(x, self.axes[1], weight), [weight], step.live)
         y = step.split.sum(step.add_lora(x, y, stacks) if stacks else y)
         return y if bias is None else (y + bias.astype(jnp.float32)).astype(y.dtype)
 
     def rows(self, ids: Ints, step: Step) -> jax.Array:
         """Uses the weight as a table of embeddings."""
-        table = self.weights()[0]
+        table = self.weights("table")[0]
         if step.split.divides(self.axes[0]):
             places = ids - step.split.first(self.axes[0], table.shape[0])
             own = places.clip(0, table.shape[0] - 1)
@@ -77,7 +108,7 @@ class Linear(nn.Module):
             rows = step.backend.embed(table, ids, step.live)
         if (stacks := self.stacks()) is None:
             return rows
-        # A token picks its column of `down`, which then needs only the product with `up`.
+        # A token picks its column of `down`, which then needs only the matmul with `up`.
         down = jnp.asarray(stacks["down"])
         count, rank, _ = down.shape
         columns = take(down, step.adapter_ids(len(ids)).clip(0, count - 1), None, ids)
@@ -85,14 +116,14 @@ class Linear(nn.Module):
         return step.add_lora(columns, rows, stacks | {"down": identity})
 
     def table(self, step: Step) -> jax.Array:
-        """A small weight in float32, in whatever form it is kept."""
+        """Returns the whole of a small weight in float32, even if it is held packed."""
         count = self.out_features
         return self.rows(jnp.arange(count, dtype=jnp.int32), Step(step.backend, jnp.int32(count)))
 
 
 def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
     """Applies several linear layers to one input, as a single operation of the backend."""
-    weights, biases = zip(*(layer.weights() for layer in layers), strict=True)
+    weights, biases = zip(*(layer.weights("projection") for layer in layers), strict=True)
     outputs = step.backend.linear(x, weights, step.live, biases)
     pairs = zip(outputs, (layer.stacks() for layer in layers), strict=True)
     return [step.add_lora(x, y, stacks) if stacks else y for y, stacks in pairs]

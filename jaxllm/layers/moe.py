@@ -10,14 +10,15 @@ from jaxllm.ops.backend import Routing, Weight
 
 
 class Stacked(nn.Module):
-    """One matrix of each expert."""
+    """The same matrix of every expert, as one array [experts, out_features, in_features]."""
 
     shape: tuple[int, int, int]
     axes: Axes
 
     @nn.compact
     def __call__(self) -> Weight:
-        return parameter(self, "weight", nn.initializers.normal(0.02), self.shape, axes=self.axes)
+        init = nn.initializers.normal(0.02)
+        return parameter(self, "weight", init, self.shape, axes=self.axes, role="expert")
 
 
 class Experts(nn.Module):
@@ -28,7 +29,7 @@ class Experts(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         count, inner, width = self.count, self.inner_size, x.shape[1]
-        router, _ = Linear(width, count, name="gate").weights()
+        router, _ = Linear(width, count, role="router", name="gate").weights()
         weights = [
             Stacked((count, inner, width), ("experts", "mlp", "embed"), name="experts_gate")(),
             Stacked((count, inner, width), ("experts", "mlp", "embed"), name="experts_up")(),

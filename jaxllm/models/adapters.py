@@ -14,12 +14,14 @@ import numpy as np
 from flax import traverse_util
 
 from jaxllm.errors import ArgumentError
+from jaxllm.layers.linear import Role
 from jaxllm.layers.lora import Lora as Lora
 from jaxllm.layers.lora import restore
-from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.decoder import Decoder, ParamPath, Params
 from jaxllm.models.tensor_mapping import TensorMapping
 
 HEAD = "lm_head"
+PROJECTIONS: tuple[Role, ...] = ("projection", "small_projection")
 Adapter = dict[str, Lora]  # by the names that transformers has for the modules
 
 
@@ -28,33 +30,36 @@ class Target(NamedTuple):
 
     in_features: int
     out_features: int
-    parts: dict[
-        tuple[str, ...], TensorMapping
-    ]  # the model's modules, and their shares of its outputs
+    role: Role
+    parts: dict[ParamPath, TensorMapping]  # the model's modules, with their shares of its outputs
 
     @property
     def is_embedding(self) -> bool:
-        return ("embed_tokens",) in self.parts
+        return self.role == "embedding"
 
     @property
     def is_inner(self) -> bool:
         """Whether PEFT's "all-linear" takes it."""
-        return not self.is_embedding and (HEAD,) not in self.parts
+        return self.role in PROJECTIONS
 
 
 def find_targets(model: Decoder) -> dict[str, Target]:
-    """Not experts, routers or position tables, nor embeddings that an encoder shares."""
+    """The projections, the head, and the embeddings unless an encoder shares them."""
     c, targets = model.config, dict[str, Target]()
-    for (*path, kind), leaf in traverse_util.flatten_dict(model.param_shapes()).items():
-        embeds = path == ["embed_tokens"] and c.marker is None
-        projects = path[-1].endswith("_proj") or path[-1].startswith("project_")
-        if kind == "weight" and (embeds or projects):
-            stored = model.stored((*path, kind))
+    shapes = traverse_util.flatten_dict(model.param_shapes())
+    for path, info in model.param_info().items():
+        embeds = info.role == "embedding" and c.marker is None
+        if embeds or info.role in PROJECTIONS:
+            stored, leaf = model.stored(path), shapes[path]
             name = model.PREFIXES[0] + stored.name.removesuffix(".weight")
             rows, columns = sum(stored.parts) or leaf.shape[0], leaf.shape[1]
             inputs, outputs = (rows, columns) if embeds else (columns, rows)
-            targets.setdefault(name, Target(inputs, outputs, {})).parts[tuple(path)] = stored
-    return targets | {HEAD: Target(c.embedding_size, c.vocab_size, {(HEAD,): TensorMapping(HEAD)})}
+            targets.setdefault(name, Target(inputs, outputs, info.role, {})).parts[path[:-1]] = (
+                stored
+            )
+    # A tied head has no weight of its own, and may still have an adapter.
+    head = Target(c.embedding_size, c.vocab_size, "head", {(HEAD,): TensorMapping(HEAD)})
+    return targets | {HEAD: head}
 
 
 def is_adapter(tree: Any) -> bool:
@@ -74,7 +79,7 @@ def check_adapter(model: Decoder, adapter: Any) -> Adapter:
     for name, lora in loras.items():
         if name not in targets or not isinstance(lora, Lora):
             raise ArgumentError(f"adapter[{name!r}] is not a Lora for one of the model's modules")
-        given, (inputs, outputs, _) = (np.shape(lora.a), np.shape(lora.b)), targets[name]
+        given, (inputs, outputs, *_) = (np.shape(lora.a), np.shape(lora.b)), targets[name]
         if given != ((*given[0][:1], inputs), (outputs, *given[0][:1])):
             raise ArgumentError(
                 f"adapter[{name!r}] has a of shape {given[0]} and b of {given[1]}; the model takes "

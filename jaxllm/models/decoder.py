@@ -18,12 +18,12 @@ from jaxllm.batch import Batch, Ints
 from jaxllm.cache import PagedKVCache
 from jaxllm.distributed.mesh import on_mesh
 from jaxllm.distributed.placement import Placement
-from jaxllm.distributed.sharding import MODEL, Axes, Split, check_size
+from jaxllm.distributed.sharding import MODEL, Split, check_size
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.layers.config import Config
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
-from jaxllm.layers.linear import Linear, Named
+from jaxllm.layers.linear import Linear, ParamInfo, Role
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.paged import Paged
 from jaxllm.models import interceptors
@@ -34,6 +34,7 @@ from jaxllm.ops.backend import AttentionParams, AttentionShape, Backend, BlockSp
 from jaxllm.ops.xla import XlaBackend
 
 Params = dict[str, Any]
+ParamPath = tuple[str, ...]
 Tap = Callable[[int, jax.Array], jax.Array]  # a layer, and the residual stream after it
 BLOCK_SIZE = 16
 
@@ -62,12 +63,11 @@ class Decoder(nn.Module):
 
     def setup(self) -> None:
         c = self.config
-        self.embed_tokens = Linear(c.embedding_size, c.vocab_size, axes=("vocab", "embed"))
+        sizes, axes = (c.embedding_size, c.vocab_size), ("vocab", "embed")
+        self.embed_tokens = Linear(*sizes, axes=axes, role="embedding")
         self.norm = Norm(c)
         if not c.tie_word_embeddings:
-            self.lm_head = Linear(
-                c.embedding_size, c.vocab_size, self.HEAD_BIAS, ("vocab", "embed")
-            )
+            self.lm_head = Linear(*sizes, self.HEAD_BIAS, axes, role="head")
 
     def __call__(
         self, batch: Batch, cache: PagedKVCache, tap: Tap | None = None
@@ -180,7 +180,8 @@ class Decoder(nn.Module):
     @nn.nowrap
     def placement(self, weights: Params, plain: bool = False) -> Placement:
         assert self.mesh
-        return Placement(self.mesh, self.split, self._describe()[1], weights, plain)
+        axes = {path: info.axes for path, info in self.param_info().items()}
+        return Placement(self.mesh, self.split, axes, self.with_role("embedding"), weights, plain)
 
     @nn.nowrap
     def layers(self) -> list[Layer]:
@@ -231,7 +232,7 @@ class Decoder(nn.Module):
     def attention_shapes(self, block_size: int, kv_dtype: DTypeLike) -> set[AttentionShape]:
         """The kinds of attention that a backend must have kernels for."""
         c, specs = self.config, self.block_specs(block_size, jnp.dtype(kv_dtype))
-        stacks = any(leaf.ndim == 3 for leaf in jax.tree.leaves(self.param_shapes()))
+        stacks = bool(self.with_role("expert"))
         heads = self.split.width("heads", c.num_attention_heads)
 
         def own(scoring: AttentionParams) -> AttentionParams:
@@ -249,12 +250,22 @@ class Decoder(nn.Module):
         return self._describe()[0]
 
     @nn.nowrap
+    def param_info(self) -> Mapping[ParamPath, ParamInfo]:
+        """What the layers declare about each parameter, by its path in the tree."""
+        return self._describe()[1]
+
+    @nn.nowrap
+    def with_role(self, *roles: Role) -> list[ParamPath]:
+        """The paths of the parameters that have one of these roles."""
+        return [path for path, info in self.param_info().items() if info.role in roles]
+
+    @nn.nowrap
     def _num_adapters(self) -> int:
         stacks = jax.tree.leaves(self.variables.get("adapters", {}))
         return len(stacks[0]) if stacks else 0
 
     @nn.nowrap
-    def _describe(self) -> tuple[Params, dict[tuple[str, ...], Axes]]:
+    def _describe(self) -> tuple[Params, dict[ParamPath, ParamInfo]]:
         family: Any = type(self)  # mypy does not know that a class is hashable
         return _describe(family, self.config)
 
@@ -271,8 +282,8 @@ def check_model(value: Any) -> None:
 
 @functools.cache
 @interceptors.only()
-def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[tuple[str, ...], Axes]]:
-    """The parameters' shapes, and each one's axes by its path."""
+def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[ParamPath, ParamInfo]]:
+    """Traces `init` to find the parameters' shapes, and what is declared about each."""
 
     def touch_everything(model: Decoder) -> None:
         batch = Batch.from_chunks([], block_size=BLOCK_SIZE, tokens=1, seqs=1, max_blocks=1)
@@ -280,5 +291,5 @@ def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[tuple
 
     model = family(config, XlaBackend(), parent=None)  # which takes any shape and type
     variables = jax.eval_shape(lambda: model.init(jax.random.key(0), method=touch_everything))
-    shapes, named = dict(variables["params"]), flatten_dict(variables["axes"])
-    return shapes, {path: named.get(path, Named(())).axes for path in flatten_dict(shapes)}
+    shapes, declared = dict(variables["params"]), flatten_dict(variables["param_info"])
+    return shapes, {path: declared.get(path, ParamInfo()) for path in flatten_dict(shapes)}

@@ -10,6 +10,7 @@ import jax
 from flax import traverse_util
 
 from jaxllm.errors import ArgumentError
+from jaxllm.layers.linear import Role
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.rounding import quantize
 from jaxllm.quantized import FORMATS, Format, QuantizedWeight
@@ -20,9 +21,10 @@ Quantization = Literal["int8", "int4"]
 def choose_weight_specs(model: Decoder, quantization: Quantization | None = None) -> Params:
     if quantization is not None and quantization not in get_args(Quantization):
         raise ArgumentError(f"quantization is {quantization!r}; it must be int8, int4 or None")
+    infos = model.param_info()
 
     def form(path: Any, leaf: Any) -> Any:
-        format = quantization and _format(model, quantization, path, leaf.shape)
+        format = quantization and _format(model, quantization, infos[path].role, leaf.shape)
         if format is None:
             return jax.ShapeDtypeStruct(leaf.shape, model.dtype)
         return QuantizedWeight.abstract(format, leaf.shape, model.dtype)
@@ -51,15 +53,14 @@ def describe_weight_specs(forms: Params) -> str:
 
 
 def _format(
-    model: Decoder, quantization: Quantization, path: tuple[str, ...], shape: tuple[int, ...]
+    model: Decoder, quantization: Quantization, role: Role, shape: tuple[int, ...]
 ) -> Format | None:
-    """Routers, position tables, convolutions and vectors are small and sensitive, so they stay."""
-    module = path[-2]
-    large = module in ("embed_tokens", "lm_head") or module.startswith("experts_")
-    if len(shape) < 2 or not (large or module.endswith("_proj")):
+    """Returns None for the roles whose weights are small and sensitive, which stay unquantized."""
+    if role not in ("projection", "expert", "embedding", "head"):
         return None
     if quantization == "int8":
         return FORMATS["Q8_0"]
     # The head's errors go straight into the logits. A K format loses less, if its blocks fit.
-    better, other = ("Q6_K", "Q8_0") if module == model.head_name else ("Q4_K", "Q4_0")
+    is_head = role == ("embedding" if model.config.tie_word_embeddings else "head")
+    better, other = ("Q6_K", "Q8_0") if is_head else ("Q4_K", "Q4_0")
     return FORMATS[other if shape[-1] % FORMATS[better].block else better]

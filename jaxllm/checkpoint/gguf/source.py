@@ -26,6 +26,7 @@ from jaxllm.quantized import QuantizedWeight
 # trained in, and some Qwen2 and T5 models overflow float16.
 QUANTIZED_DTYPE = "bfloat16"
 UNUSED = {ROPE_FACTORS, "dec.blk.0.cross_attn_rel_b.weight"}  # T5 never reads the second
+PAIRED = re.compile(r"\.attn_[qk]\.")  # the tensors whose rows llama.cpp permutes for a Llama
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class GgufSource(FolderSource):
                 raise JaxllmError(
                     f"{self.name}: tensor {name} has shape {tensor.shape}; expected {leaf.shape}"
                 )
-            if family == "llama" and path[-2] in ("q_proj", "k_proj"):
+            if family == "llama" and PAIRED.search(name):
                 tensor = replace(tensor, paired=model.config.head_size)
             parameters[path] = weights.Parameter(leaf.shape, TensorMapping(name), [tensor])
         used = {parameter.stored.name for parameter in parameters.values()}
@@ -101,7 +102,7 @@ class GgufSource(FolderSource):
 
 
 def _gguf_name(model: Decoder, path: tuple[str, ...], names: gguf.TensorNameMap) -> str:
-    if path[-2].startswith("experts_"):  # which are stacked, as ours are
+    if model.param_info()[path].role == "expert":  # GGUF stacks the experts too
         layer, matrix = path[0].removeprefix("layers_"), path[-2].removeprefix("experts_")
         return f"blk.{layer}.ffn_{matrix}_exps.weight"
     own = model.stored(path).name

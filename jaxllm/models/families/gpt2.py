@@ -69,4 +69,4 @@ class Model(Decoder):
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path).fused("c_attn", self.config.qkv_sizes)
-        return replace(stored, transposed=path[-2].endswith("_proj"))
+        return replace(stored, transposed=self.param_info()[tuple(path)].role == "projection")

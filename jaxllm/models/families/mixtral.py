@@ -52,6 +52,6 @@ class Model(Decoder):
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path)
-        if path[-2] == "gate":  # the router, which transformers 5 holds under another name
+        if self.param_info()[tuple(path)].role == "router":  # transformers 5 has renamed it
             return replace(stored, fallbacks=(stored.name.replace("block_sparse_moe", "mlp"),))
         return stored.or_stacked(path[-2])

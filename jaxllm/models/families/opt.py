@@ -76,8 +76,8 @@ class Model(Decoder):
         super().setup()
         c = self.config
         self.embed_positions = Linear(c.hidden_size, c.max_position_embeddings + OFFSET)
-        self.project_in = Linear(c.embedding_size, c.hidden_size)
-        self.project_out = Linear(c.hidden_size, c.embedding_size)
+        self.project_in = Linear(c.embedding_size, c.hidden_size, role="small_projection")
+        self.project_out = Linear(c.hidden_size, c.embedding_size, role="small_projection")
 
     def embed(self, tokens: Ints, positions: Ints, step: Step) -> jax.Array:
         x = super().embed(tokens, positions, step)
