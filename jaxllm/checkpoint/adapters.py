@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from jaxllm.checkpoint.adapters_config import CONFIG, MERGE, AdapterConfig
 from jaxllm.checkpoint.source import FolderSource, HubSource, read_token
 from jaxllm.checkpoint.tensors import FLOATS
-from jaxllm.checkpoint.weights import find_parameters
+from jaxllm.checkpoint.weights import Parameters, find_parameters
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
 from jaxllm.models.adapters import HEAD, Adapter, Lora, Target, find_targets
@@ -32,7 +32,6 @@ TENSOR = re.compile(
 )
 VISION = {"vision_tower", "multi_modal_projector"}  # of Gemma 3, whose text tower alone is served
 OTHER_MODEL = "was it made for another model?"
-COMPARED_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -76,12 +75,31 @@ class AdapterFile:
                     raise JaxllmError(f"tensor {name} has NaN or infinite values")
                 return array
 
-            for name, path in self.copies.items():
-                _check_copy(self.model, name, file.get_tensor(name), path)
+            self._check_copies(file)
             return {
                 module: Lora(read(a), read(b), self.shapes[module].scale)
                 for module, (a, b) in self.tensors.items()
             }
+
+    def _check_copies(self, file: Any) -> None:
+        """peft would use the copies, so only rounding may set them apart from the model's."""
+        if not self.copies:
+            return
+        try:
+            parameters = _stored_parameters(self.model)
+        except JaxllmError as error:
+            raise JaxllmError(
+                f"its tensor {next(iter(self.copies))} replaces one of the model's, and cannot be "
+                f"compared with it ({error}); load the model from files that stay on disk, or "
+                f"{MERGE}"
+            ) from None
+        for name, path in self.copies.items():
+            (tensor,) = parameters[path].tensors
+            if not tensor.approximates(file.get_tensor(name)):
+                raise JaxllmError(
+                    f"tensor {name} differs from the model's {tensor.name}; {OTHER_MODEL} If it "
+                    f"changes that tensor on purpose, {MERGE}"
+                )
 
     def _match(self, config: AdapterConfig) -> None:
         """Finds each tensor's module, and holds the tensors and the config against each other."""
@@ -187,21 +205,13 @@ def _unknown(name: str, is_lora: bool) -> str:
     return f"tensor {name} is for a module that this model does not have; {OTHER_MODEL}"
 
 
-def _check_copy(model: Decoder, name: str, copy: NDArray[Any], path: tuple[str, ...]) -> None:
-    """peft would use the copy, so it may differ from the model's tensor only by rounding."""
-    try:
-        (tensor,) = find_parameters(FolderSource("", model.origin()), model)[path].tensors
-    except JaxllmError:  # as for a GGUF file, whose numbers are not those of any copy
-        log.warning("The adapter's tensor %s is taken to equal the model's own", name)
-        return
-    own = tensor.read()
-    for first in range(0, len(own), COMPARED_ROWS):
-        a, b = (x[first : first + COMPARED_ROWS].astype(np.float32) for x in (copy, own))
-        if not np.allclose(a, b, rtol=2**-7, atol=1e-6):
-            raise JaxllmError(
-                f"tensor {name} differs from the model's {tensor.name}; {OTHER_MODEL} If it "
-                f"changes that tensor on purpose, {MERGE}"
-            )
+def _stored_parameters(model: Decoder) -> Parameters:
+    """Finds the model's tensors again, in the files that it was loaded from."""
+    if model.gguf_files:
+        from jaxllm.checkpoint.gguf.source import GgufSource  # its library is slow to import
+
+        return GgufSource.of(model).parameters(model)
+    return find_parameters(FolderSource(str(model.folder), model.origin()), model)
 
 
 def _find_folder(source: str, token_path: Path | None) -> Path:

@@ -61,7 +61,13 @@ class Checkpoint:
         tokenizer = ArrayTokenizer(source.folder, chat_template)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
         if "adapter_config.json" in source.listing("."):
-            log.warning("%s also holds an adapter, which is not applied unless you name it", name)
+            log.warning(
+                "%s holds a model and an adapter. transformers would apply the adapter; here it "
+                "is applied only where you ask for it, with --lora-modules or load_adapter",
+                name,
+            )
+        if gguf:
+            model = model.clone(gguf_files=gguf.files)
         if check_head and model.config.tie_word_embeddings:
             if gguf:
                 model = weights.untie_own_head(gguf.tensors, model)

@@ -17,6 +17,7 @@ from jaxllm.errors import JaxllmError, first_line
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 COMPARED = 1 << 15  # elements at a time, so that they stay in the CPU's cache
+COMPARED_ROWS = 4096  # are converted to float32 at a time
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,15 @@ class Tensor:
         if self.dtype == other.dtype:  # bytes are far quicker to compare than 16-bit floats
             return all(a == b for a, b in pairs)
         return all(np.array_equal(self._floats(a), other._floats(b)) for a, b in pairs)
+
+    def approximates(self, other: NDArray[Any]) -> bool:
+        """Whether rounding explains all differences from `other`, which has the same shape."""
+        own = self.read()
+        for first in range(0, len(own), COMPARED_ROWS):
+            a, b = (x[first : first + COMPARED_ROWS].astype(np.float32) for x in (other, own))
+            if not np.allclose(a, b, rtol=2**-7, atol=1e-6):
+                return False
+        return True
 
     def matrices(self, shape: tuple[int, ...]) -> list["Tensor"]:
         """The matrices of that shape which lie one after another in this tensor."""

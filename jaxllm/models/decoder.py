@@ -60,6 +60,7 @@ class Decoder(nn.Module):
     folder: Path | None = None  # holds its config and its tokenizer
     mesh: Mesh | None = None
     num_shards: int = 1  # devices that share each layer. With no `mesh`, this model is one's part.
+    gguf_files: tuple[Path, ...] = ()  # hold its weights, if `folder` does not
 
     def setup(self) -> None:
         c = self.config

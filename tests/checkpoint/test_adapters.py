@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -13,9 +14,10 @@ import pytest
 
 import jaxllm
 from jaxllm import JaxllmError
+from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
-from tests import adapters, families, tiny
+from tests import adapters, families, gguf_files, tiny
 from tests.checkpoint.test_hub import hub  # noqa: F401
 
 LAYER = adapters.WRAPPER + "model.layers.0."
@@ -134,6 +136,68 @@ def test_old_and_new_configs_and_narrow_tensors_are_read(model, tmp_path):
     (tmp_path / "adapter_config.json").write_text(text.replace("\n", "\r\n"), "utf-8-sig")
     rounded = jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16).astype("f4"), clean)
     jax.tree.map(np.testing.assert_array_equal, jaxllm.load_adapter(model, tmp_path), rounded)
+
+
+WIDE = tiny.BASE | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+
+
+def head_adapter(folder, head):
+    """An adapter on the head, with `head` as the copy that peft saves."""
+    shapes = {"lora_A": (2, head.shape[1]), "lora_B": (len(head), 2)}
+    tensors = {name: np.ones(shape, "f4") for name, shape in shapes.items()} | {"base_layer": head}
+    tensors = {f"{adapters.WRAPPER}lm_head.{name}.weight": x for name, x in tensors.items()}
+    return adapters.write_adapter(folder, "attention", tensors, r=2, target_modules=["lm_head"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"), [("F16", 0.02), ("Q8_0", 0.02), ("Q4_0", 0.3), ("Q5_0", 0.15)]
+)
+def test_a_copy_is_compared_with_a_gguf_file_row_by_row(tmp_path, kind, change):
+    tensors = tiny.weights(WIDE)
+    head = tensors["lm_head.weight"]
+    head[7] *= 1e-6  # an untrained token, whose scales underflow
+    file = gguf_files.write_model(tmp_path / "m.gguf", WIDE, gguf_files.encode_all(tensors, kind))
+    model = Checkpoint.open(str(file), "auto", None, None).model
+    for copy in head, head.astype(jnp.bfloat16):
+        assert "lm_head" in jaxllm.load_adapter(model, head_adapter(tmp_path / "same", copy))
+    head[-1] += change * head[0]  # one retrained token
+    with pytest.raises(JaxllmError, match=r"differs from the model's output\.weight"):
+        jaxllm.load_adapter(model, head_adapter(tmp_path / "retrained", head))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+def test_a_copy_may_be_less_than_half_a_step_from_a_k_format(tmp_path, kind):
+    stored = gguf_files.encode_all(tiny.weights(WIDE), kind)
+    file = gguf_files.write_model(tmp_path / "m.gguf", WIDE, stored)
+    model = Checkpoint.open(str(file), "auto", None, None).model
+    head = gguf_files.dequantized(stored)["lm_head.weight"]
+    # The codes are random, so the least gap within a run of one scale is nearly always one step.
+    gaps = np.diff(np.sort(head.reshape(len(head), -1, 16 if kind == "Q6_K" else 32)))
+    steps = np.where(gaps > 1e-6, gaps, np.inf).min(axis=2, keepdims=True)
+    steps = np.nan_to_num(steps, posinf=0).repeat(gaps.shape[2] + 1, axis=2).reshape(head.shape)
+    assert jaxllm.load_adapter(model, head_adapter(tmp_path / "near", head + 0.25 * steps))
+    head[5] += 0.6 * steps[5]
+    with pytest.raises(JaxllmError, match="differs from the model's"):
+        jaxllm.load_adapter(model, head_adapter(tmp_path / "far", head))
+
+
+@pytest.mark.parametrize("lost", ["base", "base/model.safetensors", "m.gguf"])
+def test_a_copy_that_cannot_be_compared_is_refused(tmp_path, lost):
+    gguf_files.write_model(tmp_path / "m.gguf")
+    tiny.write_checkpoint(tmp_path / "base")
+    model = Checkpoint.open(str(tmp_path / lost.partition("/")[0]), "auto", None, None).model
+    with_copy = head_adapter(tmp_path / "head", tiny.weights(tiny.BASE)["lm_head.weight"])
+    assert jaxllm.load_adapter(model, with_copy)
+    (shutil.rmtree if lost == "base" else os.remove)(tmp_path / lost)
+    with pytest.raises(JaxllmError, match=r"base_layer\.weight .* cannot be compared"):
+        jaxllm.load_adapter(model, with_copy)
+    assert jaxllm.load_adapter(model, adapters.write_adapter(tmp_path / "plain", "attention"))
+
+
+def test_an_adapter_in_a_models_folder_gets_a_warning(tmp_path, caplog):
+    adapters.write_adapter(tiny.write_checkpoint(tmp_path), "attention")
+    Checkpoint.open(str(tmp_path), "auto", None, None)
+    assert "transformers would apply the adapter" in caplog.text
 
 
 FETCH = """

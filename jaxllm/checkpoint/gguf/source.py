@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import gguf
@@ -33,6 +34,7 @@ PAIRED = re.compile(r"\.attn_[qk]\.")  # the tensors whose rows llama.cpp permut
 class GgufSource(FolderSource):
     """Its folder has the config and the tokenizer."""
 
+    files: tuple[Path, ...]  # several if it is split
     tensors: Mapping[str, GgufTensor]
 
     @classmethod
@@ -42,12 +44,19 @@ class GgufSource(FolderSource):
         for part in parts:
             if not home.fetch(part):
                 raise JaxllmError(f"{name} is split, and its part {part} is missing")
-        header = read_header([home.folder.absolute() / part for part in parts])
+        files = [home.folder.absolute() / part for part in parts]
+        header = read_header(files)
         try:
             folder = translate(header, Beside(home, PART.sub(".gguf", file)))
         except JaxllmError as error:
             raise JaxllmError(f"{name}: {error}") from None
-        return cls(name, folder, header.tensors)
+        return cls(name, folder, tuple(files), header.tensors)
+
+    @classmethod
+    def of(cls, model: Decoder) -> Self:
+        """Opens again the files that `model` was loaded from."""
+        files = model.gguf_files
+        return cls(str(files[0]), model.origin(), files, read_header(list(files)).tensors)
 
     def parameters(self, model: Decoder) -> weights.Parameters:
         if EMBEDDINGS not in self.tensors:  # it keeps Hugging Face's names, as candle's do

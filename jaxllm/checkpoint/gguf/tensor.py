@@ -75,6 +75,18 @@ class GgufTensor(Tensor):
             return np.array_equal(self.dequantize(), other.dequantize())
         return all(map(np.array_equal, self._pieces(), other._pieces()))
 
+    def approximates(self, other: NDArray[Any]) -> bool:
+        """Compares each row by itself, so that one retrained token's embedding is noticed."""
+        if not self.is_quantized:
+            return super().approximates(other)
+        weight, first = self.read(), 0
+        for rows in self._pieces():
+            span = slice(first, first := first + len(rows))
+            errors = _row_rms(self._widen(rows) - other[span].astype(np.float32))
+            if not (errors <= _rounding_limits(weight[span])).all():
+                return False
+        return True
+
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 values that the gguf library gives it."""
         values = np.concatenate([self._widen(rows) for rows in self._pieces()])
@@ -116,3 +128,23 @@ class GgufTensor(Tensor):
         return (
             rows.reshape(-1, self.paired // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         )
+
+
+def _rounding_limits(weight: QuantizedWeight) -> NDArray[np.float32]:
+    """The largest root-mean-square error that quantizing can have left in each row.
+
+    Rounding moves a weight by at most half of the step between two codes, and by 0.29 of it on
+    average. That leaves room for the few weights that a quantizer clips to get a finer step.
+    """
+    format, steps = weight.format, weight.scales.astype(np.float32)
+    multiples = 2 ** sum(format.planes)  # how many times its scale a weight can be
+    if format.run:
+        steps = steps.repeat(format.block // format.run, axis=-1) * weight.factors
+        multiples *= 64
+    underflow = multiples * 2**-25  # the scale of a row that is nearly zero is lost in float16
+    return np.maximum(_row_rms(steps) / 2, np.float32(underflow))
+
+
+def _row_rms(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    rms: NDArray[np.float32] = np.sqrt(np.square(rows).mean(axis=-1))
+    return rms
