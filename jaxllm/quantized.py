@@ -19,6 +19,8 @@ Array = Any  # JAX's or numpy's, or a ShapeDtypeStruct
 
 @dataclass(frozen=True)
 class Format:
+    """How one of GGUF's block formats stores its codes and scales."""
+
     name: str
     planes: tuple[int, ...]  # the bits of a code that each plane holds, from the lowest
     zero: int
@@ -46,10 +48,11 @@ FORMATS = {
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class QuantizedWeight:
-    """Stands for a matrix [..., out_features, in_features]. Rows are padded to whole blocks.
+    """A quantized matrix [..., out_features, in_features].
 
-    In a plane of b bits, a group takes n = 4b bytes. Byte j has the features j, j + n, j + 2n and
-    so on, from its lowest bits up. So one shift and one mask give a run of neighbours.
+    Rows are padded to whole blocks. A code's bits are spread over one or two planes. In a plane of
+    b bits, a group of 32 features takes n = 4b bytes, and byte j has the features j, j + n, j + 2n
+    and so on, from its lowest bits up. So one shift and one mask give consecutive features.
     """
 
     planes: tuple[Array, ...]  # uint8 [..., out_features, groups * n]
@@ -63,7 +66,7 @@ class QuantizedWeight:
 
     @classmethod
     def abstract(cls, format: Format, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
-        """With a ShapeDtypeStruct for each array."""
+        """Returns a weight spec: a QuantizedWeight with a ShapeDtypeStruct for each array."""
         padded = shape[-1] + -shape[-1] % format.block
 
         def array(columns: int, dtype: DTypeLike) -> Array:
@@ -88,12 +91,12 @@ class QuantizedWeight:
         return f"QuantizedWeight({self.format.name}, {self.shape})"
 
     def __getitem__(self, index: Any) -> Self:
-        """Chooses along the leading axes: rows, or experts."""
+        """Indexes the leading axes, to select rows or experts."""
         chosen: Self = jax.tree.map(lambda array: array[index], self)
         return chosen
 
     def dequantize(self) -> jax.Array:
-        """The float32 matrix that it stands for."""
+        """Returns the float32 matrix that it stands for."""
         planes = zip(self.planes, self.format.planes, strict=True)
         fields = [_split_plane(jnp.asarray(plane), bits) for plane, bits in planes]
 
@@ -104,10 +107,10 @@ class QuantizedWeight:
         return self.combine(fields, spread)[..., : self.in_features]
 
     def combine(self, fields: list[Array], spread: Callable[[Array, int], Array]) -> jax.Array:
-        """Weights, from each plane's int32 bits of them.
+        """Computes float32 weights from `fields`, which has each plane's bits of them as int32.
 
-        spread(array, count) gives each weight its float32 element of one of the other arrays, in
-        which `count` neighbours share one.
+        `spread(array, count)` must repeat each scale, factor or floor for the `count` consecutive
+        weights that share it, in float32.
         """
         format, codes = self.format, fields[0]
         if len(fields) > 1:
@@ -122,12 +125,15 @@ class QuantizedWeight:
 
 
 def format_of(weight: Any) -> Format | None:
-    """Of a weight in any form. A JAX array's own `format` is something else."""
+    """Returns the quantized format of any weight, or None.
+
+    A plain JAX array has a `format` attribute too, which means something else.
+    """
     return None if jax.tree_util.all_leaves([weight]) else weight.format
 
 
 def to_planes(codes: Array, format: Format) -> tuple[Array, ...]:
-    """From uint8 codes [..., padded in_features]."""
+    """Packs uint8 codes [..., padded in_features] into the format's planes."""
     planes, rows = [], codes.shape[:-1]
     for bits in format.planes:
         fields = (codes & (1 << bits) - 1).reshape(*rows, -1, 8 // bits, GROUP * bits // 8)

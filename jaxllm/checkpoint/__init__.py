@@ -1,1 +1,1 @@
-"""From a hub id or a folder to a model's config and parameters."""
+"""Finds a checkpoint by its hub id or path, and reads its config, tokenizer and weights."""

@@ -36,7 +36,7 @@ OTHER_MODEL = "was it made for another model?"
 
 @dataclass(frozen=True)
 class AdapterFile:
-    """An adapter whose settings and shapes are checked, and whose numbers are not yet read."""
+    """An adapter whose config and shapes have been checked, and whose values are not yet read."""
 
     source: str
     file: Path
@@ -48,7 +48,7 @@ class AdapterFile:
 
     @classmethod
     def open(cls, source: str, model: Decoder, token_path: Path | None = None) -> Self:
-        """`source` is a folder or a hub id."""
+        """Opens the adapter at `source`, which is a folder or a hub id."""
         with _about(source):
             folder = _find_folder(source, token_path)
             config = AdapterConfig.read(read_json(folder / CONFIG))
@@ -66,7 +66,10 @@ class AdapterFile:
         return found
 
     def read(self) -> Adapter:
-        """With float32 numpy arrays. The model's own weights must have been downloaded."""
+        """Reads the adapter as float32 numpy arrays.
+
+        The model's own weights must have been downloaded.
+        """
         with _about(self.source), _open(self.file) as file:
 
             def read(name: str) -> NDArray[np.float32]:
@@ -82,7 +85,10 @@ class AdapterFile:
             }
 
     def _check_copies(self, file: Any) -> None:
-        """peft would use the copies, so only rounding may set them apart from the model's."""
+        """Refuses a copy that differs from the model's tensor by more than rounding.
+
+        peft would compute with the copy, whereas jaxllm computes with the model's tensor.
+        """
         if not self.copies:
             return
         try:
@@ -102,7 +108,7 @@ class AdapterFile:
                 )
 
     def _match(self, config: AdapterConfig) -> None:
-        """Finds each tensor's module, and holds the tensors and the config against each other."""
+        """Finds each tensor's module, and checks that the tensors agree with the config."""
         with _open(self.file) as file:
             headers = {name: file.get_slice(name) for name in file.offset_keys()}
             shapes = {name: tuple(header.get_shape()) for name, header in headers.items()}
@@ -153,6 +159,7 @@ class AdapterFile:
         tensors: dict[str, str],
         shapes: dict[str, tuple[int, ...]],
     ) -> None:
+        """Checks the shapes of one module's two LoRA matrices, and records them."""
         rank, (a, b) = config.rank(spelt), factor_names(target)
         wanted = {a: (rank, target.in_features), b: (target.out_features, rank)}
         for factor, shape in wanted.items():
@@ -182,19 +189,20 @@ class AdapterFile:
 
 
 def factor_names(target: Target) -> tuple[str, str]:
-    """How the names of a module's a and b end."""
+    """Returns how peft's tensor names end for a module's `a` and `b`."""
     if target.is_embedding:
         return "lora_embedding_A", "lora_embedding_B"
     return "lora_A.weight", "lora_B.weight"
 
 
 def hub_id(model: Decoder) -> str | None:
-    """If the model lies in the hub's cache."""
+    """Returns the model's hub id, or None if its folder is not in the hub's cache."""
     cached = re.search(r"models--([^/]+)/snapshots/\w+$", Path(model.folder or "").as_posix())
     return cached[1].replace("--", "/") if cached else None
 
 
 def _unknown(name: str, is_lora: bool) -> str:
+    """Returns the error message for a tensor that has no place in the model."""
     if not is_lora:
         return f"tensor {name} is not part of plain LoRA, and is not supported; {MERGE}"
     if re.search(r"\.(experts|gate|wpe|embed_positions|shared|embed_tokens)\.", name):
@@ -238,6 +246,7 @@ def _open(file: Path) -> Any:
 
 @contextlib.contextmanager
 def _about(source: str) -> Iterator[None]:
+    """Puts the adapter's name in front of any error's message."""
     try:
         yield
     except JaxllmError as error:

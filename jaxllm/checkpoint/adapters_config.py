@@ -50,7 +50,7 @@ Names = str | tuple[str, ...]  # a regular expression for whole names, or their 
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterConfig:
-    """The fields have PEFT's names and defaults."""
+    """The settings that affect inference, with PEFT's names and defaults."""
 
     r: Size = 8
     lora_alpha: float = 8
@@ -66,7 +66,10 @@ class AdapterConfig:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
-        """Null counts as absent. Unknown fields are logged and ignored, as they are by peft."""
+        """Parses the file's fields, and refuses unsupported settings.
+
+        A null counts as absent. Unknown fields are logged and ignored, as they are by peft.
+        """
         given = {key: value for key, value in fields.items() if value is not None}
         if (kind := given.get("peft_type", "LORA")) != "LORA":
             raise JaxllmError(f"{CONFIG} has peft_type {brief(kind)}, and only LORA is supported")
@@ -95,7 +98,7 @@ class AdapterConfig:
             raise ValueError("lora_alpha and alpha_pattern must be finite")
 
     def selects(self, module: str, is_inner: bool) -> bool:
-        """Whether peft would adapt the module, if `target_modules` is given."""
+        """Whether peft would adapt the module. It assumes that `target_modules` is set."""
         targets = self.target_modules or ()
         if _matches(self.exclude_modules, module):
             return False
@@ -121,7 +124,7 @@ class AdapterConfig:
 
 
 def describe_adapter(adapter: Adapter, modules: Collection[str]) -> dict[str, Any]:
-    """The fields from which peft makes this adapter, in a model that has these `modules`."""
+    """Returns the config that makes peft build this adapter in a model with these `modules`."""
 
     def alpha(name: str) -> float:
         value = round(float(adapter[name].scale) * adapter[name].rank, 10)
@@ -131,7 +134,7 @@ def describe_adapter(adapter: Adapter, modules: Collection[str]) -> dict[str, An
         usual = Counter(values.values()).most_common(1)[0][0]
         return {key: usual, patterns: {re.escape(n): v for n, v in values.items() if v != usual}}
 
-    # Last parts alone are shorter, and what people expect, if they choose no more than these.
+    # People expect short names such as "q_proj", so those are used unless they match too much.
     endings = tuple(sorted({name.rpartition(".")[2] for name in adapter}))
     exact = {name for name in modules if _matches(endings, name)} == adapter.keys()
     return {

@@ -9,7 +9,10 @@ from huggingface_hub import constants
 
 
 class HubCache:
-    """Notes are written where they can be: the cache may be read-only."""
+    """One revision of a repository in the cache.
+
+    Writes may fail silently, since the cache may be read-only.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self._revision = name, revision or "main"
@@ -18,12 +21,13 @@ class HubCache:
         self._history = self._root / ".jaxllm" / f"{quote(self._revision, safe='')}.commits"
 
     def snapshots(self) -> list[Path]:
-        """The folders of the commits that the revision has named, newest first."""
+        """Returns the folders of the commits that the revision has pointed to, newest first."""
         named = _words(self._root / "refs" / self._revision) or [self._revision]
         commits = dict.fromkeys([*named, *reversed(_words(self._history))])
         return [self._root / "snapshots" / commit for commit in commits]
 
     def remember_commit(self) -> None:
+        """Adds the commit that the revision points to now to its history."""
         named = _words(self._root / "refs" / self._revision)
         if named and named != _words(self._history)[-1:]:
             with contextlib.suppress(OSError):

@@ -23,7 +23,7 @@ WRITTEN = "jaxllm.files"  # in the weights' metadata: the digests of the files s
 
 @dataclass(frozen=True)
 class Layout:
-    """The names that are read as parts of a checkpoint in some folder."""
+    """The file names that count as parts of a checkpoint in the target folder."""
 
     config: str
     weights: Collection[str]  # every such file that the folder has, whole or not
@@ -32,17 +32,20 @@ class Layout:
 
 
 def weights_metadata(files: Mapping[str, bytes]) -> dict[str, str]:
-    """By this, a later save knows which of the small files are as this one left them."""
+    """Returns safetensors metadata that holds a digest of each of the small files.
+
+    A later save uses it to tell which of them have been edited since.
+    """
     digests = {name: _digest(content) for name, content in files.items()}
     return {"format": "pt", WRITTEN: json.dumps(digests)}
 
 
 @contextlib.contextmanager
 def replacing(target: Path, layout: Layout, files: Mapping[str, bytes]) -> Iterator[Path]:
-    """Gives a folder to write the weights in. They then move to `target`, with the small `files`.
+    """Yields a folder to write the weights in, and then moves them and `files` to `target`.
 
-    An earlier checkpoint's config and weights are deleted. Its other files are too if a save wrote
-    them, and are otherwise renamed, since they may be someone's own work.
+    An earlier checkpoint's config and weights are deleted. Its other files are deleted if a save
+    wrote them, and are otherwise renamed, since they may be someone's own work.
     """
     try:
         same = {name for name, content in files.items() if _content(target / name) == content}
@@ -82,7 +85,10 @@ def _check_target(target: Path, layout: Layout, old: list[str], new: Collection[
 
 
 def _swap(staged: Path, target: Path, layout: Layout, old: list[str]) -> None:
-    """Links are moved like files, so what they point to stays as it is."""
+    """Moves the `old` files out of `target`, and the staged ones in.
+
+    A link is moved like a file, so what it points to is not touched.
+    """
     new = [path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file()]
     for name in new:
         with (staged / name).open("rb") as file:
@@ -121,7 +127,7 @@ def _swap(staged: Path, target: Path, layout: Layout, old: list[str]) -> None:
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """After an error or an interrupt, the moves that were made are undone."""
+    """Makes all of the moves, or undoes them after an error or an interrupt."""
     begun = []
     try:
         for source, destination in moves:
@@ -136,7 +142,7 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _written(target: Path, layout: Layout) -> dict[str, str]:
-    """The digests in the earlier weights' metadata, if a save wrote them."""
+    """Returns the digests in the earlier weights' metadata, if a save wrote them."""
     for name in layout.weights:
         unreadable = contextlib.suppress(OSError, SafetensorError, KeyError, TypeError, ValueError)
         with unreadable, safe_open(target / name, framework="numpy", backend="pread") as file:

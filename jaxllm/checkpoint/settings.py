@@ -26,7 +26,7 @@ GENERATION_KEYS = frozenset(
 
 
 def generation_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """The generation settings in a config.json."""
+    """Returns the generation settings that a config.json holds."""
     parts = text_fields(config), config
     return {
         k: v for part in parts for k, v in part.items() if k in GENERATION_KEYS and v is not None
@@ -57,7 +57,10 @@ class Settings:
 
     @property
     def eos_ids(self) -> set[int]:
-        """From both files, since chat models often list their end-of-turn token in only one."""
+        """The end tokens of both files.
+
+        Chat models often list their end-of-turn token in only one of them.
+        """
         found = set()
         for fields in (self.config, self.generation):
             value = fields.get("eos_token_id")

@@ -34,13 +34,13 @@ class Source(Protocol):
 
     @property
     def folder(self) -> Path:
-        """Holds config.json, and every file that has been fetched."""
+        """The local folder that holds config.json and every file that has been fetched."""
 
     def fetch(self, file: str) -> bool:
-        """Puts a file in the folder. False if the checkpoint has no such file."""
+        """Puts a file in the folder. Returns False if the checkpoint has no such file."""
 
     def listing(self, folder: str) -> set[str]:
-        """The names in one of its folders, fetched or not."""
+        """Returns the file names in one of the checkpoint's folders, fetched or not."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,10 @@ class HubSource:
         first: str = CONFIG,
         weights: Sequence[str] = (),
     ) -> Self:
-        """Settles on one commit, so that all files come from the same one, and fetches `first`.
+        """Pins one commit, so that all files come from it, and fetches the file `first`.
 
-        `weights` names the large files, if they are not a model's safetensors.
+        `weights` names the large files, if they are not a model's safetensors. If the hub does not
+        answer, the newest complete snapshot in the cache is used.
         """
         cache, info, expected = HubCache(name, revision), None, weights or USUAL
         try:
@@ -134,7 +135,10 @@ class HubSource:
         return False
 
     def peek(self, file: str) -> Collection[str] | None:
-        """The tensors' names in a safetensors file that is not downloaded yet, or else None."""
+        """Asks the hub for the tensor names in a safetensors file, without downloading it.
+
+        Returns None if the file is already here, or if the hub does not tell.
+        """
         if file not in (self.files or ()) or (self.folder / file).is_file():
             return None
         try:
@@ -150,7 +154,10 @@ class HubSource:
 
 
 def open_source(model: str, revision: str | None = None, token_path: Path | None = None) -> Source:
-    """`model` is a folder or a hub id. With no `token_path`, the hub's usual token is used."""
+    """Opens `model`, a folder or a hub id.
+
+    Without a `token_path`, the hub library's usual token is used.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         _refuse_only_gguf(str(path), os.sep, [file.name for file in path.glob("*")])
@@ -167,7 +174,10 @@ def open_source(model: str, revision: str | None = None, token_path: Path | None
 def find_gguf(
     model: str, revision: str | None, token_path: Path | None
 ) -> tuple[Source, str] | None:
-    """Where a GGUF file lies and its name there, if `model` is one's path, or `owner/name:file`."""
+    """Returns the source of a GGUF file and its name there, or None for any other model.
+
+    A GGUF file is given by its path, or as `owner/name:file` on the hub.
+    """
     path, named = Path(model).expanduser(), model.lower().endswith(".gguf")
     if path.exists():
         is_gguf = path.is_file() and (named or _starts_as_gguf(path))
@@ -181,7 +191,7 @@ def find_gguf(
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's shard."""
+    """Returns the name of the shard file that holds each tensor."""
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
         raise JaxllmError(f"{folder / INDEX} has no weight_map of tensor names to files")
@@ -192,7 +202,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The files that a model in this folder needs for its weights, whether or not they exist."""
+    """Lists the files that a model in this folder needs for its weights, even missing ones."""
     if not (folder / SINGLE).is_file():
         with contextlib.suppress(JaxllmError):
             return [INDEX, *sorted(set(read_index(folder).values()))]
@@ -200,13 +210,13 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def split_parts(file: str) -> list[str]:
-    """All the parts of a GGUF file, from any of them."""
+    """Returns the names of all the parts of a GGUF file, given the name of any one."""
     count = int(match[1]) if (match := PART.search(file)) else 0
     return [PART.sub(f"-{n + 1:05}-of-{count:05}.gguf", file) for n in range(count)] or [file]
 
 
 def _starts_as_gguf(path: Path) -> bool:
-    """Some programs keep their models under other names."""
+    """Checks the file's magic bytes, since some programs drop the .gguf suffix."""
     try:
         with path.open("rb") as file:
             return file.read(4) == b"GGUF"
@@ -235,6 +245,7 @@ def read_token(token_path: Path | None) -> str | None:
 
 
 def _check_offer(name: str, first: str, files: Collection[str]) -> None:
+    """Raises an error that explains why, if the repository lacks the file `first`."""
     if first == CONFIG:
         _refuse_only_gguf(name, ":", files)
     if first in files:
@@ -253,6 +264,7 @@ def _is_offline(error: Exception) -> bool:
 
 
 def _explain(error: BaseException, name: str, revision: str | None, file: str) -> JaxllmError:
+    """Turns an error of the hub library into one that names the cause and the way out."""
     if isinstance(error, hub_errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     status = error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None

@@ -35,11 +35,14 @@ class Tensor:
             return shard.get_tensor(self.name)
 
     def map(self) -> Any:
-        """Like `read`, but the array changes if the file does."""
+        """Like `read`, but the array is memory-mapped, so it changes if the file does."""
         return np.memmap(self.file, jnp.dtype(FLOATS[self.dtype]), "r", self.offset, self.shape)
 
     def read_part(self, dim: int, span: slice) -> Any:
-        """A range of one axis. The file is mapped, since `pread` would read the whole tensor."""
+        """Reads a range of one axis.
+
+        It maps the file, since `pread` would read the whole tensor.
+        """
         with _open(self.file, "mmap") as shard:
             return shard.get_slice(self.name)[(*[slice(None)] * dim, span)]
 
@@ -50,7 +53,7 @@ class Tensor:
             )
 
     def equals(self, other: Self) -> bool:
-        """Whether all values are the same. It stops reading at the first that is not."""
+        """Whether all values are the same. It stops reading at the first difference."""
         if self.shape != other.shape:
             return False
         pairs = zip(self._runs(), other._runs(), strict=True)
@@ -68,7 +71,7 @@ class Tensor:
         return True
 
     def matrices(self, shape: tuple[int, ...]) -> list["Tensor"]:
-        """The matrices of that shape which lie one after another in this tensor."""
+        """Splits this tensor into consecutive matrices of the given shape, without reading it."""
         self.check_type()
         size = math.prod(shape)
         stride = size * jnp.dtype(FLOATS[self.dtype]).itemsize
@@ -81,6 +84,7 @@ class Tensor:
         return np.frombuffer(run, jnp.dtype(FLOATS[self.dtype])).astype(np.float32)
 
     def _runs(self) -> Iterator[bytes]:
+        """Yields the tensor's bytes, a chunk at a time."""
         self.check_type()
         dtype, size = jnp.dtype(FLOATS[self.dtype]), math.prod(self.shape)
         with self.file.open("rb") as file:
@@ -100,7 +104,7 @@ class _Matrix(Tensor):
 
 
 class Zeros(Tensor):
-    """Stands for a bias that the checkpoint leaves out."""
+    """A bias that the checkpoint leaves out, and that is read as zeros."""
 
     def read(self) -> Any:
         return np.zeros(self.shape, np.float32)
@@ -115,7 +119,10 @@ def read_tensors(source: Source) -> dict[str, Tensor]:
 
 
 def may_store(source: Source, ending: str) -> bool:
-    """False if the hub or the index shows, with no weights downloaded, that no name ends so."""
+    """Whether the checkpoint may have a tensor whose name has this ending.
+
+    It downloads no weights, and so returns True unless the hub or the index rules that out.
+    """
     names = source.peek(SINGLE) if isinstance(source, HubSource) else None
     if names is None:
         if source.fetch(SINGLE) or not source.fetch(INDEX):
@@ -125,7 +132,10 @@ def may_store(source: Source, ending: str) -> bool:
 
 
 def _fetch_shards(source: Source) -> list[Path]:
-    """Only the files that the index names: repositories often hold the weights twice."""
+    """Fetches the weights.
+
+    It takes only the files that the index names, since repositories often hold the weights twice.
+    """
     if source.fetch(SINGLE):
         return [source.folder / SINGLE]
     if not source.fetch(INDEX):
@@ -145,7 +155,7 @@ def _fetch_shards(source: Source) -> list[Path]:
 
 
 def _read_header(file: Path) -> list[Tensor]:
-    """The library checks it, but does not tell the offsets."""
+    """Parses a shard's header. The library validates it, but does not expose the offsets."""
     with _open(file), file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         header.pop("__metadata__", None)

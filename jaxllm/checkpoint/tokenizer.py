@@ -19,7 +19,7 @@ class ArrayTokenizer(Tokenizer):
     def batch(
         self, prompts: str | Sequence[str | Messages], length: int | None = None
     ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        """Token ids [prompts, length], padded on the right with zeros, and their lengths.
+        """Returns token ids [prompts, length], padded on the right with zeros, and the lengths.
 
         A prompt is a text, or a list of messages for the chat template, which opens the assistant's
         turn unless the chat ends with one. `length` is by default the longest prompt's; a fixed one

@@ -30,7 +30,7 @@ EMBEDDINGS = ("embed_tokens", "weight")
 
 @dataclass(frozen=True)
 class Parameter:
-    """One tensor, a part of one, or a stack of several."""
+    """Where a parameter's values are: in one tensor, in a part of one, or in several."""
 
     shape: tuple[int, ...]
     stored: TensorMapping
@@ -42,7 +42,7 @@ Loaders = Mapping[tuple[str, ...], Callable[[], Any]]
 
 
 def find_parameters(source: Source, model: Decoder) -> Parameters:
-    """The stored tensors for each parameter path. All are checked before any is read."""
+    """Returns the tensors for each parameter path. All are checked before any is read."""
     parameters = match_parameters(source.name, read_tensors(source), model)
     for parameter in parameters.values():
         for tensor in parameter.tensors:
@@ -51,7 +51,7 @@ def find_parameters(source: Source, model: Decoder) -> Parameters:
 
 
 def untie_own_head(tensors: Mapping[str, Tensor], model: Decoder) -> Decoder:
-    """A tied model is untied, as by transformers, if its stored head is not its embeddings."""
+    """Unties a tied model if its stored head is not its embeddings, as transformers does."""
     stored = model.stored(EMBEDDINGS)
     heads = _named(tensors, model, HEAD)
     embeddings = _named(tensors, model, stored.name, *stored.fallbacks)
@@ -61,9 +61,10 @@ def untie_own_head(tensors: Mapping[str, Tensor], model: Decoder) -> Decoder:
 
 
 def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Decoder) -> Parameters:
-    """Among tensors that have Hugging Face's names. A tied model has passed `untie_own_head`.
+    """Finds each parameter among tensors that have Hugging Face's names.
 
-    Every tensor must be a parameter, a copy of one, or one that the family names as unused.
+    Every tensor must be a parameter, a copy of one, or one that the family names as unused. A tied
+    model must have been through `untie_own_head`.
     """
     tied = model.config.tie_word_embeddings
     originals: dict[str, list[Tensor]] = {}  # for a second name of a parameter, what was taken
@@ -118,13 +119,13 @@ def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Deco
 
 
 def _named(tensors: Mapping[str, Tensor], model: Decoder, *names: str) -> list[Tensor]:
-    """Those that have one of the names, with or without a prefix, in the order of the names."""
+    """Returns the tensors with one of the names, prefixed or not, in the order of the names."""
     spellings = dict.fromkeys(prefix + name for name in names for prefix in (*model.PREFIXES, ""))
     return [tensors[name] for name in spellings if name in tensors]
 
 
 def stored_dtype(parameters: Parameters) -> str:
-    """The type of the largest tensor."""
+    """Returns the type of the largest tensor."""
     return FLOATS[min(parameters.values(), key=_largest_first).tensors[0].dtype]
 
 
@@ -207,7 +208,10 @@ def _loaders(
 
 
 def _assemble(stored: TensorMapping, arrays: list[Any], form: Any) -> Any:
-    """Empties `arrays`, so that they are freed as soon as they have been copied."""
+    """Makes one parameter from its tensors.
+
+    It empties `arrays`, so that they are freed as soon as they have been copied.
+    """
     if isinstance(arrays[0], QuantizedWeight):
         return convert(arrays.pop(), form)
     views = list(map(stored.view, arrays))

@@ -1,8 +1,9 @@
 """The processes that serve one model together, which talk through `jax.distributed`'s store.
 
-Rank 0 tells the others each program that it runs. They wait on the host and not in a collective,
-which would time out or spin on an idle server. JAX itself takes 100 s to miss a process, and then
-aborts without a word to clients; so each rank also shows that it lives, and watches the others.
+Rank 0 broadcasts each program that it runs. The others wait on the host and not in a collective,
+which would time out or spin on an idle server. JAX itself takes 100 s to notice a lost process, and
+then aborts without a word to clients. So each rank also sends heartbeats, and watches those of the
+others.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from jaxllm.options import ClusterOptions
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.5
-# Beats that a rank may miss. While it starts, JAX can keep Python's lock for seconds.
+# How many heartbeats a rank may miss. During start-up, JAX can hold the GIL for seconds.
 PATIENCE, FIRST_PATIENCE = 12, 120
 FOR_EVER = 2**40  # milliseconds; the store keeps a record of each wait that times out
 FAILED = "failed: "
@@ -48,7 +49,7 @@ class Cluster:
 
     @classmethod
     def join(cls, options: ClusterOptions, on_failure: Callable[[str], None]) -> Self:
-        """Waits for all ranks. Call it before JAX starts."""
+        """Connects to the other ranks, and waits for all of them. Call it before JAX starts."""
         host, port = options.master_addr, options.master_port
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if options.node_rank == 0:
@@ -77,7 +78,7 @@ class Cluster:
         return cluster
 
     def agree(self, facts: Mapping[str, Any]) -> None:
-        """Raises on every rank unless all have the same."""
+        """Raises an error on every rank unless all ranks give the same `facts`."""
         views = self._gather({name: str(value) for name, value in facts.items()})
         first = next(views)
         for rank, view in enumerate(views, start=1):
@@ -89,15 +90,19 @@ class Cluster:
                     )
 
     def least(self, number: int) -> int:
+        """Returns the smallest of the numbers that the ranks give."""
         return int(min(self._gather(number)))
 
     def ready(self) -> None:
-        """Waits until all are."""
+        """Waits until every rank is ready. From then on, a lost rank is noticed sooner."""
         self.least(0)
         self._patience = PATIENCE
 
     def tell(self, method: str, arguments: Any = ()) -> None:
-        """For rank 0. Each other rank gets its own copy, which it can delete."""
+        """Sends a call from rank 0 to the others.
+
+        Each rank gets its own copy in the store, which it deletes after use.
+        """
         if self.failure:
             raise EngineError(self.failure)
         index, data = (
@@ -108,7 +113,7 @@ class Cluster:
             self._store.key_value_set_bytes(f"jaxllm/orders/{rank}/{index}", data)
 
     def orders(self) -> Iterator[Order]:
-        """What rank 0 tells this one, until it leaves."""
+        """Yields the calls that rank 0 broadcasts, until it leaves."""
         for index in self._orders:
             key = f"jaxllm/orders/{self.rank}/{index}"
             data = self._store.blocking_key_value_get_bytes(key, FOR_EVER)
@@ -119,7 +124,7 @@ class Cluster:
             self._store.key_value_delete(key)
 
     def leave(self) -> None:
-        """Ends all ranks in good order."""
+        """Shuts down all ranks cleanly."""
         if self.rank == 0:
             self.tell("")
         self.ready()
@@ -138,7 +143,7 @@ class Cluster:
             time.sleep(4 * BEAT_SECONDS)
 
     def _gather(self, value: Any) -> Iterator[Any]:
-        """Every rank's, in order."""
+        """Publishes this rank's value, and yields every rank's in order."""
         folder = f"jaxllm/rounds/{next(self._rounds)}"
         self._store.key_value_set_bytes(f"{folder}/{self.rank}", msgspec.msgpack.encode(value))
         for rank in range(self.size):
@@ -158,7 +163,11 @@ class Cluster:
             self.on_failure(failure)
 
     def _find_failure(self) -> str | None:
-        """It counts its own beats and not seconds, so a pause of this process blames no other."""
+        """Sends heartbeats until a rank fails, and returns the reason.
+
+        Time is counted in this rank's own heartbeats and not in seconds, so that a pause of this
+        process is not blamed on another.
+        """
         latest = dict.fromkeys(range(self.size), ("", 0))
         for count in itertools.count():
             self._beat(str(count))
@@ -176,7 +185,10 @@ class Cluster:
 
 
 def _check_port(host: str, port: int) -> None:
-    """gRPC would share a port that another server has."""
+    """Checks that rank 0 can listen there.
+
+    gRPC would silently share a port that another server has.
+    """
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as probe:
@@ -191,9 +203,9 @@ def _check_port(host: str, port: int) -> None:
 
 
 def _confine_cpu_collectives(master: str, port: int) -> None:
-    """Has Gloo listen on the address by which this host reaches rank 0.
+    """Makes Gloo listen on the address by which this host reaches rank 0.
 
-    By itself it takes the address of the host's name, even when all ranks meet on loopback.
+    By default it takes the address of the host's name, even when all ranks meet on loopback.
     """
     family, kind, _, _, target = socket.getaddrinfo(master, port, type=socket.SOCK_DGRAM)[0]
     is_gloo = jax.config.values["jax_cpu_collectives_implementation"] == "gloo"

@@ -1,7 +1,8 @@
-"""Placement: which part of each weight each device of a mesh has.
+"""Placement: which shard of each weight each device of a mesh has.
 
-Users hold plain weights of the true shapes, sharded wherever an axis divides evenly. Devices read
-ShardedWeights, which are padded, repeated, or widened to whole quantized blocks where it does not.
+Users hold plain weights of the true shapes, which are sharded wherever an axis divides evenly.
+Devices read ShardedWeights. Where an axis does not divide evenly, their shards are padded,
+repeated, or extended to whole quantized blocks.
 """
 
 import functools
@@ -23,7 +24,7 @@ from jaxllm.quantized import QuantizedWeight, format_of
 
 Path = tuple[str, ...]
 Tree = dict[str, Any]
-# (an axis, a range of it, the form of that much) -> so much of a weight, on the host
+# Reads a shard of a weight to the host, given an axis, a range of it, and the shard's spec.
 Reader = Callable[[int, slice, Any], Weight]
 
 
@@ -33,11 +34,11 @@ class Placement:
     split: Split
     axes: Mapping[Path, Axes]
     embeddings: Collection[Path]  # the weights whose LoRA matrices are looked up, and so replicated
-    weights: Tree  # some or all of the parameters, or their forms
-    plain: bool = False  # it is the users', and not the devices'
+    weights: Tree  # some or all of the parameters, or their weight specs
+    plain: bool = False  # whether it places the weights that users hold, and not ShardedWeights
 
     def share(self, variables: Mapping[str, Any]) -> Tree:
-        """A model's variables with ShardedWeights for their weights. Pure and differentiable."""
+        """Turns a model's variables into ShardedWeights. It is pure and differentiable."""
 
         def share(path: Any, weight: Weight) -> ShardedWeight:
             if isinstance(weight, ShardedWeight):
@@ -48,7 +49,7 @@ class Placement:
         return dict(traverse_util.path_aware_map(share, _plain_dicts(variables)))
 
     def put_adapters(self, stacks: Tree) -> Tree:
-        """ShardedWeights on this mesh, from stacks that this process has whole."""
+        """Shards stacked LoRA matrices over the mesh. This process must have them whole."""
 
         def put(path: Any, stack: jax.Array) -> ShardedWeight:
             def read(dim: int, span: slice, _: Any) -> Weight:
@@ -68,7 +69,7 @@ class Placement:
         return placed
 
     def load(self, path: Path, form: Any, read: Reader) -> ShardedWeight:
-        """Reads only what this process's devices have, and each part once."""
+        """Reads the shards that this process's devices hold, and reads each only once."""
         return self._load(self.cut(path, form), form, read)
 
     def _load(self, cut: Cut | None, form: Any, read: Reader) -> ShardedWeight:
@@ -84,6 +85,7 @@ class Placement:
         return assemble(self.mesh, {d: parts[own.starts[index]] for d, index in places.items()})
 
     def cut(self, path: Path, weight: Weight) -> Cut | None:
+        """Returns how the weight is partitioned, or None if it is replicated."""
         axes, block = self.axes[path], _block(weight)
         cut = self.split.cut(axes, weight.shape, self._unit if "mlp" in axes else 1)
         if cut is None:
@@ -96,7 +98,10 @@ class Placement:
         return None if uneven else Cut(cut.dim, cut.total, width, tuple(range(0, cut.total, width)))
 
     def _adapter_cut(self, path: Path, stack: jax.Array) -> Cut | None:
-        """A LoRA's two matrices follow the two axes of the weight. A head may be the embeddings."""
+        """Partitions a LoRA's `down` like its weight's inputs, and `up` like its outputs.
+
+        A tied head has an adapter and no weight, so the head's axes are the default.
+        """
         *module, matrix = path
         if (*module, "weight") in self.embeddings:
             return None
@@ -106,7 +111,11 @@ class Placement:
 
     @functools.cached_property
     def _unit(self) -> int:
-        """Experts have no room for `Split.align`, so an MLP's columns go in whole blocks."""
+        """The number of columns that an MLP's shards must be a multiple of.
+
+        It is a whole quantized block, since the experts' kernel cannot pad its input as
+        `Split.align` does.
+        """
         flat = traverse_util.flatten_dict(_plain_dicts(self.weights))
         blocks = (_block(w) for path, w in flat.items() if self.axes[path][-1:] == ("mlp",))
         return max(blocks, default=1)
@@ -133,13 +142,13 @@ class Placement:
         return ShardedWeight(parts, cut.dim if cut else None, self.split.size, tuple(whole.shape))
 
     def _index(self, device: Any) -> int:
-        """Along the model axis."""
+        """Returns the device's index along the mesh's model axis."""
         place = np.argwhere(self.mesh.devices == device)[0]
         return int(dict(zip(self.mesh.axis_names, place, strict=True)).get(MODEL, 0))
 
 
 def as_plain(pieces: ShardedWeight) -> Weight:
-    """The weight of a plain Placement."""
+    """Unwraps a weight of a plain Placement into what users hold."""
     if isinstance(pieces.weight, QuantizedWeight):
         return replace(pieces.weight, in_features=pieces.shape[-1])
     return pieces.weight
@@ -151,7 +160,7 @@ def _block(weight: Weight) -> int:
 
 
 def _resized(weight: Weight, dim: int, size: int) -> Any:
-    """Its form, with this size of one axis."""
+    """Returns the weight's spec, with `size` for the axis `dim`."""
     shape = (*weight.shape[:dim], size, *weight.shape[dim + 1 :])
     if isinstance(weight, QuantizedWeight):
         return QuantizedWeight.abstract(weight.format, shape, weight.dtype)
@@ -159,7 +168,7 @@ def _resized(weight: Weight, dim: int, size: int) -> Any:
 
 
 def _padded(part: Weight | None, form: Any) -> Weight:
-    """A scale of zero makes quantized weights zero."""
+    """Pads a shard with zeros to its spec. A scale of zero makes quantized weights zero."""
     wanted, tree = jax.tree.flatten(form)
     arrays = jax.tree.leaves(part) or [np.zeros([0] * x.ndim, x.dtype) for x in wanted]
 

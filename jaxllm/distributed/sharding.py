@@ -1,7 +1,7 @@
-"""Tensor parallelism as one device sees it: which part of an axis it has, and how parts are joined.
+"""Tensor parallelism as one device sees it: which shard it has, and how shards are joined.
 
 Weights name their axes, and RULES says which of those a mesh divides. The layers take their widths
-from the weights that they are given, so the same code runs on a whole model and on a part of it.
+from the weights that they are given, so the same code runs on a whole model and on a shard of it.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,10 @@ Axes = tuple[str | None, ...]  # a name in RULES for each axis of an array, or N
 
 @dataclass(frozen=True)
 class Cut:
-    """Device i has `width` places of the axis `dim`, from starts[i]. Past `total` they are zero."""
+    """How an array's axis `dim` is divided: device i has `width` indices from `starts[i]`.
+
+    Indices past `total` are padding, and hold zeros.
+    """
 
     dim: int
     total: int
@@ -50,7 +53,7 @@ class Cut:
         return slice(start, min(start + self.width, self.total))
 
     def in_whole(self, block: int) -> Self:
-        """Widened to the blocks that each part touches."""
+        """Extends each shard to the whole quantized blocks that it touches."""
         width = max(start % block for start in self.starts) + self.width
         starts = tuple(start - start % block for start in self.starts)
         return replace(self, width=width + -width % block, starts=starts)
@@ -58,25 +61,36 @@ class Cut:
 
 @dataclass(frozen=True)
 class Split:
-    """Among `size` devices. With more than one, the methods on arrays work only in `on_mesh`."""
+    """Tensor parallelism over `size` devices.
+
+    With more than one device, the methods that take arrays work only inside `on_mesh`.
+    """
 
     size: int = 1
     kv_heads: int = 1
 
     def divides(self, axis: str | None) -> bool:
+        """Whether the named axis is sharded."""
         return self.size > 1 and axis is not None and RULES[axis] == MODEL
 
     def parts(self, axis: str | None) -> int:
-        """Where there are fewer than devices, neighbours have the same part."""
+        """Returns the number of distinct shards.
+
+        If there are fewer KV heads than devices, neighbouring devices hold the same shard.
+        """
         if not self.divides(axis):
             return 1
         return min(self.size, self.kv_heads) if axis == "kv_heads" else self.size
 
     def width(self, axis: str | None, total: int) -> int:
+        """Returns the width of one shard of an axis of length `total`."""
         return -(-total // self.parts(axis))
 
     def cut(self, axes: Axes, shape: Sequence[int], unit: int = 1) -> Cut | None:
-        """Of an array, if any of its axes is divided. Its parts are whole `unit`s."""
+        """Returns how an array is partitioned, or None if none of its axes is sharded.
+
+        Each shard's width is a multiple of `unit`.
+        """
         for dim, axis in enumerate(axes):
             if self.divides(axis):
                 width, sharing = self.width(axis, shape[dim]), self.size // self.parts(axis)
@@ -86,18 +100,18 @@ class Split:
         return None
 
     def first(self, axis: str | None, width: int) -> jax.Array:
-        """Where this device's part starts, if parts are this wide."""
+        """Returns the index at which this device's shard starts, if shards are this wide."""
         return lax.axis_index(MODEL) // (self.size // self.parts(axis)) * width
 
     def own(self, x: jax.Array, axis: str, dim: int = 0) -> jax.Array:
-        """This device's heads of an array that all have."""
+        """Slices this device's shard out of a replicated array."""
         if not self.divides(axis):
             return x
         width = self.width(axis, x.shape[dim])
         return lax.dynamic_slice_in_dim(x, self.first(axis, width), width, dim)
 
     def gather(self, x: jax.Array, axis: str, total: int) -> jax.Array:
-        """[rows, total], from each device's columns."""
+        """All-gathers the devices' columns into [rows, total]."""
         if not self.divides(axis):
             return x
         parts: jax.Array = lax.all_gather(x, MODEL, axis=1)
@@ -105,11 +119,12 @@ class Split:
         return distinct.reshape(len(x), -1)[:, :total]
 
     def sum(self, x: jax.Array) -> jax.Array:
+        """All-reduces the devices' partial results."""
         total: jax.Array = lax.psum(x, MODEL) if self.size > 1 else x
         return total
 
     def align(self, x: jax.Array, axis: str | None, weight: Weight) -> jax.Array:
-        """An input among zeros, for a quantized weight whose part is `Cut.in_whole` blocks."""
+        """Pads an input with zeros, to match a quantized shard that is extended to whole blocks."""
         if weight.shape[1] == x.shape[1]:
             return x
         offset = self.first(axis, x.shape[1]) % weight.format.block
@@ -118,7 +133,10 @@ class Split:
 
 
 def workable_sizes(heads: int, kv_heads: int) -> list[int]:
-    """Each device needs whole query heads, and the whole KV heads that those read."""
+    """Returns the tensor-parallel sizes that the model allows.
+
+    Each device needs whole query heads, and the whole KV heads that those read.
+    """
     sizes = range(1, heads + 1)
     return [n for n in sizes if not heads % n and not (kv_heads % n and n % kv_heads)]
 

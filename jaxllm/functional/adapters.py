@@ -22,7 +22,10 @@ def load_adapter(
     *,
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> Adapter:
-    """A PEFT LoRA adapter from a folder or a hub id: a dict of a float32 Lora for each module."""
+    """Loads a PEFT LoRA adapter from a folder or a hub id.
+
+    The result is a dict with a float32 Lora for each module.
+    """
     check_model(model)
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     adapter: Adapter = jax.device_put(AdapterFile.open(os.fspath(name), model, token_path).read())
@@ -37,10 +40,11 @@ def new_adapter(
     alpha: float | None = None,
     target_modules: str | Sequence[str] = ALL_LINEAR,
 ) -> Adapter:
-    """An adapter that changes nothing yet, drawn as PEFT draws its own. It scales by alpha / rank.
+    """Makes an adapter that changes nothing yet, initialised as PEFT initialises its own.
 
-    `alpha` is the rank unless given. `target_modules` is PEFT's: the last parts of the checkpoint's
-    names for modules, a regular expression for whole names, or "all-linear".
+    It scales by alpha / rank, and `alpha` is the rank unless given. `target_modules` is as in PEFT:
+    the last parts of the checkpoint's names for modules, a regular expression for whole names, or
+    "all-linear".
     """
     check_model(model)
     rank, key = checks.count("rank", rank), checks.key(key)

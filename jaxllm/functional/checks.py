@@ -1,6 +1,6 @@
 """Checks the arguments of `generate` and `score`: shapes always, and values unless traced.
 
-A traced value cannot be refused, so each check of values also tells which of them are valid.
+A traced value cannot raise an error, so each check of values also returns a mask of the valid ones.
 """
 
 import operator
@@ -30,7 +30,10 @@ def mesh(value: Any) -> Mesh | None:
 
 
 def array(name: str, value: Any, integers: bool) -> Any:
-    """A numpy array where that is possible, so that checking it starts no computation."""
+    """Converts an argument to an array.
+
+    It is a numpy array unless traced, so that checking it starts no computation.
+    """
     try:
         result = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except (TypeError, ValueError):
@@ -45,7 +48,7 @@ def array(name: str, value: Any, integers: bool) -> Any:
 
 
 def require(name: str, values: Any, valid: Callable[[Any], Any], expected: str) -> Any:
-    """Which of the values are valid. Only traced ones can be anything else."""
+    """Raises an error for the first invalid value, or returns the mask of valid ones if traced."""
     good = valid(values)
     if is_traced(good) or (good := np.asarray(good)).all():
         return good
@@ -55,7 +58,7 @@ def require(name: str, values: Any, valid: Callable[[Any], Any], expected: str) 
 
 
 def count(name: str, value: Any) -> int:
-    """An argument that decides a shape."""
+    """Checks a positive integer that decides a shape, and so cannot be traced."""
     if is_traced(value):
         raise ArgumentError(f"{name} decides a shape, so it cannot be traced; make it static")
     if not isinstance(value, int | np.integer) or value < 1:
@@ -64,7 +67,7 @@ def count(name: str, value: Any) -> int:
 
 
 def key(value: Any, shape: tuple[int, ...] = ()) -> jax.Array:
-    """One key, or an array of them with this shape."""
+    """Checks that `value` is one random key, or an array of keys with this shape."""
     if getattr(value, "dtype", None) == jnp.uint32 and value.shape[-1:] == (2,):  # a PRNGKey
         value = jax.random.wrap_key_data(value)
     if not isinstance(value, jax.Array) or not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -103,7 +106,10 @@ def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> Prom
 
 
 def _traced_prompts(ids: Any, lengths: Any, vocab: int) -> Prompts:
-    """A row may be empty. One whose length does not fit is taken to be full."""
+    """Marks invalid rows.
+
+    A row may be empty, and one whose length is out of range is treated as full.
+    """
     width = ids.shape[-1]
     fits = (lengths >= 0) & (lengths <= width)
     padding = jnp.arange(width) >= lengths[..., None]
@@ -112,7 +118,10 @@ def _traced_prompts(ids: Any, lengths: Any, vocab: int) -> Prompts:
 
 
 def _int32(values: Any) -> Any:
-    """What does not fit becomes -1, rather than wrapping around to a valid number."""
+    """Converts to int32.
+
+    A value that does not fit becomes -1, so that it cannot wrap around to a valid one.
+    """
     narrow = values.astype(np.int32)
     if values.dtype.itemsize <= 4:
         return narrow
@@ -120,7 +129,7 @@ def _int32(values: Any) -> Any:
 
 
 def layers(model: Decoder, chosen: Sequence[int]) -> tuple[int, ...]:
-    """Layer indices, with negative ones counted from the end."""
+    """Checks layer indices, and counts negative ones from the end."""
     depth = model.config.num_hidden_layers
     try:
         return tuple(range(depth)[operator.index(layer)] for layer in chosen)

@@ -13,7 +13,10 @@ from jax.custom_batching import custom_vmap
 
 
 def fold_vmap(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """For function(shared, rows), where axis 0 of `rows` and of the results is independent rows."""
+    """Gives `function(shared, rows)` that vmap rule.
+
+    Axis 0 of `rows` and of the results must hold independent rows.
+    """
     folded = custom_vmap(function)
 
     @folded.def_vmap

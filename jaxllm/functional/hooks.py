@@ -1,4 +1,4 @@
-"""The caller's own functions, and how they meet the residual stream."""
+"""Hooks: the caller's `steer` and `logits_fn`, and the capture of activations."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -32,9 +32,10 @@ class _Code:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Hook:
-    """A caller's function as it is at one call: what it computes is static, what it reads is data.
+    """A caller's function, traced at one call: its code is static, and its values are data.
 
-    `jax.jit` would know the function by its identity, and so keep the values of its first call.
+    `jax.jit` would know the function by its identity, and so keep the values that it closed over at
+    its first call.
     """
 
     code: _Code = field(metadata={"static": True})
@@ -48,7 +49,7 @@ class Hook:
 
 
 def trace_steer(model: Decoder, steer: Steer | None) -> list[Hook]:
-    """One hook for each layer, or none at all."""
+    """Returns one hook for each layer, or an empty list without `steer`."""
     if steer is None:
         return []
     residual = jax.ShapeDtypeStruct((model.config.hidden_size,), jnp.float32)
@@ -69,7 +70,7 @@ def trace_logits_fn(
 def _trace(
     name: str, function: Any, static: tuple[int, ...], *examples: jax.ShapeDtypeStruct
 ) -> Hook:
-    """The function's result must be shaped like the first example."""
+    """Traces a function on the examples. Its result must have the shape of the first one."""
     if not callable(function):
         raise ArgumentError(f"{name} is a {type(function).__name__}; expected a function")
     bound, tree = jax.tree.flatten(function if isinstance(function, Partial) else Partial(function))
@@ -87,12 +88,12 @@ def _trace(
 
 
 def _snapshot(values: Sequence[Any]) -> list[Any]:
-    """The caller may write to a numpy array while the computation still reads it."""
+    """Copies numpy arrays, which the caller may write to while the computation reads them."""
     return [np.array(x) if isinstance(x, np.ndarray) else x for x in values]
 
 
 class Tap:
-    """Stands between the layers of one forward pass: it steers, then keeps what is asked for."""
+    """Is called after each layer of a forward pass, to steer and record the residual stream."""
 
     def __init__(self, steers: Sequence[Hook], layers: Sequence[int], positions: Any) -> None:
         self._steers, self._layers, self._positions = steers, layers, positions
@@ -103,7 +104,7 @@ class Tap:
         return self._seen[layer]
 
     def activations(self) -> jax.Array:
-        """[tokens, layers, hidden]"""
+        """Returns the chosen layers' residual streams as [tokens, layers, hidden]."""
         if not self._layers:
             return self._seen[0][:, None][:, :0]
         return jnp.stack([self._seen[layer] for layer in self._layers], axis=1)

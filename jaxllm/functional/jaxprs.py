@@ -1,4 +1,4 @@
-"""Takes a jaxpr apart into what it computes and its numbers, so that one program serves many."""
+"""Separates a jaxpr's code from its constants, so that new constants need no compilation."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
-    """Equal only for jaxprs with the same values and gradients, given the same numbers."""
+    """Returns a key that is equal only for jaxprs with the same results and gradients."""
     forward = _describe_jaxpr(jaxpr)
     if not any(_has_custom_derivative(eqn) for eqn in _all_equations(jaxpr)):
         return forward
@@ -31,10 +31,10 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
 
 
 def take_apart(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any], list[Any]]:
-    """The jaxpr, the arrays that it closes over, and the scalars in its own equations.
+    """Returns the jaxpr, the arrays that it closes over, and the scalars in its equations.
 
-    The jaxpr keeps none of them. While it did, JAX would reuse its conversion of a float64 array
-    in later traces, even after the array had changed.
+    The returned jaxpr keeps none of those values. If it did, JAX would reuse its conversion of a
+    float64 array in later traces, even after the array had changed.
     """
     scalars = [np.array(atom.val, atom.aval.dtype) for atom in _literals(closed.jaxpr)]
     blank = _with_scalars(closed.jaxpr, [np.zeros_like(scalar) for scalar in scalars])
@@ -42,7 +42,7 @@ def take_apart(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any], list[Any]]:
 
 
 def evaluate(jaxpr: Jaxpr, consts: list[Any], scalars: list[Any], arguments: list[Any]) -> Any:
-    """The one result of a jaxpr that was taken apart."""
+    """Runs a jaxpr from `take_apart`, and returns its one result."""
     return jax.core.eval_jaxpr(_with_scalars(jaxpr, scalars), consts, *arguments)[0]
 
 
@@ -83,7 +83,10 @@ def _describe_jaxpr(jaxpr: Jaxpr) -> Hashable:
 
 
 def _describe(value: Any) -> Hashable:
-    """What cannot be compared equals nothing, and so is compiled anew."""
+    """Returns a hashable key for a value.
+
+    A value that cannot be compared gets a unique key, and so causes a new compilation.
+    """
     if isinstance(value, ClosedJaxpr):
         return _describe_jaxpr(value.jaxpr), _describe(tuple(value.consts))
     if isinstance(value, Jaxpr):

@@ -27,7 +27,7 @@ from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.ops.xla.quantized import dequantize
 from jaxllm.text.tokenizer import FILES
 
-SHARD_BYTES = 5 * 10**9  # and so the most that is in host memory at once
+SHARD_BYTES = 5 * 10**9  # the most in one file, and so in host memory at once
 COPIED = sorted({"generation_config.json", *FILES} - {"config.json"})
 
 
@@ -115,7 +115,7 @@ def _write_tensors(arrays: dict[str, NDArray[Any]], file: Path, metadata: dict[s
 
 
 class _Piece(NamedTuple):
-    """What one parameter gives to one tensor."""
+    """The part of one tensor that one parameter fills."""
 
     stored: TensorMapping
     array: Any

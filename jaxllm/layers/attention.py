@@ -15,7 +15,7 @@ from jaxllm.ops.backend import AttentionParams
 
 
 def attention_projections(c: Config) -> list[Linear]:
-    """To queries, keys and values, and from the heads' outputs."""
+    """Returns the query, key, value and output projections."""
     axes = "heads", "kv_heads", "kv_heads"
     inputs = [
         Linear(c.hidden_size, size, c.attention_bias, (axis, "embed"), name=name)
@@ -26,7 +26,7 @@ def attention_projections(c: Config) -> list[Linear]:
 
 
 class SelfAttention(nn.Module):
-    """Grouped-query attention, with any rotary positions."""
+    """Grouped-query attention, with RoPE if the layer has one."""
 
     config: Config
     kind: LayerSpec
@@ -69,7 +69,10 @@ class SelfAttention(nn.Module):
 
     @nn.nowrap
     def _halves(self, x: jax.Array) -> jax.Array:
-        """Heads, with pairs moved apart. Scores stay the same, as queries and keys move alike."""
+        """Splits x into heads, and reorders interleaved RoPE pairs into two halves.
+
+        The scores do not change, since queries and keys are reordered alike.
+        """
         x, size = x.reshape(len(x), -1, self.config.head_size), self.config.rotary_size
         if self.config.ROTARY == "pairs":
             halves = (lax.slice_in_dim(x, first, size, 2, axis=2) for first in (0, 1))

@@ -35,14 +35,14 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
-ANY = (...,)  # lifts one of those limits
+ANY = (...,)  # in a family's ONLY, allows any value
 # Classes of transformers that give labels, scores or vectors in place of the next token.
 OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|EncoderModel")
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What sets a layer apart from the model's others. Layers of one kind are traced once."""
+    """What sets a layer apart from the model's others. Layers with equal specs are traced once."""
 
     scoring: AttentionParams
     rope: Rope | None
@@ -51,10 +51,13 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Fields have their names in Llama's config.json. A family adds its own, and its defaults."""
+    """A model's settings, under their names in Llama's config.json.
+
+    A family subclasses it to add fields and change defaults.
+    """
 
     ALIASES: ClassVar[Mapping[str, str]] = {}  # a family's names for those fields
-    ONLY: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # more for IMPLEMENTED
+    ONLY: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # extends or overrides IMPLEMENTED
     IGNORED: ClassVar[tuple[str, ...]] = ()  # keys that transformers does not read for the family
     # Regular expressions for the tensors that a checkpoint may store and the model does not need:
     # buffers that are computed again, Transformer Engine's state, and the value head of TRL's PPO.
@@ -64,9 +67,9 @@ class Config:
         r"^v_head\.",
     )
     FITS_FLOAT16: ClassVar[bool] = True  # whether its activations stay within that type's range
-    ROTARY: ClassVar[Literal["halves", "pairs"] | None] = "halves"  # which features turn together
-    THETA: ClassVar[float] = 10_000  # RoPE's, where the config has none
-    NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain less one
+    ROTARY: ClassVar[Literal["halves", "pairs"] | None] = "halves"  # the features that RoPE pairs
+    THETA: ClassVar[float] = 10_000  # RoPE's base, if the config has none
+    NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain minus 1
     QK_NORM: ClassVar[Literal["whole", "heads", "rotated heads"] | None] = None
 
     vocab_size: Size
@@ -86,7 +89,10 @@ class Config:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
-        """Null counts as absent, except for a field that may be None."""
+        """Parses the fields of a config.json.
+
+        A null counts as absent, except for a field that may be None.
+        """
         _refuse_other_kinds(fields)
         for key in cls.IGNORED:
             if fields.get(key):
@@ -118,7 +124,7 @@ class Config:
         return given | rope_fields(given, cls.THETA) if cls.ROTARY else given
 
     def with_tying(self, fields: Fields) -> Fields:
-        """The fields of a config.json, changed if need be to say whether this head is tied."""
+        """Returns config.json's fields, changed if need be to say whether this head is tied."""
         aliases = [key for key, name in self.ALIASES.items() if name == "tie_word_embeddings"]
         if self.read(fields).tie_word_embeddings == self.tie_word_embeddings:
             return fields
@@ -144,10 +150,12 @@ class Config:
             rope.check(self.rotary_size, self.head_size)
 
     def kind(self, index: int) -> LayerSpec:
+        """Returns the layer spec of the layer at `index`."""
         return LayerSpec(AttentionParams(self.head_size**-0.5), self.rope)
 
     @property
     def kinds(self) -> list[LayerSpec]:
+        """The layer specs of all layers, in order."""
         return [self.kind(index) for index in range(self.num_hidden_layers)]
 
     @property
@@ -183,7 +191,7 @@ class Config:
 
     @property
     def rotary_size(self) -> int:
-        """How many of a head's features turn."""
+        """How many of a head's features RoPE rotates."""
         return self.head_size
 
     @property
@@ -205,23 +213,24 @@ class Config:
 
     @property
     def gated(self) -> bool:
+        """Whether the MLP has a gate projection, as in SwiGLU."""
         return True
 
     @property
     def output_bias(self) -> bool:
-        """Whether attention's last projection has one."""
+        """Whether attention's output projection has a bias."""
         return self.attention_bias
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowConfig(Config):
-    """For families in which layers may see only a window of the latest tokens."""
+    """The config of families in which layers may use sliding-window attention."""
 
     sliding_window: Count | None = None
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
 
     def slides(self, index: int) -> bool:
-        """Where `layer_types` does not say."""
+        """Whether the layer has a sliding window, if the config has no `layer_types`."""
         return True
 
     def is_local(self, index: int) -> bool:
@@ -239,7 +248,7 @@ class WindowConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class ClassicConfig(Config):
-    """For the families before Llama: LayerNorm, biases, and an MLP with no gate."""
+    """The config of the families before Llama: LayerNorm, biases, and an MLP with no gate."""
 
     ROTARY: ClassVar[Literal["halves", "pairs"] | None] = None
     NORM = "layer"

@@ -45,7 +45,10 @@ class Lora:
 
 
 def restore(stored: Any) -> Any:
-    """A Lora from the dict that orbax or Flax gives without a target. Anything else is returned."""
+    """Makes a Lora from the dict that orbax or Flax restores without a target.
+
+    Any other value is returned as it is.
+    """
     if not isinstance(stored, Mapping) or not {"a", "b"} <= stored.keys():
         return stored
     bits = stored.get("scale_bits")
@@ -82,14 +85,20 @@ def _encode(scale: float) -> NDArray[np.float32]:
 
 
 def _decode(bits: Any) -> float | None:
-    """Signs count relative to the first, so a negated array spells the same."""
+    """Reads the scale from the signs, or returns None if they hold none.
+
+    Signs count relative to the first, so a negated array gives the same scale.
+    """
     negative = np.asarray(bits, np.float32) < 0
     magic, scale = LAYOUT.unpack(np.packbits(negative != negative[0]).tobytes())
     return scale if magic == MAGIC else None
 
 
 def _is_readable(leaf: Any) -> bool:
-    """A leaf may also be a tracer, a label, a shape, or an array that other hosts have parts of."""
+    """Whether the leaf is an array of signs that this process can read.
+
+    It may instead be a tracer, a label, a shape, or an array that other hosts have parts of.
+    """
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, np.ndarray | jax.Array):
         return False
     local = isinstance(leaf, np.ndarray) or leaf.is_fully_addressable or leaf.is_fully_replicated

@@ -10,7 +10,10 @@ from jaxllm.layers.linear import parameter
 
 
 class Norm(nn.Module):
-    """Of the family's kind. With a `width`, each part of a row is normalised by itself."""
+    """The norm that the family's `Config.NORM` names.
+
+    With a `width`, each part of a row of that width, such as a head, is normalised by itself.
+    """
 
     config: Config
     width: int | None = None

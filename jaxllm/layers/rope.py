@@ -24,17 +24,17 @@ class DefaultRope(msgspec.Struct, frozen=True, kw_only=True, tag_field="rope_typ
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
 
     def frequencies(self, size: int) -> Floats:
-        """Radians per position, [size / 2]."""
+        """Returns the radians per position of each pair of features, [size / 2]."""
         return self.rope_theta ** -(np.arange(0, size, 2, dtype=np.float64) / size)
 
     def frequencies_at(self, size: int, lengths: jax.Array) -> Any:
-        """For tokens in sequences of these lengths [tokens, 1]."""
+        """Returns the frequencies for tokens whose sequences have these lengths [tokens, 1]."""
         return self.frequencies(size).astype(np.float32)
 
     def cos_sin(
         self, positions: Ints, lengths: jax.Array, size: int
     ) -> tuple[jax.Array, jax.Array]:
-        """Each [tokens, size / 2]."""
+        """Returns the cosines and the sines of the tokens' angles, each [tokens, size / 2]."""
         frequencies = self.frequencies_at(size, lengths[:, None])
         angles = jnp.asarray(positions, jnp.float32)[:, None] * frequencies
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
@@ -50,11 +50,14 @@ class DefaultRope(msgspec.Struct, frozen=True, kw_only=True, tag_field="rope_typ
 
     @property
     def switches(self) -> bool:
-        """Whether a sequence that grows past that length is meant to be computed again."""
+        """Whether a sequence that grows past `short_length` must be recomputed."""
         return False
 
     def context_length(self, stated: int) -> int:
-        """With some kinds, checkpoints state the length that they had before the scaling."""
+        """Returns the usable context length.
+
+        With some scalings, a checkpoint states the length that it had before the scaling.
+        """
         return stated
 
     def check(self, size: int, head_size: int) -> None:
@@ -73,7 +76,10 @@ class LinearRope(DefaultRope, frozen=True, tag="linear"):
 
 
 class DynamicRope(DefaultRope, frozen=True, tag="dynamic"):
-    """Raises theta as a sequence outgrows the trained length, or by a fixed `alpha`."""
+    """Dynamic NTK scaling, which raises theta as a sequence outgrows the trained length.
+
+    With `alpha`, it raises theta by a fixed amount.
+    """
 
     max_position_embeddings: int
     factor: Positive = 1
@@ -96,7 +102,10 @@ class DynamicRope(DefaultRope, frozen=True, tag="dynamic"):
 
 
 class Llama3Rope(DefaultRope, frozen=True, tag="llama3"):
-    """Slows the waves that turn only a few times in the original context, and blends between."""
+    """Llama 3's scaling, which divides the low frequencies and keeps the high ones.
+
+    Those in between are blended.
+    """
 
     factor: Positive
     low_freq_factor: Positive
@@ -122,7 +131,7 @@ class _Extended(DefaultRope, frozen=True, kw_only=True, tag="extended"):
 
 
 class YarnRope(_Extended, frozen=True, tag="yarn"):
-    """Like Llama 3's, with the blend linear in a wave's index, and sharper attention."""
+    """YaRN, which blends linearly in a frequency's index, and also sharpens attention."""
 
     beta_fast: Positive = 32
     beta_slow: Positive = 1
@@ -153,7 +162,10 @@ class YarnRope(_Extended, frozen=True, tag="yarn"):
 
 
 class LongRope(_Extended, frozen=True, tag="longrope"):
-    """Slows each wave by a factor of its own, from one list for short sequences or one for long."""
+    """LongRoPE, which divides each frequency by a factor of its own.
+
+    There is one list of factors for short sequences, and one for long ones.
+    """
 
     short_factor: tuple[Positive, ...]
     long_factor: tuple[Positive, ...]
@@ -189,7 +201,7 @@ UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "llama_4_scaling_
 
 
 def rope_fields(config: Mapping[str, Any], theta: float = 10_000) -> dict[str, Any]:
-    """`rope`, from `rope_parameters` or from the older `rope_theta` and `rope_scaling`.
+    """Reads RoPE's settings from `rope_parameters`, or from `rope_theta` and `rope_scaling`.
 
     Keys that transformers does not read are logged and left out.
     """

@@ -1,7 +1,7 @@
-"""LoRA adapters: which modules may have one, and the form in which a model reads several.
+"""LoRA adapters: which modules may have one, and the stacks in which a model reads several.
 
-An adapter goes by the checkpoint's modules, as PEFT does. So where a checkpoint fuses projections,
-they share one `a`, in training too.
+An adapter is keyed by the checkpoint's modules, as in PEFT. So where a checkpoint fuses
+projections, they share one `a`, in training too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,12 +39,15 @@ class Target(NamedTuple):
 
     @property
     def is_inner(self) -> bool:
-        """Whether PEFT's "all-linear" takes it."""
+        """Whether it is a projection, which PEFT's "all-linear" selects."""
         return self.role in PROJECTIONS
 
 
 def find_targets(model: Decoder) -> dict[str, Target]:
-    """The projections, the head, and the embeddings unless an encoder shares them."""
+    """Returns the modules that may have an adapter, by their names in the checkpoint.
+
+    They are the projections, the head, and the embeddings unless an encoder shares them.
+    """
     c, targets = model.config, dict[str, Target]()
     shapes = traverse_util.flatten_dict(model.param_shapes())
     for path, info in model.param_info().items():
@@ -68,7 +71,10 @@ def is_adapter(tree: Any) -> bool:
 
 
 def check_adapter(model: Decoder, adapter: Any) -> Adapter:
-    """The adapter, which may have come as the plain dicts that orbax or Flax restores."""
+    """Checks an adapter against the model, and returns it with a Lora for each module.
+
+    It may be given as the plain dicts that orbax or Flax restores.
+    """
     if not is_adapter(adapter):
         raise ArgumentError(
             f"adapter is a {type(adapter).__name__} with no Lora in it; expected one from "
@@ -89,9 +95,10 @@ def check_adapter(model: Decoder, adapter: Any) -> Adapter:
 
 
 def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
-    """The collection "adapters" for `model.apply`. Pure and differentiable.
+    """Stacks adapters into the collection "adapters" for `model.apply`.
 
-    `Batch.adapters` chooses among them for each sequence. Without it, all get the first.
+    It is pure and differentiable. `Batch.adapters` chooses an adapter for each sequence; without
+    it, all sequences get the first.
     """
     adapters = [check_adapter(model, adapter) for adapter in adapters]
     # Outside a trace numpy does the work, since JAX would compile each of the small steps.
@@ -120,7 +127,10 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
 
 
 def stack_shapes(model: Decoder, adapters: Sequence[Adapter]) -> Params:
-    """Those of `stack_adapters`. Only a module that some adapter targets has an entry."""
+    """Returns the shapes that `stack_adapters` gives.
+
+    Only a module that some adapter targets has an entry.
+    """
     shapes, dtype = {}, model.backend.activation_dtype(model.dtype)
     for name, target in find_targets(model).items():
         rank = max((adapter[name].rank for adapter in adapters if name in adapter), default=0)

@@ -37,5 +37,5 @@ def only(interceptors: Sequence[Any] = ()) -> Iterator[None]:
 
 
 def pinned(function: Callable[..., T]) -> Callable[..., T]:
-    """The function under the interceptors that are active now, whenever it is called."""
+    """Wraps a function so that it always runs under the interceptors that are active now."""
     return only(list(_STACK))(function)

@@ -26,7 +26,7 @@ class TensorMapping:
     stack_part: tuple[int, int] = (0, 1)
 
     def or_stacked(self, module: str) -> Self:
-        """For `experts_gate` and the like, with the layout that transformers 5 holds them in."""
+        """Also accepts an expert matrix in the stacked layout that transformers 5 uses."""
         if EXPERT not in self.name:
             return self
         parts = {"experts_gate": (0, 2), "experts_up": (1, 2), "experts_down": (0, 1)}
@@ -36,7 +36,11 @@ class TensorMapping:
         return replace(self, stacks=names, stack_part=parts[module])
 
     def fused(self, name: str, parts: dict[str, int], groups: int = 1) -> Self:
-        """If its module is among `parts`, then as that part of the module `name`."""
+        """Maps the parameter to its part of the checkpoint's fused module `name`.
+
+        `parts` has the number of rows of each module in it. Any other module's mapping is
+        unchanged.
+        """
         *path, module, leaf = ["", *self.name.split(".")]
         if module not in parts:
             return self
@@ -44,20 +48,21 @@ class TensorMapping:
         return replace(self, name=whole, parts=tuple(parts.values()), part=part, groups=groups)
 
     def names(self, shape: tuple[int, ...]) -> list[str]:
-        """Of the tensors that a parameter of this shape is made from."""
+        """Returns the names of the tensors that a parameter of this shape is made from."""
         count = shape[0] if EXPERT in self.name else 1
         return [self.name.replace(EXPERT, str(index)) for index in range(count)]
 
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Of each of those tensors."""
+        """Returns the shape of each tensor that a parameter of this shape is made from."""
         rows, *rest = shape[EXPERT in self.name :]
         own = (sum(self.parts) or rows, *rest)[:: -1 if self.transposed else 1]
         return (own[0], 1, own[1]) if self.depthwise else own
 
     def narrow(self, shape: tuple[int, ...], dim: int, span: slice) -> tuple[int, slice, Self]:
-        """For a range of the parameter's axis: a tensor's axis and range, and what that holds.
+        """Translates a range of one of the parameter's axes into a range of the tensor.
 
-        With `groups`, a range of rows must be whole groups.
+        Returns the tensor's axis, its range, and the mapping for that slice of the tensor. With
+        `groups`, a range of rows must be whole groups.
         """
         dim -= EXPERT in self.name
         start, stop, stored = span.start, span.stop, self
@@ -75,7 +80,7 @@ class TensorMapping:
         return dim * (2 if self.depthwise else 1), slice(start, stop), stored
 
     def view(self, tensor: NDArray[Any]) -> NDArray[Any]:
-        """The parameter's elements, in order and not copied."""
+        """Returns a view of the parameter's elements within the tensor, in order."""
         tensor = tensor[:, 0] if self.depthwise else tensor
         tensor = tensor.T if self.transposed else tensor
         if not self.parts:

@@ -1,6 +1,7 @@
-"""Forms: the type, or the quantized format, in which each of a model's parameters is held.
+"""Weight specs: the type, or the quantized format, in which each parameter is held.
 
-A tree of forms has a ShapeDtypeStruct or an abstract QuantizedWeight for each parameter.
+A weight spec is a ShapeDtypeStruct or an abstract QuantizedWeight. The specs are chosen before any
+weight is read, so that the memory plan is exact.
 """
 
 from dataclasses import replace
@@ -19,6 +20,7 @@ Quantization = Literal["int8", "int4"]
 
 
 def choose_weight_specs(model: Decoder, quantization: Quantization | None = None) -> Params:
+    """Returns the parameter tree with a weight spec at each leaf."""
     if quantization is not None and quantization not in get_args(Quantization):
         raise ArgumentError(f"quantization is {quantization!r}; it must be int8, int4 or None")
     infos = model.param_info()
@@ -33,7 +35,10 @@ def choose_weight_specs(model: Decoder, quantization: Quantization | None = None
 
 
 def convert(weight: Any, form: Any) -> Any:
-    """`weight` in that form. One that is quantized already must have its format."""
+    """Casts or quantizes a weight to its spec.
+
+    One that is already quantized must have the spec's format.
+    """
     if isinstance(weight, QuantizedWeight):
         return replace(weight, dtype=form.dtype)
     if isinstance(form, QuantizedWeight):
@@ -46,7 +51,7 @@ def num_bytes(forms: Params) -> int:
 
 
 def describe_weight_specs(forms: Params) -> str:
-    """The formats in use, or the type if none is quantized."""
+    """Names the quantized formats in use, or the types if no weight is quantized."""
     leaves = traverse_util.flatten_dict(forms).values()
     formats = {leaf.format.name for leaf in leaves if isinstance(leaf, QuantizedWeight)}
     return " and ".join(sorted(formats or {leaf.dtype.name for leaf in leaves}))

@@ -27,7 +27,7 @@ _SCATTERED = sum(
 
 
 def split_blocks(data: Array, format: str) -> list[Array]:
-    """From whole blocks' bytes, the leaves of a QuantizedWeight in order, each as flat bytes."""
+    """Splits whole blocks into the leaves of a QuantizedWeight, each as flat bytes."""
     blocks = data.reshape(-1).view(BLOCKS[format])
     low, scales = blocks["low"], blocks["scale"]
     if format == "Q8_0":
@@ -47,7 +47,11 @@ def split_blocks(data: Array, format: str) -> list[Array]:
 
 
 def _regroup(words: Array, bits: int, span: int) -> Array:
-    """A plane [blocks, words]. GGUF fills `span` words from the lowest bits up, and ours `bits`."""
+    """Reorders GGUF's codes into a plane [blocks, words].
+
+    Both put consecutive features in the same bits of a run of words, and then move to higher bits.
+    GGUF's run is `span` words long, and a plane's is `bits` words.
+    """
     count, mask = len(words), np.uint32(0x01010101 * ((1 << bits) - 1))
     shifts = np.arange(0, 8, bits, dtype=np.uint32)[:, None, None]
     across = np.ascontiguousarray(words.T)  # numpy is quick only along a long last axis

@@ -47,7 +47,10 @@ ROPE_KEYS = {
 
 
 class _Keys(dict[str, Any]):
-    """An architecture's own, without its name. One that is indexed is required."""
+    """The metadata of one architecture, without its prefix.
+
+    Indexing a missing key raises an error for the user.
+    """
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
         self.prefix = f"{architecture}."
@@ -73,7 +76,7 @@ def check_architecture(name: Any) -> None:
 
 
 def model_config(header: Header) -> Fields | None:
-    """None if the file does not describe its model."""
+    """Returns the fields of config.json, or None if the file does not describe its model."""
     architecture = header.metadata.get("general.architecture")
     if header.metadata.get("general.type") == "adapter":
         raise JaxllmError("it is an adapter, not a model")
@@ -167,7 +170,10 @@ def _rope_scaling(keys: _Keys, factors: GgufTensor | None) -> Fields | None:
 
 
 def _t5(keys: _Keys, tensors: Mapping[str, GgufTensor]) -> Fields:
-    """The file does not say whether outputs are scaled, which goes with a tied head."""
+    """Returns T5's fields.
+
+    The file does not say whether the outputs are scaled, so they are if the head is tied.
+    """
     tied = HEAD not in tensors or _alike(tensors[HEAD], tensors[EMBEDDINGS])
     return {
         "model_type": "t5",

@@ -32,7 +32,7 @@ TEMPLATES = "chat_template.jinja", "chat_template.json", "additional_chat_templa
 
 
 class Beside:
-    """The files next to a GGUF file, or on the hub, also those at the top of its repository."""
+    """Finds files next to a GGUF file and, on the hub, at the top of its repository."""
 
     def __init__(self, source: Source, file: str) -> None:
         self._source, self._file = source, Path(file)
@@ -46,7 +46,7 @@ class Beside:
         return found
 
     def config(self) -> Path | None:
-        """As candle pairs them: config-xl.json for model-xl.gguf, and otherwise config.json."""
+        """Finds the config as candle does: config-xl.json for model-xl.gguf, or config.json."""
         listed = self._source.listing(self._file.parent.as_posix())
         tags = [match[1] for name in listed if (match := re.fullmatch(r"config-(.+)\.json", name))]
         fitting = [tag for tag in tags if f"-{tag}-" in f"-{self._file.stem}-"]
@@ -55,7 +55,10 @@ class Beside:
 
 
 def translate(header: Header, beside: Beside) -> Path:
-    """The folder. Errors speak of the file as "it"."""
+    """Writes the folder unless it is cached, and returns it.
+
+    Error messages call the GGUF file "it", and the caller adds its name.
+    """
     config, borrowed = model_config(header), {}
     if config is None:
         if (file := beside.config()) is None:
@@ -96,7 +99,7 @@ def _contents(
     generation: Fields,
     borrowed: Mapping[str, bytes],
 ) -> dict[str, bytes]:
-    """What the file says comes before what is borrowed."""
+    """Returns the folder's files. What the GGUF file says overrides the files beside it."""
     words = vocabulary.Vocabulary(header.metadata)
     settings = settings | words.special_tokens()
     if templates := vocabulary.chat_templates(header.metadata):
@@ -112,6 +115,7 @@ def _contents(
 
 
 def _keep(key: str, contents: Callable[[], Mapping[str, bytes]]) -> Path:
+    """Returns the cached folder for `key`, or a temporary one if the cache cannot be written."""
     folder = cache_folder().absolute() / "gguf" / key
     with contextlib.suppress(OSError):
         if all((folder / name).is_file() for name in ("config.json", TOKENIZER, SETTINGS)):
@@ -128,7 +132,7 @@ def _keep(key: str, contents: Callable[[], Mapping[str, bytes]]) -> Path:
 
 
 def _write(files: Mapping[str, bytes], folder: Path) -> Path:
-    """Each file appears whole, and config.json last, however many processes do this at once."""
+    """Writes each file atomically, and config.json last, so that processes may race."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         for name in sorted(files, key=lambda name: name == "config.json"):

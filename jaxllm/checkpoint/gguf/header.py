@@ -22,7 +22,10 @@ _LENGTH = struct.Struct("<Q")  # before each string
 
 @dataclass(frozen=True)
 class Strings:
-    """An array of strings as the file has it. Most starts never look inside the large ones."""
+    """An array of strings that is decoded on demand.
+
+    Most starts never look inside the large ones.
+    """
 
     data: bytes
     count: int
@@ -46,7 +49,10 @@ class Header:
 
 
 def read_header(parts: Sequence[Path]) -> Header:
-    """Of a whole file, or of all the parts of a split one, of which the first has the metadata."""
+    """Reads the header of a file, or of all the parts of a split one.
+
+    The first part has the metadata.
+    """
     first, *others = map(_read_part, parts)
     if (count := first.metadata.get("split.count") or 1) != len(parts):
         raise JaxllmError(
@@ -58,9 +64,9 @@ def read_header(parts: Sequence[Path]) -> Header:
 
 
 class _Reader(gguf.GGUFReader):
-    """Takes an array in one piece, and notices the file's end.
+    """A reader that takes an array in one piece, and notices a truncated file.
 
-    The library makes numpy arrays of each element, which for Llama 3's vocabulary takes half a
+    The library makes a numpy array of each element, which for Llama 3's vocabulary takes half a
     minute and 600 MB.
     """
 
@@ -90,7 +96,10 @@ class _Reader(gguf.GGUFReader):
 
 
 def _read_part(file: Path) -> Header:
-    """Nothing in the result refers to the reader, so its map of the file goes with it."""
+    """Reads one file's header.
+
+    The result holds no reference to the reader, so the file is unmapped afterwards.
+    """
     reader = _open(file)
     if reader.byte_order != "I":
         raise JaxllmError(f"{file} is big-endian; gguf-convert-endian converts it")
@@ -140,5 +149,5 @@ def _value(field: gguf.ReaderField) -> Any:
         return np.array(last)
     if kind == GGUFValueType.STRING:
         return last.tobytes().decode(errors="replace")
-    # By way of its shortest spelling, a float32 1e-5 is 1e-5 again.
+    # Going through a string turns a float32 1e-5 into 1e-5, and not 9.99999975e-6.
     return float(str(last[0])) if kind == GGUFValueType.FLOAT32 else field.contents()

@@ -32,14 +32,14 @@ PAIRED = re.compile(r"\.attn_[qk]\.")  # the tensors whose rows llama.cpp permut
 
 @dataclass(frozen=True)
 class GgufSource(FolderSource):
-    """Its folder has the config and the tokenizer."""
+    """A GGUF file's tensors, with a folder that holds its translated config and tokenizer."""
 
     files: tuple[Path, ...]  # several if it is split
     tensors: Mapping[str, GgufTensor]
 
     @classmethod
     def open(cls, name: str, home: Source, file: str) -> Self:
-        """`file` is one of `home`'s, and may be any part of a split file."""
+        """Opens `file` of the source `home`. It may be any part of a split file."""
         parts = split_parts(file)
         for part in parts:
             if not home.fetch(part):
@@ -59,6 +59,7 @@ class GgufSource(FolderSource):
         return cls(str(files[0]), model.origin(), files, read_header(list(files)).tensors)
 
     def parameters(self, model: Decoder) -> weights.Parameters:
+        """Finds each of the model's parameters among the tensors, and checks its shape."""
         if EMBEDDINGS not in self.tensors:  # it keeps Hugging Face's names, as candle's do
             return weights.match_parameters(self.name, self.tensors, model)
         family = read_json(self.folder / "config.json")["model_type"]
@@ -93,7 +94,10 @@ class GgufSource(FolderSource):
         return weights.stored_dtype(parameters)
 
     def forms(self, model: Decoder, quantization: Quantization | None, kept: set[str]) -> Params:
-        """What is quantized stays as it is, and so does a tensor of a type in `kept`."""
+        """Returns each parameter's weight spec.
+
+        A quantized tensor keeps its format, and a tensor whose type is in `kept` keeps that type.
+        """
         parameters = self.parameters(model)
         if quantization and any(map(_is_quantized, parameters.values())):
             raise ArgumentError(
@@ -120,7 +124,7 @@ def _gguf_name(model: Decoder, path: tuple[str, ...], names: gguf.TensorNameMap)
 
 
 def _depth(paths: Mapping[tuple[str, ...], Any]) -> int:
-    """The number of layers in the deeper stack."""
+    """Returns the number of layers, or the larger number for an encoder-decoder."""
     return 1 + max(int(number) for path in paths for number in re.findall(r"\d+", "".join(path)))
 
 

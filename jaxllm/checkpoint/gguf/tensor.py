@@ -23,18 +23,21 @@ PIECE = 1 << 18  # bytes that are read at once, so that their temporaries stay i
 @dataclass(frozen=True)
 class GgufTensor(Tensor):
     num_bytes: int
-    # With a head's size: in each head, the two rows that RoPE turns together are neighbours.
+    # The head size, if the two rows that RoPE rotates together are neighbours; otherwise 0.
     paired: int = 0
     # For a part of a tensor: its bytes come in runs of this length, and this far apart.
     runs: tuple[int, int] | None = None
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it stays so. Vectors are widened, which is exact in float32."""
+        """Whether it is kept quantized.
+
+        A quantized vector is not: it is dequantized to float32, which is exact.
+        """
         return self.dtype in FORMATS and len(self.shape) > 1
 
     def form(self, dtype: str) -> Any:
-        """As it is stored, in a model of that type."""
+        """Returns the weight spec that holds it as it is stored, in a model of type `dtype`."""
         if self.is_quantized:
             return QuantizedWeight.abstract(FORMATS[self.dtype], self.shape, dtype)
         return jax.ShapeDtypeStruct(self.shape, jnp.dtype(FLOATS.get(self.dtype, "float32")))
@@ -56,7 +59,10 @@ class GgufTensor(Tensor):
         return self.read()
 
     def read_part(self, dim: int, span: slice) -> Any:
-        """The range must be whole heads if they are paired, and whole blocks of the last axis."""
+        """Reads a range of one axis.
+
+        The range must be whole heads if the rows are paired, and whole blocks on the last axis.
+        """
         if len(self.shape) == 1:
             return self.read()[span]
         count, size = math.prod(self.shape[:dim]), span.stop - span.start
@@ -88,7 +94,7 @@ class GgufTensor(Tensor):
         return True
 
     def dequantize(self) -> NDArray[np.float32]:
-        """The float32 values that the gguf library gives it."""
+        """Returns its float32 values, as the gguf library computes them."""
         values = np.concatenate([self._widen(rows) for rows in self._pieces()])
         if self.paired and len(self.shape) == 1:
             values = self._unpair(values.T)
@@ -101,7 +107,7 @@ class GgufTensor(Tensor):
         return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype])
 
     def _pieces(self) -> Iterator[NDArray[np.uint8]]:
-        """The bytes [rows, row's bytes] of each, with a matrix's rows in Hugging Face's order."""
+        """Yields chunks [rows, bytes of a row], with a matrix's rows in Hugging Face's order."""
         count = math.prod(self.shape[:-1])
         width, together = self.num_bytes // count, self.paired or 1
         step = max(PIECE // (width * together), 1) * together
@@ -115,7 +121,7 @@ class GgufTensor(Tensor):
             raise JaxllmError(f"cannot read {self.file}: {error.strerror}") from None
 
     def _fill(self, file: FileIO, start: int, room: NDArray[np.uint8]) -> None:
-        """With the tensor's bytes from `start` on."""
+        """Fills `room` with the tensor's bytes from `start` on."""
         run, stride = self.runs or (self.num_bytes, 0)
         while len(room):
             index, within = divmod(start, run)
@@ -125,6 +131,7 @@ class GgufTensor(Tensor):
             start, room = start + count, room[count:]
 
     def _unpair(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Reorders each head's rows from interleaved RoPE pairs to two halves."""
         return (
             rows.reshape(-1, self.paired // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         )

@@ -66,7 +66,7 @@ SPLITTINGS = {
 
 
 def why_not(metadata: Mapping[str, Any]) -> str | None:
-    """What keeps the file's own tokenizer from being used, if anything."""
+    """Returns the reason why the file's own tokenizer cannot be used, or None if it can."""
     kind, pre = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
     if EMBEDDED in metadata:
         return None
@@ -82,14 +82,14 @@ def why_not(metadata: Mapping[str, Any]) -> str | None:
 
 
 def chat_templates(metadata: Mapping[str, Any]) -> list[Fields]:
-    """As tokenizer_config.json lists them."""
+    """Returns the file's chat templates, as tokenizer_config.json lists them."""
     names = {"default": "tokenizer.chat_template"}
     names |= {key.split(".")[2]: key for key in metadata if key.startswith(f"{names['default']}.")}
     return [{"name": n, "template": metadata[key]} for n, key in names.items() if metadata.get(key)]
 
 
 class Vocabulary:
-    """It may be empty."""
+    """The tokens of a GGUF file and their rules. It is empty if the file has no tokenizer."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._embedded = metadata.get(EMBEDDED)
@@ -108,7 +108,7 @@ class Vocabulary:
         return {name: self._tokens[index] for name, index in ids.items() if index is not None}
 
     def special_ids(self) -> Fields:
-        """For config.json."""
+        """Returns the special tokens' ids, as fields of config.json."""
         ends = [self._id(role) for role in ("eos", "eot", "eom")]
         ends += [index for index, token, _ in self._added() if token in ENDINGS]
         eos = [index for index in dict.fromkeys(ends) if index is not None]
@@ -174,7 +174,10 @@ class Vocabulary:
         }
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
-        """SentencePiece joins the two neighbours that make the token with the best score."""
+        """Derives BPE merges from the scores.
+
+        SentencePiece joins the two neighbours that make the token with the best score.
+        """
         scores, kinds = self._each("scores", 0.0), enumerate(self._types)
         ids = {self._tokens[index]: index for index, kind in kinds if kind == TokenType.NORMAL}
         merges = []
@@ -211,9 +214,10 @@ class Vocabulary:
         return {"type": "BPE", "vocab": ids, "merges": merges}
 
     def _entries(self) -> list[str]:
-        """The tokens, each with a spelling of its own, as tokenizer.json needs.
+        """Returns the tokens, each with a unique spelling, as tokenizer.json needs.
 
-        Text is encoded to the last of equal tokens, as in llama.cpp. The earlier ones get marks.
+        If several tokens are equal, text is encoded to the last, as in llama.cpp. The earlier ones
+        get a marker appended.
         """
         entries: list[str] = []
         repeats: Counter[str] = Counter()
@@ -223,7 +227,10 @@ class Vocabulary:
         return entries[::-1]
 
     def _frame(self, bos: bool = False, eos: bool = False) -> Fields:
-        """What goes around a text. The arguments hold where the file does not say."""
+        """Returns the post-processor that adds BOS and EOS tokens around a text.
+
+        The arguments are the defaults for a file that does not say.
+        """
         around: dict[str, list[Fields]] = {"bos": [], "eos": []}
         named = {}
         for role, usual in ("bos", bos), ("eos", eos):
@@ -239,7 +246,7 @@ class Vocabulary:
         return {"type": "TemplateProcessing", "special_tokens": named} | forms
 
     def _added(self) -> list[tuple[int, str, bool]]:
-        """The tokens that are found in a text as they are, and whether each is special."""
+        """Returns the tokens that are matched verbatim in a text, and whether each is special."""
         special = TokenType.CONTROL, TokenType.UNKNOWN
         found = (*special, TokenType.USER_DEFINED)
         kinds = enumerate(self._types)
@@ -250,7 +257,7 @@ class Vocabulary:
         return index if index in range(len(self._tokens)) else None
 
     def _each(self, key: str, default: Any) -> list[Any]:
-        """An array with a number for each token."""
+        """Returns the metadata array `key`, which has a number for each token."""
         if key not in self._keys:
             return [default] * len(self._tokens)
         if len(self._keys[key]) < len(self._tokens):

@@ -1,4 +1,4 @@
-"""BLOOM: no positions but ALiBi, a norm on the embeddings, and a tensor with all of each head."""
+"""BLOOM: ALiBi for positions, a norm on the embeddings, and QKV fused head by head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ class BloomConfig(ClassicConfig):
     ONLY = {"apply_residual_connection_post_layernorm": (False,)}
 
     def kind(self, index: int) -> LayerSpec:
-        """Slopes fall evenly to 2**-8. Heads beyond a power of two get those in between."""
+        """Computes ALiBi's slopes, which fall geometrically to 2**-8.
+
+        Heads beyond a power of two get the slopes in between.
+        """
         count = 1 << self.num_attention_heads.bit_length() - 1
         steps = [*range(2, 2 * count + 1, 2), *range(1, 2 * count, 2)][: self.num_attention_heads]
         slopes = tuple(2 ** (-4 * step / count) for step in steps)

@@ -33,7 +33,7 @@ class Gemma2Config(WindowConfig):
 
     @classmethod
     def complete(cls, given: Fields) -> Fields:
-        """Checkpoints may also have a `hidden_act`, which the model was not trained with."""
+        """Prefers `hidden_activation` to any `hidden_act`, which the model was not trained with."""
         activation = given.get("hidden_activation", cls.hidden_act)
         return super().complete(given | {"hidden_act": activation})
 

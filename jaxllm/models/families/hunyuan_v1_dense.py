@@ -1,4 +1,4 @@
-"""Hunyuan Dense: each head's queries and keys are normalised after they have turned."""
+"""Hunyuan Dense: each head's queries and keys are normalised after RoPE."""
 
 from dataclasses import dataclass
 

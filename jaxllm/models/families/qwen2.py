@@ -15,7 +15,7 @@ class QwenConfig(WindowConfig):
     max_position_embeddings: Size = 32_768
     sliding_window: Count | None = 4096
     use_sliding_window: bool = False
-    max_window_layers: int = 28  # that see everything
+    max_window_layers: int = 28  # how many leading layers have no window
 
     def slides(self, index: int) -> bool:
         return index >= self.max_window_layers

@@ -62,7 +62,10 @@ class T5Config(Config):
         return defaults | given | derived | {"may_lack_head": tied}
 
     def with_tying(self, fields: Fields) -> Fields:
-        """Here `tie_word_embeddings` also scales the outputs. A stored head is read in any case."""
+        """Changes nothing, since T5's `tie_word_embeddings` also scales the outputs.
+
+        A stored head is read in any case.
+        """
         return fields
 
     def kind(self, index: int) -> LayerSpec:
@@ -135,7 +138,10 @@ class Model(EncoderDecoder):
 
 
 def _buckets(distances: NDArray[np.int_], count: int, farthest: int) -> NDArray[np.int_]:
-    """Half are one distance each, and the others grow geometrically. In float32, as in training."""
+    """Maps distances to relative-position buckets, in float32 as in training.
+
+    Half of the buckets hold one distance each, and the others grow geometrically.
+    """
     exact = count // 2
     growth = np.log(np.maximum(distances, exact).astype(np.float32) / np.float32(exact))
     wide = growth / np.float32(math.log(farthest / exact)) * np.float32(count - exact)
