@@ -33,7 +33,7 @@ class Parameter:
     """Where a parameter's values are: in one tensor, in a part of one, or in several."""
 
     shape: tuple[int, ...]
-    stored: TensorMapping
+    mapping: TensorMapping
     tensors: list[Tensor]
 
 
@@ -52,9 +52,9 @@ def find_parameters(source: Source, model: Decoder) -> Parameters:
 
 def untie_own_head(tensors: Mapping[str, Tensor], model: Decoder) -> Decoder:
     """Unties a tied model if its stored head is not its embeddings, as transformers does."""
-    stored = model.stored(EMBEDDINGS)
+    mapping = model.stored(EMBEDDINGS)
     heads = _named(tensors, model, HEAD)
-    embeddings = _named(tensors, model, stored.name, *stored.fallbacks)
+    embeddings = _named(tensors, model, mapping.name, *mapping.fallbacks)
     if not (heads and embeddings) or heads[0].equals(embeddings[0]):
         return model
     return model.clone(config=replace(model.config, tie_word_embeddings=False))
@@ -83,22 +83,22 @@ def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Deco
             originals.setdefault(other.name, []).append(found[0])
         return found[0]
 
-    def find_all(stored: TensorMapping, whole: tuple[int, ...]) -> list[Tensor]:
-        shape = stored.shape(whole)
-        if stored.optional and not _named(tensors, model, stored.name):
-            return [Zeros(Path(), stored.name, shape, "F32", 0)]
-        if _named(tensors, model, *stored.stacks):
-            part, count = stored.stack_part
-            stack = find(stored.stacks, (whole[0], count * shape[0], *shape[1:]))
+    def find_all(mapping: TensorMapping, whole: tuple[int, ...]) -> list[Tensor]:
+        shape = mapping.shape(whole)
+        if mapping.optional and not _named(tensors, model, mapping.name):
+            return [Zeros(Path(), mapping.name, shape, "F32", 0)]
+        if _named(tensors, model, *mapping.stacks):
+            part, count = mapping.stack_part
+            stack = find(mapping.stacks, (whole[0], count * shape[0], *shape[1:]))
             return stack.matrices(shape)[part::count]
-        return [find((name, *stored.fallbacks), shape) for name in stored.names(whole)]
+        return [find((name, *mapping.fallbacks), shape) for name in mapping.names(whole)]
 
     parameters = {}
     for path, leaf in traverse_util.flatten_dict(model.param_shapes()).items():
-        stored = model.stored(path)
+        mapping = model.stored(path)
         if tied and path == EMBEDDINGS:
-            stored = replace(stored, fallbacks=(*stored.fallbacks, HEAD))
-        parameters[path] = Parameter(leaf.shape, stored, find_all(stored, leaf.shape))
+            mapping = replace(mapping, fallbacks=(*mapping.fallbacks, HEAD))
+        parameters[path] = Parameter(leaf.shape, mapping, find_all(mapping, leaf.shape))
 
     used = {tensor.name for parameter in parameters.values() for tensor in parameter.tensors}
     used |= {head.name for head in _named(tensors, model, HEAD)[:1] if tied}
@@ -131,7 +131,7 @@ def stored_dtype(parameters: Parameters) -> str:
 
 def load_params(
     parameters: Parameters,
-    forms: Params,
+    specs: Params,
     prepare: Callable[[Any], Any],
     placement: Placement | None = None,
 ) -> Params:
@@ -139,12 +139,12 @@ def load_params(
 
     With a `placement`, `prepare` gets ShardedWeights.
     """
-    return _gather(_loaders(parameters, forms, prepare, placement, mapped=False))
+    return _gather(_loaders(parameters, specs, prepare, placement, mapped=False))
 
 
 @contextlib.contextmanager
 def loading_params(
-    parameters: Parameters, forms: Params, prepare: Callable[[Any], Any]
+    parameters: Parameters, specs: Params, prepare: Callable[[Any], Any]
 ) -> Iterator[Callable[[], Params]]:
     """Loads them on another thread while the block runs, and gives a function that waits for them.
 
@@ -157,7 +157,7 @@ def loading_params(
             return load()
 
     try:
-        loaders = _loaders(parameters, forms, prepare, None, mapped=True)
+        loaders = _loaders(parameters, specs, prepare, None, mapped=True)
         jobs = {path: pool.submit(run, load).result for path, load in loaders.items()}
         yield functools.partial(_gather, jobs)
     finally:
@@ -172,7 +172,7 @@ def _gather(loaders: Loaders) -> Params:
 
 def _loaders(
     parameters: Parameters,
-    forms: Params,
+    specs: Params,
     prepare: Callable[[Any], Any],
     placement: Placement | None,
     mapped: bool,
@@ -181,43 +181,43 @@ def _loaders(
     def read(tensor: Tensor) -> Any:
         return tensor.map() if mapped and len(tensor.shape) > 1 else tensor.read()
 
-    def read_whole(own: Parameter, form: Any) -> Any:
+    def read_whole(own: Parameter, spec: Any) -> Any:
         arrays = [read(tensor) for tensor in own.tensors]
-        if not own.stored.parts:
+        if not own.mapping.parts:
             read.cache_clear()
-        return _assemble(own.stored, arrays, form)
+        return _assemble(own.mapping, arrays, spec)
 
-    def read_part(own: Parameter, dim: int, span: slice, form: Any) -> Any:
-        if form.shape == own.shape:
-            return read_whole(own, form)
-        dim, span, stored = own.stored.narrow(own.shape, dim, span)
-        return _assemble(stored, [tensor.read_part(dim, span) for tensor in own.tensors], form)
+    def read_part(own: Parameter, dim: int, span: slice, spec: Any) -> Any:
+        if spec.shape == own.shape:
+            return read_whole(own, spec)
+        dim, span, mapping = own.mapping.narrow(own.shape, dim, span)
+        return _assemble(mapping, [tensor.read_part(dim, span) for tensor in own.tensors], spec)
 
-    def load(path: tuple[str, ...], form: Any) -> Any:
+    def load(path: tuple[str, ...], spec: Any) -> Any:
         own = parameters[path]
         if placement:
-            array = placement.load(path, form, functools.partial(read_part, own))
+            array = placement.load(path, spec, functools.partial(read_part, own))
         else:
-            array = read_whole(own, form)
+            array = read_whole(own, spec)
         return jax.block_until_ready(prepare(array))
 
-    flat_forms = traverse_util.flatten_dict(forms)
+    flat_specs = traverse_util.flatten_dict(specs)
     # The largest go first, while there is room for their temporary copies.
     order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
-    return {path: functools.partial(load, path, flat_forms[path]) for path in order}
+    return {path: functools.partial(load, path, flat_specs[path]) for path in order}
 
 
-def _assemble(stored: TensorMapping, arrays: list[Any], form: Any) -> Any:
+def _assemble(mapping: TensorMapping, arrays: list[Any], spec: Any) -> Any:
     """Makes one parameter from its tensors.
 
     It empties `arrays`, so that they are freed as soon as they have been copied.
     """
     if isinstance(arrays[0], QuantizedWeight):
-        return convert(arrays.pop(), form)
-    views = list(map(stored.view, arrays))
+        return convert(arrays.pop(), spec)
+    views = list(map(mapping.view, arrays))
     array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
     del views, arrays[:]
-    return convert(array.reshape(form.shape), form)
+    return convert(array.reshape(spec.shape), spec)
 
 
 def _largest_first(parameter: Parameter) -> tuple[int, str]:

@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxllm.distributed.mesh import ShardedWeight, assemble, constrain, shardings
-from jaxllm.distributed.sharding import MODEL, Axes, Cut, Split
+from jaxllm.distributed.sharding import MODEL, Axes, Partition, Split
 from jaxllm.ops.backend import Weight
 from jaxllm.quantized import QuantizedWeight, format_of
 
@@ -43,7 +43,7 @@ class Placement:
         def share(path: Any, weight: Weight) -> ShardedWeight:
             if isinstance(weight, ShardedWeight):
                 return weight
-            find = self._adapter_cut if path[0] == "adapters" else self.cut
+            find = self._adapter_partition if path[0] == "adapters" else self.partition
             return self._share(weight, find(path[1:], weight))
 
         return dict(traverse_util.path_aware_map(share, _plain_dicts(variables)))
@@ -55,49 +55,55 @@ class Placement:
             def read(dim: int, span: slice, _: Any) -> Weight:
                 return np.asarray(stack)[(*[slice(None)] * dim, span)]
 
-            return self._load(self._adapter_cut(path, stack), stack, read)
+            return self._load(self._adapter_partition(path, stack), stack, read)
 
         return dict(traverse_util.path_aware_map(put, stacks))
 
     def put(self, path: Path, weight: Weight) -> ShardedWeight:
         """Shards a weight over this mesh. It may be whole, or sharded over other devices."""
         if not isinstance(weight, ShardedWeight):
-            even = self._pieces(weight, replace(self, plain=True).cut(path, weight), weight)
+            even = self._wrap(weight, replace(self, plain=True).partition(path, weight), weight)
             weight = jax.device_put(weight, shardings(self.mesh, even).weight)
-            weight = self._share(weight, self.cut(path, weight))
+            weight = self._share(weight, self.partition(path, weight))
         placed: ShardedWeight = jax.device_put(weight, shardings(self.mesh, weight))
         return placed
 
-    def load(self, path: Path, form: Any, read: Reader) -> ShardedWeight:
+    def load(self, path: Path, spec: Any, read: Reader) -> ShardedWeight:
         """Reads the shards that this process's devices hold, and reads each only once."""
-        return self._load(self.cut(path, form), form, read)
+        return self._load(self.partition(path, spec), spec, read)
 
-    def _load(self, cut: Cut | None, form: Any, read: Reader) -> ShardedWeight:
-        own = cut or Cut(0, form.shape[0], form.shape[0], (0,) * self.split.size)
-        parts, like = dict[int, ShardedWeight](), _resized(form, own.dim, own.width)
+    def _load(self, partition: Partition | None, spec: Any, read: Reader) -> ShardedWeight:
+        own = partition or Partition(0, spec.shape[0], spec.shape[0], (0,) * self.split.size)
+        parts, like = dict[int, ShardedWeight](), _resized(spec, own.dim, own.width)
         places = {device: self._index(device) for device in self.mesh.local_devices}
         for index in places.values():
             if own.starts[index] not in parts:
                 span = own.span(index)
                 size = span.stop - span.start
-                part = read(own.dim, span, _resized(form, own.dim, size)) if size else None
-                parts[own.starts[index]] = self._pieces(_padded(part, like), cut, form)
+                part = read(own.dim, span, _resized(spec, own.dim, size)) if size else None
+                parts[own.starts[index]] = self._wrap(_padded(part, like), partition, spec)
         return assemble(self.mesh, {d: parts[own.starts[index]] for d, index in places.items()})
 
-    def cut(self, path: Path, weight: Weight) -> Cut | None:
+    def partition(self, path: Path, weight: Weight) -> Partition | None:
         """Returns how the weight is partitioned, or None if it is replicated."""
         axes, block = self.axes[path], _block(weight)
-        cut = self.split.cut(axes, weight.shape, self._unit if "mlp" in axes else 1)
-        if cut is None:
+        partition = self.split.partition(axes, weight.shape, self._unit if "mlp" in axes else 1)
+        if partition is None:
             return None
-        inner = cut.dim == len(weight.shape) - 1
+        inner = partition.dim == len(weight.shape) - 1
         if not self.plain:
-            return cut.in_whole(block) if inner else cut
-        width, rest = divmod(cut.total, self.split.size)
+            return partition.in_whole_blocks(block) if inner else partition
+        width, rest = divmod(partition.total, self.split.size)
         uneven = rest or (inner and width % block)
-        return None if uneven else Cut(cut.dim, cut.total, width, tuple(range(0, cut.total, width)))
+        return (
+            None
+            if uneven
+            else Partition(
+                partition.dim, partition.total, width, tuple(range(0, partition.total, width))
+            )
+        )
 
-    def _adapter_cut(self, path: Path, stack: jax.Array) -> Cut | None:
+    def _adapter_partition(self, path: Path, stack: jax.Array) -> Partition | None:
         """Partitions a LoRA's `down` like its weight's inputs, and `up` like its outputs.
 
         A tied head has an adapter and no weight, so the head's axes are the default.
@@ -107,7 +113,9 @@ class Placement:
             return None
         outputs, inputs = self.axes.get((*module, "weight"), ("vocab", None))
         axis = outputs if matrix == "up" else inputs
-        return self.split.cut((None, None, axis), stack.shape, self._unit if axis == "mlp" else 1)
+        return self.split.partition(
+            (None, None, axis), stack.shape, self._unit if axis == "mlp" else 1
+        )
 
     @functools.cached_property
     def _unit(self) -> int:
@@ -120,26 +128,28 @@ class Placement:
         blocks = (_block(w) for path, w in flat.items() if self.axes[path][-1:] == ("mlp",))
         return max(blocks, default=1)
 
-    def _share(self, weight: Weight, cut: Cut | None) -> ShardedWeight:
-        if cut is None:
-            return self._pieces(weight, cut, weight)
-        like, tree = jax.tree.flatten(_resized(weight, cut.dim, cut.width))
+    def _share(self, weight: Weight, partition: Partition | None) -> ShardedWeight:
+        if partition is None:
+            return self._wrap(weight, partition, weight)
+        like, tree = jax.tree.flatten(_resized(weight, partition.dim, partition.width))
 
         def spread(array: jax.Array, like: Any) -> jax.Array:
-            if cut.is_even:
+            if partition.is_even:
                 return array
-            width, widths = like.shape[cut.dim], [(0, 0)] * array.ndim
-            starts = [start * width // cut.width for start in cut.starts]
-            widths[cut.dim] = 0, max(starts[-1] + width - array.shape[cut.dim], 0)
+            width, widths = like.shape[partition.dim], [(0, 0)] * array.ndim
+            starts = [start * width // partition.width for start in partition.starts]
+            widths[partition.dim] = 0, max(starts[-1] + width - array.shape[partition.dim], 0)
             padded = jnp.pad(constrain(self.mesh, array), widths)
-            parts = [lax.slice_in_dim(padded, s, s + width, axis=cut.dim) for s in starts]
-            return jnp.concatenate(parts, cut.dim)
+            parts = [lax.slice_in_dim(padded, s, s + width, axis=partition.dim) for s in starts]
+            return jnp.concatenate(parts, partition.dim)
 
         arrays = map(spread, jax.tree.leaves(weight), like)
-        return self._pieces(jax.tree.unflatten(tree, list(arrays)), cut, weight)
+        return self._wrap(jax.tree.unflatten(tree, list(arrays)), partition, weight)
 
-    def _pieces(self, parts: Weight, cut: Cut | None, whole: Weight) -> ShardedWeight:
-        return ShardedWeight(parts, cut.dim if cut else None, self.split.size, tuple(whole.shape))
+    def _wrap(self, parts: Weight, partition: Partition | None, whole: Weight) -> ShardedWeight:
+        return ShardedWeight(
+            parts, partition.dim if partition else None, self.split.size, tuple(whole.shape)
+        )
 
     def _index(self, device: Any) -> int:
         """Returns the device's index along the mesh's model axis."""
@@ -147,11 +157,11 @@ class Placement:
         return int(dict(zip(self.mesh.axis_names, place, strict=True)).get(MODEL, 0))
 
 
-def as_plain(pieces: ShardedWeight) -> Weight:
+def as_plain(sharded: ShardedWeight) -> Weight:
     """Unwraps a weight of a plain Placement into what users hold."""
-    if isinstance(pieces.weight, QuantizedWeight):
-        return replace(pieces.weight, in_features=pieces.shape[-1])
-    return pieces.weight
+    if isinstance(sharded.weight, QuantizedWeight):
+        return replace(sharded.weight, in_features=sharded.shape[-1])
+    return sharded.weight
 
 
 def _block(weight: Weight) -> int:
@@ -167,9 +177,9 @@ def _resized(weight: Weight, dim: int, size: int) -> Any:
     return jax.ShapeDtypeStruct(shape, weight.dtype)
 
 
-def _padded(part: Weight | None, form: Any) -> Weight:
+def _padded(part: Weight | None, spec: Any) -> Weight:
     """Pads a shard with zeros to its spec. A scale of zero makes quantized weights zero."""
-    wanted, tree = jax.tree.flatten(form)
+    wanted, tree = jax.tree.flatten(spec)
     arrays = jax.tree.leaves(part) or [np.zeros([0] * x.ndim, x.dtype) for x in wanted]
 
     def pad(array: Any, like: Any) -> Any:

@@ -31,7 +31,7 @@ Axes = tuple[str | None, ...]  # a name in RULES for each axis of an array, or N
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partition:
     """How an array's axis `dim` is divided: device i has `width` indices from `starts[i]`.
 
     Indices past `total` are padding, and hold zeros.
@@ -52,7 +52,7 @@ class Cut:
         start = min(self.starts[index], self.total)
         return slice(start, min(start + self.width, self.total))
 
-    def in_whole(self, block: int) -> Self:
+    def in_whole_blocks(self, block: int) -> Self:
         """Extends each shard to the whole quantized blocks that it touches."""
         width = max(start % block for start in self.starts) + self.width
         starts = tuple(start - start % block for start in self.starts)
@@ -86,7 +86,7 @@ class Split:
         """Returns the width of one shard of an axis of length `total`."""
         return -(-total // self.parts(axis))
 
-    def cut(self, axes: Axes, shape: Sequence[int], unit: int = 1) -> Cut | None:
+    def partition(self, axes: Axes, shape: Sequence[int], unit: int = 1) -> Partition | None:
         """Returns how an array is partitioned, or None if none of its axes is sharded.
 
         Each shard's width is a multiple of `unit`.
@@ -96,7 +96,7 @@ class Split:
                 width, sharing = self.width(axis, shape[dim]), self.size // self.parts(axis)
                 width += -width % unit
                 starts = tuple(index // sharing * width for index in range(self.size))
-                return Cut(dim, shape[dim], width, starts)
+                return Partition(dim, shape[dim], width, starts)
         return None
 
     def first(self, axis: str | None, width: int) -> jax.Array:

@@ -83,13 +83,13 @@ def _earlier_config(file: Path) -> dict[str, Any]:
 
 def _save_adapter(model: Decoder, adapter: Adapter, target: Path) -> None:
     targets = find_targets(model)
-    parts = [stored for name in adapter for stored in targets[name].parts.values()]
+    parts = [mapping for name in adapter for mapping in targets[name].parts.values()]
     # A short name such as "up_proj" must not choose an expert's module too.
     others = [model.stored(path).name.rpartition(".")[0] for path in model.with_role("expert")]
     config = describe_adapter(adapter, [*targets, *others]) | {
         "task_type": "CAUSAL_LM" if model.config.marker is None else "SEQ_2_SEQ_LM",
         "base_model_name_or_path": hub_id(model) or (model.folder and str(model.folder)),
-        "fan_in_fan_out": any(stored.transposed for stored in parts),
+        "fan_in_fan_out": any(mapping.transposed for mapping in parts),
         "bias": "none",
     }
     arrays = {
@@ -114,34 +114,34 @@ def _write_tensors(arrays: dict[str, NDArray[Any]], file: Path, metadata: dict[s
     file.chmod(mode)
 
 
-class _Piece(NamedTuple):
+class _Part(NamedTuple):
     """The part of one tensor that one parameter fills."""
 
-    stored: TensorMapping
+    mapping: TensorMapping
     array: Any
     expert: int | None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape(self.array.shape)
+        return self.mapping.shape(self.array.shape)
 
 
-Tensors = dict[str, list[_Piece]]
+Tensors = dict[str, list[_Part]]
 
 
 def _write_weights(model: Decoder, params: Params, folder: Path, metadata: dict[str, str]) -> None:
     tensors: Tensors = {}
     heads = {path[0] for path in model.with_role("head")}  # which lie outside the base model
     for path, array in traverse_util.flatten_dict(map_weights(lambda x: x, params)).items():
-        stored, prefix = model.stored(path), "" if path[0] in heads else model.PREFIXES[0]
-        for expert, name in enumerate(stored.names(array.shape)):
-            piece = _Piece(stored, array, expert if EXPERT in stored.name else None)
-            tensors.setdefault(prefix + name, []).append(piece)
+        mapping, prefix = model.stored(path), "" if path[0] in heads else model.PREFIXES[0]
+        for expert, name in enumerate(mapping.names(array.shape)):
+            part = _Part(mapping, array, expert if EXPERT in mapping.name else None)
+            tensors.setdefault(prefix + name, []).append(part)
     shards: list[Tensors] = [{}]
-    for name, pieces in tensors.items():
-        if shards[-1] and _size(shards[-1] | {name: pieces}) > SHARD_BYTES:
+    for name, parts in tensors.items():
+        if shards[-1] and _size(shards[-1] | {name: parts}) > SHARD_BYTES:
             shards.append({})
-        shards[-1][name] = pieces
+        shards[-1][name] = parts
     files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     if len(shards) == 1:
         files = [SINGLE]
@@ -150,14 +150,14 @@ def _write_weights(model: Decoder, params: Params, folder: Path, metadata: dict[
         index = {"metadata": {"total_size": sum(map(_size, shards))}, "weight_map": homes}
         (folder / INDEX).write_bytes(_json(index))
     for file, shard in zip(files, shards, strict=True):
-        arrays = {name: _assemble(pieces) for name, pieces in shard.items()}
+        arrays = {name: _assemble(parts) for name, parts in shard.items()}
         _write_tensors(arrays, folder / file, metadata)
 
 
-def _assemble(pieces: list[_Piece]) -> NDArray[Any]:
-    tensor = np.empty(pieces[0].shape, pieces[0].array.dtype)
-    for stored, array, expert in pieces:
-        view = stored.view(tensor)
+def _assemble(parts: list[_Part]) -> NDArray[Any]:
+    tensor = np.empty(parts[0].shape, parts[0].array.dtype)
+    for mapping, array, expert in parts:
+        view = mapping.view(tensor)
         own = dequantize(array if expert is None else array[expert], array.dtype)
         view[...] = np.asarray(own).reshape(view.shape)
     return tensor

@@ -195,7 +195,7 @@ class LongRope(_Extended, frozen=True, tag="longrope"):
 
 
 Rope = DefaultRope | LinearRope | DynamicRope | Llama3Rope | YarnRope | LongRope
-KINDS = {rope.__struct_config__.tag: rope for rope in get_args(Rope)}
+ROPE_TYPES = {rope.__struct_config__.tag: rope for rope in get_args(Rope)}
 # In a RoPE's own section, these would change the result.
 UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "llama_4_scaling_beta")
 
@@ -206,7 +206,7 @@ def rope_fields(config: Mapping[str, Any], theta: float = 10_000) -> dict[str, A
     Keys that transformers does not read are logged and left out.
     """
     stated: dict[str, Any] = {}
-    kind = "default"
+    rope_type = "default"
     for key in ("rope_parameters", "rope_scaling"):
         section = config.get(key) or {}
         if not isinstance(section, dict):
@@ -216,25 +216,25 @@ def rope_fields(config: Mapping[str, Any], theta: float = 10_000) -> dict[str, A
                 raise JaxllmError(f"config.json sets {key}.{name:.100}, which is not supported")
         stated |= {name: value for name, value in section.items() if value is not None}
         if named := section.get("rope_type") or section.get("type"):
-            kind = named
+            rope_type = named
         elif any(section.get(name) for name in ("factor", "long_factor")):
             raise JaxllmError(f"config.json: {key} has a factor, and no rope_type to go with it")
-    if str(kind) not in KINDS:
+    if str(rope_type) not in ROPE_TYPES:
         raise JaxllmError(
-            f"config.json asks for RoPE type {brief(kind)}; supported: {', '.join(KINDS)}"
+            f"config.json asks for RoPE type {brief(rope_type)}; supported: {', '.join(ROPE_TYPES)}"
         )
-    known = {*KINDS[kind].__struct_fields__, "type", "rope_type", "partial_rotary_factor"}
+    known = {*ROPE_TYPES[rope_type].__struct_fields__, "type", "rope_type", "partial_rotary_factor"}
     known.discard("max_position_embeddings")
     if unknown := sorted(stated.keys() - known):
         log.warning(
             "RoPE of type %r has no setting %s; ignored, as by transformers",
-            kind,
+            rope_type,
             ", ".join(map(brief, unknown)),
         )
     length = config.get("max_position_embeddings", 2048)
     fields = {"rope_theta": config.get("rope_theta", theta)}
     fields |= dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), length)
-    fields |= {name: stated[name] for name in stated.keys() & known} | {"rope_type": kind}
+    fields |= {name: stated[name] for name in stated.keys() & known} | {"rope_type": rope_type}
     if original := config.get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = original
     share = fields.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))

@@ -53,12 +53,12 @@ def find_targets(model: Decoder) -> dict[str, Target]:
     for path, info in model.param_info().items():
         embeds = info.role == "embedding" and c.marker is None
         if embeds or info.role in PROJECTIONS:
-            stored, leaf = model.stored(path), shapes[path]
-            name = model.PREFIXES[0] + stored.name.removesuffix(".weight")
-            rows, columns = sum(stored.parts) or leaf.shape[0], leaf.shape[1]
+            mapping, leaf = model.stored(path), shapes[path]
+            name = model.PREFIXES[0] + mapping.name.removesuffix(".weight")
+            rows, columns = sum(mapping.parts) or leaf.shape[0], leaf.shape[1]
             inputs, outputs = (rows, columns) if embeds else (columns, rows)
             targets.setdefault(name, Target(inputs, outputs, info.role, {})).parts[path[:-1]] = (
-                stored
+                mapping
             )
     # A tied head has no weight of its own, and may still have an adapter.
     head = Target(c.embedding_size, c.vocab_size, "head", {(HEAD,): TensorMapping(HEAD)})
@@ -112,15 +112,15 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
         padded = xp.stack([xp.pad(x, ((0, rank - len(x)), (0, 0))) for x in own])
         return jnp.asarray(padded.astype(like.dtype))
 
-    def up(lora: Lora, stored: TensorMapping) -> Any:
-        share = replace(stored, transposed=False).view(xp.asarray(lora.b, np.float32))
+    def up(lora: Lora, mapping: TensorMapping) -> Any:
+        share = replace(mapping, transposed=False).view(xp.asarray(lora.b, np.float32))
         return lora.scale * share.reshape(-1, lora.rank).T
 
     for name, target in find_targets(model).items():
         loras = [adapter.get(name) for adapter in adapters]
-        for path, stored in target.parts.items() if any(loras) else ():
+        for path, mapping in target.parts.items() if any(loras) else ():
             downs = [lora and xp.asarray(lora.a, np.float32) for lora in loras]
-            ups = [lora and up(lora, stored) for lora in loras]
+            ups = [lora and up(lora, mapping) for lora in loras]
             for key, matrices in (((*path, "down"), downs), ((*path, "up"), ups)):
                 stacks[key] = stack(matrices, shapes[key])
     return dict(traverse_util.unflatten_dict(stacks))
@@ -134,8 +134,8 @@ def stack_shapes(model: Decoder, adapters: Sequence[Adapter]) -> Params:
     shapes, dtype = {}, model.backend.activation_dtype(model.dtype)
     for name, target in find_targets(model).items():
         rank = max((adapter[name].rank for adapter in adapters if name in adapter), default=0)
-        for path, stored in target.parts.items() if rank else ():
-            outputs = stored.parts[stored.part] if stored.parts else target.out_features
+        for path, mapping in target.parts.items() if rank else ():
+            outputs = mapping.parts[mapping.part] if mapping.parts else target.out_features
             for key, width in (("down", target.in_features), ("up", outputs)):
                 shapes[*path, key] = jax.ShapeDtypeStruct((len(adapters), rank, width), dtype)
     return dict(traverse_util.unflatten_dict(shapes))

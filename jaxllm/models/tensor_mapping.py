@@ -65,19 +65,19 @@ class TensorMapping:
         `groups`, a range of rows must be whole groups.
         """
         dim -= EXPERT in self.name
-        start, stop, stored = span.start, span.stop, self
+        start, stop, mapping = span.start, span.stop, self
         if self.parts and dim == 0:
             if self.groups == 1:
-                first, stored = sum(self.parts[: self.part]), replace(self, parts=(), part=0)
+                first, mapping = sum(self.parts[: self.part]), replace(self, parts=(), part=0)
                 start, stop = first + start, first + stop
             else:
                 each = [rows // self.groups for rows in self.parts]
                 start, stop = (end // each[self.part] * sum(each) for end in (start, stop))
                 groups = (stop - start) // sum(each)
-                stored = replace(self, parts=tuple(rows * groups for rows in each), groups=groups)
+                mapping = replace(self, parts=tuple(rows * groups for rows in each), groups=groups)
         if self.transposed and len(shape) > 1:
             dim = 1 - dim
-        return dim * (2 if self.depthwise else 1), slice(start, stop), stored
+        return dim * (2 if self.depthwise else 1), slice(start, stop), mapping
 
     def view(self, tensor: NDArray[Any]) -> NDArray[Any]:
         """Returns a view of the parameter's elements within the tensor, in order."""

@@ -25,34 +25,34 @@ def choose_weight_specs(model: Decoder, quantization: Quantization | None = None
         raise ArgumentError(f"quantization is {quantization!r}; it must be int8, int4 or None")
     infos = model.param_info()
 
-    def form(path: Any, leaf: Any) -> Any:
+    def spec(path: Any, leaf: Any) -> Any:
         format = quantization and _format(model, quantization, infos[path].role, leaf.shape)
         if format is None:
             return jax.ShapeDtypeStruct(leaf.shape, model.dtype)
         return QuantizedWeight.abstract(format, leaf.shape, model.dtype)
 
-    return dict(traverse_util.path_aware_map(form, model.param_shapes()))
+    return dict(traverse_util.path_aware_map(spec, model.param_shapes()))
 
 
-def convert(weight: Any, form: Any) -> Any:
+def convert(weight: Any, spec: Any) -> Any:
     """Casts or quantizes a weight to its spec.
 
     One that is already quantized must have the spec's format.
     """
     if isinstance(weight, QuantizedWeight):
-        return replace(weight, dtype=form.dtype)
-    if isinstance(form, QuantizedWeight):
-        return quantize(weight, form)
-    return weight if weight.dtype == form.dtype else weight.astype(form.dtype)
+        return replace(weight, dtype=spec.dtype)
+    if isinstance(spec, QuantizedWeight):
+        return quantize(weight, spec)
+    return weight if weight.dtype == spec.dtype else weight.astype(spec.dtype)
 
 
-def num_bytes(forms: Params) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(forms))
+def num_bytes(specs: Params) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(specs))
 
 
-def describe_weight_specs(forms: Params) -> str:
+def describe_weight_specs(specs: Params) -> str:
     """Names the quantized formats in use, or the types if no weight is quantized."""
-    leaves = traverse_util.flatten_dict(forms).values()
+    leaves = traverse_util.flatten_dict(specs).values()
     formats = {leaf.format.name for leaf in leaves if isinstance(leaf, QuantizedWeight)}
     return " and ".join(sorted(formats or {leaf.dtype.name for leaf in leaves}))
 

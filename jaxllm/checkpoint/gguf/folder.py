@@ -71,7 +71,7 @@ def translate(header: Header, beside: Beside) -> Path:
             build_model(config, XlaBackend())
         except JaxllmError as error:
             raise JaxllmError(str(error).replace("config.json", "its metadata")) from None
-    if reason := vocabulary.why_not(header.metadata):
+    if reason := vocabulary.unsupported_reason(header.metadata):
         borrowed |= beside.find(TOKENIZER, SETTINGS, "special_tokens_map.json", "added_tokens.json")
         if TOKENIZER not in borrowed:
             raise JaxllmError(f"{reason}; put the original model's {TOKENIZER} beside it")

@@ -78,7 +78,7 @@ class GgufSource(FolderSource):
             if family == "llama" and PAIRED.search(name):
                 tensor = replace(tensor, paired=model.config.head_size)
             parameters[path] = weights.Parameter(leaf.shape, TensorMapping(name), [tensor])
-        used = {parameter.stored.name for parameter in parameters.values()}
+        used = {parameter.mapping.name for parameter in parameters.values()}
         # Variants share an architecture's name, and would give wrong results without theirs.
         if others := sorted(self.tensors.keys() - used - UNUSED):
             raise JaxllmError(
@@ -105,13 +105,13 @@ class GgufSource(FolderSource):
                 "out --quantization, or take an F16, BF16 or F32 file"
             )
 
-        def form(path: Any, chosen: Any) -> Any:
+        def spec(path: Any, chosen: Any) -> Any:
             tensor: Any = parameters[path].tensors[0]
-            own = tensor.form(model.dtype)
+            own = tensor.weight_spec(model.dtype)
             plain = not isinstance(chosen, QuantizedWeight)
             return own if tensor.is_quantized or (plain and own.dtype.name in kept) else chosen
 
-        return dict(traverse_util.path_aware_map(form, choose_weight_specs(model, quantization)))
+        return dict(traverse_util.path_aware_map(spec, choose_weight_specs(model, quantization)))
 
 
 def _gguf_name(model: Decoder, path: tuple[str, ...], names: gguf.TensorNameMap) -> str:

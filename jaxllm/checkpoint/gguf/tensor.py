@@ -17,7 +17,9 @@ from jaxllm.checkpoint.tensors import FLOATS, Tensor
 from jaxllm.errors import JaxllmError
 from jaxllm.quantized import FORMATS, QuantizedWeight
 
-PIECE = 1 << 18  # bytes that are read at once, so that their temporaries stay in the CPU's cache
+CHUNK_BYTES = (
+    1 << 18
+)  # bytes that are read at once, so that their temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class GgufTensor(Tensor):
         """
         return self.dtype in FORMATS and len(self.shape) > 1
 
-    def form(self, dtype: str) -> Any:
+    def weight_spec(self, dtype: str) -> Any:
         """Returns the weight spec that holds it as it is stored, in a model of type `dtype`."""
         if self.is_quantized:
             return QuantizedWeight.abstract(FORMATS[self.dtype], self.shape, dtype)
@@ -44,11 +46,11 @@ class GgufTensor(Tensor):
 
     def read(self) -> Any:
         if len(self.shape) == 1 and (self.paired or self.dtype in FORMATS):
-            return self.dequantize().astype(self.form("float32").dtype)
-        wanted, tree = jax.tree.flatten(self.form("float32"))
+            return self.dequantize().astype(self.weight_spec("float32").dtype)
+        wanted, tree = jax.tree.flatten(self.weight_spec("float32"))
         leaves = [np.empty(leaf.shape, leaf.dtype) for leaf in wanted]
         rooms = [leaf.reshape(-1).view(np.uint8) for leaf in leaves]
-        for rows in self._pieces():
+        for rows in self._chunks():
             parts = split_blocks(rows, self.dtype) if self.is_quantized else [rows.reshape(-1)]
             for index, part in enumerate(parts):
                 rooms[index][: len(part)] = part
@@ -79,38 +81,38 @@ class GgufTensor(Tensor):
     def equals(self, other: Self) -> bool:
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             return np.array_equal(self.dequantize(), other.dequantize())
-        return all(map(np.array_equal, self._pieces(), other._pieces()))
+        return all(map(np.array_equal, self._chunks(), other._chunks()))
 
     def approximates(self, other: NDArray[Any]) -> bool:
         """Compares each row by itself, so that one retrained token's embedding is noticed."""
         if not self.is_quantized:
             return super().approximates(other)
         weight, first = self.read(), 0
-        for rows in self._pieces():
+        for rows in self._chunks():
             span = slice(first, first := first + len(rows))
-            errors = _row_rms(self._widen(rows) - other[span].astype(np.float32))
+            errors = _row_rms(self._dequantize_rows(rows) - other[span].astype(np.float32))
             if not (errors <= _rounding_limits(weight[span])).all():
                 return False
         return True
 
     def dequantize(self) -> NDArray[np.float32]:
         """Returns its float32 values, as the gguf library computes them."""
-        values = np.concatenate([self._widen(rows) for rows in self._pieces()])
+        values = np.concatenate([self._dequantize_rows(rows) for rows in self._chunks()])
         if self.paired and len(self.shape) == 1:
             values = self._unpair(values.T)
         return values.reshape(self.shape)
 
     def first_rows(self) -> NDArray[np.float32]:
-        return self._widen(next(self._pieces()))
+        return self._dequantize_rows(next(self._chunks()))
 
-    def _widen(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+    def _dequantize_rows(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
         return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype])
 
-    def _pieces(self) -> Iterator[NDArray[np.uint8]]:
+    def _chunks(self) -> Iterator[NDArray[np.uint8]]:
         """Yields chunks [rows, bytes of a row], with a matrix's rows in Hugging Face's order."""
         count = math.prod(self.shape[:-1])
         width, together = self.num_bytes // count, self.paired or 1
-        step = max(PIECE // (width * together), 1) * together
+        step = max(CHUNK_BYTES // (width * together), 1) * together
         try:
             with self.file.open("rb", buffering=0) as file:
                 for first in range(0, count, step):

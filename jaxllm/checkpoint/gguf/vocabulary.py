@@ -65,7 +65,7 @@ SPLITTINGS = {
 }
 
 
-def why_not(metadata: Mapping[str, Any]) -> str | None:
+def unsupported_reason(metadata: Mapping[str, Any]) -> str | None:
     """Returns the reason why the file's own tokenizer cannot be used, or None if it can."""
     kind, pre = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
     if EMBEDDED in metadata:

@@ -68,5 +68,5 @@ class Model(Decoder):
 
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
-        stored = super().stored(path).fused("c_attn", self.config.qkv_sizes)
-        return replace(stored, transposed=self.param_info()[tuple(path)].role == "projection")
+        mapping = super().stored(path).fused("c_attn", self.config.qkv_sizes)
+        return replace(mapping, transposed=self.param_info()[tuple(path)].role == "projection")

@@ -51,7 +51,7 @@ class Model(Decoder):
 
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
-        stored = super().stored(path)
+        mapping = super().stored(path)
         if self.param_info()[tuple(path)].role == "router":  # transformers 5 has renamed it
-            return replace(stored, fallbacks=(stored.name.replace("block_sparse_moe", "mlp"),))
-        return stored.or_stacked(path[-2])
+            return replace(mapping, fallbacks=(mapping.name.replace("block_sparse_moe", "mlp"),))
+        return mapping.or_stacked(path[-2])

@@ -42,5 +42,5 @@ class Model(Decoder):
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
         mlp = dict.fromkeys(("gate_proj", "up_proj"), self.config.inner_size)
-        stored = super().stored(path).fused("qkv_proj", self.config.qkv_sizes)
-        return stored.fused("gate_up_proj", mlp)
+        mapping = super().stored(path).fused("qkv_proj", self.config.qkv_sizes)
+        return mapping.fused("gate_up_proj", mlp)

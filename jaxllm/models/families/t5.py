@@ -130,11 +130,11 @@ class Model(EncoderDecoder):
 
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
-        stored = super().stored(path)
+        mapping = super().stored(path)
         if path[0] == "embed_tokens" or (path[0] == "lm_head" and self.config.may_lack_head):
             tied = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
-            return replace(stored, fallbacks=tied)
-        return stored if self.config.gated else TensorMapping(stored.name.replace("wi_1", "wi"))
+            return replace(mapping, fallbacks=tied)
+        return mapping if self.config.gated else TensorMapping(mapping.name.replace("wi_1", "wi"))
 
 
 def _buckets(distances: NDArray[np.int_], count: int, farthest: int) -> NDArray[np.int_]:
