@@ -9,9 +9,11 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, ServiceUnavailableException
 from litestar.handlers import HTTPRouteHandler
 
-from jaxllm.api import access, errors, openapi, page
-from jaxllm.api.bodies import MAX_BODY_BYTES, Body, GeneratingBody
-from jaxllm.api.job import Json
+from jaxllm.api import errors, openapi, page
+from jaxllm.api.http import access
+from jaxllm.api.http.transport import HttpRequest
+from jaxllm.api.jobs.bodies import MAX_BODY_BYTES, Body, GeneratingBody
+from jaxllm.api.jobs.job import Json
 from jaxllm.api.metrics import CONTENT_TYPE, exposition
 from jaxllm.api.options import ServerOptions, check_names
 from jaxllm.api.protocols import tokens
@@ -20,7 +22,6 @@ from jaxllm.api.protocols.completions import CompletionBody, GenerateBody
 from jaxllm.api.protocols.messages import MessagesBody
 from jaxllm.api.protocols.responses import ResponseBody
 from jaxllm.api.service import Service
-from jaxllm.api.transport import HttpRequest
 from jaxllm.engine.async_engine import BackgroundEngine
 
 

@@ -7,8 +7,8 @@ from importlib.metadata import version
 import msgspec
 from litestar.handlers import HTTPRouteHandler
 
-from jaxllm.api.bodies import GeneratingBody
-from jaxllm.api.job import Json
+from jaxllm.api.jobs.bodies import GeneratingBody
+from jaxllm.api.jobs.job import Json
 
 PLACES = "#/components/schemas/{name}"
 KEYS = {

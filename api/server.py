@@ -17,8 +17,8 @@ from typing import cast
 import uvicorn
 
 from jaxllm.api.app import create_app
-from jaxllm.api.connections import Acceptor, Connection, check_all
-from jaxllm.api.lanes import paced
+from jaxllm.api.http.connections import Acceptor, Connection, check_all
+from jaxllm.api.http.lanes import paced
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.status import StatusLog
 from jaxllm.engine.async_engine import BackgroundEngine

@@ -32,7 +32,7 @@ import attacks
 import psutil
 from soak import MOST_GROWTH, metrics, report, server
 
-from jaxllm.api.connections import raise_file_limit
+from jaxllm.api.http.connections import raise_file_limit
 
 LEAST_RATE, HEALTH_SECONDS, MOST_EXTRA_BYTES = 0.8, 1, 500e6
 NEWCOMER_STEPS = 4  # two may be in flight when it arrives

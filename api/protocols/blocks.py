@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from jaxllm.api.job import Event, Json, Reply, Run
+from jaxllm.api.jobs.job import Event, Generation, Json, Reply
 from jaxllm.request.output import Delta
 from jaxllm.text.parts import Arguments, Call, Text, Thought
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: type[Text] | type[Thought] | type[Arguments]
     id: str
@@ -27,9 +27,9 @@ class BlockReply(Reply):
     names_events = True
     last: Delta  # once it has ended
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.blocks: list[Block] = []
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self.blocks: list[ContentBlock] = []
         self.started = False
 
     def whole(self, events: list[Event]) -> Json:
@@ -58,19 +58,19 @@ class BlockReply(Reply):
     def _open(self, kind: type[Text | Thought | Arguments], name: str = "") -> list[Json]:
         payloads = self.closed(self.blocks[-1]) if self.blocks else []
         index = len(self.blocks)
-        self.blocks.append(Block(index, kind, f"{self.run.key[:24]}{index:x}", name))
+        self.blocks.append(ContentBlock(index, kind, f"{self.generation.key[:24]}{index:x}", name))
         return payloads + self.opened(self.blocks[-1])
 
     def began(self) -> list[Json]:
         raise NotImplementedError
 
-    def opened(self, block: Block) -> list[Json]:
+    def opened(self, block: ContentBlock) -> list[Json]:
         raise NotImplementedError
 
-    def grew(self, block: Block, text: str) -> list[Json]:
+    def grew(self, block: ContentBlock, text: str) -> list[Json]:
         raise NotImplementedError
 
-    def closed(self, block: Block) -> list[Json]:
+    def closed(self, block: ContentBlock) -> list[Json]:
         raise NotImplementedError
 
     def result(self) -> Json:

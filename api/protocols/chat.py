@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jaxllm.api.bodies import Reasoning, Thinking
-from jaxllm.api.job import Event, Job, Json, Reply, Run, new_id
+from jaxllm.api.jobs.bodies import ReasoningConfig, ThinkingConfig
+from jaxllm.api.jobs.job import Event, Generation, Job, Json, Reply, new_id
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.output import Ranked
 from jaxllm.request.request import Request
-from jaxllm.text.chat_template import Chat
-from jaxllm.text.messages import ROLES
+from jaxllm.text.chat.messages import ROLES
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.parts import Call, Text, Thought
 from jaxllm.text.tools import custom
 from jaxllm.text.tools.tool import ToolUse
@@ -38,20 +38,20 @@ MESSAGE = _described(
     tool_calls={"type": "array", "items": CALL},
     tool_call_id=STRING,
 )
-Message = Annotated[Json, msgspec.Meta(extra_json_schema=MESSAGE)]
-Tool = Annotated[Json, msgspec.Meta(extra_json_schema=TOOL)]
+MessageJson = Annotated[Json, msgspec.Meta(extra_json_schema=MESSAGE)]
+ToolJson = Annotated[Json, msgspec.Meta(extra_json_schema=TOOL)]
 
 
-class Named(msgspec.Struct):
+class ToolName(msgspec.Struct):
     name: str
 
 
 class NamedFunction(msgspec.Struct, tag="function"):
-    function: Named
+    function: ToolName
 
 
 class NamedCustomTool(msgspec.Struct, tag="custom"):
-    custom: Named
+    custom: ToolName
 
 
 NamedTool = NamedFunction | NamedCustomTool
@@ -74,13 +74,13 @@ class ChatBody(ChoicesBody):
 
     unsupported = ("echo",)
 
-    messages: str | list[Message]
-    tools: list[Tool] | None = None
+    messages: str | list[MessageJson]
+    tools: list[ToolJson] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    reasoning: Reasoning | bool | None = None
-    thinking: Thinking | bool | None = None
+    reasoning: ReasoningConfig | bool | None = None
+    thinking: ThinkingConfig | bool | None = None
     include_reasoning: bool | None = None
     documents: list[Json] | None = None
     chat_template_kwargs: Json | None = None
@@ -93,16 +93,20 @@ class ChatBody(ChoicesBody):
         params = self.params(default_max_tokens=None)
         return Job(self.chat(), params, self.stream, self.add_special_tokens)
 
-    def reply(self, run: Run) -> Reply:
-        return ChatReply(run, self)
+    def reply(self, generation: Generation) -> Reply:
+        return ChatReply(generation, self)
 
-    def merged_reasoning(self) -> Reasoning:
+    def merged_reasoning(self) -> ReasoningConfig:
         """One setting, from all the ways in which chat clients ask for reasoning."""
         given, thinking = self.reasoning, self.thinking
-        merged = copy.copy(given) if isinstance(given, Reasoning) else Reasoning(enabled=given)
+        merged = (
+            copy.copy(given)
+            if isinstance(given, ReasoningConfig)
+            else ReasoningConfig(enabled=given)
+        )
         merged.effort = self.reasoning_effort or merged.effort
         merged.exclude = merged.exclude or self.include_reasoning is False
-        if isinstance(thinking, Thinking):
+        if isinstance(thinking, ThinkingConfig):
             merged.enabled, merged.max_tokens = thinking.is_enabled, thinking.budget_tokens
         elif thinking is not None:
             merged.enabled = thinking
@@ -133,8 +137,8 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, run: Run, body: ChatBody) -> None:
-        super().__init__(run, body)
+    def __init__(self, generation: Generation, body: ChatBody) -> None:
+        super().__init__(generation, body)
         self._shows_thought = not body.merged_reasoning().exclude
         self._num_calls: Counter[int] = Counter()
         self._has_text: set[int] = set()
@@ -144,7 +148,7 @@ class ChatReply(ChoicesReply):
         self._custom_calls: dict[int, list[str]] = {}  # the arguments of each choice's open one
 
     def _opening(self) -> Json:
-        return self._about_prompt(self.run.requests[0])
+        return self._about_prompt(self.generation.requests[0])
 
     def _content(self, events: list[Event], first: bool, streamed: bool) -> Json:
         choice, text, thought = events[0].choice, "", ""
@@ -200,4 +204,4 @@ class ChatReply(ChoicesReply):
         calls[-1][kind][key] += text
 
     def _logprobs(self, index: int, request: Request, tokens: list[Ranked]) -> Json:
-        return {"content": logprobs.for_chat(self.run.tokenizer, tokens), "refusal": None}
+        return {"content": logprobs.for_chat(self.generation.tokenizer, tokens), "refusal": None}

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from jaxllm.api.bodies import Format, GeneratingBody
-from jaxllm.api.job import Event, Json, Reply, Run
+from jaxllm.api.jobs.bodies import GeneratingBody, TextFormat
+from jaxllm.api.jobs.job import Event, Generation, Json, Reply
 from jaxllm.api.protocols import logprobs
 from jaxllm.errors import RequestError
 from jaxllm.request.output import Ranked
@@ -35,7 +35,7 @@ class ResponseFormat(msgspec.Struct):
     def structured(self) -> dict[str, Any] | None:
         named = self.json_schema or NamedSchema(strict=self.strict)
         schema = self.schema or self.value or None if named.schema is None else named.schema
-        return Format(type=self.type, schema=schema, strict=named.strict).structured()
+        return TextFormat(type=self.type, schema=schema, strict=named.strict).structured()
 
 
 class ChoicesBody(GeneratingBody, kw_only=True):
@@ -73,16 +73,16 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, run: Run, body: ChoicesBody) -> None:
-        super().__init__(run)
+    def __init__(self, generation: Generation, body: ChoicesBody) -> None:
+        super().__init__(generation)
         self.gives_ids = bool(body.return_token_ids)
         self._options = body.stream_options or StreamOptions()
         self._started: set[int] = set()
         self._header = {
-            "id": f"{self.id_prefix}-{run.key}",
+            "id": f"{self.id_prefix}-{generation.key}",
             "object": self.chunk_object if body.stream else self.whole_object,
-            "created": run.created,
-            "model": run.model,
+            "created": generation.created,
+            "model": generation.model,
         }
 
     def whole(self, events: list[Event]) -> Json:
@@ -120,21 +120,21 @@ class ChoicesReply(Reply):
         return choice
 
     def _usage(self) -> Json:
-        run = self.run
+        generation = self.generation
         usage = {
-            "prompt_tokens": run.num_prompt_tokens,
-            "completion_tokens": run.num_generated,
-            "total_tokens": run.num_prompt_tokens + run.num_generated,
-            "prompt_tokens_details": {"cached_tokens": run.num_cached},
+            "prompt_tokens": generation.num_prompt_tokens,
+            "completion_tokens": generation.num_generated,
+            "total_tokens": generation.num_prompt_tokens + generation.num_generated,
+            "prompt_tokens_details": {"cached_tokens": generation.num_cached},
         }
-        if run.form.thinking != "never":
-            usage["completion_tokens_details"] = {"reasoning_tokens": run.num_thought}
+        if generation.form.thinking != "never":
+            usage["completion_tokens_details"] = {"reasoning_tokens": generation.num_thought}
         return usage
 
     def _about_prompt(self, request: Request) -> Json:
         about: Json = {"prompt_token_ids": request.prompt} if self.gives_ids else {}
         if request.params.prompt_logprobs is not None:
-            entries = logprobs.for_prompt(self.run.tokenizer, request)
+            entries = logprobs.for_prompt(self.generation.tokenizer, request)
             about["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(entries))
         return about
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from jaxllm.api.job import Json
+from jaxllm.api.jobs.job import Json
 from jaxllm.errors import RequestError
 from jaxllm.request import results
 from jaxllm.request.output import Ranked

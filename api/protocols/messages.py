@@ -8,13 +8,13 @@ from typing import Any, Literal
 import msgspec
 
 from jaxllm.api import errors
-from jaxllm.api.bodies import Format, GeneratingBody, Reasoning, Thinking
-from jaxllm.api.job import Job, Json, Reply, Run
-from jaxllm.api.protocols.blocks import Block, BlockReply
+from jaxllm.api.jobs.bodies import GeneratingBody, ReasoningConfig, TextFormat, ThinkingConfig
+from jaxllm.api.jobs.job import Generation, Job, Json, Reply
+from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
-from jaxllm.text.chat_template import Chat
-from jaxllm.text.messages import text_of
+from jaxllm.text.chat.messages import text_of
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.parts import Arguments, Text, Thought
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.tool import ToolUse
@@ -66,7 +66,7 @@ class ToolChoice(msgspec.Struct):
 
 
 class OutputConfig(msgspec.Struct):
-    format: Format | None = None
+    format: TextFormat | None = None
     effort: str | None = None
 
 
@@ -78,9 +78,9 @@ class MessagesBody(GeneratingBody):
     stop_sequences: list[str] | None = None
     tools: list[InputTool] | None = None
     tool_choice: ToolChoice | None = None
-    thinking: Thinking | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
-    output_format: Format | None = None
+    output_format: TextFormat | None = None
     chat_template_kwargs: Json | None = None
 
     def job(self, factory: RequestFactory) -> Job:
@@ -95,15 +95,15 @@ class MessagesBody(GeneratingBody):
         }
         return Job(self.chat(), self.sampling_params(None, structured, **own), self.stream)
 
-    def reply(self, run: Run) -> Reply:
-        return MessageReply(run, self.stop_sequences or [])
+    def reply(self, generation: Generation) -> Reply:
+        return MessageReply(generation, self.stop_sequences or [])
 
     def chat(self) -> Chat:
         messages = list(_messages("system", _blocks(self.system or [])))
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for t in turns for block in _blocks(t.content)])
         effort = self.output_config.effort if self.output_config else None
-        reasoning = Reasoning(
+        reasoning = ReasoningConfig(
             effort, enabled=self.thinking is not None and self.thinking.is_enabled
         )
         variables = reasoning.variables() | (self.chat_template_kwargs or {})
@@ -154,19 +154,19 @@ def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
 
 
 class MessageReply(BlockReply):
-    def __init__(self, run: Run, stops: list[str]) -> None:
-        super().__init__(run)
+    def __init__(self, generation: Generation, stops: list[str]) -> None:
+        super().__init__(generation)
         self._stops = stops
 
     def began(self) -> list[Json]:
         message = self._message([], {"stop_reason": None, "stop_sequence": None})
         return [{"type": "message_start", "message": message}]
 
-    def opened(self, block: Block) -> list[Json]:
+    def opened(self, block: ContentBlock) -> list[Json]:
         content = _content(block)
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def grew(self, block: Block, text: str) -> list[Json]:
+    def grew(self, block: ContentBlock, text: str) -> list[Json]:
         kind, key = {
             Text: ("text_delta", "text"),
             Thought: ("thinking_delta", "thinking"),
@@ -175,7 +175,7 @@ class MessageReply(BlockReply):
         delta = {"type": kind, key: text}
         return [{"type": "content_block_delta", "index": block.index, "delta": delta}]
 
-    def closed(self, block: Block) -> list[Json]:
+    def closed(self, block: ContentBlock) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
     def end(self) -> list[Json]:
@@ -189,7 +189,11 @@ class MessageReply(BlockReply):
         return self._message(list(map(_content, self.blocks)), self._ending())
 
     def _message(self, content: list[Json], ending: Json) -> Json:
-        header = {"id": f"msg_{self.run.key}", "type": "message", "model": self.run.model}
+        header = {
+            "id": f"msg_{self.generation.key}",
+            "type": "message",
+            "model": self.generation.model,
+        }
         return header | {"role": "assistant", "content": content, **ending, "usage": self._usage()}
 
     def _ending(self) -> Json:
@@ -197,21 +201,21 @@ class MessageReply(BlockReply):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_reason}
         reason = "tool_use" if any(block.name for block in self.blocks) else "end_turn"
         if self.last.finish_reason == "length":
-            as_asked = self.run.num_generated == self.last.request.params.max_tokens
+            as_asked = self.generation.num_generated == self.last.request.params.max_tokens
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
         """Here the input is what remains after the cached tokens."""
         return {
-            "input_tokens": self.run.num_prompt_tokens - self.run.num_cached,
-            "cache_read_input_tokens": self.run.num_cached,
+            "input_tokens": self.generation.num_prompt_tokens - self.generation.num_cached,
+            "cache_read_input_tokens": self.generation.num_cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.run.num_generated,
+            "output_tokens": self.generation.num_generated,
         }
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind is Text:
         return {"type": "text", "text": block.text}
     if block.kind is Thought:

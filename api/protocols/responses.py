@@ -4,14 +4,14 @@ from typing import Literal
 
 import msgspec
 
-from jaxllm.api.bodies import Format, GeneratingBody, Reasoning
-from jaxllm.api.job import Job, Json, Reply, Run
+from jaxllm.api.jobs.bodies import GeneratingBody, ReasoningConfig, TextFormat
+from jaxllm.api.jobs.job import Generation, Job, Json, Reply
 from jaxllm.api.protocols import logprobs
-from jaxllm.api.protocols.responses_reply import Named, ResponseReply
+from jaxllm.api.protocols.responses_reply import ClientTool, ResponseReply
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
-from jaxllm.text.chat_template import Chat
-from jaxllm.text.messages import text_of
+from jaxllm.text.chat.messages import text_of
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.tools import custom
 from jaxllm.text.tools.tool import WHERE_POSSIBLE, ToolUse
 
@@ -62,7 +62,7 @@ class FlatChoice(msgspec.Struct, omit_defaults=True):
 
 
 class TextOptions(msgspec.Struct, omit_defaults=True):
-    format: Format | None = None
+    format: TextFormat | None = None
 
 
 class ResponseBody(GeneratingBody):
@@ -73,14 +73,14 @@ class ResponseBody(GeneratingBody):
     tool_choice: Literal["auto", "none", "required"] | FlatChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
-    reasoning: Reasoning | None = None
+    reasoning: ReasoningConfig | None = None
     include: list[str] | None = None
     top_logprobs: int | None = None
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
 
     def job(self, factory: RequestFactory) -> Job:
-        reasoning = self.reasoning or Reasoning()
+        reasoning = self.reasoning or ReasoningConfig()
         if reasoning.exclude:
             raise RequestError("reasoning.exclude is only for chats; leave it out", "reasoning")
         variables = reasoning.variables()
@@ -94,7 +94,7 @@ class ResponseBody(GeneratingBody):
         own["thinking_token_budget"] = reasoning.max_tokens
         return Job(chat, self.sampling_params(None, wanted, **own), self.stream)
 
-    def reply(self, run: Run) -> Reply:
+    def reply(self, generation: Generation) -> Reply:
         repeated = {
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
@@ -105,10 +105,10 @@ class ResponseBody(GeneratingBody):
             "tools": self.tools or [],
         }
         named = {
-            _full_name(space, tool.name): Named(tool.name, space, tool.type == "custom")
+            _full_name(space, tool.name): ClientTool(tool.name, space, tool.type == "custom")
             for space, tool in self._tools()
         }
-        return ResponseReply(run, repeated, named)
+        return ResponseReply(generation, repeated, named)
 
     def _tools(self) -> list[tuple[str | None, FlatTool]]:
         """Each with its namespace.

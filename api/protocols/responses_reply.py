@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from jaxllm.api import errors
-from jaxllm.api.job import Event, Json, Run
+from jaxllm.api.jobs.job import Event, Generation, Json
 from jaxllm.api.protocols import logprobs
-from jaxllm.api.protocols.blocks import Block, BlockReply
+from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
 from jaxllm.text.parts import Arguments, Text, Thought
 from jaxllm.text.tools import custom
 
 
-class Named(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool as the client knows it."""
 
     name: str | None
@@ -24,30 +24,32 @@ class Named(NamedTuple):
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, run: Run, repeated: Json, tools: Mapping[str, Named]) -> None:
+    def __init__(
+        self, generation: Generation, repeated: Json, tools: Mapping[str, ClientTool]
+    ) -> None:
         """`repeated` has the fields of the request, and `tools` goes by the model's names."""
-        super().__init__(run)
+        super().__init__(generation)
         self._repeated, self._tools, self._numbers = repeated, tools, itertools.count()
         self._unsent: list[Raw] = []  # logprobs of the tokens whose text is still held back
         self._logprobs: defaultdict[int, list[Raw]] = defaultdict(list)
 
     def add(self, event: Event) -> list[Json]:
         if event.delta.ranked:
-            self._unsent += logprobs.for_chat(self.run.tokenizer, [event.delta.ranked])
+            self._unsent += logprobs.for_chat(self.generation.tokenizer, [event.delta.ranked])
         return super().add(event)
 
     def began(self) -> list[Json]:
         response = self._response("in_progress")
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
 
-    def opened(self, block: Block) -> list[Json]:
+    def opened(self, block: ContentBlock) -> list[Json]:
         item = self._item(block, "in_progress")
         added = self._event("output_item.added", output_index=block.index, item=item)
         if block.kind is Arguments:
             return [added]
         return [added, self._about(block, "content_part.added", part=self._part(block))]
 
-    def grew(self, block: Block, text: str) -> list[Json]:
+    def grew(self, block: ContentBlock, text: str) -> list[Json]:
         unsent, self._unsent = self._unsent, []
         if block.kind is Text:
             self._logprobs[block.index] += unsent
@@ -58,7 +60,7 @@ class ResponseReply(BlockReply):
             return []
         return [self._about(block, "function_call_arguments.delta", delta=text)]
 
-    def closed(self, block: Block) -> list[Json]:
+    def closed(self, block: ContentBlock) -> list[Json]:
         item, text = self._item(block), block.text
         endings: list[tuple[str, Json]]
         if block.kind is Text:
@@ -90,29 +92,36 @@ class ResponseReply(BlockReply):
         return [*events, self._event("failed", response=response)]
 
     def result(self) -> Json:
-        run, cut_short = self.run, self.last.finish_reason == "length"
+        generation, cut_short = self.generation, self.last.finish_reason == "length"
         return self._response("incomplete" if cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": list(map(self._item, self.blocks)),
             "usage": {
-                "input_tokens": run.num_prompt_tokens,
-                "input_tokens_details": {"cached_tokens": run.num_cached, "cache_write_tokens": 0},
-                "output_tokens": run.num_generated,
-                "output_tokens_details": {"reasoning_tokens": run.num_thought},
-                "total_tokens": run.num_prompt_tokens + run.num_generated,
+                "input_tokens": generation.num_prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": generation.num_cached,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": generation.num_generated,
+                "output_tokens_details": {"reasoning_tokens": generation.num_thought},
+                "total_tokens": generation.num_prompt_tokens + generation.num_generated,
             },
         }
 
     def _response(self, status: str) -> Json:
-        run, params = self.run, self.run.requests[0].params
+        generation, params = self.generation, self.generation.requests[0].params
         return self._repeated | {
-            **{"id": f"resp_{run.key}", "object": "response", "created_at": run.created},
-            **{"model": run.model, "temperature": params.temperature, "top_p": params.top_p},
+            **{
+                "id": f"resp_{generation.key}",
+                "object": "response",
+                "created_at": generation.created,
+            },
+            **{"model": generation.model, "temperature": params.temperature, "top_p": params.top_p},
             **{"status": status, "output": [], "store": False},
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
 
-    def _item(self, block: Block, status: str | None = None) -> Json:
+    def _item(self, block: ContentBlock, status: str | None = None) -> Json:
         """One that is only announced has no content yet."""
         item: Json = {"id": _id(block)}
         item["status"] = status or ("incomplete" if block.cut_short else "completed")
@@ -128,16 +137,16 @@ class ResponseReply(BlockReply):
             return item | {"type": "function_call", "arguments": block.text}
         return item | {"type": "custom_tool_call", "input": custom.input_of(block.text)}
 
-    def _tool(self, block: Block) -> Named:
-        return self._tools.get(block.name, Named(block.name))
+    def _tool(self, block: ContentBlock) -> ClientTool:
+        return self._tools.get(block.name, ClientTool(block.name))
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: ContentBlock) -> Json:
         if block.kind is Thought:
             return {"type": "reasoning_text", "text": block.text}
         entries = self._logprobs[block.index].copy()
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": entries}
 
-    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _about(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         fields |= {} if block.kind is Arguments else {"content_index": 0}
         return self._event(kind, item_id=_id(block), output_index=block.index, **fields)
 
@@ -145,6 +154,6 @@ class ResponseReply(BlockReply):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _id(block: Block) -> str:
+def _id(block: ContentBlock) -> str:
     prefixes = {Text: "msg", Thought: "rs", Arguments: "fc"}
     return f"{prefixes[block.kind]}_{block.id}"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxllm.api import spellings
-from jaxllm.api.bodies import MAX_BODY_BYTES, Body, Reasoning, Thinking
-from jaxllm.api.job import Json
-from jaxllm.api.protocols.chat import ChatBody, Message, Tool, ToolChoice
+from jaxllm.api.jobs import spellings
+from jaxllm.api.jobs.bodies import MAX_BODY_BYTES, Body, ReasoningConfig, ThinkingConfig
+from jaxllm.api.jobs.job import Json
+from jaxllm.api.protocols.chat import ChatBody, MessageJson, ToolChoice, ToolJson
 from jaxllm.api.protocols.messages import MessagesBody
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
@@ -16,13 +16,13 @@ class TokenizeBody(Body):
     """Either `prompt`, or `messages` with the fields that shape a chat's prompt."""
 
     prompt: str | None = None
-    messages: str | list[Message] | None = None
-    tools: list[Tool] | None = None
+    messages: str | list[MessageJson] | None = None
+    tools: list[ToolJson] | None = None
     tool_choice: ToolChoice | None = None
     documents: list[Json] | None = None
     reasoning_effort: str | None = None
-    reasoning: Reasoning | bool | None = None
-    thinking: Thinking | bool | None = None
+    reasoning: ReasoningConfig | bool | None = None
+    thinking: ThinkingConfig | bool | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

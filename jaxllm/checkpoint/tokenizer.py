@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jaxllm.errors import ArgumentError
+from jaxllm.text.chat.messages import Messages
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.chat_encoder import ChatEncoder
-from jaxllm.text.chat_template import Chat
-from jaxllm.text.messages import Messages
 from jaxllm.text.tokenizer import Tokenizer
 
 

@@ -98,7 +98,7 @@ def _lines() -> Iterator[str]:
 
 def _reply(engine: "Engine", messages: list[dict[str, str]], params: SamplingParams) -> str:
     from jaxllm.engine import foreground
-    from jaxllm.text.chat_template import Chat
+    from jaxllm.text.chat.template import Chat
     from jaxllm.text.parts import Text, Thought
     from jaxllm.text.reply import ReplyParser
 

@@ -19,8 +19,8 @@ from jaxllm.request.output import Delta
 from jaxllm.request.params import SamplingParams
 from jaxllm.request.request import Request
 from jaxllm.request.results import RequestOutput, gather
-from jaxllm.text.chat_template import Chat
-from jaxllm.text.messages import Messages
+from jaxllm.text.chat.messages import Messages
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.reply import PLAIN, ReplyForm
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools.tool import ToolUse

@@ -15,15 +15,15 @@ from jaxllm.request.params import SamplingParams, StructuredOutputsParams, check
 from jaxllm.request.request import Request
 from jaxllm.scheduler.sampler import MAX_BIASES, MAX_STOPS, Biases, LogitsParams, Sampler
 from jaxllm.scheduler.sequence import Sequence
-from jaxllm.text import grammar
+from jaxllm.text import structured_output
+from jaxllm.text.chat.template import Chat, ChatTemplate
 from jaxllm.text.chat_encoder import ChatEncoder
-from jaxllm.text.chat_template import Chat, ChatTemplate
 from jaxllm.text.constraints import Bans, Constraint, ThinkingBudget, combine
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.encoding import TooManyTokensError
+from jaxllm.text.grammar.schemas import WHITESPACE
 from jaxllm.text.parts import END_THINK, THINK
 from jaxllm.text.reply import PLAIN, ReplyForm
-from jaxllm.text.schemas import WHITESPACE
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int]
@@ -51,15 +51,17 @@ def _stop_ids(eos_ids: frozenset[int], own: tuple[int, ...]) -> Mapping[int, int
     return {**dict.fromkeys(eos_ids), **{token: token for token in own}}
 
 
-def _grammar(wanted: StructuredOutputsParams) -> grammar.Grammar:
+def _grammar(wanted: StructuredOutputsParams) -> structured_output.Grammar:
     if wanted.regex is not None:
-        return grammar.from_regex(wanted.regex)
+        return structured_output.from_regex(wanted.regex)
     if wanted.grammar is not None:
-        return grammar.from_source(wanted.grammar)
+        return structured_output.from_source(wanted.grammar)
     if wanted.choice is not None:
-        return grammar.from_choice(wanted.choice)
+        return structured_output.from_choice(wanted.choice)
     spaces = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or WHITESPACE
-    return grammar.from_schema({"type": "object"} if wanted.json is None else wanted.json, spaces)
+    return structured_output.from_schema(
+        {"type": "object"} if wanted.json is None else wanted.json, spaces
+    )
 
 
 class _Shared(NamedTuple):
@@ -71,7 +73,7 @@ class _Shared(NamedTuple):
     bans: Bans | None
     pieces: Mapping[int, bytes]
     hidden: frozenset[int]
-    guide: Callable[[bool], grammar.GrammarMatcher | None]
+    guide: Callable[[bool], structured_output.GrammarMatcher | None]
     adapter: int
     salt: bytes
 
@@ -102,8 +104,8 @@ class RequestFactory:
         return self.chats.template
 
     @functools.cached_property
-    def grammars(self) -> grammar.Compiler:
-        return grammar.Compiler(self.tokenizer, self.vocab_size, self.eos_ids)
+    def grammars(self) -> structured_output.GrammarCompiler:
+        return structured_output.GrammarCompiler(self.tokenizer, self.vocab_size, self.eos_ids)
 
     def prepare(self) -> None:
         """Builds now what a first request would have to, while all other streams waited."""
@@ -277,7 +279,7 @@ class RequestFactory:
 
     def _guide(
         self, wanted: StructuredOutputsParams | None, form: ReplyForm, opens: bool
-    ) -> grammar.GrammarMatcher | None:
+    ) -> structured_output.GrammarMatcher | None:
         """An output that `opens` a text starts with a space, which the detokenizer drops."""
         if not (wanted or form.tools.restricted):
             return None

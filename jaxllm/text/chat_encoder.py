@@ -3,8 +3,8 @@
 import functools
 import math
 
-from jaxllm.text.chat_template import Chat, ChatTemplate, RefusedError
-from jaxllm.text.control_tokens import ControlTokens, Escaper
+from jaxllm.text.chat.control_tokens import ControlTokens, Escaper
+from jaxllm.text.chat.template import Chat, ChatTemplate, RefusedError
 from jaxllm.text.encoding import SealedEncoder
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.tokenizer import Tokenizer, well_formed

@@ -13,7 +13,7 @@ from jaxllm.text.parts import Arguments, Part, Text, Thought
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-Kind = type[Text] | type[Thought] | type[Arguments]
+PartType = type[Text] | type[Thought] | type[Arguments]
 
 SPACE = re.compile(r"\s*")
 
@@ -30,7 +30,7 @@ class Cursor:
         self._tentative = None
         self.parts.append(part)
 
-    def say(self, kind: Kind, text: str) -> None:
+    def say(self, kind: PartType, text: str) -> None:
         if text:
             self.emit(kind(text))
 
@@ -69,7 +69,7 @@ class Cursor:
                 return self._take(end)
             yield
 
-    def prose(self, kind: Kind, marker: str | None) -> Reading[str]:
+    def prose(self, kind: PartType, marker: str | None) -> Reading[str]:
         """Says the text up to the marker. Returns that with the space before it, or else ""."""
         while not marker or (at := self.rest.find(marker)) < 0:
             safe = len(self.rest)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from jaxllm.errors import RequestError
 from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.grammar.rules import ANYTHING, Rules
 from jaxllm.text.parts import END_THINK, THINK, Call, Part, Text, Thinking, Thought
-from jaxllm.text.rules import ANYTHING, Rules
 from jaxllm.text.tools.format import ToolFormat
 from jaxllm.text.tools.tool import ToolUse
 

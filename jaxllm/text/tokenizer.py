@@ -12,8 +12,8 @@ from typing import Any, cast
 import msgspec
 
 from jaxllm.errors import JaxllmError, first_line
-from jaxllm.text.chat_template import TEMPLATE_FILES, ChatTemplate
-from jaxllm.text.control_tokens import any_of
+from jaxllm.text.chat.control_tokens import any_of
+from jaxllm.text.chat.template import TEMPLATE_FILES, ChatTemplate
 from jaxllm.text.encoding import Encoder, TooManyTokensError
 from jaxllm.text.tokenizer_file import (
     DESCRIPTION_FILES,

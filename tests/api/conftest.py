@@ -11,7 +11,7 @@ import pytest
 from jaxllm import LLM, JaxllmError
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.server import Server, bind
-from jaxllm.text import grammar
+from jaxllm.text import structured_output
 from jaxllm.text.chat_encoder import ChatEncoder
 from jaxllm.text.reply import PLAIN
 from jaxllm.text.tokenizer import Tokenizer
@@ -93,8 +93,8 @@ def script(server, monkeypatch, tmp_path):
     monkeypatch.setitem(vars(factory), "chats", ChatEncoder(factory.tokenizer, template))
 
     def dictate(text):
-        guide = factory.grammars.compile(PLAIN, grammar.from_choice([text]))
-        monkeypatch.setitem(vars(factory), "_guide", lambda *_: guide)
+        matcher = factory.grammars.compile(PLAIN, structured_output.from_choice([text]))
+        monkeypatch.setitem(vars(factory), "_guide", lambda *_: matcher)
 
     return dictate
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from jaxllm.api import connections, lanes
+from jaxllm.api.http import connections, lanes
 from tests.api.conftest import in_thread, send
 from tests.helpers import assert_empty, reschedule, wait_until
 

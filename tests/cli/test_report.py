@@ -1,14 +1,14 @@
 import pytest
 
+from jaxllm.cli.bench.measurement import Measurement, Trace
 from jaxllm.cli.bench.report import summarize
-from jaxllm.cli.bench.run import Run, Trace
 from jaxllm.cli.bench.workload import Workload
 
 
 def test_figures_follow_their_definitions():
     # The second request got five tokens in two chunks.
     traces = [Trace([1.0, 1.1, 1.4], 10, 3), Trace([2.0, 2.4], 10, 5), Trace([6.0], 10, 1)]
-    summary = summarize(Run("m", Workload(), 3.0, traces))
+    summary = summarize(Measurement("m", Workload(), 3.0, traces))
     assert (summary["output_tokens_per_s"], summary["input_tokens_per_s"]) == (3, 10)
     assert (summary["ttft_ms"]["mean"], summary["ttft_ms"]["p50"]) == (3000, 2000)
     assert summary["tpot_ms"]["mean"] == pytest.approx(150)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from jaxllm.errors import RequestError
-from jaxllm.text.chat_template import Chat
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools import FORMATS
 from jaxllm.text.tools.tool import ToolUse

@@ -7,8 +7,8 @@ import pytest
 
 from jaxllm.errors import RequestError
 from jaxllm.text import encoding
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.chat_encoder import ChatEncoder
-from jaxllm.text.chat_template import Chat
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools.tool import ToolUse
 from tests import tiny
@@ -166,6 +166,6 @@ def test_a_long_text_is_read_in_windows_and_gets_the_same_ids(tmp_path, monkeypa
 def test_a_template_that_takes_too_long_is_stopped(chats, monkeypatch):
     encode = chats(tiny.TEMPLATE)
     encode([turn("user", "a")])
-    monkeypatch.setattr("jaxllm.text.chat_template.RENDER_SECONDS", -1)
+    monkeypatch.setattr("jaxllm.text.chat.template.RENDER_SECONDS", -1)
     with pytest.raises(RequestError, match="takes over"):
         encode([turn("user", "a")])

@@ -9,10 +9,10 @@ import jsonschema
 import pytest
 
 from jaxllm.errors import RequestError
-from jaxllm.text import grammar
+from jaxllm.text import structured_output
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.grammar.schemas import WHITESPACE
 from jaxllm.text.reply import PLAIN, ReplyForm
-from jaxllm.text.schemas import WHITESPACE
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools.format import PastCall
 from jaxllm.text.tools.tool import ToolUse
@@ -29,35 +29,37 @@ class Walker:
     def __init__(self, folder, style, specials):
         tiny.write_tokenizer(folder, style, specials=specials)
         self.tokenizer = Tokenizer(folder)
-        self.compiler = grammar.Compiler(self.tokenizer, 300, [1])
+        self.compiler = structured_output.GrammarCompiler(self.tokenizer, 300, [1])
         self.pieces = self.tokenizer.pieces_with(TAGS, True)
 
-    def allowed(self, guide):
-        bits = int.from_bytes(guide.mask(), "little")
+    def allowed(self, matcher):
+        bits = int.from_bytes(matcher.mask(), "little")
         return [token for token in range(300) if bits >> token & 1]
 
-    def accepts(self, guide, text):
-        guide, rest = guide.fork(), text.encode()
+    def accepts(self, matcher, text):
+        matcher, rest = matcher.fork(), text.encode()
         while rest:
             fitting = [
-                t for t in self.allowed(guide) if self.pieces[t] and rest.startswith(self.pieces[t])
+                t
+                for t in self.allowed(matcher)
+                if self.pieces[t] and rest.startswith(self.pieces[t])
             ]
             if not fitting:
                 return False
             token = max(fitting, key=lambda t: len(self.pieces[t]))
-            guide.advance(token)
+            matcher.advance(token)
             rest = rest.removeprefix(self.pieces[token])
-        return 1 in self.allowed(guide)
+        return 1 in self.allowed(matcher)
 
-    def wander(self, guide, rng):
+    def wander(self, matcher, rng):
         """Any allowed token, but more often one that closes something."""
-        guide, detokenizer, text = guide.fork(), Detokenizer(self.pieces, []), ""
+        matcher, detokenizer, text = matcher.fork(), Detokenizer(self.pieces, []), ""
         while True:
-            tokens = self.allowed(guide)
+            tokens = self.allowed(matcher)
             weights = [30 if self.pieces[t] in b'" } ] ) , ' else 1 for t in tokens]
             (token,) = rng.choices(tokens, weights)
             text += detokenizer.push(token)
-            if guide.advance(token):
+            if matcher.advance(token):
                 return text + detokenizer.flush()
 
 
@@ -76,9 +78,9 @@ def tools(schemas, *options, strict=False):
 @pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
 def test_every_required_call_parses_and_has_valid_arguments(walker, calls):
     form, rng = ReplyForm("never", tools(OBJECTS, "required"), calls), random.Random(0)
-    guide, counts = walker.compiler.compile(form, None), set()
+    matcher, counts = walker.compiler.compile(form, None), set()
     for _ in range(40):
-        found = parse(form, [walker.wander(guide, rng)])
+        found = parse(form, [walker.wander(matcher, rng)])
         assert [kind for kind, _ in found] == ["Call", "Arguments"] * max(len(found) // 2, 1)
         for (_, name), (_, source) in zip(found[::2], found[1::2], strict=True):
             jsonschema.validate(json.loads(source), OBJECTS[name])
@@ -108,16 +110,20 @@ def test_what_each_choice_of_tools_lets_through(walker, calls, mode, parallel, a
     thought = "<think>\nNot <yet>: {}.\n</think>\n\n"
     for thinking, openings in (("never", [""]), ("maybe", ["", thought]), ("begun", [thought[7:]])):
         form = ReplyForm(thinking, tools({"f": CITY}, mode, None, parallel, strict=True), calls)
-        guide = walker.compiler.compile(form, answer and grammar.from_schema(answer, WHITESPACE))
+        matcher = walker.compiler.compile(
+            form, answer and structured_output.from_schema(answer, WHITESPACE)
+        )
         for opening in openings:
-            passed = [name for name, text in texts.items() if walker.accepts(guide, opening + text)]
+            passed = [
+                name for name, text in texts.items() if walker.accepts(matcher, opening + text)
+            ]
             assert passed == expected.split(), (thinking, opening)
 
 
 def test_an_object_ends_with_its_properties_unless_the_schema_says_otherwise(walker):
     def accepts(schema, text):
-        guide = walker.compiler.compile(PLAIN, grammar.from_schema(schema, WHITESPACE))
-        return walker.accepts(guide, text)
+        matcher = walker.compiler.compile(PLAIN, structured_output.from_schema(schema, WHITESPACE))
+        return walker.accepts(matcher, text)
 
     more = '{"name": "a", "age": 1}'
     assert not accepts(CITY, more)
@@ -130,32 +136,32 @@ def test_an_object_ends_with_its_properties_unless_the_schema_says_otherwise(wal
 @pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
 def test_a_tools_schema_may_refer_to_itself(walker, calls):
     form = ReplyForm("never", tools({"f": node("#")}, "required", strict=True), calls)
-    guide, arguments = walker.compiler.compile(form, None), {"value": 1, "next": None}
+    matcher, arguments = walker.compiler.compile(form, None), {"value": 1, "next": None}
     for _ in range(3):
         arguments = {"value": 2, "next": arguments}
     text = calls.write([PastCall("f", arguments)])
     text = re.sub(r"f\(.*\)", f"f(**{json.dumps(arguments)})", text)
-    assert walker.accepts(guide, text)
-    assert not walker.accepts(guide, text.replace("1", "11"))
+    assert walker.accepts(matcher, text)
+    assert not walker.accepts(matcher, text.replace("1", "11"))
 
 
 @pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
 def test_under_auto_a_tool_that_is_not_strict_takes_any_object(walker, calls):
     given = [{"function": {"name": n, "parameters": CITY, "strict": n == "f"}} for n in "fg"]
     form = ReplyForm("never", ToolUse.parse(given), calls)
-    guide = walker.compiler.compile(form, None)
+    matcher = walker.compiler.compile(form, None)
     texts = [form.calls.write([PastCall(name, {"age": 1, "name": "a"})]) for name in "fg"]
-    assert [walker.accepts(guide, text) for text in texts] == [False, True]
+    assert [walker.accepts(matcher, text) for text in texts] == [False, True]
 
 
 def test_what_cannot_be_enforced_is_refused_unless_a_tool_is_not_strict(walker):
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     loose = {"properties": schema["properties"] | {"b": {"pattern": "^(?!x)"}}, "required": None}
     with pytest.raises(RequestError, match="uniqueItems"):
-        walker.compiler.compile(PLAIN, grammar.from_schema(schema, None))
+        walker.compiler.compile(PLAIN, structured_output.from_schema(schema, None))
     form = ReplyForm("never", tools({"f": loose}, "required"), VARIANTS[0])
-    guide = walker.compiler.compile(form, None)
-    assert walker.accepts(guide, form.calls.write([PastCall("f", {"a": [1]})]))
+    matcher = walker.compiler.compile(form, None)
+    assert walker.accepts(matcher, form.calls.write([PastCall("f", {"a": [1]})]))
     with pytest.raises(RequestError, match=r"tools' schemas.*uniqueItems"):
         walker.compiler.compile(
             ReplyForm("never", tools({"f": schema}, strict=True), form.calls), None
@@ -178,28 +184,28 @@ def test_what_cannot_be_enforced_is_refused_unless_a_tool_is_not_strict(walker):
 def test_what_is_not_strict_loses_only_the_keyword_that_cannot_be_enforced(walker, keywords, value):
     schema = {"type": "object", "properties": {"a": keywords, "b": {"pattern": "^[0-9]$"}}}
     with pytest.raises(RequestError, match=r"strict: false"):
-        walker.compiler.compile(PLAIN, grammar.from_schema(schema, None))
-    lenient = grammar.from_schema({"x-guidance": {"lenient": True}} | schema, WHITESPACE)
+        walker.compiler.compile(PLAIN, structured_output.from_schema(schema, None))
+    lenient = structured_output.from_schema({"x-guidance": {"lenient": True}} | schema, WHITESPACE)
     form = ReplyForm("never", tools({"f": schema}, "required"), VARIANTS[0])
-    for guide, write in (
+    for matcher, write in (
         (walker.compiler.compile(PLAIN, lenient), json.dumps),
         (walker.compiler.compile(form, None), lambda a: form.calls.write([PastCall("f", a)])),
     ):
-        assert walker.accepts(guide, write({"a": value, "b": "1"}))
-        assert not walker.accepts(guide, write({"a": value, "b": "x"}))
+        assert walker.accepts(matcher, write({"a": value, "b": "1"}))
+        assert not walker.accepts(matcher, write({"a": value, "b": "x"}))
 
 
 def test_a_tool_whose_schema_is_broken_does_not_loosen_the_others(walker):
     broken = {"properties": {"a": {"$ref": "#/nowhere"}}}
     form = ReplyForm("never", tools({"f": broken, "g": CITY}, "required"), VARIANTS[0])
-    guide = walker.compiler.compile(form, None)
+    matcher = walker.compiler.compile(form, None)
     texts = [form.calls.write([PastCall(name, {"z": 1})]) for name in "fg"]
-    assert [walker.accepts(guide, text) for text in texts] == [True, False]
+    assert [walker.accepts(matcher, text) for text in texts] == [True, False]
 
 
 @pytest.mark.parametrize(("name", "known"), [("path", False), ("binary", False), ("date", True)])
 def test_an_unknown_format_is_an_annotation(walker, name, known):
-    wanted = grammar.from_schema({"type": "string", "format": name}, None)
+    wanted = structured_output.from_schema({"type": "string", "format": name}, None)
     assert walker.accepts(walker.compiler.compile(PLAIN, wanted), '"x"') != known
 
 
@@ -212,22 +218,25 @@ def test_an_unknown_format_is_an_annotation(walker, name, known):
     ],
 )
 def test_a_pattern_that_must_repeat_without_end_is_refused_before_it_is_compiled(pattern, refused):
-    for make in (grammar.from_regex, lambda regex: grammar.from_source(f"start: /{regex}/")):
+    for make in (
+        structured_output.from_regex,
+        lambda regex: structured_output.from_source(f"start: /{regex}/"),
+    ):
         with pytest.raises(RequestError, match="repeat") if refused else contextlib.nullcontext():
             make(pattern)
 
 
 def test_repeats_are_counted_through_the_names_of_rules():
     with pytest.raises(RequestError, match="repeat"):
-        grammar.from_source('start: B{99}\nB: A~99\nA: "a"{99}')
+        structured_output.from_source('start: B{99}\nB: A~99\nA: "a"{99}')
 
 
 def test_a_prefill_cannot_take_long_or_start_a_call_that_is_required(walker, monkeypatch):
     with pytest.raises(RequestError, match="cannot start one"):
         ReplyForm("never", tools({"f": CITY}, "required"), VARIANTS[0], "<tool_call>\n{")
-    monkeypatch.setattr("jaxllm.text.prefill.SECONDS", -1)
+    monkeypatch.setattr("jaxllm.text.grammar.prefill.SECONDS", -1)
     with pytest.raises(RequestError, match="to read the final message"):
-        walker.compiler.compile(ReplyForm(prefill="a"), grammar.from_regex("a+"))
+        walker.compiler.compile(ReplyForm(prefill="a"), structured_output.from_regex("a+"))
 
 
 @pytest.mark.parametrize(
@@ -242,7 +251,7 @@ def test_a_prefill_cannot_take_long_or_start_a_call_that_is_required(walker, mon
     ],
 )
 def test_the_grammar_goes_on_from_a_prefill(walker, prefill, rest):
-    wanted = grammar.from_schema(CITY, WHITESPACE)
+    wanted = structured_output.from_schema(CITY, WHITESPACE)
     assert walker.accepts(walker.compiler.compile(ReplyForm(prefill=prefill), wanted), rest)
     with pytest.raises(RequestError, match="does not allow"):
         walker.compiler.compile(ReplyForm(prefill='{"age":'), wanted)
@@ -265,25 +274,29 @@ SUMS = 'start: NUMBER (PLUS NUMBER)*\nPLUS: "p" "l"\n%import common.NUMBER\n%ign
     ],
 )
 def test_a_custom_tools_input_follows_its_grammar(walker, source, good, bad):
-    def guide(definition):
+    def matcher(definition):
         wanted = {"type": "grammar", "grammar": {"syntax": "lark", "definition": definition}}
         use = ToolUse.parse([{"type": "custom", "custom": {"name": "f", "format": wanted}}])
         return walker.compiler.compile(ReplyForm("never", use, VARIANTS[0]), None)
 
     # llguidance's own reading of the grammar is the reference.
-    alone = walker.compiler.compile(PLAIN, grammar.from_source(source.replace('End"i', 'end"')))
+    alone = walker.compiler.compile(
+        PLAIN, structured_output.from_source(source.replace('End"i', 'end"'))
+    )
     for text in (good.lstrip(), *bad):
         call = VARIANTS[0].write([PastCall("f", {"input": text})])
         assert (
-            walker.accepts(guide(source), call) == walker.accepts(alone, text) == (text not in bad)
+            walker.accepts(matcher(source), call)
+            == walker.accepts(alone, text)
+            == (text not in bad)
         )
     with pytest.raises(RequestError, match="a rule contains itself"):
-        guide('start: "(" start? ")"')
+        matcher('start: "(" start? ")"')
 
 
 def test_a_slow_grammar_is_paused_and_resumed_until_it_is_done(monkeypatch):
     source = 'root ::= "a" | "b"' + "\n" * 5000
-    monkeypatch.setattr("jaxllm.text.trial.BRIEF_SECONDS", 0)
-    monkeypatch.setattr("jaxllm.text.trial.BUSY_CORES", -1)
-    monkeypatch.setattr("jaxllm.text.trial.SHARE", 0.5)
-    assert grammar.from_source(source) == grammar.from_source(source.strip())
+    monkeypatch.setattr("jaxllm.text.grammar.trial.BRIEF_SECONDS", 0)
+    monkeypatch.setattr("jaxllm.text.grammar.trial.BUSY_CORES", -1)
+    monkeypatch.setattr("jaxllm.text.grammar.trial.SHARE", 0.5)
+    assert structured_output.from_source(source) == structured_output.from_source(source.strip())

@@ -7,7 +7,7 @@ from jaxllm import SamplingParams
 from jaxllm.checkpoint.tokenizer import ArrayTokenizer
 from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.request.factory import RequestFactory
-from jaxllm.text.chat_template import Chat
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.fixtures import cases

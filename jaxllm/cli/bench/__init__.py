@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from jaxllm.cli.bench.run import Run
+from jaxllm.cli.bench.measurement import Measurement
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.errors import JaxllmError
 from jaxllm.options import EngineOptions
@@ -86,12 +86,14 @@ def _check_output(file: Path | None) -> None:
         raise JaxllmError(f"--output-json {file} is not a file in a writable folder")
 
 
-def _report(run: Run, file: Path | None) -> None:
+def _report(measurement: Measurement, file: Path | None) -> None:
     from jaxllm.cli.bench import report
 
-    summary = report.summarize(run)
+    summary = report.summarize(measurement)
     report.show(summary)
     if file:
         file.write_text(json.dumps(summary, indent=2) + "\n")
-    if run.errors:
-        raise JaxllmError(f"{len(run.errors)} of the requests failed; the first: {run.errors[0]}")
+    if measurement.errors:
+        raise JaxllmError(
+            f"{len(measurement.errors)} of the requests failed; the first: {measurement.errors[0]}"
+        )

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from jaxllm.cli.bench.run import Run, Trace
+from jaxllm.cli.bench.measurement import Measurement, Trace
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.errors import JaxllmError, first_line
 
@@ -16,7 +16,7 @@ _FAILURES = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeErr
 
 async def measure(
     base_url: str, workload: Workload, model: str | None = None, api_key: str | None = None
-) -> Run:
+) -> Measurement:
     url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
@@ -25,13 +25,13 @@ async def measure(
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
     ) as session:
         try:
-            run = Run(model or await _first_model(session, url), workload)
+            measurement = Measurement(model or await _first_model(session, url), workload)
             # One short request, not timed, finds a wrong address or model before the others do.
-            await _complete(session, url, run.model, workload.prompts()[0][:-9:-1], 2)
+            await _complete(session, url, measurement.model, workload.prompts()[0][:-9:-1], 2)
         except _FAILURES as error:
             raise JaxllmError(f"cannot use the server at {url}: {first_line(error)}") from None
-        await run.perform(partial(_complete, session, url, run.model), _FAILURES)
-    return run
+        await measurement.perform(partial(_complete, session, url, measurement.model), _FAILURES)
+    return measurement
 
 
 async def _first_model(session: aiohttp.ClientSession, url: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from jaxllm.cli.bench.run import Run, Trace
+from jaxllm.cli.bench.measurement import Measurement, Trace
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.engine.async_engine import BackgroundEngine
 from jaxllm.engine.engine import Engine
@@ -14,8 +14,13 @@ from jaxllm.errors import JaxllmError
 from jaxllm.request.params import SamplingParams
 
 
-async def measure(engine: Engine, model: str, workload: Workload, profile: Path | None) -> Run:
-    run, background = Run(model, workload), BackgroundEngine(engine, workload.max_concurrency)
+async def measure(
+    engine: Engine, model: str, workload: Workload, profile: Path | None
+) -> Measurement:
+    measurement, background = (
+        Measurement(model, workload),
+        BackgroundEngine(engine, workload.max_concurrency),
+    )
 
     async def complete(prompt: list[int], max_tokens: int) -> Trace:
         start = time.perf_counter()
@@ -27,7 +32,7 @@ async def measure(engine: Engine, model: str, workload: Workload, profile: Path 
     background.start()
     try:
         with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
-            await run.perform(complete, (JaxllmError,))
+            await measurement.perform(complete, (JaxllmError,))
     finally:
         background.stop()
-    return run
+    return measurement

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jaxllm.cli.bench.run import Run
+from jaxllm.cli.bench.measurement import Measurement
 
 LATENCIES = {
     "ttft_ms": "TTFT (time to first token)",
@@ -21,22 +21,24 @@ LATENCIES = {
 PERCENTILES = (50, 90, 99)
 
 
-def summarize(run: Run) -> dict[str, Any]:
-    traces = run.traces
-    workload = {name: None if v == math.inf else v for name, v in asdict(run.workload).items()}
+def summarize(measurement: Measurement) -> dict[str, Any]:
+    traces = measurement.traces
+    workload = {
+        name: None if v == math.inf else v for name, v in asdict(measurement.workload).items()
+    }
     inputs, outputs = sum(t.input_tokens for t in traces), sum(t.output_tokens for t in traces)
     decoding = [t for t in traces if t.output_tokens > 1]
     return {
-        "model": run.model,
+        "model": measurement.model,
         "workload": workload,
         "completed": len(traces),
-        "failed": len(run.errors),
-        "seconds": run.seconds,
+        "failed": len(measurement.errors),
+        "seconds": measurement.seconds,
         "input_tokens": inputs,
         "output_tokens": outputs,
-        "requests_per_s": len(traces) / run.seconds,
-        "input_tokens_per_s": inputs / run.seconds,
-        "output_tokens_per_s": outputs / run.seconds,
+        "requests_per_s": len(traces) / measurement.seconds,
+        "input_tokens_per_s": inputs / measurement.seconds,
+        "output_tokens_per_s": outputs / measurement.seconds,
         "ttft_ms": _spread([t.chunk_times[0] for t in traces]),
         "tpot_ms": _spread(
             [(t.chunk_times[-1] - t.chunk_times[0]) / (t.output_tokens - 1) for t in decoding]

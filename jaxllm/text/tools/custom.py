@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from jaxllm.errors import RequestError
-from jaxllm.text.lark import lark_to_regex
+from jaxllm.text.grammar.lark import lark_to_regex
 
 INPUT = "input"
 

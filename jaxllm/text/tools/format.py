@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.text.cursor import Cursor, Reading
-from jaxllm.text.rules import Rules
+from jaxllm.text.grammar.rules import Rules
 from jaxllm.text.tools.tool import Tool
 
 

@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.grammar.rules import Rules
 from jaxllm.text.parts import Arguments, Call
-from jaxllm.text.rules import Rules
 from jaxllm.text.tools.format import PastCall
 from jaxllm.text.tools.tool import Tool
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 
 from jaxllm.text.cursor import Cursor, Reading
-from jaxllm.text.rules import Rules
+from jaxllm.text.grammar.rules import Rules
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall, ToolFormat
 from jaxllm.text.tools.tool import Tool

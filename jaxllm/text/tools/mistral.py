@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Container, Sequence
 
 from jaxllm.text.cursor import SPACE, Cursor, Reading
-from jaxllm.text.rules import Rules, quoted
+from jaxllm.text.grammar.rules import Rules, quoted
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall, ToolFormat
 from jaxllm.text.tools.tool import NAME, Tool

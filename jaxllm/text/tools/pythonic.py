@@ -6,10 +6,10 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from jaxllm.text import schemas
 from jaxllm.text.cursor import SPACE, Cursor, Reading
+from jaxllm.text.grammar import schemas
+from jaxllm.text.grammar.rules import Rules, quoted
 from jaxllm.text.parts import Arguments, Call
-from jaxllm.text.rules import Rules, quoted
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall, ToolFormat
 from jaxllm.text.tools.tool import ANY_OBJECT, NAME, Tool

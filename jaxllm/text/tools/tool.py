@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jaxllm.errors import RequestError
-from jaxllm.text.schemas import NOTES
+from jaxllm.text.grammar.schemas import NOTES
 from jaxllm.text.tools import custom
 
 MAX_TOOLS = 1024

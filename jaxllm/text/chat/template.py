@@ -12,11 +12,16 @@ import jinja2
 
 from jaxllm.errors import JaxllmError, RequestError, first_line
 from jaxllm.files import read_json, read_text
-from jaxllm.text import fitting, messages
-from jaxllm.text.capabilities import TemplateCapabilities, drops_text, find_habits, sample_text
-from jaxllm.text.control_tokens import Escaper
-from jaxllm.text.jinja import ENVIRONMENT
-from jaxllm.text.messages import Messages
+from jaxllm.text.chat import fitting, messages
+from jaxllm.text.chat.capabilities import (
+    TemplateCapabilities,
+    drops_text,
+    probe_capabilities,
+    sample_text,
+)
+from jaxllm.text.chat.control_tokens import Escaper
+from jaxllm.text.chat.jinja import ENVIRONMENT
+from jaxllm.text.chat.messages import Messages
 from jaxllm.text.parts import END_THINK, THINK, Thinking
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.tools.tool import ToolUse
@@ -168,7 +173,7 @@ class ChatTemplate:
                 prompt, prefill = self._render_messages(chat, chat.messages, escaper)
             except RecursionError:
                 raise RequestError("the chat is nested too deeply", "messages") from None
-        calls = self._habits(self.require(True)).calls if chat.tools.offered else None
+        calls = self._capabilities(self.require(True)).calls if chat.tools.offered else None
         thinking = self._thinking(prompt, prefill)
         answer = "" if thinking == "begun" else prefill.rpartition(END_THINK)[2]
         return prompt, ReplyForm(thinking, chat.tools, calls, answer)
@@ -179,8 +184,11 @@ class ChatTemplate:
         for template in filter(None, (self.default, self.for_tools)):
             texts += [template.source, sample_text(template.render)]
         if self.for_tools:
-            habits = self._habits(self.for_tools)
-            texts += [fitting.example_call(habits), "" if habits.shows_results else fitting.RESULT]
+            capabilities = self._capabilities(self.for_tools)
+            texts += [
+                fitting.example_call(capabilities),
+                "" if capabilities.shows_results else fitting.RESULT,
+            ]
         return "\n".join(texts)
 
     def _render_messages(
@@ -190,19 +198,19 @@ class ChatTemplate:
         tools = [tool.definition for tool in chat.tools.offered]
         template = self.require(bool(tools))
         template.check()
-        habits, variables = self._habits(template), dict(chat.variables)
+        capabilities, variables = self._capabilities(template), dict(chat.variables)
         plain = messages.check(given, template.quoted)
         prefill = plain[-1]["content"] if chat.continue_final_message else ""
         if escaper:
             plain = [messages.escape(message, escaper) for message in plain]
             tools, variables = escaper.escape([tools, variables])
-        plain = fitting.fit(plain, tools, variables.get("documents"), habits)
-        if not fitting.shows_documents(variables.get("documents"), habits):
+        plain = fitting.fit(plain, tools, variables.get("documents"), capabilities)
+        if not fitting.shows_documents(variables.get("documents"), capabilities):
             variables.pop("documents", None)
         if chat.continue_final_message:
             plain[-1] = plain[-1] | {"content": plain[-1]["content"] + CUT}
         opens = chat.add_generation_prompt is not False and not chat.continue_final_message
-        shown = tools if tools and habits.shows_tools else None
+        shown = tools if tools and capabilities.shows_tools else None
         prompt = template.render(plain, tools=shown, **{"add_generation_prompt": opens} | variables)
         if chat.continue_final_message:
             prompt, found, _ = prompt.rpartition(CUT)
@@ -220,8 +228,10 @@ class ChatTemplate:
         )
 
     @functools.cached_property
-    def _habits(self) -> Callable[[_Template], TemplateCapabilities]:
-        return functools.cache(lambda t: find_habits(t.render, self._knows, self.tool_call_parser))
+    def _capabilities(self) -> Callable[[_Template], TemplateCapabilities]:
+        return functools.cache(
+            lambda t: probe_capabilities(t.render, self._knows, self.tool_call_parser)
+        )
 
     def _knows(self, tag: str) -> bool:
         return self.has_token(tag) or bool(self.for_tools and tag in self.for_tools.source)

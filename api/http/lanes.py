@@ -19,9 +19,9 @@ from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from jaxllm import host
-from jaxllm.api import access
-from jaxllm.api.bodies import MAX_BODY_BYTES
-from jaxllm.api.transport import HttpRequest, while_connected
+from jaxllm.api.http import access
+from jaxllm.api.http.transport import HttpRequest, while_connected
+from jaxllm.api.jobs.bodies import MAX_BODY_BYTES
 from jaxllm.errors import OverloadError, RequestError
 
 T = TypeVar("T")

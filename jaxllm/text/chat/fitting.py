@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllm.text.capabilities import TemplateCapabilities
-from jaxllm.text.messages import Message
+from jaxllm.text.chat.capabilities import TemplateCapabilities
+from jaxllm.text.chat.messages import Message
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall
 
 RESULT = "<tool_response>\n{}\n</tool_response>"
 # The assistant's turn between a tool's result and a user's turn, where roles must alternate.
 BRIDGE = {"role": "assistant", "content": "I have the results."}
-DOCUMENT_GUIDE = "You can draw on these documents:\n\n{documents}"
-TOOL_GUIDE = """\
+DOCUMENT_INSTRUCTIONS = "You can draw on these documents:\n\n{documents}"
+TOOL_INSTRUCTIONS = """\
 You can call these functions:
 
 {tools}
@@ -28,69 +28,73 @@ def fit(
     messages: list[Message],
     tools: Sequence[Mapping[str, Any]],
     documents: Any,
-    habits: TemplateCapabilities,
+    capabilities: TemplateCapabilities,
 ) -> list[Message]:
     """What the template would drop or refuse becomes text of the same turn, or a user's turn."""
     leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     if leading > 1:
         messages = [_merge(messages[:leading]), *messages[leading:]]
-    fitted = list(map(_merge, _turns(messages, habits)))
-    if documents and not shows_documents(documents, habits):
+    fitted = list(map(_merge, _turns(messages, capabilities)))
+    if documents and not shows_documents(documents, capabilities):
         listed = documents if isinstance(documents, list | tuple) else [documents]
-        guide = DOCUMENT_GUIDE.format(documents="\n".join(map(json_call.dumps, listed)))
-        fitted = _with_guide(fitted, guide, habits)
-    if tools and not habits.shows_tools:
-        guide = TOOL_GUIDE.format(
-            tools="\n".join(json_call.dumps(tool["function"]) for tool in tools),
-            example=example_call(habits),
+        instructions = DOCUMENT_INSTRUCTIONS.format(
+            documents="\n".join(map(json_call.dumps, listed))
         )
-        fitted = _with_guide(fitted, guide, habits)
-    return _with_system_moved(fitted) if habits.needs_user_last else fitted
+        fitted = _with_instructions(fitted, instructions, capabilities)
+    if tools and not capabilities.shows_tools:
+        instructions = TOOL_INSTRUCTIONS.format(
+            tools="\n".join(json_call.dumps(tool["function"]) for tool in tools),
+            example=example_call(capabilities),
+        )
+        fitted = _with_instructions(fitted, instructions, capabilities)
+    return _with_system_moved(fitted) if capabilities.needs_user_last else fitted
 
 
-def shows_documents(documents: Any, habits: TemplateCapabilities) -> bool:
-    if not habits.document_keys or not isinstance(documents, list | tuple):
+def shows_documents(documents: Any, capabilities: TemplateCapabilities) -> bool:
+    if not capabilities.document_keys or not isinstance(documents, list | tuple):
         return False
-    shows_any_key = len(habits.document_keys) > 1
+    shows_any_key = len(capabilities.document_keys) > 1
     return shows_any_key or all(
-        isinstance(document, Mapping) and habits.document_keys & document.keys()
+        isinstance(document, Mapping) and capabilities.document_keys & document.keys()
         for document in documents
     )
 
 
-def example_call(habits: TemplateCapabilities) -> str:
-    return habits.calls.write([PastCall("function_name", {"parameter": "value"})])
+def example_call(capabilities: TemplateCapabilities) -> str:
+    return capabilities.calls.write([PastCall("function_name", {"parameter": "value"})])
 
 
-def _turns(messages: list[Message], habits: TemplateCapabilities) -> list[list[Message]]:
+def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[list[Message]]:
     """Each list becomes one message."""
     turns: list[list[Message]] = []
     names: dict[str, str] = {}  # of the calls so far, by id
     joins = False  # whether the last turn is a user's of our own making
     for index, message in enumerate(messages):
         role, moved = message["role"], None
-        if role != "tool" and role not in habits.named_roles:
+        if role != "tool" and role not in capabilities.named_roles:
             message = _with_name_inline(message)
         if "tool_calls" in message:
             names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
-            message = _with_calls(message, habits)
-        elif role == "tool" and habits.shows_results:
+            message = _with_calls(message, capabilities)
+        elif role == "tool" and capabilities.shows_results:
             given = str(message.get("tool_call_id", ""))
             name = {"name": names[given]} if given in names else {}
-            message = name | message | {"tool_call_id": habits.calls.call_id(given)}
+            message = name | message | {"tool_call_id": capabilities.calls.call_id(given)}
         elif role == "tool":
             moved = RESULT.format(message["content"])
         elif role == "system":
             # If a template refuses the first, its own words tell the client best.
             kept = (
-                habits.shows_later_system if index else habits.shows_system or habits.refuses_system
+                capabilities.shows_later_system
+                if index
+                else capabilities.shows_system or capabilities.refuses_system
             )
             moved = None if kept else _with_name_inline(message)["content"]
         if moved is not None:
             message = {"role": "user", "content": moved}
         last = turns[-1][-1] if turns else {"role": None}
         in_call = last["role"] == "tool" or "tool_calls" in last
-        if message["role"] == "user" and in_call and not habits.takes_user_after_result:
+        if message["role"] == "user" and in_call and not capabilities.takes_user_after_result:
             turns.append([BRIDGE])
         if not (last["role"] == message["role"] == "user" and (joins or moved is not None)):
             turns.append([])
@@ -107,28 +111,30 @@ def _with_name_inline(message: Message) -> Message:
     return rest | {"content": f"{message['name']}: {message['content']}"}
 
 
-def _with_calls(message: Message, habits: TemplateCapabilities) -> Message:
+def _with_calls(message: Message, capabilities: TemplateCapabilities) -> Message:
     calls = [PastCall(**call["function"]) for call in message["tool_calls"]]
     broken = not all(isinstance(call.arguments, Mapping) for call in calls)
-    if len(calls) > habits.most_calls or (broken and not habits.wants_strings):
+    if len(calls) > capabilities.max_calls or (broken and not capabilities.wants_strings):
         rest = {name: value for name, value in message.items() if name != "tool_calls"}
-        return rest | {"content": _join(message["content"], habits.calls.write(calls))}
+        return rest | {"content": _join(message["content"], capabilities.calls.write(calls))}
     shown = []
     for given, (name, arguments) in zip(message["tool_calls"], calls, strict=True):
-        if habits.wants_strings and not isinstance(arguments, str):
+        if capabilities.wants_strings and not isinstance(arguments, str):
             arguments = json_call.dumps(arguments)
         function = {"name": name, "arguments": arguments}
-        shown.append(given | {"id": habits.calls.call_id(given["id"]), "function": function})
+        shown.append(given | {"id": capabilities.calls.call_id(given["id"]), "function": function})
     return message | {"tool_calls": shown}
 
 
-def _with_guide(messages: list[Message], guide: str, habits: TemplateCapabilities) -> list[Message]:
+def _with_instructions(
+    messages: list[Message], instructions: str, capabilities: TemplateCapabilities
+) -> list[Message]:
     first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": _join(first["content"], guide)}, *rest]
-    if habits.shows_system:
-        return [{"role": "system", "content": guide}, *messages]
-    return [first | {"content": _join(guide, first["content"])}, *rest]
+        return [first | {"content": _join(first["content"], instructions)}, *rest]
+    if capabilities.shows_system:
+        return [{"role": "system", "content": instructions}, *messages]
+    return [first | {"content": _join(instructions, first["content"])}, *rest]
 
 
 def _with_system_moved(messages: list[Message]) -> list[Message]:

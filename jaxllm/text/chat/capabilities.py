@@ -48,20 +48,22 @@ class TemplateCapabilities:
     shows_tools: bool = False
     shows_results: bool = False
     takes_user_after_result: bool = True  # with no answer of the assistant's between them
-    most_calls: float = 0  # that it shows of one message
+    max_calls: float = 0  # that it shows of one message
     wants_strings: bool = False  # for a call's arguments
 
 
-def find_habits(render: Render, knows: Callable[[str], bool], parser: str) -> TemplateCapabilities:
+def probe_capabilities(
+    render: Render, knows: Callable[[str], bool], parser: str
+) -> TemplateCapabilities:
     """`knows` says whether the template or the vocabulary has a tag. `parser` is a key or auto."""
-    trial = _Trial(render)
-    needs_tools = not trial.text([USER])
-    first = trial.text([SYSTEM, USER], needs_tools)
-    later = trial.text([USER, ANSWER, SYSTEM, USER], needs_tools).partition("Answered.")[2]
-    answered = trial.text([SYSTEM, USER, ANSWER], needs_tools, prompt=False)
+    prober = _Prober(render)
+    needs_tools = not prober.text([USER])
+    first = prober.text([SYSTEM, USER], needs_tools)
+    later = prober.text([USER, ANSWER, SYSTEM, USER], needs_tools).partition("Answered.")[2]
+    answered = prober.text([SYSTEM, USER, ANSWER], needs_tools, prompt=False)
     turns = [SYSTEM, USER, ANSWER, USER] if first else [USER, ANSWER, USER]
-    named = trial.text([turn | {"name": f"{turn['role']}_name"} for turn in turns], needs_tools)
-    documented = trial.text([USER], needs_tools, documents=[DOCUMENT])
+    named = prober.text([turn | {"name": f"{turn['role']}_name"} for turn in turns], needs_tools)
+    documented = prober.text([USER], needs_tools, documents=[DOCUMENT])
     plain = TemplateCapabilities(
         refuses_system=not first,
         shows_system="Told." in first,
@@ -73,27 +75,33 @@ def find_habits(render: Render, knows: Callable[[str], bool], parser: str) -> Te
 
     candidates = FORMATS.get(parser) or [form for forms in FORMATS.values() for form in forms]
     signed = [form for form in candidates if (sign := form.sign or form.marker) and knows(sign)]
-    habits = replace(plain, shows_tools="Shown?" in trial.text([USER], with_tools=True))
+    capabilities = replace(plain, shows_tools="Shown?" in prober.text([USER], with_tools=True))
     # A template writes a past call as the model does, so the right format reads it back.
     for arguments in (ARGUMENTS, json_call.dumps(ARGUMENTS)):
-        written = trial.reply(_calling(arguments))
+        written = prober.reply(_calling(arguments))
         unsigned = [form for form in candidates if not form.sign]
         if calls := next((form for form in signed + unsigned if _reads(form, written)), None):
-            most = math.inf if trial.reply(_calling(arguments, 2)).count("given") == 2 else 1
-            habits = replace(habits, most_calls=most, wants_strings=isinstance(arguments, str))
+            most = math.inf if prober.reply(_calling(arguments, 2)).count("given") == 2 else 1
+            capabilities = replace(
+                capabilities, max_calls=most, wants_strings=isinstance(arguments, str)
+            )
             break
     else:
         arguments = ARGUMENTS
-        foreign = "given" in trial.reply(_calling(arguments))
+        foreign = "given" in prober.reply(_calling(arguments))
         if parser == "auto" and (foreign or not signed):
             return plain
         calls = signed[0] if signed else candidates[-1]
-    result = trial.text([USER, _calling(arguments), RESULT], with_tools=True)
-    knows_tools = habits.shows_tools or habits.most_calls > 0
-    habits = replace(habits, calls=calls, shows_results=knows_tools and "Returned." in result)
-    if habits.shows_results and not trial.text([USER, _calling(arguments), RESULT, USER], True):
-        return replace(habits, takes_user_after_result=False)
-    return habits
+    result = prober.text([USER, _calling(arguments), RESULT], with_tools=True)
+    knows_tools = capabilities.shows_tools or capabilities.max_calls > 0
+    capabilities = replace(
+        capabilities, calls=calls, shows_results=knows_tools and "Returned." in result
+    )
+    if capabilities.shows_results and not prober.text(
+        [USER, _calling(arguments), RESULT, USER], True
+    ):
+        return replace(capabilities, takes_user_after_result=False)
+    return capabilities
 
 
 def drops_text(render: Render) -> bool:
@@ -106,13 +114,13 @@ def drops_text(render: Render) -> bool:
 
 def sample_text(render: Render) -> str:
     """What it writes around each kind of turn, including tags that it puts together."""
-    trial = _Trial(render)
+    prober = _Prober(render)
     chats = [SYSTEM, USER], [USER, ANSWER, USER], [USER, _calling(ARGUMENTS), RESULT]
-    return "".join(trial.text(chat, with_tools) for chat in chats for with_tools in (False, True))
+    return "".join(prober.text(chat, with_tools) for chat in chats for with_tools in (False, True))
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Prober:
     render: Render
 
     def text(

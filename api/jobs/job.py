@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from jaxllm.api import errors, reply_size
+from jaxllm.api import errors
+from jaxllm.api.jobs import reply_size
 from jaxllm.request.factory import Prompt, RequestFactory
 from jaxllm.request.output import Delta
 from jaxllm.request.params import SamplingParams
 from jaxllm.request.request import Request
-from jaxllm.text.chat_template import Chat
+from jaxllm.text.chat.template import Chat
 from jaxllm.text.parts import Part, Text, Thought
 from jaxllm.text.reply import PLAIN, ReplyForm, ReplyParser
 from jaxllm.text.tokenizer import Tokenizer
@@ -40,7 +41,9 @@ class Job:
             return is_long or prompts.tools.restricted
         return len(prompts) > FEW_PROMPTS
 
-    def admit(self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes) -> "Run":
+    def admit(
+        self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes
+    ) -> "Generation":
         """Renders, tokenizes, checks and compiles."""
         prompts, params, form = self.prompts, self.params, PLAIN
         if isinstance(prompts, Chat):
@@ -49,7 +52,7 @@ class Job:
         special = self.add_special_tokens is not False
         requests = factory.create_all(prompts, params, special, form, adapter, salt)
         reply_size.check(requests, factory.max_model_len, bool(self.streamed), self.repeats_prompt)
-        return Run(adapter or model, factory.tokenizer, requests, form)
+        return Generation(adapter or model, factory.tokenizer, requests, form)
 
 
 class Event(msgspec.Struct):
@@ -60,7 +63,7 @@ class Event(msgspec.Struct):
     parts: list[Part]
 
 
-class Run:
+class Generation:
     """A job's requests, with `n` choices for each. It makes events of their deltas, and counts."""
 
     def __init__(
@@ -95,8 +98,8 @@ class Reply:
 
     names_events: ClassVar[bool] = False  # if so, by their types, and no [DONE] follows the last
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
 
     def whole(self, events: list[Event]) -> Json:
         raise NotImplementedError

@@ -16,8 +16,8 @@ from litestar.handlers import BaseRouteHandler
 
 from jaxllm.api.options import ServerOptions
 
-Connection = ASGIConnection[Any, Any, Any, Any]
-Guard = Callable[[Connection, BaseRouteHandler], Coroutine[Any, Any, None]]
+AnyConnection = ASGIConnection[Any, Any, Any, Any]
+Guard = Callable[[AnyConnection, BaseRouteHandler], Coroutine[Any, Any, None]]
 
 # Nobody can register these, so no site on the web goes by them.
 LOCAL_HOSTS = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
@@ -44,7 +44,7 @@ def cors(origins: Sequence[str]) -> CORSConfig | None:
     return CORSConfig(allow_origins=allowed, expose_headers=["Retry-After"]) if allowed else None
 
 
-def caller(connection: Connection) -> bytes:
+def caller(connection: AnyConnection) -> bytes:
     """The digest of the key that let this request in. It is empty on a server with no keys."""
     return bytes(connection.state.get("caller", b""))
 
@@ -52,7 +52,7 @@ def caller(connection: Connection) -> bytes:
 def _key_guard(keys: Sequence[str]) -> Guard:
     digests = list(map(_digest, keys))
 
-    async def guard(connection: Connection, handler: BaseRouteHandler) -> None:
+    async def guard(connection: AnyConnection, handler: BaseRouteHandler) -> None:
         if handler.opt.get("public"):
             return
         scheme, _, token = connection.headers.get("authorization", "").partition(" ")
@@ -73,7 +73,7 @@ def _key_guard(keys: Sequence[str]) -> Guard:
 def _origin_guard(allowed: CORSConfig | None) -> Guard:
     """CORS only hides the answer from a page. The request itself has to be refused here."""
 
-    async def guard(connection: Connection, _: BaseRouteHandler) -> None:
+    async def guard(connection: AnyConnection, _: BaseRouteHandler) -> None:
         headers = connection.headers
         origin = headers.get("origin", "")
         scheme, _separator, site = origin.lower().partition("://")
@@ -94,7 +94,7 @@ def _origin_guard(allowed: CORSConfig | None) -> Guard:
 def _host_guard(allowed: Sequence[str]) -> Guard:
     patterns = list(map(_host_name, allowed))
 
-    async def guard(connection: Connection, _: BaseRouteHandler) -> None:
+    async def guard(connection: AnyConnection, _: BaseRouteHandler) -> None:
         host = connection.headers.get("host", "localhost")  # a browser always sends one
         name = _host_name(host)
         if not (_is_address(name) or any(fnmatchcase(name, pattern) for pattern in patterns)):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxllm.text import schemas
+from jaxllm.text.grammar import schemas
 
 ANYTHING = "/(?s:.*)/"
 

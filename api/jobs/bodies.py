@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
-from jaxllm.api import spellings
-from jaxllm.api.job import Job, Reply, Run
+from jaxllm.api.jobs import spellings
+from jaxllm.api.jobs.job import Generation, Job, Reply
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams
-from jaxllm.text.schemas import deeper_than
+from jaxllm.text.grammar.schemas import deeper_than
 
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
@@ -75,7 +75,7 @@ class GeneratingBody(Body, kw_only=True):
     def job(self, factory: RequestFactory) -> Job:
         raise NotImplementedError
 
-    def reply(self, run: Run) -> Reply:
+    def reply(self, generation: Generation) -> Reply:
         raise NotImplementedError
 
     def sampling_params(
@@ -94,7 +94,7 @@ class GeneratingBody(Body, kw_only=True):
         return SamplingParams(**given)
 
 
-class Format(msgspec.Struct, kw_only=True, omit_defaults=True):
+class TextFormat(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The form of the text."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -114,7 +114,7 @@ class Format(msgspec.Struct, kw_only=True, omit_defaults=True):
         return {"json": lenient | self.schema}
 
 
-class Reasoning(msgspec.Struct):
+class ReasoningConfig(msgspec.Struct):
     """The setting of Responses, with the fields that OpenRouter's chat clients add."""
 
     effort: str | None = None
@@ -129,7 +129,7 @@ class Reasoning(msgspec.Struct):
         return found if self.enabled is None else found | {"enable_thinking": self.enabled}
 
 
-class Thinking(msgspec.Struct):
+class ThinkingConfig(msgspec.Struct):
     """The setting of Messages, which many chat clients send too."""
 
     type: str = "enabled"

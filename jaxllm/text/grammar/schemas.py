@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxllm.errors import RequestError
-from jaxllm.text import keywords
+from jaxllm.text.grammar import keywords
 
 MAX_DEPTH = 100  # of JSON, which is about 50 nested objects. llguidance reads no more than 128.
 # Unbounded, a weak model can write spaces until it runs out of tokens.

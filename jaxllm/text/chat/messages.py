@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxllm.errors import RequestError
-from jaxllm.text.control_tokens import Escaper
+from jaxllm.text.chat.control_tokens import Escaper
 from jaxllm.text.tools import custom, json_call
 
 Messages = Sequence[Mapping[str, Any]]

@@ -19,7 +19,7 @@ class Trace:
 
 
 @dataclass
-class Run:
+class Measurement:
     model: str
     workload: Workload
     seconds: float = 0

@@ -12,10 +12,10 @@ import llguidance
 from llguidance import LLMatcher
 
 from jaxllm.errors import RequestError
-from jaxllm.text import keywords, prefill, schemas, trial
-from jaxllm.text.lark import lark_to_regex
+from jaxllm.text.grammar import keywords, prefill, schemas, trial
+from jaxllm.text.grammar.lark import lark_to_regex
+from jaxllm.text.grammar.rules import Rules, quoted
 from jaxllm.text.reply import ReplyForm
-from jaxllm.text.rules import Rules, quoted
 from jaxllm.text.tokenizer import Tokenizer, well_formed
 from jaxllm.text.tools.tool import Tool, ToolUse
 
@@ -98,7 +98,7 @@ class GrammarMatcher:
         return type(self)(self._matcher.deep_copy())
 
 
-class Compiler:
+class GrammarCompiler:
     """Holds the interpreter's lock while it indexes the vocabulary, but not while it compiles."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:

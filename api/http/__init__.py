@@ -1,0 +1,1 @@
+"""HTTP itself: connections, access control, reading request bodies and sending replies."""

@@ -1,0 +1,1 @@
+"""What all protocols share: a parsed body becomes a Job, which the engine runs."""

@@ -1,0 +1,1 @@
+"""The pieces of a grammar for llguidance: JSON schemas, Lark rules, and limits on both."""
