@@ -1,4 +1,4 @@
-"""The routes."""
+"""The Litestar app and its routes."""
 
 import time
 from datetime import UTC, datetime

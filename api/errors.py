@@ -1,4 +1,4 @@
-"""Every failure as an error body, in the shape that the route's clients read."""
+"""Turns each failure into an error body, in the shape that the route's clients expect."""
 
 import logging
 from typing import Any, NamedTuple

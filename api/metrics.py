@@ -22,7 +22,7 @@ def exposition(engine: Engine, model_name: str) -> bytes:
 
 
 class _Collector(Collector):
-    """Reads the figures when asked, so that a step pays for no lock."""
+    """Reads the statistics only when they are scraped, so that a step needs no lock."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self._stats, self._scheduler, self._labels = engine.stats, engine.scheduler, [model_name]
@@ -50,10 +50,10 @@ class _Collector(Collector):
             ("generation_tokens", stats.generated_tokens, "Tokens generated."),
             ("prefix_cache_queries", queried, "Prompt tokens looked for in the prefix cache."),
             ("prefix_cache_hits", stats.cached_tokens, "Prompt tokens found there."),
-            ("num_preemptions", scheduler.num_preemptions, "Times that a sequence gave way."),
+            ("num_preemptions", scheduler.num_preemptions, "Times that a sequence was preempted."),
             ("num_swap_outs", scheduler.num_swap_outs, "Preemptions into the swap space."),
-            ("spec_decode_num_draft_tokens", scheduler.num_drafted, "Tokens guessed."),
-            ("spec_decode_num_accepted_tokens", scheduler.num_accepted, "Right guesses."),
+            ("spec_decode_num_draft_tokens", scheduler.num_drafted, "Draft tokens proposed."),
+            ("spec_decode_num_accepted_tokens", scheduler.num_accepted, "Draft tokens accepted."),
             ("num_failed_steps", stats.failed_steps, "Steps that raised an error."),
         ):
             counter = CounterMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)
@@ -74,14 +74,14 @@ class _Collector(Collector):
             (
                 "request_time_per_output_token_seconds",
                 stats.time_per_token,
-                "A request's mean gap.",
+                "Mean time a token.",
             ),
             ("e2e_request_latency_seconds", stats.total_time, "From arrival to the last token."),
             ("request_queue_time_seconds", stats.queue_time, "From arrival to the first step."),
             ("request_prefill_time_seconds", stats.prefill_time, "From that step to a token."),
             ("request_decode_time_seconds", stats.decode_time, "From the first token to the last."),
             ("request_prompt_tokens", stats.request_prompt_tokens, "Tokens in a prompt."),
-            ("request_generation_tokens", stats.request_generated_tokens, "Tokens made for one."),
+            ("request_generation_tokens", stats.request_generated_tokens, "Tokens in an output."),
             ("iteration_tokens_total", stats.step_tokens, "Tokens in a step."),
         ):
             bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]

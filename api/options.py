@@ -60,7 +60,7 @@ class ServerOptions:
                 raise JaxllmError(f"--{flag} is {value}; it must be at least {least}")
 
     def check_environment(self) -> None:
-        """The parser takes an empty variable for one that is not set."""
+        """Refuses an empty key variable, which the parser would treat as unset."""
         for name in KEY_VARIABLES:
             if name in os.environ and not self.api_key:
                 raise JaxllmError(f"{name} is set and empty; give it a key, or unset it")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @functools.cache
 def load() -> tuple[str, dict[str, str]]:
-    """Its HTML and its headers."""
+    """Returns the page's HTML and its response headers."""
     html = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
 
     def source(tag: str) -> str:

@@ -46,7 +46,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    failing_seconds = 0.0  # for which /health says 503, between the engine's failure and the exit
+    failing_seconds = 0.0  # how long /health says 503 between the engine's failure and the exit
 
     def __init__(
         self, engine: Engine, model_name: str, listener: socket.socket, options: ServerOptions
@@ -72,7 +72,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def serve_until_stopped(self) -> None:
-        """Raises if it was the engine's failure that stopped it."""
+        """Serves until a signal comes, or until the engine fails, in which case it raises."""
         host, port = self._listener.getsockname()[:2]
         with _explained(host, port):
             self._listener.listen(BACKLOG)

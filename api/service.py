@@ -26,7 +26,7 @@ FEW_TOKENS = 4096  # a whole reply with no more, and with no logprobs, is writte
 
 @dataclass(frozen=True)
 class Service:
-    """Work that may take long goes to a thread, so that the streams of others go on."""
+    """Handles requests. Work that may take long goes to a thread, so that other streams go on."""
 
     engine: BackgroundEngine
     model_name: str
@@ -42,7 +42,7 @@ class Service:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The model's, and then its adapters'."""
+        """The names that are served: the model's, and then its adapters'."""
         return self.model_name, *self.factory.adapters
 
     def check_model(self, name: str | None) -> None:
@@ -54,7 +54,7 @@ class Service:
     async def compute(
         self, http: HttpRequest, kind: type[B], answer: Callable[[B, RequestFactory], Json]
     ) -> Response[Any]:
-        """For a route that does not run the model."""
+        """Handles a route that does not run the model."""
 
         def work() -> bytes:
             return msgspec.json.encode(answer(self._parse(upload.data, kind), self.factory))
@@ -67,7 +67,7 @@ class Service:
         return Response(data, media_type="application/json")
 
     async def generate(self, http: HttpRequest, kind: type[GeneratingBody]) -> Response[Any]:
-        """Everything that can be refused is, before any header goes out."""
+        """Handles a route that runs the model. All checks come before any header is sent."""
         reply, streams = await self._prepare(http, kind)
         mailbox = self.engine.submit(reply.generation.requests)
         close = functools.partial(self.engine.close, mailbox)
@@ -80,7 +80,7 @@ class Service:
         return Response(data, media_type="application/json")
 
     async def _prepare(self, http: HttpRequest, kind: type[GeneratingBody]) -> tuple[Reply, bool]:
-        """Also says whether the reply is to be streamed."""
+        """Reads, checks and admits a request. Returns its Reply, and whether to stream it."""
         caller = access.caller(http)
 
         def parse_job() -> tuple[GeneratingBody, Job]:
@@ -109,7 +109,8 @@ class Service:
     def _admit(self, job: Job, adapter: str | None, salt: bytes) -> Generation:
         generation = job.admit(self.factory, self.model_name, adapter, salt)
         for request in generation.requests if self.log_requests else ():
-            # As a literal, so that a prompt cannot forge a line or steer the terminal.
+            # The prompt is logged as a literal, so that it cannot forge a line or steer the
+            # terminal.
             log.info(
                 "Request %s: %r", generation.key, generation.tokenizer.decode_all(request.prompt)
             )

@@ -1,4 +1,4 @@
-"""One line in the log every few seconds, for as long as the engine has work."""
+"""Logs one line of statistics every few seconds, for as long as the engine has work."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ class StatusLog:
         self._last = self._totals()
 
     def tick(self) -> None:
-        """Call it often."""
+        """Logs a line if one is due. The server calls it ten times a second."""
         if time.monotonic() - self._last[0] < SECONDS:
             return
         totals, scheduler = self._totals(), self._engine.scheduler

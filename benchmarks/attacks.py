@@ -22,23 +22,23 @@ def post(path: str, body: dict[str, Any]) -> bytes:
     return f"{head}content-length: {len(data)}\r\n\r\n".encode() + data
 
 
-def guided(**wanted: Any) -> bytes:
+def constrained(**wanted: Any) -> bytes:
     return post(COMPLETIONS, ENDLESS | {"structured_outputs": wanted, "min_tokens": 4000})
 
 
-# Sent again and again. They ask for little or nothing that the model has to compute.
+# These requests are sent repeatedly. They give the model little or nothing to compute.
 REPEATED = {
-    "an ambiguous grammar": guided(grammar='start: e\ne: e "+" e | e "*" e | /[0-9]/'),
-    "a grammar whose masks take a second": guided(grammar="start: e\ne: e e e | e e | /./"),
-    "a grammar that takes over 10 s to compile": guided(grammar="\n" * 400_000),
-    "a regex of a billion letters": guided(regex="((a{1000}){1000}){1000}"),
+    "an ambiguous grammar": constrained(grammar='start: e\ne: e "+" e | e "*" e | /[0-9]/'),
+    "a grammar whose masks take a second": constrained(grammar="start: e\ne: e e e | e e | /./"),
+    "a grammar that takes over 10 s to compile": constrained(grammar="\n" * 400_000),
+    "a regex of a billion letters": constrained(regex="((a{1000}){1000}){1000}"),
     "/tokenize of 4 MB of digits": post("/tokenize", {"prompt": "1234567890" * 400_000}),
     "15 MB of token ids": post(COMPLETIONS, {"prompt": [1000] * 3_000_000}),
     "6 MB of empty arrays": post(COMPLETIONS, {"prompt": [[]] * 2_000_000}),
     "a prompt of 300 kB": post(COMPLETIONS, {"prompt": "word " * 60_000}),
 }
 MANY_LOGPROBS = post(CHAT, WORDY | {"n": 128, "max_tokens": 500, "ignore_eos": True})
-EVERY_SEAT = post(COMPLETIONS, ENDLESS | {"prompt": ["a", "b"], "n": 128, "max_tokens": 500})
+EVERY_ROW = post(COMPLETIONS, ENDLESS | {"prompt": ["a", "b"], "n": 128, "max_tokens": 500})
 ONE_STREAM = post(COMPLETIONS, ENDLESS | {"max_tokens": 500})
 NEVER_READ = [
     post(CHAT, WORDY | {"n": 48, "max_tokens": 150, "ignore_eos": True, "stream": True}),

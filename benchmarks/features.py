@@ -1,4 +1,4 @@
-"""Speculation, sampling, long contexts and the pool's size, each on an engine in this process."""
+"""Measures speculative decoding, sampling, long contexts and the pool's size, with no HTTP."""
 
 import gc
 import time
@@ -117,7 +117,7 @@ def _engine(model: str, speculative_tokens: int | None = 0, **options: Any) -> L
 
 
 def _alternate(turns: list[Callable[[], float]], rounds: int, repeats: int) -> list[list[float]]:
-    """Each turn's rate in each round, over `repeats` turns."""
+    """Runs the callables in turn, and returns each one's rate in each round of `repeats` calls."""
     rates = np.array([[[turn() for turn in turns] for _ in range(repeats)] for _ in range(rounds)])
     return (1 / (1 / rates).mean(axis=1)).T.tolist()
 

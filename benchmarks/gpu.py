@@ -65,11 +65,11 @@ class Scale:
     checks: list[tuple[int, int, int, int, str, str, bool]]
     attention: list[tuple[int, int, int]]  # sequences, queries of each, context of each
     engine: list[tuple[int, int, int]]  # sequences, tokens in, tokens out
-    products: list[tuple[int, int, int]]  # rows, output features, input features
+    matmuls: list[tuple[int, int, int]]  # rows, output features, input features
     formats: list[str]
     budget: int  # tokens in a step
-    matrix: int  # the side of the product that measures the card's arithmetic
-    chain: int  # attention calls, or products, in one timed program
+    matrix: int  # the side of the matmul that measures the card's arithmetic
+    chain: int  # attention calls, or matmuls, in one timed program
 
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500_000.0}
@@ -172,7 +172,7 @@ class Benchmark:
                     yield self._rates(case, backend.dialect, self._paged, backend)
             yield self._rates(case, "cuDNN", self._contiguous)
 
-    def products(self) -> Iterator[Row]:
+    def matmuls(self) -> Iterator[Row]:
         """Quantized weights, beside bfloat16 ones. Each call has its own, to miss the L2 cache."""
 
         def random(like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -184,7 +184,7 @@ class Benchmark:
                 x, _ = jax.lax.optimization_barrier((x + 0 * y[:, :1], y))
             return x
 
-        for case, name in itertools.product(self.scale.products, ["bfloat16", *self.scale.formats]):
+        for case, name in itertools.product(self.scale.matmuls, ["bfloat16", *self.scale.formats]):
             like = jax.ShapeDtypeStruct(case[1:], jnp.bfloat16)
             if name in FORMATS:
                 like = QuantizedWeight.abstract(FORMATS[name], like.shape, like.dtype)
@@ -372,7 +372,7 @@ def main() -> None:
         sys.exit(f"{error}; --tiny runs without one")
     print(f"\njax {jax.__version__}, {backend.describe()}, {backend.card}")
     benchmark = Benchmark(scale, backend, started)
-    for part in ("checks", "limits", "attention", "products", "engine", "sweep"):
+    for part in ("checks", "limits", "attention", "matmuls", "engine", "sweep"):
         results[part] = report(part, getattr(benchmark, part)())
         if options.output_json:
             options.output_json.write_text(json.dumps(results, indent=1))

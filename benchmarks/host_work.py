@@ -41,7 +41,7 @@ class Timed:
 
 
 def fill(engine: Engine, context: int, queued: int) -> None:
-    """Runs until all the sequences that have a seat are decoding."""
+    """Runs until every row of the batch is decoding."""
     params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
     lengths = [context + index % 16 for index in range(SEQS)] + [32] * queued
     prompts = (rng.integers(engine.requests.vocab_size, size=n).tolist() for n in lengths)
@@ -65,11 +65,11 @@ def step(engine: Engine) -> tuple[float, float]:
 def stand_in(engine: Engine) -> Engine:
     """An engine whose programs do nothing, and whose pool exists only in the scheduler's books."""
     compiled, sizes = engine.runner.compiled, engine.runner.sizes
-    sound = jnp.ones(SEQS, bool)
+    is_finite = jnp.ones(SEQS, bool)
     drawn = jnp.asarray(rng.integers(engine.requests.vocab_size, size=(SEQS, 1)) * [1, 0])
     for name, size in compiled:
         if name == "forward":
-            compiled[name, size] = Timed(lambda _, state, packed: (state, sound))
+            compiled[name, size] = Timed(lambda _, state, packed: (state, is_finite))
         elif name == "plain":
             compiled[name, size] = Timed(lambda _, hidden, history, *rows: (history, drawn))
     pool = BlockPool(SEQS * sizes.max_blocks + 1)

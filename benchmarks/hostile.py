@@ -36,9 +36,9 @@ from jaxllm.api.http.connections import raise_file_limit
 
 LEAST_RATE, HEALTH_SECONDS, MOST_EXTRA_BYTES = 0.8, 1, 500e6
 NEWCOMER_STEPS = 4  # two may be in flight when it arrives
-STREAMS, SEATS, CROWD, CLIENT_TIMEOUT = 2, 256, 1100, 8
+STREAMS, ROWS, CROWD, CLIENT_TIMEOUT = 2, 256, 1100, 8
 LIMITS = "sh", "-c", 'ulimit -S -n 1024 && ulimit -v 8388608 && exec "$@"', "sh"
-# Guesses would make the rates depend on the text, and cached prefixes would look like a leak.
+# Draft tokens would make the rates depend on the text, and cached prefixes would look like a leak.
 FLAGS = "--speculative-tokens", "0", "--no-enable-prefix-caching"
 # The pool takes memory as it is first written, which is no leak. So it is filled first.
 BLOCKS = 640
@@ -46,7 +46,7 @@ FILL_THE_POOL = attacks.post(
     attacks.COMPLETIONS,
     {"prompt": [[1000] * 608] * (BLOCKS // 40), "max_tokens": 32, "min_tokens": 32},
 )
-BASELINES = {"the mix": "idle", "every seat": "full", "logprobs": "idle", "the crowd": "full"}
+BASELINES = {"the mix": "idle", "every row": "full", "logprobs": "idle", "the crowd": "full"}
 
 
 class Watch(threading.Thread):
@@ -95,9 +95,9 @@ class Soak:
         await self._phase("the mix", 20, map(self.attacker.repeat, attacks.REPEATED))
         self.kept += self._count_kept(abandoned)
         await self._phase("idle", 4, [])
-        others = range(SEATS - STREAMS)
+        others = range(ROWS - STREAMS)
         await self._phase("full", 4, (ask("one stream", attacks.ONE_STREAM) for _ in others), 2)
-        await self._phase("every seat", 4, [ask("every seat", attacks.EVERY_SEAT), self._join()], 2)
+        await self._phase("every row", 4, [ask("every row", attacks.EVERY_ROW), self._join()], 2)
         await self._phase("logprobs", 4, [ask("128 with logprobs", attacks.MANY_LOGPROBS)])
         crowd = (ask("the crowd", attacks.ONE_STREAM) for _ in range(CROWD))
         await self._phase("the crowd", 4, crowd, 2)
@@ -128,7 +128,7 @@ class Soak:
         await self._until_idle()
 
     async def _next_token(self) -> list[int]:
-        """Waits for one in each stream, and returns their indices."""
+        """Waits for a new token in each stream, and returns the indices of those tokens."""
         counts = list(map(len, self._times))
         async with asyncio.timeout(60):
             while any(
@@ -138,7 +138,7 @@ class Soak:
         return counts
 
     async def _stream(self, times: list[float]) -> None:
-        """Short replies, so that a long phase has the same contexts as a short one."""
+        """Streams short replies, so that a long phase has the same contexts as a short one."""
         while True:
             body = attacks.ENDLESS | {"max_tokens": 200}
             async with self.attacker.connected(attacks.post(attacks.COMPLETIONS, body)) as reader:
@@ -184,8 +184,8 @@ class Soak:
         wrong = sum(count for (_, status), count in answers.items() if status[0] not in "24")
         return checks | {
             f"/health takes at most {slowest:.2f} s ({phase})": slowest < HEALTH_SECONDS,
-            f"beside every seat, a newcomer's first token takes {max(self.newcomers):.2f} s": (
-                max(self.newcomers) < NEWCOMER_STEPS * STREAMS / mean["every seat"]
+            f"beside every row, a newcomer's first token takes {max(self.newcomers):.2f} s": (
+                max(self.newcomers) < NEWCOMER_STEPS * STREAMS / mean["every row"]
             ),
             f"{served:,} streams of the crowd were accepted": served == CROWD * len(after),
             f"{wrong} requests were reset, or got a 5xx": not wrong,

@@ -37,9 +37,9 @@ class Shape:
         return cls(*weights, features * c.num_attention_heads, 2 * features * c.kv_heads)
 
     def operations(self, tokens: int, predictions: int, keys: int) -> int:
-        """`keys` is how many the tokens see, together."""
-        products = tokens * self.layer_weights + predictions * self.head_weights
-        return 2 * (products + 2 * keys * self.query_features)
+        """The arithmetic of a step. `keys` is the total number of keys that its tokens attend to."""
+        matmuls = tokens * self.layer_weights + predictions * self.head_weights
+        return 2 * (matmuls + 2 * keys * self.query_features)
 
     def bytes_read(self, steps: int, keys: int) -> int:
         weights = self.layer_weights + self.head_weights

@@ -52,7 +52,7 @@ def idle(name: str, model: str, rounds: int) -> Iterator[Row]:
 
 
 def _first_token(python: Path, script: str, model: str, cache: str = "") -> float:
-    """Until the token is printed, since the exit takes time too."""
+    """The seconds until a process prints its first token. Its exit is not counted."""
     env = os.environ | {"HF_HUB_OFFLINE": "1", "JAX_COMPILATION_CACHE_DIR": cache}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     command, start = [str(python), "-u", "-c", script, model], time.perf_counter()

@@ -75,7 +75,7 @@ def divergence(reference: NDArray[Any], other: NDArray[Any]) -> NDArray[np.float
 
 
 def our_logprobs(model: Any, params: Any, tokens: NDArray[np.int32]) -> Iterator[NDArray[Any]]:
-    """Through the backend's kernels and the paged cache, as a server computes them."""
+    """Computes logprobs with the backend's kernels and the paged cache, as a server does."""
     blocks, params = list(range(1, 1 + LENGTH // BLOCK)), jaxllm.prepare(model, params)
 
     @jax.jit

@@ -35,7 +35,7 @@ WORKLOADS: dict[Name, Workload] = {
 
 
 def jaxllm_server(model: str, *flags: str) -> Command:
-    """Random prompts make a model repeat itself, so speculation would flatter it."""
+    """The command for a server. Speculative decoding is off, as random prompts flatter it."""
     program = str(Path(sys.executable).with_name("jaxllm"))
     plain = () if "--speculative-tokens" in flags else ("--speculative-tokens", "0")
     return program, "serve", model, *plain, *flags
@@ -90,7 +90,7 @@ def _send(command: Command, url: str, pid: int, workload: Workload) -> dict[str,
 
 
 def counted_tokens(workload: Workload) -> int:
-    """The outputs', or the prompts' if that is all the work."""
+    """The tokens that a rate counts: the outputs', or the prompts' in a prefill workload."""
     each = workload.input_len if workload.output_len == 1 else workload.output_len
     return workload.num_prompts * each
 

@@ -105,7 +105,7 @@ async def metrics(session: aiohttp.ClientSession) -> dict[str, float]:
 
 @contextlib.contextmanager
 def server(*arguments: str, under: tuple[str, ...] = ()) -> Iterator[tuple[str, psutil.Process]]:
-    """`under` is a command that ends by becoming the server."""
+    """Starts a server. `under` is a wrapper command, which must end by exec-ing the server."""
     program = Path(sys.executable).with_name("jaxllm")
     command = [*under, program, "serve", *arguments, "--port", "0"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:

@@ -84,7 +84,7 @@ class Peers:
             yield Row(name, f"serve, mean {key.upper()}", "s", means[0], "llama.cpp", means[1])
 
     def _best_llama(self, kind: Name, model: str) -> Command:
-        """Most of the serve workload's time goes to its prompts."""
+        """llama.cpp's fastest settings. The serve workload is mostly prefill, and uses those."""
         kind = "prefill" if kind == "serve" else kind
         if (key := f"{model} {kind}") not in self.saved.settings:
             files = self._gguf(model, "F16"), self._gguf(model, "BF16")

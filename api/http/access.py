@@ -25,10 +25,10 @@ MOST_QUOTED = 200  # characters of a header, in an error
 
 
 def guards(options: ServerOptions, on_loopback: bool) -> list[Guard]:
-    """They run before a body is read.
+    """The checks that each request must pass before its body is read.
 
     A site can point its own name at 127.0.0.1 (DNS rebinding), and so pass for the server's own
-    origin. Where no key keeps it out, only the Host header gives it away.
+    origin. If no API key keeps it out, only the Host header reveals it.
     """
     found = []
     if options.allowed_hosts or (on_loopback and not options.api_key):
@@ -58,7 +58,7 @@ def _key_guard(keys: Sequence[str]) -> Guard:
         scheme, _, token = connection.headers.get("authorization", "").partition(" ")
         offered = [token] if scheme.lower() == "bearer" else []
         offered.append(connection.headers.get("x-api-key", ""))
-        # Digests have one length, so the time taken tells nothing of a key's.
+        # Digests all have one length, so the time taken reveals nothing about a key's length.
         right = [d for o in offered for d in digests if hmac.compare_digest(_digest(o.strip()), d)]
         if not right:
             raise NotAuthorizedException(
@@ -71,7 +71,7 @@ def _key_guard(keys: Sequence[str]) -> Guard:
 
 
 def _origin_guard(allowed: CORSConfig | None) -> Guard:
-    """CORS only hides the answer from a page. The request itself has to be refused here."""
+    """Refuses requests from other sites' pages. CORS alone would only hide the answer."""
 
     async def guard(connection: AnyConnection, _: BaseRouteHandler) -> None:
         headers = connection.headers
@@ -107,7 +107,7 @@ def _host_guard(allowed: Sequence[str]) -> Guard:
 
 
 def _host_name(host: str) -> str:
-    """In lower case, and without a scheme, a port or a final dot."""
+    """A host's name in lower case, without a scheme, a port or a final dot."""
     with contextlib.suppress(ValueError):
         host = urlsplit(host if "://" in host else f"//{host}").hostname or host
     return host.removesuffix(".")

@@ -19,7 +19,7 @@ from jaxllm.api.errors import Failure
 
 log = logging.getLogger(__name__)
 
-MOST_FILES = 65_536  # to which the soft `ulimit -n` is raised, if the hard one allows it
+MOST_FILES = 65_536  # the soft `ulimit -n` is raised to this, if the hard limit allows
 SPARE_FILES = 64  # for the process's own files, and for the connections that are being refused
 MOST_REFUSING = 32
 REFUSAL_SECONDS = 1  # for a refused client to send its request and read the answer
@@ -51,11 +51,11 @@ def raise_file_limit() -> int:
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's, which by itself waits for ever for a client, and takes headers of any size."""
+    """uvicorn's HTTP protocol, with the timeouts and the limit on headers that it lacks."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # While a request is due: when it began, put forward for the bytes that have come since.
+        # When the client began its unfinished request, moved later for the bytes sent since.
         self._sending_since: float | None = time.monotonic()
         self._head_bytes: int | None = None  # while its headers are arriving
         self._last_read = time.monotonic()  # when the client was last seen to read
@@ -102,7 +102,7 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
         elif self._sending_since is not None:
             if self.pipeline or (self.is_answering and not self._wants_body()):
-                self._sending_since = now  # it is the client that waits
+                self._sending_since = now  # the client is waiting for the server
             elif now - self._sending_since > timeout:
                 self._refuse(Failure(408, f"the request did not arrive within {timeout:g} s"))
 
@@ -117,7 +117,7 @@ class Connection(HttpToolsProtocol):
         return self.is_answering and self.cycle.more_body
 
     def _refuse(self, failure: Failure) -> None:
-        """A connection with no request under way is only closed: it may be about to send one."""
+        """Sends an error and closes. An idle connection gets no error, as it asked nothing."""
         unanswered = self._wants_body() or (self._head_bytes is not None and not self.is_answering)
         if unanswered and not self.transport.is_closing():
             self.transport.write(_response(failure))
@@ -127,7 +127,7 @@ class Connection(HttpToolsProtocol):
 
 
 def check_all(connections: Collection[Connection], timeout: float) -> int:
-    """Call it often. Returns how many finished replies are waiting to be read."""
+    """Drops the clients that have timed out. Returns how many finished replies are unread."""
     now = time.monotonic()
     for connection in list(connections):
         connection.check(now, timeout)
@@ -144,7 +144,7 @@ def check_all(connections: Collection[Connection], timeout: float) -> int:
 
 
 class Acceptor:
-    """Takes all the connections that are waiting.
+    """Accepts all waiting connections at once.
 
     uvloop takes one in each turn of the loop, which is far too few when streams make turns long,
     and it resets connections in silence when no file is left.
@@ -153,7 +153,7 @@ class Acceptor:
     def __init__(
         self, listener: socket.socket, make_protocol: Callable[[], asyncio.Protocol]
     ) -> None:
-        """Call it on the loop."""
+        """Must be called on the event loop."""
         self._listener, self._make_protocol = listener, make_protocol
         self._file_limit = raise_file_limit()
         self._first_spare = max(self._file_limit - SPARE_FILES, self._file_limit // 2)

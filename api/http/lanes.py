@@ -1,6 +1,6 @@
 """Bounds the work that comes before the engine: reading, parsing, tokenizing and compiling.
 
-Bodies queue by size, so that large ones wait for each other and never hold up small ones.
+Bodies queue in lanes by size, so that large ones wait for each other and never delay small ones.
 """
 
 import asyncio
@@ -27,9 +27,10 @@ from jaxllm.errors import OverloadError, RequestError
 T = TypeVar("T")
 
 SMALL_BODY_BYTES, MEDIUM_BODY_BYTES = 32 << 10, 1 << 20
-MOST_HELD_BYTES = 256 << 20  # of the bodies in one lane, from their first byte until they are done
-# A client's work that gives the engine nothing to do has only this share of the time while the
-# engine is busy. It may save up for a burst, and no piece of it holds up the next for very long.
+# The limit on the bodies in one lane, counted from their first byte until they are done.
+MOST_HELD_BYTES = 256 << 20
+# While the engine is busy, a client's work that gives the engine nothing to do gets only SHARE of
+# the time. The client may save up BURST_SECONDS of it, and never waits longer than LONGEST_REST.
 SHARE, BURST_SECONDS, LONGEST_REST = 0.02, 0.1, 30
 BRIEF_SECONDS = 0.25  # nearly all work takes less
 TURN_SECONDS = 0.01  # of work on the loop, before it attends to its sockets again
@@ -51,11 +52,12 @@ def paced(app: ASGIApp) -> ASGIApp:
 
 @dataclass
 class _Client:
-    """One key at one address. What it wastes delays only its own later requests."""
+    """One API key at one address. The time that it wastes delays only its own later requests."""
 
     turns: asyncio.Semaphore
-    num_requests: int = 0  # that wait or run
-    # Apart for the routes that generate, so that much tokenizing does not hold those up.
+    num_requests: int = 0  # waiting or running
+    # When the client may next have a turn. The routes that generate have their own entry, so that
+    # heavy use of /tokenize does not delay them.
     rests_until: dict[bool, float] = field(default_factory=dict)
 
 
@@ -65,13 +67,13 @@ class Lane:
     def __init__(
         self, threads: int, per_client: int, is_busy: Callable[[], bool] = lambda: False
     ) -> None:
-        """One client gets at most `per_client` of the threads. It rests only while `is_busy`."""
+        """A client gets at most `per_client` threads, and is throttled only while `is_busy`."""
         self._free, self._per_client, self._is_busy = (
             asyncio.Semaphore(threads),
             per_client,
             is_busy,
         )
-        # The same few, since glibc keeps tens of MB for each thread that has parsed a large body.
+        # Threads are reused, since glibc keeps tens of MB for each that has parsed a large body.
         self._threads = ThreadPoolExecutor(threads, "jaxllm-intake")
         self._held_bytes = 0
         self._clients: dict[tuple[bytes, str], _Client] = {}
@@ -88,7 +90,11 @@ class Lane:
         self._held_bytes -= count
 
     async def run(self, http: HttpRequest, work: Callable[[], T], generates: bool = True) -> T:
-        """Work for a route that `generates` is held to the engine's pace, unless it is refused."""
+        """Runs `work` on a thread when the client's turn comes.
+
+        The time counts as wasted if the request is refused, or if its route is not one that
+        `generates`. Other work needs no throttle, since the engine sets its pace.
+        """
         with self._client(http) as client:
             if self._free.locked() or client.turns.locked() or self._rests(client, generates):
                 await while_connected(http, self._take_turn(client, generates))
@@ -110,7 +116,7 @@ class Lane:
 
     @contextlib.contextmanager
     def _client(self, http: HttpRequest) -> Iterator[_Client]:
-        """Also forgets the clients that have saved up all that they can."""
+        """Finds a request's client, and forgets the clients that are idle and owe no time."""
         long_ago = time.monotonic() - BURST_SECONDS / SHARE
         self._clients = {
             name: client
@@ -142,7 +148,7 @@ class Lane:
 
 
 def _tidily(work: Callable[[], T]) -> T:
-    """Gives back the memory that it took."""
+    """Runs `work`, and then releases the memory that it took."""
     start = time.monotonic()
     try:
         return work()
@@ -197,10 +203,10 @@ class Lanes:
                 upload.lane.release(held)
 
     async def run_small(self, http: HttpRequest, work: Callable[[], T]) -> T:
-        """For a small body that may take long, as one with a grammar can.
+        """Runs the work for a small body that may take long, such as one with a grammar.
 
-        Ordinary ones look the same, so this lane never rests. Instead, a thread that does take long
-        gets a low priority. That is safe here, since a grammar is compiled without the GIL.
+        Ordinary requests look the same, so this lane throttles nobody. Instead, a thread that does
+        take long gets a low priority. That is safe, since a grammar is compiled without the GIL.
         """
         loop, working = asyncio.get_running_loop(), set[int]()
 
@@ -227,7 +233,7 @@ class Lanes:
             self._small.release(SMALL_BODY_BYTES)
 
     def on_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        """For brief work. A burst of it is spread over many turns, and so stalls nothing else."""
+        """Runs brief work on the event loop. A burst is spread over many turns of the loop."""
         loop = asyncio.get_running_loop()
         if not self._brief:
             loop.call_soon(self._work_for_a_turn)

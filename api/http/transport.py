@@ -19,7 +19,7 @@ T = TypeVar("T")
 def event_stream(
     batches: AsyncIterator[list[Any]], named: bool, on_close: Callable[[], None]
 ) -> Response[Any]:
-    """Litestar's own ServerSentEvent ends lines with CRLF, which some clients never parse."""
+    """Streams server-sent events. Litestar's own class writes CRLF, which some clients reject."""
 
     async def events() -> AsyncIterator[bytes]:
         async for payloads in batches:
@@ -39,7 +39,7 @@ def event_stream(
 
 
 def encode_in_pieces(reply: dict[str, Any]) -> bytes:
-    """msgspec keeps the GIL until it is done, so each choice or item gets a call of its own."""
+    """Encodes each choice or item in a call of its own, since msgspec holds the GIL throughout."""
     pieces = {
         name: [msgspec.Raw(msgspec.json.encode(item)) for item in items]
         for name, items in reply.items()
@@ -49,7 +49,7 @@ def encode_in_pieces(reply: dict[str, Any]) -> bytes:
 
 
 async def while_connected(request: HttpRequest, awaited: Coroutine[Any, Any, T]) -> T:
-    """Cancels `awaited` if the client leaves, which Litestar would not."""
+    """Awaits a coroutine, and cancels it if the client leaves, which Litestar does not do."""
     work, watch = asyncio.create_task(awaited), asyncio.create_task(_disconnect(request))
     try:
         await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)

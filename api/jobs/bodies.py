@@ -1,4 +1,4 @@
-"""What the bodies of all routes share. Null means absent."""
+"""Parses request bodies, and declares the fields that routes share. Null means absent."""
 
 import functools
 import hashlib
@@ -30,11 +30,11 @@ class Body(msgspec.Struct, kw_only=True):
 
     @classmethod
     def adopt(cls, given: dict[str, Any]) -> None:
-        """Deals with the fields of a request that are not this body's."""
+        """Translates or refuses the fields of a request that this body does not declare."""
 
 
 class GeneratingBody(Body, kw_only=True):
-    """The fields that SamplingParams also has mean the same there."""
+    """The body of a route that runs the model. Its fields mean what they do in SamplingParams."""
 
     unsupported: ClassVar[tuple[str, ...]] = ()  # inherited fields that this route cannot honour
 
@@ -81,7 +81,11 @@ class GeneratingBody(Body, kw_only=True):
     def sampling_params(
         self, default_max_tokens: int | None, *formats: dict[str, Any] | None, **own: Any
     ) -> SamplingParams:
-        """`own` has the protocol's names for settings, and `formats` its structured outputs."""
+        """Builds the request's SamplingParams.
+
+        `own` has the settings that this protocol names differently, and `formats` the structured
+        outputs that its own fields ask for.
+        """
         given: dict[str, Any] = {
             f.name: getattr(self, f.name, None) for f in fields(SamplingParams)
         }
@@ -95,7 +99,7 @@ class GeneratingBody(Body, kw_only=True):
 
 
 class TextFormat(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """The form of the text."""
+    """The format that the reply's text must have: free text, any JSON object, or a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -103,7 +107,7 @@ class TextFormat(msgspec.Struct, kw_only=True, omit_defaults=True):
     strict: bool | None = None
 
     def structured(self) -> dict[str, Any] | None:
-        """With `strict: false`, what llguidance cannot enforce is ignored and not refused."""
+        """The format as `structured_outputs`. `strict: false` ignores unenforceable keywords."""
         if self.schema is None:
             if self.type == "json_schema":
                 raise RequestError("a format of type json_schema needs a schema", "response_format")
@@ -115,7 +119,7 @@ class TextFormat(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class ReasoningConfig(msgspec.Struct):
-    """The setting of Responses, with the fields that OpenRouter's chat clients add."""
+    """The `reasoning` field of Responses, with the fields that OpenRouter's chat clients add."""
 
     effort: str | None = None
     enabled: bool | None = None
@@ -123,14 +127,14 @@ class ReasoningConfig(msgspec.Struct):
     exclude: bool | None = None
 
     def variables(self) -> dict[str, Any]:
-        """What templates read of it."""
+        """The chat template's variables for this setting."""
         effort = self.effort
         found = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return found if self.enabled is None else found | {"enable_thinking": self.enabled}
 
 
 class ThinkingConfig(msgspec.Struct):
-    """The setting of Messages, which many chat clients send too."""
+    """The `thinking` field of Messages, which many chat clients send too."""
 
     type: str = "enabled"
     budget_tokens: int | None = None
@@ -163,10 +167,10 @@ def parse(data: bytes, kind: type[B]) -> B:
 
 
 def _well_formed(data: bytes) -> bytes:
-    """With U+FFFD for each lone surrogate, such as JavaScript leaves when it cuts an emoji."""
+    """Replaces each lone surrogate, as JavaScript leaves when it cuts an emoji, with U+FFFD."""
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
-    # Once backslashes are spelt by their code, each that is left starts an escape.
+    # Once escaped backslashes are written by their code, each backslash left starts an escape.
     return LONE_SURROGATE.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
 
 
@@ -187,7 +191,7 @@ def _structured(*wishes: dict[str, Any] | None) -> StructuredOutputsParams | Non
                 raise RequestError(f"the request has two values for {name}", "structured_outputs")
     if "structural_tag" in merged:
         raise RequestError("structural_tag is not supported; use tools", "structured_outputs")
-    merged.pop("disable_fallback", None)  # vLLM's, and there is only one engine for grammars here
+    merged.pop("disable_fallback", None)  # vLLM's choice among grammar engines; we have only one
     if unknown := merged.keys() - {field.name for field in fields(StructuredOutputsParams)}:
         raise RequestError(
             f"structured_outputs has no field {min(unknown)!r}", "structured_outputs"

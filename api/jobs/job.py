@@ -1,4 +1,4 @@
-"""What every protocol comes down to: a Job goes in, events come out, and a Reply writes them."""
+"""The core of every protocol: a Job goes in, events come out, and a Reply writes them."""
 
 import time
 import uuid
@@ -25,6 +25,8 @@ FEW_PROMPTS, FEW_MESSAGES = 16, 64
 
 @dataclass(frozen=True)
 class Job:
+    """What one HTTP request asks the model for, whatever its protocol."""
+
     prompts: Chat | list[Prompt]
     params: SamplingParams
     streamed: bool | None
@@ -44,7 +46,7 @@ class Job:
     def admit(
         self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes
     ) -> "Generation":
-        """Renders, tokenizes, checks and compiles."""
+        """Renders the chat, tokenizes and checks the prompts, and compiles any grammar."""
         prompts, params, form = self.prompts, self.params, PLAIN
         if isinstance(prompts, Chat):
             tokens, form = factory.encode_chat(prompts, self.add_special_tokens)
@@ -64,7 +66,10 @@ class Event(msgspec.Struct):
 
 
 class Generation:
-    """A job's requests, with `n` choices for each. It makes events of their deltas, and counts."""
+    """A job in the engine: its requests, with `n` choices for each.
+
+    It parses their deltas into events, and counts their tokens for `usage`.
+    """
 
     def __init__(
         self, model: str, tokenizer: Tokenizer, requests: list[Request], form: ReplyForm
@@ -94,9 +99,10 @@ class Generation:
 
 
 class Reply:
-    """Writes a run in one protocol: by `whole`, or by `add` for each event and then `end`."""
+    """Writes a generation in one protocol: by `whole`, or by `add` for each event, then `end`."""
 
-    names_events: ClassVar[bool] = False  # if so, by their types, and no [DONE] follows the last
+    # Whether each server-sent event is named for its type. If so, no [DONE] ends the stream.
+    names_events: ClassVar[bool] = False
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
@@ -105,14 +111,14 @@ class Reply:
         raise NotImplementedError
 
     def add(self, event: Event) -> list[Json]:
-        """The first payload waits for the first token, since clients time it."""
+        """The payloads for one event. None is sent before the first token: clients time it."""
         raise NotImplementedError
 
     def end(self) -> list[Json]:
         return []
 
     def failure(self, error: Exception) -> list[Json]:
-        """Takes the place of `end`, since the status has been sent."""
+        """Ends a stream that has failed, in place of `end`. The HTTP status has already gone."""
         return [errors.describe(error).for_openai()]
 
 

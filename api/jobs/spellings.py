@@ -11,7 +11,8 @@ from jaxllm.errors import RequestError
 
 Json = dict[str, Any]
 
-#: Each with the places where a route may keep the same setting. A dot leads into an object.
+#: Other names for our settings, each with the fields where a route may keep that setting. A dot
+#: leads into an object.
 ALIASES: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("n_predict", "max_new_tokens", "max_completion_tokens", "max_output_tokens"),
@@ -33,7 +34,7 @@ ALIASES: Mapping[str, tuple[str, ...]] = {
     "guided_whitespace_pattern": ("structured_outputs.whitespace_pattern",),
 }
 
-#: Each with the places where a route may keep something like it, in another form.
+#: Fields that are refused, each with the similar fields that the error may suggest.
 RELATIVES: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("response_format", "text", "output_config", "output_format", "format", "structural_tag"),
@@ -62,7 +63,7 @@ RELATIVES: Mapping[str, tuple[str, ...]] = {
     "return_full_text": ("echo",),
 }
 
-#: Those that no route has anything for.
+#: Fields that are refused, and that no route has a counterpart for.
 UNSUPPORTED = (
     # OpenAI's and Anthropic's
     *("audio", "background", "container", "conversation", "mcp_servers", "modalities"),

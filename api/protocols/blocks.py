@@ -1,4 +1,4 @@
-"""What Responses and Messages share: one choice, as blocks that open, grow and close in turn."""
+"""What Responses and Messages share: a reply of content blocks that open, grow and close."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ class ContentBlock:
     index: int
     kind: type[Text] | type[Thought] | type[Arguments]
     id: str
-    name: str  # of the tool
+    name: str  # the tool's name, in a call
     pieces: list[str] = field(default_factory=list)
     cut_short: bool = False
 
@@ -22,10 +22,10 @@ class ContentBlock:
 
 
 class BlockReply(Reply):
-    """A subclass says what each turn of events means in its protocol."""
+    """Splits a reply into content blocks. A subclass writes each stage in its own protocol."""
 
     names_events = True
-    last: Delta  # once it has ended
+    last: Delta  # the final delta, once the reply has ended
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""OpenAI's /v1/chat/completions."""
 
 import copy
 from collections import Counter
@@ -24,7 +24,8 @@ def _described(required: str, **properties: Json) -> Json:
     return {"type": "object", "required": [required], "properties": properties}
 
 
-# These two reach the template with all their fields, in order. So they are described, not typed.
+# Messages and tools must reach the template with all their fields, in order. So they stay plain
+# dicts, and these schemas only describe them in the OpenAPI document.
 STRING: Json = {"type": "string"}
 FUNCTION = _described("name", name=STRING, description=STRING, parameters={"type": "object"})
 CALL = _described("function", id=STRING, function=_described("name", name=STRING, arguments=STRING))
@@ -97,7 +98,7 @@ class ChatBody(ChoicesBody):
         return ChatReply(generation, self)
 
     def merged_reasoning(self) -> ReasoningConfig:
-        """One setting, from all the ways in which chat clients ask for reasoning."""
+        """Merges all the ways in which chat clients ask for reasoning into one setting."""
         given, thinking = self.reasoning, self.thinking
         merged = (
             copy.copy(given)
@@ -145,7 +146,7 @@ class ChatReply(ChoicesReply):
         self._interrupted: set[int] = set()  # choices with a call since their last text
         tools = body.tools or ()
         self._custom = {tool["custom"]["name"] for tool in tools if tool.get("type") == "custom"}
-        self._custom_calls: dict[int, list[str]] = {}  # the arguments of each choice's open one
+        self._custom_calls: dict[int, list[str]] = {}  # the arguments of each choice's open call
 
     def _opening(self) -> Json:
         return self._about_prompt(self.generation.requests[0])
@@ -193,7 +194,7 @@ class ChatReply(ChoicesReply):
         return {"id": new_id("call"), "type": kind, kind: {"name": name, key: ""}}
 
     def _close_custom_call(self, choice: int, calls: list[Json]) -> None:
-        """Its input is known once the JSON around it is whole."""
+        """Ends an open custom call, whose input is known only once its JSON is complete."""
         if choice in self._custom_calls:
             text = custom.input_of("".join(self._custom_calls.pop(choice)))
             self._extend_call(choice, calls, "custom", "input", text)

@@ -67,7 +67,7 @@ class ChoicesBody(GeneratingBody, kw_only=True):
 
 
 class ChoicesReply(Reply):
-    """A stream has one chunk for each token."""
+    """A reply made of choices. When it is streamed, it has one chunk for each token."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

@@ -17,7 +17,8 @@ from jaxllm.request.request import Request
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # over all of a request's prompts
 ANSWER_TOKENS = 256
-# Described, and not typed: checking millions of ids in one call would stall every other thread.
+# Prompts are only described, not typed: msgspec would check millions of ids in one call, which
+# would stall every other thread.
 PROMPT_ITEM = {"type": ["string", "integer", "array"], "items": {"type": "integer"}}
 
 
@@ -90,7 +91,7 @@ class CompletionReply(ChoicesReply):
 
 
 class GenerateBody(ChoicesBody):
-    """Unless the request or the model says otherwise, it is greedy."""
+    """The body of /generate, which is greedy unless the request or the model says otherwise."""
 
     unsupported = CompletionBody.unsupported
 

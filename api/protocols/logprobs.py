@@ -24,7 +24,7 @@ def check(top_logprobs: int | None) -> int:
 
 
 def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> list[msgspec.Raw]:
-    """Each token's entry is encoded at once, since as objects it would take five times the room."""
+    """A chat's logprobs. Entries are encoded at once, as objects take five times the memory."""
     pieces = tokenizer.pieces(skip_special_tokens=False)
 
     def entry(token: int, logprob: float) -> Json:
@@ -82,7 +82,7 @@ def _encoded(value: Json) -> msgspec.Raw:
 
 def _columns(tokenizer: Tokenizer, request: Request, tokens: list[Ranked]) -> Json:
     def alternatives(ranked: Ranked) -> dict[str, float]:
-        """The likeliest, and the token itself. Of two that are spelt alike, the likelier."""
+        """The top logprobs and the token's own. Of two tokens spelt alike, the likelier wins."""
         found: dict[str, float] = {}
         for token, logprob in [*ranked.likeliest[: request.params.logprobs], ranked[:2]]:
             found.setdefault(tokenizer.spell(token), max(logprob, FLOOR))

@@ -71,7 +71,7 @@ class OutputConfig(msgspec.Struct):
 
 
 class MessagesBody(GeneratingBody):
-    """Turns of one role in a row are one turn. A final one of the assistant's is continued."""
+    """Consecutive turns of one role are merged. A final assistant turn is continued."""
 
     messages: list[Turn]
     system: str | list[Content] | None = None
@@ -118,7 +118,7 @@ class MessagesBody(GeneratingBody):
             return ToolUse.parse(tools, "required", [choice.name or ""], parallel=False)
         mode = "required" if choice.type == "any" else choice.type
         use = ToolUse.parse(tools, mode, None, not choice.disable_parallel_tool_use)
-        return replace(use, well_formed=bool(use.allowed))  # this protocol has no room for others
+        return replace(use, well_formed=bool(use.allowed))  # `input` must be an object
 
 
 def _blocks(content: str | list[Content]) -> list[Content]:
@@ -126,7 +126,7 @@ def _blocks(content: str | list[Content]) -> list[Content]:
 
 
 def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
-    """A turn in the form of a chat, where each result of a tool is a message of its own."""
+    """Converts a turn to chat messages, in which each tool result is a message of its own."""
     texts, thoughts, calls = [], [], []
     for block in blocks:
         if block.type == "text":
@@ -206,7 +206,7 @@ class MessageReply(BlockReply):
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """Here the input is what remains after the cached tokens."""
+        """In this protocol, `input_tokens` does not count the tokens from the prefix cache."""
         return {
             "input_tokens": self.generation.num_prompt_tokens - self.generation.num_cached,
             "cache_read_input_tokens": self.generation.num_cached,

@@ -41,8 +41,8 @@ class FlatTool(msgspec.Struct, omit_defaults=True):
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None
-    tools: "list[FlatTool] | None" = None  # of a namespace
-    namespace: str | None = None  # among the allowed tools
+    tools: "list[FlatTool] | None" = None  # the tools inside a namespace
+    namespace: str | None = None  # used only in a list of allowed tools
 
     def for_chat(self, name: str) -> Json:
         if self.type == "custom":
@@ -111,7 +111,7 @@ class ResponseBody(GeneratingBody):
         return ResponseReply(generation, repeated, named)
 
     def _tools(self) -> list[tuple[str | None, FlatTool]]:
-        """Each with its namespace.
+        """The tools to offer the model, each with its namespace.
 
         Agents offer hosted tools, such as web search, beside their own, and do without them. If
         there are no others, the request depends on them, and they are kept to be refused.
@@ -151,7 +151,7 @@ class ResponseBody(GeneratingBody):
         return _full_name(namespace or (spaces[0] if len(spaces) == 1 else None), name)
 
     def _messages(self) -> list[Json]:
-        """The assistant's items in a row, reasoning to calls, are one message. So are a user's."""
+        """Converts the input to chat messages. Consecutive items of one speaker are merged."""
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})

@@ -27,7 +27,7 @@ class ResponseReply(BlockReply):
     def __init__(
         self, generation: Generation, repeated: Json, tools: Mapping[str, ClientTool]
     ) -> None:
-        """`repeated` has the fields of the request, and `tools` goes by the model's names."""
+        """`repeated` has the request's fields to echo. `tools` is keyed by the model's names."""
         super().__init__(generation)
         self._repeated, self._tools, self._numbers = repeated, tools, itertools.count()
         self._unsent: list[Raw] = []  # logprobs of the tokens whose text is still held back
@@ -122,7 +122,7 @@ class ResponseReply(BlockReply):
         }
 
     def _item(self, block: ContentBlock, status: str | None = None) -> Json:
-        """One that is only announced has no content yet."""
+        """A block as an output item. With a `status`, it is only announced, and has no content."""
         item: Json = {"id": _id(block)}
         item["status"] = status or ("incomplete" if block.cut_short else "completed")
         content = [] if status else [self._part(block)]

@@ -31,7 +31,7 @@ class TokenizeBody(Body):
 
     @classmethod
     def adopt(cls, given: dict[str, Any]) -> None:
-        """A client may send a whole chat request, whose other settings change no prompt."""
+        """Accepts a whole chat request, and ignores its settings that do not change the prompt."""
         ignored = given.keys() - {
             "chat_template",
             "enable_thinking",

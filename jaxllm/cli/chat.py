@@ -135,7 +135,7 @@ def _reply(engine: "Engine", messages: list[dict[str, str]], params: SamplingPar
 
 
 def _aside(text: str) -> None:
-    """Reasoning and notes, dimmed."""
+    """Writes reasoning or a note to standard error, dimmed."""
     text = CONTROL.sub("", text)
     dimmed = f"\x1b[2m{text}\x1b[0m" if text and sys.stderr.isatty() else text
     print(dimmed, end="", file=sys.stderr, flush=True)

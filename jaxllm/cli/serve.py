@@ -56,7 +56,8 @@ def serve(
             server = Server(start_engine(model, options, cluster), name, listener, server_options)
             if cluster:
                 server.failing_seconds, cluster.on_failure = FAILING_SECONDS, server.abandon
-                # uvicorn raises them again when it is done, and the other ranks are yet to be told.
+                # uvicorn raises these signals again when it is done, before the other ranks have
+                # been told to stop. This handler keeps them from ending the process.
                 for number in (signal.SIGTERM, signal.SIGINT):
                     signal.signal(number, server.handle_exit)
             _settle()
@@ -79,7 +80,7 @@ def _joined(hosts: ClusterOptions) -> Iterator["Cluster | None"]:
     from jaxllm.distributed.cluster import Cluster
 
     def stop(reason: str) -> NoReturn:
-        """At once: a thread may be waiting for another host, and JAX's own exit would too."""
+        """Exits at once: a thread may be waiting for another host, as JAX's own exit would."""
         try:
             print(f"jaxllm: error: {reason}", file=sys.stderr, flush=True)
             cluster.fail(reason)

@@ -1,4 +1,4 @@
-"""A chat to token ids, in which only the template has made control tokens."""
+"""Turns a chat into token ids, in which only the template can have made control tokens."""
 
 import functools
 import math
@@ -17,26 +17,29 @@ class ChatEncoder:
         self._tokenizer, self.template = tokenizer, template
 
     def prepare(self) -> None:
-        """Builds now what the first chat with a control token in its text would have to."""
+        """Builds the sealed encoder now, so that no request has to wait for it."""
         if self.template.default or self.template.for_tools:
             self._sealed  # noqa: B018
 
     def encode(self, chat: Chat, most: float = math.inf) -> tuple[list[int], ReplyForm]:
-        """Adds no special token of the tokenizer's. `most` is as in `Tokenizer.encode`."""
+        """Returns the prompt's ids and the form of the reply.
+
+        The tokenizer adds no special token of its own. `most` is as in `Tokenizer.encode`.
+        """
         tokenizer = self._tokenizer
         if isinstance(chat.messages, str):
             prompt, form = self.template.render(chat)
             return tokenizer.encode(prompt, add_special_tokens=False, most=most), form
         try:
             prompt, form = self.template.render(chat)
-        except RefusedError:  # perhaps only because the template took some text for a token
+        except RefusedError:  # the template may have mistaken the client's text for a token
             escaper = Escaper(self._controls, "")
             escaped, form = self.template.render(chat, escaper)
             return self._encode_parts(escaper.split(escaped), most), form
         tokens = tokenizer.encode(prompt, add_special_tokens=False, most=most)
         escaper = Escaper(self._controls, prompt)
         parts = escaper.split(self.template.render(chat, escaper)[0])
-        # Ids are compared, and not texts, since a normalizer can make a token of other characters.
+        # Compare ids, not texts: a normalizer can turn other characters into a control token.
         ids = self._control_ids
         if [ids[token] for token in tokens if token in ids] != parts[1::2]:
             tokens = self._encode_parts(parts, most)

@@ -1,4 +1,7 @@
-"""Constraints rule out tokens on the host, before each draw. A grammar is one; these are others."""
+"""Constrained decoding: rules that mask out tokens, on the host, before each one is sampled.
+
+Bans and thinking budgets are here. The constraint for grammars is in structured_output.py.
+"""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -8,13 +11,16 @@ from jaxllm.text.detokenizer import Detokenizer
 
 
 class Constraint(Protocol):
-    """Follows one output."""
+    """Tracks one output, and says which tokens may come next in it."""
 
     def mask(self, stop_ids: Iterable[int] = ()) -> bytes:
-        """A bit for each token that may come next, the lowest first."""
+        """A bitmask of the tokens that may come next, with token 0 in the lowest bit."""
 
     def advance(self, token: int, stops: bool = False) -> bool:
-        """Returns whether the output is complete. A token that `stops` it is no part of it."""
+        """Consumes a token, and returns whether the output is complete.
+
+        If the token `stops` the output, it is not part of the constrained text.
+        """
 
     def fork(self) -> Self: ...
 
@@ -52,7 +58,7 @@ class Bans:
 
     @staticmethod
     def _without(mask: bytes, banned: Iterable[int]) -> bytes:
-        """The same mask, if that would leave no token."""
+        """Clears the bits of the banned tokens, unless that would leave no token at all."""
         bits = bytearray(mask)
         for token in banned:
             bits[token // 8] &= ~(1 << token % 8)
@@ -67,12 +73,12 @@ class Bans:
 
 
 class ThinkingBudget:
-    """Once the reasoning has had its tokens, only the tag that ends it may follow."""
+    """Limits reasoning: once its budget is spent, only the tag that ends it may follow."""
 
     def __init__(
         self, vocab_size: int, budget: int, ending: Sequence[int], detokenizer: Detokenizer
     ) -> None:
-        """`ending` is that tag's tokens, and `detokenizer` tells when the output is reasoning."""
+        """`ending` has that tag's tokens. `detokenizer` tells when the output is reasoning."""
         self._left, self._ending = budget, ending
         self._detokenizer = detokenizer
         self._anything = _all_but_padding(vocab_size)
@@ -97,7 +103,10 @@ class ThinkingBudget:
 
 
 class AllOf:
-    """Where one would leave no token that those before it allow, it gives way."""
+    """Applies several constraints, of which the earlier ones take priority.
+
+    A constraint is skipped for one token if it would rule out all that the earlier ones allow.
+    """
 
     def __init__(self, constraints: Sequence[Constraint]) -> None:
         self._constraints = constraints
@@ -126,5 +135,5 @@ def _as_text(tokens: Iterable[int]) -> str:
 
 
 def _all_but_padding(vocab_size: int) -> bytes:
-    """A mask fills whole 32-bit words."""
+    """A mask that allows the whole vocabulary. Masks are padded to whole 32-bit words."""
     return ((1 << vocab_size) - 1).to_bytes(-(-vocab_size // 32) * 4, "little")

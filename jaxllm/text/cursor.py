@@ -1,4 +1,4 @@
-"""Reads text that is still arriving.
+"""The input of a streaming parser, which reads text that is still arriving.
 
 A parser is a generator written as if it had the whole text: each method here suspends it until
 enough has arrived to answer. So its result cannot depend on how the text was cut.
@@ -22,11 +22,11 @@ class Cursor:
     def __init__(self) -> None:
         self.rest = ""  # what has arrived and has not been read
         self.ended = False
-        self.parts: list[Part] = []  # for the owner to take
+        self.parts: list[Part] = []  # the parsed parts, which the caller takes
         self._tentative: list[str] | None = None  # what was read since `attempt` began
 
     def emit(self, part: Part) -> None:
-        """After this, the attempt in progress stands."""
+        """Outputs a part. After this, the attempt in progress can no longer be undone."""
         self._tentative = None
         self.parts.append(part)
 
@@ -35,7 +35,7 @@ class Cursor:
             self.emit(kind(text))
 
     def attempt(self, reading: Reading[bool]) -> Reading[bool]:
-        """Puts back what `reading` has read, if it fails before it emits anything."""
+        """Runs a parser, and puts back what it read if it fails before it emits anything."""
         self._tentative = []
         succeeded = yield from reading
         taken, self._tentative = self._tentative, None
@@ -50,7 +50,7 @@ class Cursor:
         return self.rest.startswith(literal)
 
     def accept(self, literal: str) -> Reading[bool]:
-        """Reads the literal and any space before it, or else nothing."""
+        """Reads the literal and any white space before it. Reads nothing if it is not next."""
         space = yield from self.run(SPACE)
         if (yield from self.sees(literal)):
             self._take(len(literal))
@@ -61,7 +61,7 @@ class Cursor:
         return False
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Reads as many of them as follow."""
+        """Reads the longest run of these characters."""
         while True:
             match = characters.match(self.rest)
             end = match.end() if match else 0
@@ -70,7 +70,10 @@ class Cursor:
             yield
 
     def prose(self, kind: PartType, marker: str | None) -> Reading[str]:
-        """Says the text up to the marker. Returns that with the space before it, or else ""."""
+        """Emits the text up to the marker, and reads the marker.
+
+        Returns the marker with the white space before it, or "" if the text ends without one.
+        """
         while not marker or (at := self.rest.find(marker)) < 0:
             safe = len(self.rest)
             if marker and not self.ended:

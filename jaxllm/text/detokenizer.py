@@ -1,4 +1,4 @@
-"""Turns a sequence's new tokens into text that is safe to send, and finds its stop strings."""
+"""Incremental detokenization: turns new tokens into text to send, and finds stop strings."""
 
 from codecs import utf_8_decode
 from collections.abc import Container, Mapping, Sequence
@@ -37,25 +37,27 @@ class Detokenizer:
         thinking: Thinking = "never",
         hidden: Container[int] = (),
     ) -> None:
-        """If the output `opens` a text of its own, the space before its first word is dropped.
+        """If the output `opens` a new text, the space before its first word is dropped.
 
         Stop strings apply only after any reasoning. They can match the pieces of `hidden` tokens,
         which are otherwise left out of the text.
         """
         self._opens = opens
         self.stopped_by: str | None = None
-        #: It is "ended" in the white space after the reasoning, and "never" from the answer on.
+        #: The state of the reasoning. It is "ended" in the white space after the reasoning, and
+        #: "never" from the answer on.
         self.thinking: Thinking | Literal["ended"] = thinking
         self._pieces, self._stops, self._keep_stop, self._hidden = pieces, stops, keep_stop, hidden
         self._held = ""
-        self._hidden_spans: tuple[tuple[int, int], ...] = ()  # of the held text
-        self._starts = [0] * len(stops)  # in the held text, before which each can no longer begin
+        self._hidden_spans: tuple[tuple[int, int], ...] = ()  # positions in the held text
+        # For each stop string, the earliest position in the held text where it could begin.
+        self._starts = [0] * len(stops)
         # A prompt given as ids may end inside a character, which the output then completes.
         tail = b"".join(pieces[token] for token in prompt[-3:])
         self._partial = tail[utf_8_decode(tail, "replace")[1] :]
 
     def push(self, token: int, may_stop: bool = True) -> str:
-        """The text that this token releases. Once `stopped_by` is set, the output is complete."""
+        """Returns the text that this token releases. `stopped_by` is set if that ends it."""
         data = self._partial + self._pieces[token]
         text, used = utf_8_decode(data, "replace")
         self._partial = data[used:]
@@ -71,7 +73,7 @@ class Detokenizer:
         return reasoning + self._pass_answer(may_stop) if self.thinking == "never" else reasoning
 
     def flush(self) -> str:
-        """What was held back, now that no token follows."""
+        """Returns the text that was held back. Call it when no more tokens will follow."""
         if self.stopped_by:
             return ""
         return self._release(len(self._held)) + self._partial.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Text to token ids, in bounded memory, over either generation of the tokenizers library."""
+"""Turns text into token ids in bounded memory, with old and new versions of `tokenizers`."""
 
 import secrets
 from collections.abc import Collection, Iterator
@@ -16,7 +16,7 @@ SHIFTS = 256  # more than any token's length, so that one start falls between tw
 
 
 class TooManyTokensError(Exception):
-    """Its argument is how many were counted before the encoder gave up."""
+    """A text is too long. The argument is how many tokens were counted before giving up."""
 
 
 class Encoder:
@@ -32,7 +32,7 @@ class Encoder:
         self.core = core
 
     def encode(self, text: str, most: float) -> list[int]:
-        """Adds no special token. It may give up on a text that has over `most` tokens."""
+        """Adds no special token. May raise TooManyTokensError for over `most` tokens."""
         if len(text) <= WINDOW:
             return self.encode_at_once(text)
         tokens: list[int] = []
@@ -48,7 +48,7 @@ class Encoder:
         return list(self.core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def _parts(self, text: str) -> Iterator[list[int]]:
-        """Windows overlap, and each hands over to the next where their tokens agree."""
+        """Encodes overlapping windows, and moves to the next at a point where their ids agree."""
         start, end, skipped = 0, WINDOW, 0
         tokens = self.encode_at_once(text[:end])
         while end < len(text):
@@ -66,10 +66,10 @@ class Encoder:
         yield tokens[skipped:]
 
     def _overlap(self, text: str, end: int, tokens: list[int]) -> tuple[int, list[int], int] | None:
-        """A start, shortly before `end`, from which the last of `tokens` come out the same.
+        """Finds a start, shortly before `end`, from which encoding gives the last of `tokens`.
 
-        Also the tokens from that start, and the index from which they agree. Not every start will
-        do: digits are often grouped from the beginning of their run.
+        Returns that start, the tokens from it, and the index from which they agree. Not every start
+        works, since digits are often grouped from the beginning of their run.
         """
         for start in range(end - OVERLAP, end - OVERLAP - SHIFTS, -1):
             overlap = self.encode_at_once(text[start:end])
@@ -80,7 +80,7 @@ class Encoder:
 
 
 class SealedEncoder:
-    """No text yields one of its control tokens: each has a secret name in place of its own."""
+    """An encoder in which no text can become a control token, since each has a secret name."""
 
     def __init__(self, description: bytes, controls: Collection[str]) -> None:
         secret = secrets.token_hex(16)
@@ -104,6 +104,6 @@ class SealedEncoder:
         self._encoder = Encoder(msgspec.json.encode(fields | {"post_processor": None}))
 
     def encode(self, parts: list[str], most: float) -> list[int]:
-        """`parts` has texts at the even places, with control tokens between them."""
+        """`parts` has texts at the even indices, and control tokens at the odd ones."""
         named = [self._names[part] if index % 2 else part for index, part in enumerate(parts)]
         return self._encoder.encode("".join(named), most)

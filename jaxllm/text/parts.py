@@ -1,4 +1,4 @@
-"""The parts that a reply is made of. Neighbours of one kind, other than Call, belong together."""
+"""The parts of a parsed reply. Adjacent parts of one type, other than Call, join up."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ class Call(msgspec.Struct):
 
 
 class Arguments(msgspec.Struct):
-    """More of the last call's arguments, which add up to a JSON object."""
+    """The next piece of the last call's arguments. Together the pieces are a JSON object."""
 
     text: str
 

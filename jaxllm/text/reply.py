@@ -1,4 +1,7 @@
-"""The form of a chat's reply: reasoning, then text or tool calls. It is parsed, and enforced."""
+"""The form of a chat's reply: reasoning, then text or tool calls.
+
+One ReplyForm gives both the reply's parser and its grammar, so the two always agree.
+"""
 
 from dataclasses import dataclass, field
 
@@ -14,9 +17,10 @@ from jaxllm.text.tools.tool import ToolUse
 class ReplyForm:
     thinking: Thinking = "never"
     tools: ToolUse = field(default_factory=ToolUse)
-    calls: ToolFormat | None = None  # if there are tools
+    calls: ToolFormat | None = None  # the format of tool calls, if there are tools
     prefill: str = ""  # the start of the answer, if the prompt ends with it
-    parsed: bool = True  # if not, the caller gets the model's text, and no tag needs to show
+    # if false, the caller gets the model's raw text, and special tokens stay hidden
+    parsed: bool = True
 
     def __post_init__(self) -> None:
         if self.tools.required and (calls := self.calls):
@@ -35,7 +39,7 @@ class ReplyForm:
         return frozenset(filter(None, tags))
 
     def rule(self, rules: Rules, answer: str | None) -> str:
-        """`answer` is what the text must match, if anything."""
+        """The reply's grammar rule. `answer` is the rule that its text must match, if any."""
         choices = [] if self.tools.required or not answer else [answer]
         if form := self.calls:
             calls = rules.define(form.rule(rules, self.tools.enforced, self.tools.parallel))
@@ -77,7 +81,7 @@ class ReplyParser:
         return parts if self._form.tools.parallel else list(filter(self._wanted_alone, parts))
 
     def _wanted_alone(self, part: Part) -> bool:
-        """All is, but the calls after the first."""
+        """Whether a part is kept when parallel calls are off: all but the later calls are."""
         self._num_calls += isinstance(part, Call)
         return self._num_calls < 2 or isinstance(part, Text)
 

@@ -1,4 +1,4 @@
-"""Grammars, by way of llguidance: which tokens may come next in an output."""
+"""Structured output: compiles a grammar with llguidance, and masks the tokens that break it."""
 
 import contextlib
 import json
@@ -20,10 +20,11 @@ from jaxllm.text.tokenizer import Tokenizer, well_formed
 from jaxllm.text.tools.tool import Tool, ToolUse
 
 MAX_GRAMMAR_BYTES = 2 << 20
-SMALL_BYTES = 4 << 10  # no longer grammar is compiled here before it has passed a trial
-# Verbose errors would quote the output. A row has a few items for each tool or optional property.
+SMALL_BYTES = 4 << 10  # a longer grammar is first tried in a child process
+# Verbose errors would quote the output. A row of the Earley parser has a few items for each tool or
+# optional property.
 LIMITS = llguidance.LLParserLimits(max_items_in_row=8192, verbose_errors=False)
-Grammar = dict[str, Any]  # as llguidance takes it: a JSON schema, or Lark
+Grammar = dict[str, Any]  # a JSON schema or Lark source, as llguidance takes it
 
 
 def from_schema(schema: Any, whitespace: str | None) -> Grammar:
@@ -38,7 +39,7 @@ def from_schema(schema: Any, whitespace: str | None) -> Grammar:
 
 
 def from_choice(choices: Collection[str]) -> Grammar:
-    # As one terminal, since the parser limits how many alternatives a rule may have.
+    # The choices are one terminal, since the parser limits the alternatives of a rule.
     return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, choices))}"}
 
 
@@ -49,7 +50,7 @@ def from_regex(regex: str) -> Grammar:
 
 
 def from_source(source: str) -> Grammar:
-    """Lark or GBNF."""
+    """Takes a grammar in Lark or GBNF."""
     _check_size(source)
     if not re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:", source):
         source = _from_gbnf(source)
@@ -99,7 +100,10 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Holds the interpreter's lock while it indexes the vocabulary, but not while it compiles."""
+    """Compiles grammars for one vocabulary.
+
+    It holds the GIL while it indexes the vocabulary, but not while it compiles.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
@@ -110,7 +114,10 @@ class GrammarCompiler:
         self._index = vocabulary.index = llguidance.LLTokenizer(wrapper, eos_token=eos or None)
 
     def compile(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> GrammarMatcher:
-        """A guide to a reply of this form, which starts with `lead` and whose text is `answer`."""
+        """A matcher for a reply of this form, which starts with `lead`.
+
+        The reply's text must match `answer`, if there is one.
+        """
         try:
             matcher = self._matcher(form, answer, lead)
         except RequestError:
@@ -136,7 +143,7 @@ class GrammarCompiler:
             if len(source) > SMALL_BYTES:
                 trial.compile_apart(source, self._index.vocab_size, self._specials)
             matcher = LLMatcher(self._index, source, log_level=0, limits=LIMITS)
-            matcher.compute_bitmask()  # the first is the dearest, and may show that nothing matches
+            matcher.compute_bitmask()  # the first mask is the slowest, and shows if nothing matches
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
         except ValueError as error:
@@ -151,7 +158,7 @@ class GrammarCompiler:
     def _matcher_with_loose_tools(
         self, form: ReplyForm, answer: Grammar | None, lead: str
     ) -> LLMatcher:
-        """A tool that is not strict takes any object, if its schema cannot be enforced at all."""
+        """Compiles again, letting each unenforceable tool that is not strict take any object."""
         deadline = time.monotonic() + trial.SECONDS
 
         def works_alone(tool: Tool) -> bool:
@@ -172,7 +179,7 @@ class GrammarCompiler:
 
 
 class _Vocabulary:
-    """What llguidance asks of a tokenizer. Its tokens are the bytes that the detokenizer writes."""
+    """The tokenizer as llguidance needs it. A token is the bytes that the detokenizer writes."""
 
     bos_token_id = None
     index: llguidance.LLTokenizer | None = None
@@ -186,7 +193,7 @@ class _Vocabulary:
             self.tokens[token] = tokenizer.spell(token).encode() or b"<[%d]>" % token
 
     def __call__(self, data: bytes) -> list[int]:
-        """Where a grammar leaves no choice of text, the model gets these tokens for it."""
+        """Tokenizes text that the grammar forces, so that the model gets its usual tokens."""
         pieces = self._tokenizer.pieces()
         # Some tokenizers put a space before a text. After a control character they do not.
         for before in ("", "\x02"):
@@ -213,7 +220,7 @@ def _check_size(text: str) -> None:
 
 
 def _brief(message: str) -> str:
-    """Without the lines that quote the grammar, which may be ours and not the client's."""
+    """Shortens an error, and drops its quotes of the grammar, which the client may not know."""
     lines = [line[:200] for line in message.splitlines() if not line.startswith(" ")]
     text = " ".join(lines[:3]).replace("<non-verbose/>", "").strip()
     return text.replace("NoExtensionBias", "no text that this model can write would fit")

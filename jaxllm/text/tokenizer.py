@@ -25,7 +25,7 @@ from jaxllm.text.tokenizer_file import (
 #: Every file that a Tokenizer may read. Only the first is required.
 FILES = (*DESCRIPTION_FILES, *TEMPLATE_FILES)
 
-LONG_TEXT = 1 << 15  # tokens, beyond which the library would hold up other threads as it decodes
+LONG_TEXT = 1 << 15  # tokens; decoding more in the library would hold up other threads
 
 # Byte-level vocabularies write printable bytes as themselves, and number the others from 256.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -66,14 +66,14 @@ class Tokenizer:
     def encode(
         self, text: str, *, add_special_tokens: bool = True, most: float = math.inf
     ) -> list[int]:
-        """For a text with far more than `most` tokens it soon raises TooManyTokensError."""
+        """A text's ids. Raises TooManyTokensError early if it has far more than `most` tokens."""
         if (fewest := len(text) // self.longest_token) > most:
             raise TooManyTokensError(fewest)
         tokens = self._encoder.encode(well_formed(text), most)
         return self.with_special_tokens(tokens) if add_special_tokens else tokens
 
     def with_special_tokens(self, tokens: list[int]) -> list[int]:
-        """With those that the tokenizer puts around a whole text, such as its start token."""
+        """Adds the tokens that the tokenizer puts around a whole text, such as its start token."""
         return [*self._frame[0], *tokens, *self._frame[1]]
 
     def token_id(self, text: str) -> int | None:
@@ -83,11 +83,11 @@ class Tokenizer:
         return self.token_id(text) is not None
 
     def pieces(self, skip_special_tokens: bool = True) -> Mapping[int, bytes]:
-        """What each token adds to the middle of a text. An unknown id adds nothing."""
+        """The bytes that each token adds to the middle of a text. An unknown id adds nothing."""
         return self._pieces[bool(skip_special_tokens)]
 
     def pieces_with(self, tags: Iterable[str], skip_special_tokens: bool) -> Mapping[int, bytes]:
-        """Like `pieces`, but those of the tags that are special tokens are never skipped."""
+        """Like `pieces`, but a special token that is one of the `tags` is never skipped."""
         pieces = self.pieces(skip_special_tokens)
         shown = {token: tag.encode() for tag in tags if (token := self.special_id(tag)) is not None}
         return ChainMap(shown, cast(dict[int, bytes], pieces)) if shown else pieces
@@ -118,7 +118,7 @@ class Tokenizer:
         return None if token is None or self.pieces()[token] else token
 
     def decode_all(self, tokens: list[int]) -> str:
-        """A whole text, with its special tokens."""
+        """Decodes a whole text, including its special tokens."""
         if len(tokens) <= LONG_TEXT:
             tokens = [self._repeats.get(token, token) for token in tokens]
             return str(self._core.decode(tokens, skip_special_tokens=False))
@@ -134,7 +134,7 @@ class Tokenizer:
         return str(self._core.id_to_token(token))
 
     def spell(self, token: int) -> str:
-        """A token on its own. Part of a character is written as OpenAI does, so none look alike."""
+        """A token's own text. Part of a character is written as bytes, as OpenAI's API does."""
         piece = self.pieces(skip_special_tokens=False)[token]
         try:
             return piece.decode()
@@ -167,7 +167,7 @@ class _Memo(dict[int, bytes]):
 
 
 def well_formed(text: str) -> str:
-    """With U+FFFD for each lone surrogate, such as a text that was cut inside an emoji has."""
+    """Replaces each lone surrogate, as in a text that was cut inside an emoji, with U+FFFD."""
     return (
         text
         if text.isascii()
@@ -176,7 +176,7 @@ def well_formed(text: str) -> str:
 
 
 def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and the like, each saved as a string, an object or null."""
+    """The texts of bos_token, eos_token and the like, which are saved as strings or objects."""
     named = {name: value for name, value in fields.items() if name.endswith("_token")}
     texts = {name: v.get("content") if isinstance(v, dict) else v for name, v in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}

@@ -55,7 +55,7 @@ def read_description(folder: Path) -> Fields:
 
 
 def read_settings(folder: Path) -> Fields:
-    """tokenizer_config.json. In the older layout, special_tokens_map.json overrides it."""
+    """Reads tokenizer_config.json. In the older layout, special_tokens_map.json overrides it."""
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     named = read_json(folder / "special_tokens_map.json", optional=True)
     return named | settings if "added_tokens_decoder" in settings else settings | named
@@ -69,7 +69,7 @@ def repeated_ids(description: Fields) -> dict[int, int]:
 
 
 def _ids(vocab: dict[str, int] | list[Any]) -> dict[str, int]:
-    """Unigram lists pairs of a token and its score."""
+    """Each token's id. A Unigram vocabulary is a list of pairs of a token and its score."""
     return vocab if isinstance(vocab, dict) else {pair[0]: i for i, pair in enumerate(vocab)}
 
 
@@ -103,7 +103,7 @@ def _add_tokens(description: Fields, settings: Fields, folder: Path) -> None:
 
 
 def _named_tokens(settings: Fields) -> Iterator[str | Fields]:
-    """bos_token, eos_token and the like."""
+    """The special tokens that have a role, such as bos_token and eos_token."""
     named = {name: token for name, token in settings.items() if name.endswith("_token")}
     if isinstance(settings.get("extra_special_tokens"), dict):
         named |= settings["extra_special_tokens"]
@@ -121,7 +121,7 @@ def _extra_tokens(settings: Fields) -> list[str | Fields]:
 
 
 def _token(saved: str | Fields, *, special: bool) -> Fields:
-    """An entry of `added_tokens`, less its id."""
+    """An entry of `added_tokens`, without its id."""
     given = {"content": saved} if isinstance(saved, str) else saved
     usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
     flags = {name: given.get(name, default) for name, default in usual.items()}
@@ -147,7 +147,7 @@ def _apply_class(description: Fields, settings: Fields, config: Fields) -> None:
 
 
 def _llama_rules(settings: Fields) -> Fields:
-    """A space is put before the text. With `legacy`, one is put after each special token too."""
+    """Llama's rules: a space goes before the text, and with `legacy` after special tokens too."""
     decoders: list[Fields] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "ByteFallback"},

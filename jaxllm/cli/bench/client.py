@@ -67,7 +67,7 @@ async def _complete(
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
                 finished = choice.get("finish_reason") is not None
-                # A last chunk with no text may be no more than a full stop.
+                # A last chunk with no text may carry only the finish reason, and is then no token.
                 if choice.get("text") or not finished or not times:
                     times.append(now - start)
     if not finished:

@@ -1,4 +1,4 @@
-"""Sends a workload's requests at their times, to whatever completes them."""
+"""Sends a workload's requests at their arrival times, and records what happens to each."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from jaxllm.errors import first_line
 
 @dataclass(frozen=True)
 class Trace:
-    """One request. Times are in seconds from its sending, not from its wait for a free slot."""
+    """One request's timing, in seconds from when it was sent, after any wait for concurrency."""
 
     chunk_times: list[float]
     input_tokens: int

@@ -1,4 +1,4 @@
-"""Boils a run down to throughput and latency percentiles."""
+"""Summarizes a measurement as throughput and latency percentiles."""
 
 import itertools
 import math

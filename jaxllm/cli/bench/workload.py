@@ -36,7 +36,7 @@ class Workload:
         return [rng.choices(ids, k=self.input_len) for _ in range(self.num_prompts)]
 
     def arrivals(self) -> list[float]:
-        """Seconds from the start. They are the same in every run."""
+        """Each request's arrival, in seconds from the start. They are the same in every run."""
         if math.isinf(self.request_rate):
             return [0.0] * self.num_prompts
         rng = random.Random(0)

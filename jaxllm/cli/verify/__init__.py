@@ -115,7 +115,7 @@ def verify(
 
 
 def _reference(found: "Checkpoint", job: dict[str, Any]) -> dict[str, Any]:
-    """In a process of its own, so that the two models are never in memory together."""
+    """Runs transformers in a child process, so that the two models never share the memory."""
     from jaxllm.cli.verify.plain import plain_folder
 
     log.info("Running transformers")

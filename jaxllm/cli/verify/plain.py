@@ -10,7 +10,7 @@ from jaxllm.functional.saving import save
 
 
 def plain_folder(found: Checkpoint, spare: Path) -> Path:
-    """Its own, or `spare` with the float32 values that the gguf library gives a GGUF file."""
+    """The checkpoint's folder. A GGUF file is first dequantized to float32 into `spare`."""
     if not found.gguf:
         return found.source.folder
     tensors: Any = {path: own.tensors[0] for path, own in found.parameters().items()}

@@ -1,6 +1,6 @@
-"""Finds out what a chat template shows of a conversation, by rendering small ones.
+"""Probes a chat template's capabilities by rendering small conversations with it.
 
-Templates drop what they do not know without a word, and their source is no reliable guide.
+Templates silently drop what they do not know, and their source does not reliably say what.
 """
 
 import math
@@ -15,7 +15,7 @@ from jaxllm.text.tools import FORMATS, json_call
 from jaxllm.text.tools.format import ToolFormat
 from jaxllm.text.tools.tool import ToolUse
 
-Render = Callable[..., str]  # of the messages and the template's other variables
+Render = Callable[..., str]  # takes the messages and the template's other variables
 
 PARAMETERS = {
     "type": "object",
@@ -35,27 +35,36 @@ RESULT = {"role": "tool", "content": "Returned.", "tool_call_id": "probe0001", "
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    """By default it knows nothing of tools, and the model is asked for calls as Hermes writes."""
+    """What a chat template shows of a conversation.
+
+    The defaults describe a template that knows nothing of tools. Its model is asked to write calls
+    in the Hermes format.
+    """
 
     refuses_system: bool
     shows_system: bool
-    shows_later_system: bool  # in its place
-    # Some write the system prompt only into a user's turn, and only if that ends the chat.
+    shows_later_system: bool  # whether a later system message is shown where it stands
+    # Some templates write the system prompt only into a user's turn, and only if that turn ends the
+    # chat.
     needs_user_last: bool = False
-    named_roles: frozenset[str] = frozenset()  # those whose `name` it shows
-    document_keys: frozenset[str] = frozenset()  # under which it looks for a document's text
+    named_roles: frozenset[str] = frozenset()  # the roles whose `name` is shown
+    document_keys: frozenset[str] = frozenset()  # the keys in which it looks for a document's text
     calls: ToolFormat = FORMATS["hermes"][0]
     shows_tools: bool = False
     shows_results: bool = False
-    takes_user_after_result: bool = True  # with no answer of the assistant's between them
-    max_calls: float = 0  # that it shows of one message
-    wants_strings: bool = False  # for a call's arguments
+    takes_user_after_result: bool = True  # with no assistant turn between the two
+    max_calls: float = 0  # how many tool calls of one message it shows
+    wants_strings: bool = False  # whether a call's arguments must be a JSON string, not an object
 
 
 def probe_capabilities(
     render: Render, knows: Callable[[str], bool], parser: str
 ) -> TemplateCapabilities:
-    """`knows` says whether the template or the vocabulary has a tag. `parser` is a key or auto."""
+    """Finds what a template shows, and the format in which it writes tool calls.
+
+    `knows` says whether the template or the vocabulary has a tag. `parser` is the value of
+    --tool-call-parser.
+    """
     prober = _Prober(render)
     needs_tools = not prober.text([USER])
     first = prober.text([SYSTEM, USER], needs_tools)
@@ -105,7 +114,10 @@ def probe_capabilities(
 
 
 def drops_text(render: Render) -> bool:
-    """Whether it renders a user's turn without its text. One that fails gives its own reason."""
+    """Whether the template renders a user's turn without its text.
+
+    A template that raises does not count, since its own error will tell the client more.
+    """
     try:
         return "asked" not in render([USER], tools=None, add_generation_prompt=True).lower()
     except RequestError:
@@ -113,7 +125,10 @@ def drops_text(render: Render) -> bool:
 
 
 def sample_text(render: Render) -> str:
-    """What it writes around each kind of turn, including tags that it puts together."""
+    """The text that the template writes around each kind of turn.
+
+    This includes tags that it builds from pieces, which a search of its source would miss.
+    """
     prober = _Prober(render)
     chats = [SYSTEM, USER], [USER, ANSWER, USER], [USER, _calling(ARGUMENTS), RESULT]
     return "".join(prober.text(chat, with_tools) for chat in chats for with_tools in (False, True))
@@ -133,7 +148,7 @@ class _Prober:
             return ""
 
     def reply(self, message: Any) -> str:
-        """What the model would have written for it."""
+        """The text that the model would have generated for this assistant message."""
         prompt, whole = self.text([USER], True), self.text([USER, message], True, prompt=False)
         while not whole.startswith(prompt):  # a prompt may end with a tag that history lacks
             prompt = prompt[: prompt.rstrip("\n").rfind("\n") + 1]

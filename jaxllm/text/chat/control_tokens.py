@@ -1,4 +1,4 @@
-"""Control tokens: those that give a prompt its structure, and that only a template may write.
+"""Control tokens give a prompt its structure, so only the template may write them.
 
 To tell a template's tokens from the same characters in a client's text, a chat is rendered a second
 time, with stand-ins for the characters that open and close such tokens. Every control token left
@@ -21,9 +21,10 @@ TAG = re.compile(r"</?\w+>|\[/?[A-Z_]+\]")  # such as </think>, which a template
 
 class ControlTokens:
     def __init__(self, added_tokens: Mapping[str, bool], written: str) -> None:
-        """`added_tokens` says which are special. `written` has all that a template may write."""
+        """`added_tokens` maps each to whether it is special. `written` is the template's text."""
         self.special = {text for text, special in added_tokens.items() if special and text.strip()}
-        #: Not special, like <tool_call> in many vocabularies. A model writes them in its turns.
+        #: Tags that are tokens but not special ones, as <tool_call> is in many vocabularies. A
+        #: model writes them in its own turns.
         self.tags = {text for text in added_tokens if _is_tag(text) and text in written}
         self.tags -= self.special
         self.all = frozenset(self.special | self.tags)
@@ -41,7 +42,7 @@ class Escaper:
     """Puts stand-ins into one chat's texts, and takes them out of its prompt."""
 
     def __init__(self, controls: ControlTokens, prompt: str) -> None:
-        """No stand-in occurs in `prompt`, which is the chat's plain rendering."""
+        """Chooses stand-ins that do not occur in `prompt`, the chat's unescaped rendering."""
         self._controls = controls
         replaced = sorted(controls.brackets | {word[0] for word in controls.words})
         self._stand_ins = dict(zip(replaced, _unused_letters(prompt), strict=False))
@@ -49,7 +50,10 @@ class Escaper:
             raise RequestError("the chat has too many different characters", "messages")
 
     def escape(self, value: Any, is_reply: bool = False) -> Any:
-        """A copy of a JSON value. In a model's own reply, the tags that are not special stay."""
+        """Returns a copy of a JSON value, with stand-ins in all its strings.
+
+        In a model's own reply, the tags that are not special tokens are kept.
+        """
         if isinstance(value, str):
             parts = (self._controls.kept_in_reply if is_reply else self._controls.kept).split(value)
             parts[::2] = map(self._escape_text, parts[::2])
@@ -61,7 +65,10 @@ class Escaper:
         return value
 
     def split(self, escaped_prompt: str) -> list[str]:
-        """Texts at the even places, with the template's control tokens between them."""
+        """Splits a prompt at the template's control tokens, and restores the client's text.
+
+        The result has texts at the even indices, and control tokens at the odd ones.
+        """
         parts = self._controls.pattern.split(escaped_prompt)
         for original, stand_in in self._stand_ins.items():
             for old, new in ((stand_in, original), (_as_json(stand_in), _as_json(original))):
@@ -71,7 +78,7 @@ class Escaper:
     def _escape_text(self, text: str) -> str:
         controls, stand_ins = self._controls, self._stand_ins
         count = len(controls.words)
-        while count:  # more than once only if they overlap
+        while count:  # this repeats only if matches overlap
             text, count = controls.word_pattern.subn(lambda m: stand_ins[m[0][0]] + m[0][1:], text)
         for bracket in controls.brackets:
             text = text.replace(bracket, stand_ins[bracket])
@@ -79,7 +86,10 @@ class Escaper:
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:
-    """Captures the longest that matches. It is a trie, so a thousand cost no more than a few."""
+    """A pattern that captures the longest of these texts.
+
+    It is built as a trie, so a thousand texts cost no more to match than a few.
+    """
     return re.compile(f"({_trie(texts)})" if texts else "((?!))")
 
 
@@ -96,12 +106,12 @@ def _is_bracket(character: str) -> bool:
 
 
 def _is_tag(token: str) -> bool:
-    """Vocabularies also add plain words and runs of spaces, which anyone may write."""
+    """Whether an added token looks like a tag, unlike added words and runs of spaces."""
     return len(token) > 2 and token[0] != token[-1] and all(map(_is_bracket, token[0] + token[-1]))
 
 
 def _as_json(character: str) -> str:
-    """As `tojson(ensure_ascii=True)` writes it."""
+    """The character as `tojson(ensure_ascii=True)` writes it."""
     return json.dumps(character)[1:-1]
 
 

@@ -30,7 +30,7 @@ def fit(
     documents: Any,
     capabilities: TemplateCapabilities,
 ) -> list[Message]:
-    """What the template would drop or refuse becomes text of the same turn, or a user's turn."""
+    """Rewrites what the template would drop or refuse as text in its turn, or a user's turn."""
     leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     if leading > 1:
         messages = [_merge(messages[:leading]), *messages[leading:]]
@@ -65,10 +65,10 @@ def example_call(capabilities: TemplateCapabilities) -> str:
 
 
 def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[list[Message]]:
-    """Each list becomes one message."""
+    """Groups the rewritten messages into turns. Each group is then merged into one message."""
     turns: list[list[Message]] = []
-    names: dict[str, str] = {}  # of the calls so far, by id
-    joins = False  # whether the last turn is a user's of our own making
+    names: dict[str, str] = {}  # the function names of the calls so far, by id
+    joins = False  # whether the last turn is a user's turn that this function made
     for index, message in enumerate(messages):
         role, moved = message["role"], None
         if role != "tool" and role not in capabilities.named_roles:
@@ -83,7 +83,7 @@ def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[
         elif role == "tool":
             moved = RESULT.format(message["content"])
         elif role == "system":
-            # If a template refuses the first, its own words tell the client best.
+            # If the template refuses a leading system message, its own error is the clearest.
             kept = (
                 capabilities.shows_later_system
                 if index
@@ -104,7 +104,10 @@ def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[
 
 
 def _with_name_inline(message: Message) -> Message:
-    """A turn of calls alone gets no text, or the model would learn to write some before a call."""
+    """Writes a message's `name` before its text.
+
+    A turn that has only calls is left alone, or the model would learn to write text before a call.
+    """
     if not (message.get("name") and message["content"]):
         return message
     rest = {key: value for key, value in message.items() if key != "name"}
@@ -138,7 +141,10 @@ def _with_instructions(
 
 
 def _with_system_moved(messages: list[Message]) -> list[Message]:
-    """In the last turn of a user's, where the template would put it if the chat ended there."""
+    """Moves the system prompt into the last user turn.
+
+    That is where the template would put it if the chat ended there.
+    """
     system, *rest = messages
     users = [index for index, message in enumerate(rest) if message["role"] == "user"]
     if system["role"] != "system" or not users or users[-1] == len(rest) - 1:

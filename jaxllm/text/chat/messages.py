@@ -12,11 +12,12 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 32_768
 ROLES = ("system", "user", "assistant", "tool")
-FAILED = ("failed", "error", "incomplete")  # as the status of a tool's result
+# the values of `status` that mark a tool's result as an error
+FAILED = ("failed", "error", "incomplete")
 
 
 def check(messages: Messages, own_roles: Collection[str]) -> list[Message]:
-    """Messages as templates expect them: content is a string, and no field is empty."""
+    """Returns messages as templates expect them: content is a string, and no field is empty."""
     if not messages:
         raise RequestError("messages is empty; a chat needs at least one", "messages")
     if len(messages) > MAX_MESSAGES:
@@ -26,7 +27,10 @@ def check(messages: Messages, own_roles: Collection[str]) -> list[Message]:
 
 
 def escape(message: Message, escaper: Escaper) -> Message:
-    """What the model wrote keeps its tags. A call's name does not, since its result repeats it."""
+    """Escapes a message, but keeps the tags in what the model itself wrote.
+
+    A call's name is escaped in full, since the call's result repeats it.
+    """
     escaped: Message = escaper.escape(message)
     if message["role"] == "assistant":
         for name in message.keys() & {"content", "reasoning", "reasoning_content"}:
@@ -75,7 +79,10 @@ def _plain(message: Any, where: str, own_roles: Collection[str]) -> Message:
 
 
 def _plain_call(call: Any, where: str) -> Message:
-    """Arguments that are no JSON object stay a text, since a model may well have written them."""
+    """Normalizes a past call. Arguments that are not a JSON object stay as text.
+
+    They are not refused, since the model may well have written them.
+    """
     function = call.get("function") if isinstance(call, Mapping) else None
     if isinstance(call, Mapping) and isinstance(given := call.get("custom"), Mapping):
         function = {"name": given.get("name"), "arguments": {custom.INPUT: given.get("input")}}

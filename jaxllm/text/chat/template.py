@@ -31,7 +31,8 @@ TEMPLATE_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
-# The files in templates/, each with what a model writes when it goes on to another turn.
+# The built-in templates in templates/, each with its stop strings: the text that a model writes
+# when it goes on to another turn.
 BUILT_IN = {
     "llama-2": ("[INST]",),
     "chatml": ("<|im_end|>", "<|im_start|>"),
@@ -49,10 +50,13 @@ class RefusedError(RequestError):
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Messages | str  # a string is the prompt itself
+    """A conversation, with everything else in a request that shapes its prompt."""
+
+    messages: Messages | str  # a string is used as the prompt, with no template
     tools: ToolUse = field(default_factory=ToolUse)
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    add_generation_prompt: bool | None = None  # by default, unless the final message goes on
+    # by default true, unless the final message is continued
+    add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
     def __post_init__(self) -> None:
@@ -66,7 +70,7 @@ class Chat:
 class _Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self._special_tokens = source, special_tokens
-        self.quoted = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))  # its roles, and more
+        self.quoted = frozenset(re.findall(r"""['"](\w+)(?=['"])""", source))  # includes its roles
         self._template = ENVIRONMENT.from_string(source)
 
     def check(self) -> None:
@@ -81,7 +85,10 @@ class _Template:
 
     @functools.cached_property
     def _content_form(self) -> Literal["text", "parts"] | None:
-        """Templates of models that also take images may show only a list of parts."""
+        """The form of `content` that the template shows, or None if it shows neither.
+
+        The templates of models that also take images may show only a list of parts.
+        """
         if not drops_text(functools.partial(self._render, False)):
             return "text"
         return None if drops_text(functools.partial(self._render, True)) else "parts"
@@ -110,9 +117,11 @@ class _Template:
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A checkpoint's chat template, and the separate one for tool use that some have."""
+
     default: _Template | None
     for_tools: _Template | None
-    stops: tuple[str, ...]  # those of a built-in template
+    stops: tuple[str, ...]  # the stop strings of a built-in template
     has_token: Callable[[str], bool]
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
@@ -179,7 +188,7 @@ class ChatTemplate:
         return prompt, ReplyForm(thinking, chat.tools, calls, answer)
 
     def written(self) -> str:
-        """A text with every tag that the templates write, or that we write on their behalf."""
+        """A text that contains every tag that the templates write, or that `fitting` adds."""
         texts = []
         for template in filter(None, (self.default, self.for_tools)):
             texts += [template.source, sample_text(template.render)]
@@ -194,7 +203,7 @@ class ChatTemplate:
     def _render_messages(
         self, chat: Chat, given: Messages, escaper: Escaper | None
     ) -> tuple[str, str]:
-        """The prompt, and the text that the reply goes on from."""
+        """Returns the prompt, and the text of the final message if the reply continues it."""
         tools = [tool.definition for tool in chat.tools.offered]
         template = self.require(bool(tools))
         template.check()

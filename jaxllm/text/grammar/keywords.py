@@ -11,25 +11,28 @@ from llguidance import LLMatcher
 
 from jaxllm.errors import RequestError
 
-# llguidance skips unknown keywords itself, but fails on an odd value of these. Each has the type
-# that it applies to.
+# llguidance skips unknown keywords itself, but fails on an unusual value of one of these. Each maps
+# to the type that it applies to.
 VALUE_KEYWORDS = {
     **dict.fromkeys(("pattern", "minLength", "maxLength"), "string"),
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), "number"),
     "multipleOf": "number",
     "type": None,
 }
-SECONDS = 2  # for one schema's trials. What is left after that goes unchecked.
+SECONDS = 2  # for checking one schema; keywords that are left after that go unchecked
 MAX_REPEATS = 100_000
 NOT_STRICT = "; with `strict: false`, what cannot be enforced is left out"
-# An escape or a class; a parenthesis; or the least count of a repetition.
+# Matches an escape or a character class, a parenthesis, or a repetition's minimum count.
 REGEX_PART = re.compile(
     r"\\[pPxu]\{\w*\}|\\.|\[(?:\\.|[^\]\\\[])*+\]|([()])|\{ *(\d{1,20})[ ,\d]*\}"
 )
 
 
 def prune(nodes: Iterable[dict[str, Any]], lenient: bool) -> None:
-    """Deletes unknown formats, which are annotations, and if `lenient` all else that would fail."""
+    """Deletes unknown formats, which are only annotations.
+
+    If `lenient`, it also deletes every other keyword that would fail to compile.
+    """
     deadline = time.thread_time() + SECONDS
     for node in nodes:
         if "format" in node and not _compiles({"type": "string", "format": node["format"]}):
@@ -48,7 +51,7 @@ def prune(nodes: Iterable[dict[str, Any]], lenient: bool) -> None:
 
 
 def check_repeats(pattern: str, way_out: str = "") -> None:
-    """llguidance works out all the text that a pattern forces, before every token."""
+    """Refuses a pattern that forces a huge text, which llguidance would build for each token."""
     if _least_repeats(pattern) > MAX_REPEATS:
         raise RequestError(
             f"cannot enforce a pattern that must repeat over {MAX_REPEATS:,} times{way_out}"
@@ -78,7 +81,8 @@ def _is_valid(source: str) -> bool:
 
 def _least_repeats(pattern: str) -> int:
     """The largest product of counts that are nested in one another, as in (a{9}){9}."""
-    largest, last, end = [1], 1, 0  # for each open group; and of the part that ends at `end`
+    # `largest` has an entry for each open group. `last` counts the part that ends at `end`.
+    largest, last, end = [1], 1, 0
     for match in REGEX_PART.finditer(pattern):
         if match[1] == "(":
             largest.append(1)

@@ -5,7 +5,8 @@ import json
 import re
 
 MAX_PATTERN = 1 << 20  # characters
-MOST_GROWTH = 64  # times its grammar's length, since a few rules can double it again and again
+# A pattern may be this many times as long as its grammar. A few rules can double it many times.
+MOST_GROWTH = 64
 
 DEFINITION = re.compile(r"[?!]?(\w+)(?:\.-?\d+)?[ \t]*:(.*)", re.DOTALL)
 PART = re.compile(
@@ -46,7 +47,7 @@ def lark_to_regex(source: str) -> str:
 
     @functools.cache
     def expand(name: str, gap: str) -> str:
-        """`gap` may follow each terminal of a rule, but does not come inside a terminal."""
+        """A rule's pattern. `gap` may follow each terminal, but cannot come inside one."""
         if name not in rules:
             if name not in COMMON:
                 raise ValueError(f"{name[:40]} is not defined")
@@ -67,7 +68,7 @@ def lark_to_regex(source: str) -> str:
 
 
 def _statements(source: str) -> tuple[dict[str, str], list[str]]:
-    """Each rule's body by its name, and what `%ignore` lists."""
+    """Returns each rule's body by its name, and the patterns that `%ignore` lists."""
     rules, ignored, kept = {}, [], ""
     for part in PART.finditer(source):
         if part["other"] in ('"', "/"):

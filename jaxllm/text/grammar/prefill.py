@@ -1,4 +1,4 @@
-"""Takes a grammar through the text that a reply goes on from."""
+"""Advances a grammar matcher through an assistant prefill: the text that a reply continues."""
 
 import re
 import time
@@ -17,9 +17,9 @@ SPACE = re.compile(rf"({STRING})|\s+")
 def follow(
     matcher: LLMatcher, tokenize: Callable[[str], list[int]], prefill: str, is_json: bool
 ) -> LLMatcher:
-    """The grammar goes on from the prefill, or from where JSON opens in it.
+    """Returns a matcher that has consumed the prefill, or the JSON that is open in it.
 
-    A prefill that is no start of the answer, such as "Answer: ", only leads up to it.
+    A prefill that cannot start the answer, such as "Answer: ", leaves the matcher at its start.
     """
     starts, opened = [prefill, prefill.lstrip()], _open_json(prefill) if is_json else None
     if opened:  # a client's white space may be more than the model would be allowed
@@ -27,7 +27,7 @@ def follow(
     deadline = time.thread_time() + SECONDS
     for start in dict.fromkeys(starts):
         going_on = matcher.deep_copy()
-        for token in tokenize(start):  # one at a time, since each call holds the interpreter's lock
+        for token in tokenize(start):  # one at a time, since each call holds the GIL
             if time.thread_time() > deadline:
                 message = f"the grammar takes over {SECONDS} s to read the final message"
                 raise RequestError(message, "messages")
@@ -42,7 +42,7 @@ def follow(
 
 
 def _open_json(text: str) -> str | None:
-    """The text from its outermost bracket that is not closed."""
+    """The text from its outermost unclosed bracket on, or None if all are closed."""
     at = 0
     while opening := OPENING.search(text, at):
         depth = 0

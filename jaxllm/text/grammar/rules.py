@@ -1,4 +1,4 @@
-"""Rules: a grammar under construction, in llguidance's dialect of Lark."""
+"""Builds a grammar, rule by rule, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -28,12 +28,12 @@ class Rules:
         return self._names.setdefault((body, how), f"rule{len(self._names)}")
 
     def tag(self, text: str) -> str:
-        """A special token cannot be spelt out in a grammar, so it goes by its id."""
+        """Matches a tag. A special token cannot be spelt out in a grammar, so its id is used."""
         token = self._special_id(text)
         return quoted(text) if token is None else f"<[{token}]>"
 
     def through(self, text: str, before: str = ANYTHING) -> str:
-        """What matches `before`, up to and including the first such tag."""
+        """Matches `before`, up to and including the first occurrence of the tag `text`."""
         if self._special_id(text) is None:
             return self.define(f"{before} {quoted(text)}", "[lazy]")
         return self.define(f"{before} {self.tag(text)}")

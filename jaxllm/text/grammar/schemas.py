@@ -6,8 +6,8 @@ from typing import Any
 from jaxllm.errors import RequestError
 from jaxllm.text.grammar import keywords
 
-MAX_DEPTH = 100  # of JSON, which is about 50 nested objects. llguidance reads no more than 128.
-# Unbounded, a weak model can write spaces until it runs out of tokens.
+MAX_DEPTH = 100  # levels of JSON, or about 50 nested objects; llguidance reads at most 128
+# White space is bounded, or a weak model can write spaces until it runs out of tokens.
 WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
 
 DEFINITIONS = ("$defs", "definitions")
@@ -16,7 +16,7 @@ NOTES = {"title", "description", "$schema", "examples", "default"}
 
 
 def deeper_than(value: Any, limit: int) -> bool:
-    """Whether a JSON value has more levels of objects and arrays."""
+    """Whether a JSON value has more than `limit` levels of objects and arrays."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limit):
         inner = (node.values() if isinstance(node, dict) else node for node in level)
@@ -25,7 +25,7 @@ def deeper_than(value: Any, limit: int) -> bool:
 
 
 def prepare(schema: Mapping[str, Any], lenient: bool, whitespace: str | None) -> dict[str, Any]:
-    """If it is `lenient`, the keywords that llguidance cannot enforce are ignored."""
+    """A copy of the schema for llguidance. If `lenient`, unenforceable keywords are ignored."""
     if deeper_than(schema, MAX_DEPTH):
         raise RequestError(f"a JSON schema is nested more than {MAX_DEPTH} levels deep")
     own: dict[str, Any] = _copy(schema)
@@ -43,7 +43,7 @@ def prepare(schema: Mapping[str, Any], lenient: bool, whitespace: str | None) ->
 
 
 def separate(schema: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A schema for each of an object's properties, or None if those would not say it all."""
+    """Splits an object's schema into one for each property, or None if that would lose rules."""
     plain = {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *NOTES}
     closable = {key: value for key, value in schema.items() if key != "additionalProperties"}
     if schema.keys() - plain or not _has_only_named_properties(closable, or_none=True):

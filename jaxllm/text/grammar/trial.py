@@ -1,7 +1,7 @@
-"""Tries a large grammar in a process of its own, which runs this file.
+"""Tries a large grammar in a child process, which runs this file.
 
 llguidance recurses along a grammar's references. A long chain of them overflows the stack, which
-would end the server, and some grammars take it minutes, which no thread could be stopped in.
+would end the server. Some grammars also take minutes, and a thread cannot be stopped.
 """
 
 import functools
@@ -28,7 +28,7 @@ _turn = threading.Lock()
 
 
 def convert(source: str) -> str:
-    """From GBNF to Lark. Like the two below, it raises ValueError."""
+    """Converts GBNF to Lark. Like the two functions below, it raises ValueError."""
     return llguidance.grammar_from("grammar", source)
 
 
@@ -37,7 +37,7 @@ def convert_apart(source: str) -> str:
 
 
 def compile_apart(source: str, vocab_size: int, specials: tuple[tuple[int, str], ...]) -> None:
-    """Only shows that it is safe to. Plain errors are left to the real compilation."""
+    """Checks that compiling is safe. Ordinary errors are left to the real compilation."""
     _run("compile", source, vocab_size, specials)
 
 
@@ -46,7 +46,8 @@ def _run(*job: Any) -> str:
     with tempfile.TemporaryFile("w+") as question, tempfile.TemporaryFile("w+") as answer:
         question.write(json.dumps(job))
         question.seek(0)
-        # In a group of its own, a paused child is ended by the system if this process dies.
+        # The child has its own process group, so that the system ends it if it is paused when this
+        # process dies.
         child = subprocess.Popen(
             [sys.executable, "-P", __file__],
             stdin=question,
@@ -120,5 +121,5 @@ def _work(task: str, text: str, size: int, specials: list[Any]) -> None:
 
 if __name__ == "__main__":
     threading.stack_size(STACK_BYTES)
-    signal.setitimer(signal.ITIMER_PROF, SECONDS)  # whose signal ends the process
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)  # this timer's signal ends the process
     threading.Thread(target=_work, args=json.load(sys.stdin)).start()

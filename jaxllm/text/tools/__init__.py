@@ -6,7 +6,7 @@ from jaxllm.text.tools.llama3_json import Llama3Json
 from jaxllm.text.tools.mistral import Mistral
 from jaxllm.text.tools.pythonic import Pythonic
 
-#: Each with its variants. The last is taken if nothing speaks for another.
+#: Each format's variants. The last is the default if the template points to no other.
 FORMATS: dict[str, tuple[ToolFormat, ...]] = {
     "hermes": (Hermes(),),
     "mistral": (Mistral(sign="[ARGS]"), Mistral()),

@@ -1,4 +1,4 @@
-"""Custom tools, which take a text. To the model, each is a function of one string.
+"""Custom tools, which take free text. The model sees each as a function of one string.
 
 A grammar for that text has to hold inside a JSON string, where llguidance enforces only a regular
 expression. So a Lark grammar is turned into one.
@@ -37,7 +37,7 @@ def as_function(tool: Mapping[str, Any], where: str) -> tuple[dict[str, Any], di
 
 
 def input_of(arguments: str) -> str:
-    """What a call gives the tool. It is empty if the call was cut short."""
+    """The text that a call passes to the tool. It is empty if the call was cut short."""
     try:
         return str(msgspec.json.decode(arguments)[INPUT])
     except (msgspec.DecodeError, KeyError, TypeError):

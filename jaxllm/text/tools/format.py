@@ -1,4 +1,4 @@
-"""ToolFormat: one way to write calls. It reads them, writes them, and gives their grammar."""
+"""The interface of a tool call format, which parses calls, writes them and gives their grammar."""
 
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -10,24 +10,24 @@ from jaxllm.text.tools.tool import Tool
 
 class PastCall(NamedTuple):
     name: str
-    arguments: Any  # an object, or a text that is not one
+    arguments: Any  # a JSON object, or the model's text if that was not one
 
 
 class ToolFormat:
     marker: str | None = None  # opens calls anywhere in a reply
     bare: str | None = None  # the character with which a reply may start them, with no marker
-    tags: tuple[str, ...] = ()  # what else it writes that may be a special token
-    sign: str | None = None  # a token that gives away a model that uses it; by default, the marker
+    tags: tuple[str, ...] = ()  # the format's other tags, which may be special tokens
+    sign: str | None = None  # a token that identifies models of this format; by default, `marker`
 
     def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-        """Emits the calls that follow the marker. Without one, only `names` make a call."""
+        """Emits the calls that follow the marker. With no marker, only `names` count as calls."""
         raise NotImplementedError
 
     def write(self, calls: Sequence[PastCall]) -> str:
         raise NotImplementedError
 
     def rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        """What may follow the first marker."""
+        """The grammar rule for what follows the first marker."""
         raise NotImplementedError
 
     def call_id(self, given: str) -> str:

@@ -15,7 +15,7 @@ ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-    """Arguments that follow the name are passed on as they arrive."""
+    """Reads one call. Arguments that follow the name are emitted as they arrive."""
     if not (yield from cursor.accept("{")):
         return False
     name, arguments, called = None, None, False
@@ -24,7 +24,7 @@ def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
         if not isinstance(key, str) or not (yield from cursor.accept(":")):
             break
         if names is not None and not called and key not in ("name", "type", *ARGUMENT_KEYS):
-            return False  # JSON that is meant for the reader
+            return False  # this JSON is an answer, not a call
         yield from cursor.run(SPACE)
         if key in ARGUMENT_KEYS and name and not called and (yield from cursor.sees("{")):
             yield from stream(cursor, name)
@@ -50,7 +50,7 @@ def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
 
 
 def read_more(cursor: Cursor, names: Container[str] | None, separator: str) -> Reading[bool]:
-    """Another call, after a separator that may be missing."""
+    """Reads another call, after a separator that may be missing."""
     yield from cursor.accept(separator)
     return (yield from read(cursor, names))
 
@@ -66,7 +66,10 @@ def write(call: PastCall, key: str = "arguments") -> str:
 
 
 def rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
-    """A call of any of them. Only as a schema can it share its "{" with a JSON answer."""
+    """The rule for a call of any of the tools.
+
+    It is a JSON schema, since only then can it share its opening "{" with a JSON answer.
+    """
 
     def call(tool: Tool) -> str:
         # With an id of its own, the tool's references still lead into its own schema.
@@ -79,7 +82,7 @@ def rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
 
 
 def loads(source: str) -> Any:
-    """None if it is not JSON, or holds infinity or half a character."""
+    """Parses JSON. Returns None if it is invalid, or holds infinity or half a character."""
     try:
         value = json.loads(source)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()

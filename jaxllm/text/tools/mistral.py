@@ -13,7 +13,7 @@ CALLS, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
 class Mistral(ToolFormat):
-    """Either variant reads both forms. The one whose sign is [ARGS] writes the newer."""
+    """Both variants read both forms. The variant whose sign is [ARGS] writes the newer one."""
 
     marker = CALLS
     tags = (ID, ARGS)
@@ -57,7 +57,7 @@ class Mistral(ToolFormat):
         return f"{call} ({rules.tag(CALLS)} {call})*" if parallel else call
 
     def call_id(self, given: str) -> str:
-        """Its templates refuse any but nine letters and digits."""
+        """Mistral's templates accept only ids of nine letters and digits."""
         if len(given) == 9 and given.isalnum():
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]

@@ -21,7 +21,7 @@ KEYWORD = re.compile(r"[\w-]*")
 
 class Pythonic(ToolFormat):
     def __init__(self, marker: str | None = None, closer: str = "", listed: bool = True) -> None:
-        """Calls that are not `listed` have no brackets, and a line each."""
+        """If calls are not `listed`, they have no square brackets, and each has its own line."""
         self.marker, self.bare = marker, None if marker else "["
         self.tags, self._closer, self._listed = (closer,) if closer else (), closer, listed
 
@@ -51,7 +51,7 @@ class Pythonic(ToolFormat):
 
 
 def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-    """Emits the arguments one by one, as JSON. If the text ends early, so does that."""
+    """Emits a call's arguments one by one, as JSON. If the text ends early, so does the JSON."""
     yield from cursor.accept(",")
     yield from cursor.run(SPACE)
     name = yield from cursor.run(NAME)
@@ -83,7 +83,7 @@ def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
 
 
 def _evaluate(source: str) -> Any:
-    """A literal of JSON or Python, or a mix of them. Anything else stays a text."""
+    """Evaluates a literal of JSON, Python or a mix of the two. Anything else stays as text."""
     if (value := json_call.loads(source)) is not None:
         return value
     try:
@@ -106,14 +106,18 @@ def _write_arguments(arguments: Any) -> str:
 
 
 def _arguments_rule(rules: Rules, tool: Tool) -> str:
-    """Keywords with JSON values. A schema that is more than its properties is passed with **."""
+    """The rule for keyword arguments with JSON values.
+
+    If the schema has rules beyond its properties, the arguments are one object after **.
+    """
     if tool.parameters == ANY_OBJECT:
         argument = rules.define(f"/[A-Za-z0-9_-]+=/ {rules.json({}, lenient=True)}")
         return f'({argument} (", " {argument})*)?'
     properties = schemas.separate(tool.parameters)
     if properties is None or not all(name and KEYWORD.fullmatch(name) for name in properties):
         return f'"**" {rules.json(tool.schema, lenient=not tool.strict)}'
-    first = rest = '""'  # the arguments from here on: with none before them, and with some
+    # The rules for the remaining arguments: `first` if none came before them, and otherwise `rest`.
+    first = rest = '""'
     for name, schema in reversed(properties.items()):
         argument = f"{quoted(name + '=')} {rules.json(schema, lenient=not tool.strict)}"
         if name in tool.parameters.get("required", ()):

@@ -12,7 +12,7 @@ from jaxllm.text.tools import custom
 MAX_TOOLS = 1024
 ANY_OBJECT = {"additionalProperties": True}
 NAME = re.compile(r"[\w.:/-]*")
-WHERE_POSSIBLE = "where possible"  # as a function's `strict`
+WHERE_POSSIBLE = "where possible"  # a value of `strict`: enforce as much as can be
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tool:
 
     @classmethod
     def parse(cls, given: Any, where: str) -> Self:
-        """From OpenAI's form for chats."""
+        """Reads a tool in the form of OpenAI's chat API."""
         kind = given.get("type", "function") if isinstance(given, Mapping) else "function"
         if kind not in ("function", "custom"):
             message = f"{where} has type {kind!r}; only functions and custom tools are supported"
@@ -55,7 +55,7 @@ class Tool:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """What its arguments are held to. A function that names no parameter gets none."""
+        """The schema to enforce. A function that names no parameter may be given none."""
         schema = {"type": "object", **self.parameters}
         schema.pop("$schema", None)  # it will be part of another
         if not schema.get("properties") and schema.keys() <= {
@@ -70,7 +70,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
-    offered: tuple[Tool, ...] = ()  # in the prompt
+    offered: tuple[Tool, ...] = ()  # the tools that the prompt shows
     allowed: tuple[Tool, ...] = ()  # those of them that may be called
     required: bool = False
     parallel: bool = True
@@ -107,14 +107,17 @@ class ToolUse:
 
     @property
     def restricted(self) -> bool:
-        """Whether it asks for something that only a grammar can ensure."""
+        """Whether the request asks for something that only a grammar can ensure."""
         narrowed = len(self.allowed) < len(self.offered)
         held = any(tool.always_enforced for tool in self.allowed)
         return self.required or self.well_formed or narrowed or held
 
     @property
     def enforced(self) -> list[Tool]:
-        """A grammar fixes the order of keys, so a tool that need not be held to one takes any."""
+        """The allowed tools, as the grammar enforces them.
+
+        A grammar fixes the order of keys, so a tool whose schema need not hold takes any object.
+        """
         return [
             tool if self.required or tool.always_enforced else tool.loosened()
             for tool in self.allowed
