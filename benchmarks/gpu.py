@@ -39,13 +39,13 @@ from jaxllm.errors import JaxllmError, first_line
 from jaxllm.models.families import build_model
 from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec
 from jaxllm.ops.gpu.backend import PallasBackend
+from jaxllm.ops.memory import reserving
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.self_check.check import find_fault
 from jaxllm.pallas_kernels import tuning
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.params import SamplingParams
-from jaxllm.runner.device import reserving
 from jaxllm.runner.programs import Sizes
 from jaxllm.runner.runner import Runner
 from jaxllm.scheduler.kv.block_pool import BlockPool
@@ -241,6 +241,7 @@ class Benchmark:
             Runner(model, params, Sizes(specs, blocks, 8192, seqs, scale.budget)),
             run_ahead=True,
         )
+        engine.runner.warm_up()
 
         def run(count: int, given: int, made: int, **settings: Any) -> float:
             params = SamplingParams(max_tokens=made, **{"temperature": 0} | settings)

@@ -70,7 +70,7 @@ def stand_in(engine: Engine) -> Engine:
     for name, size in compiled:
         if name == "forward":
             compiled[name, size] = Timed(lambda _, state, packed: (state, is_finite))
-        elif name == "plain":
+        elif name in ("plain", "adjusting"):
             compiled[name, size] = Timed(lambda _, hidden, history, *rows: (history, drawn))
     pool = BlockPool(SEQS * sizes.max_blocks + 1)
     scheduler = Scheduler(pool, sizes.block_size, SEQS, sizes.max_num_batched_tokens)

@@ -14,8 +14,9 @@ from servers import WORKLOADS
 from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.metal_plugin.tasks import SPANS
+from jaxllm.ops.planning import fit
 from jaxllm.ops.xla.attention import DECODE_GROUP, PREFILL_TILE, SPAN
-from jaxllm.runner.programs import Programs, Sizes, fit
+from jaxllm.runner.programs import Programs, Sizes
 from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
@@ -76,11 +77,11 @@ def _useful(step: Step) -> tuple[int, int, int]:
 def _padded(programs: Programs, step: Step) -> tuple[int, int, int]:
     predictions = _useful(step)[1]
     rows = predictions and fit(programs.row_buckets, predictions)
-    if programs.passes:
-        rooms = [room for room, _, _ in programs.passes.split(step.chunks)]
-        pairs = sum(queries * SPANS[queries] * tasks for _, (queries, tasks) in rooms)
-        return sum(room.tokens for room in rooms), rows, pairs
-    tokens = fit(programs.token_buckets, step.num_tokens)
+    planner = programs.planner
+    shapes = [planner.buckets[bucket] for bucket, _ in planner.split(step.chunks, step.num_tokens)]
+    tokens = sum(shape.tokens for shape in shapes)
+    if tilings := [shape.tiling for shape in shapes if shape.tiling]:
+        return tokens, rows, sum(queries * SPANS[queries] * tasks for queries, tasks in tilings)
     group, tile, pairs = min(DECODE_GROUP, tokens), min(PREFILL_TILE, tokens), 0
     spans = functools.partial(_round_up, unit=SPAN)
     decodes = [chunk.start + 1 for chunk in step.chunks if len(chunk.tokens) == 1]

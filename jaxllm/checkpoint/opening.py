@@ -1,7 +1,7 @@
 """Opens a hub id, a folder or a GGUF file as a model and its tokenizer, and chooses a backend."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -11,12 +11,11 @@ from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
 from jaxllm.checkpoint.tensors import may_store, read_tensors
 from jaxllm.checkpoint.tokenizer import ArrayTokenizer
-from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import Quantization, choose_weight_specs
-from jaxllm.ops.metal.select import expected_plugin
-from jaxllm.ops.select import select_backend
+from jaxllm.ops.backend import AttentionShape
+from jaxllm.ops.select import select_backend, select_with_dtype
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.text.tokenizer import FILES
 
@@ -106,31 +105,10 @@ def with_backend(
 ) -> Decoder:
     """With `any_dtype`, replaces a type that the device lacks, or that the model overflows."""
 
-    def on_backend(dtype: str) -> Decoder:
-        own = model.clone(dtype=dtype)
-        shapes = own.attention_shapes(block_size, cache_dtype(dtype))
-        return own.clone(backend=select_backend(name, shapes))
+    def shapes(dtype: str) -> Collection[AttentionShape]:
+        return model.clone(dtype=dtype).attention_shapes(block_size, cache_dtype(dtype))
 
     if not any_dtype:
-        return on_backend(model.dtype)
-    plugin, fits = expected_plugin(name), model.config.FITS_FLOAT16
-    if plugin and not plugin.bfloat16 and model.dtype != "float32":
-        chosen = on_backend("float16" if fits else "float32")
-        return chosen if chosen.backend.name == "metal" else model.clone(backend=chosen.backend)
-    chosen = on_backend(model.dtype)
-    # The cpu backend keeps activations in float32, whatever the weights' type.
-    if model.dtype == "float16" and not fits and chosen.backend.name != "cpu":
-        return on_backend("bfloat16")
-    return chosen
-
-
-def check_mesh(model: Decoder) -> None:
-    """That its backend can run on its mesh."""
-    assert model.mesh
-    backend, platform = model.backend, model.mesh.devices.flat[0].platform
-    if backend.name == "metal":
-        raise ArgumentError("the metal backend runs on one device, and takes no mesh")
-    if backend.platform != platform:
-        raise ArgumentError(
-            f"the mesh has {platform} devices, and the backend is {backend.describe()}"
-        )
+        return model.clone(backend=select_backend(name, shapes(model.dtype)))
+    backend, dtype = select_with_dtype(name, model.dtype, model.config.FITS_FLOAT16, shapes)
+    return model.clone(backend=backend, dtype=dtype)

@@ -7,12 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
 from jaxllm.arrays import is_traced
-from jaxllm.cpu_kernels import packing
 from jaxllm.distributed.mesh import ShardedWeight, on_mesh
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder, Params, check_model
@@ -82,14 +80,13 @@ class Preparer:
     def __init__(self, model: Decoder) -> None:
         self._backend, self._mesh = model.backend, model.mesh
         self._pages = HugePages(model.backend.platform)
-        #: Whether it keeps nothing of a matrix that it is given, which may then lie in a file.
-        self.repacks = model.backend.traits.repacks and model.mesh is None
+        #: If there is one, it keeps nothing of a matrix it is given, which may then lie in a file.
+        self.host_packer = None if model.mesh else model.backend.host_packer(self._pages.zeros)
 
     def __call__(self, weight: Weight) -> Weight:
         """On a mesh it takes ShardedWeights."""
-        on_host = isinstance(weight, np.ndarray) and weight.dtype in packing.DTYPES
-        if self.repacks and on_host and weight.ndim > 1:
-            return packing.pack_into(weight, self._pages.zeros)
+        if self.host_packer and (packed := self.host_packer(weight)) is not weight:
+            return packed
         if self._mesh is None:
             prepared = self._backend.prepare(weight)
         else:
@@ -173,9 +170,8 @@ def _check(model: Decoder, expected: Any, given: Any, path: str, plain_for: str 
         raise ArgumentError(f"{path} has type {given.dtype}; expected a floating-point type")
     elif is_packed(given):
         shared = isinstance(given, ShardedWeight)
-        if not plain_for and not model.backend.traits.repacks:
-            own = given.weight if shared else given
-            plain_for = f"the {model.backend.name} backend" if is_packed(own) else None
+        if not plain_for and not model.backend.can_read(given.weight if shared else given):
+            plain_for = f"the {model.backend.name} backend"
         if plain_for:
             raise ArgumentError(f"{path} is prepared, and {plain_for} takes the plain parameters")
         if (given.count if shared else None) != (model.mesh and model.num_shards):

@@ -98,7 +98,7 @@ class Cluster:
         self.least(0)
         self._patience = PATIENCE
 
-    def tell(self, method: str, arguments: Any = ()) -> None:
+    def broadcast(self, method: str, arguments: Any = ()) -> None:
         """Sends a call from rank 0 to the others.
 
         Each rank gets its own copy in the store, which it deletes after use.
@@ -126,7 +126,7 @@ class Cluster:
     def leave(self) -> None:
         """Shuts down all ranks cleanly."""
         if self.rank == 0:
-            self.tell("")
+            self.broadcast("")
         self.ready()
         self._over.set()
         self._watcher.join()

@@ -77,4 +77,4 @@ def follow(runner: Runner, cluster: Cluster) -> None:
             return
         if isinstance(order, Exception):
             raise order
-        runner.obey(*order)
+        runner.execute(*order)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxllm.checkpoint import weights
 from jaxllm.checkpoint.adapters import AdapterFile
-from jaxllm.checkpoint.opening import Checkpoint, check_mesh, with_backend
+from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.checkpoint.preparing import (
     Preparer,
     adopt_params,
@@ -34,13 +34,13 @@ from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import describe_weight_specs, num_bytes
 from jaxllm.ops.backend import StateSpec
+from jaxllm.ops.memory import reserving
 from jaxllm.options import EngineOptions
 from jaxllm.request.defaults import sampling_defaults
 from jaxllm.request.factory import RequestFactory
 from jaxllm.runner.compile_cache import persistent_compile_cache
-from jaxllm.runner.device import Device, check_parallel_size, find_mesh, reserving
-from jaxllm.runner.growing import GrowingRunner
-from jaxllm.runner.memory import Plan, gigabytes, plan_memory
+from jaxllm.runner.devices import check_parallel_size, find_mesh
+from jaxllm.runner.memory import MemoryPlan, gigabytes, plan_memory
 from jaxllm.runner.runner import Runner
 from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.needs import Needs
@@ -112,7 +112,7 @@ def _load(
     model: Decoder, parameters: weights.Parameters, forms: Params, make_runner: MakeRunner
 ) -> Runner:
     preparer, placement = Preparer(model), model.placement(forms) if model.mesh else None
-    if model.backend.traits.warms_up or not preparer.repacks:
+    if preparer.host_packer is None:
         return make_runner(weights.load_params(parameters, forms, preparer, placement))
     # Tracing holds the GIL, and reading and packing do not, so they go on side by side.
     with weights.loading_params(parameters, forms, preparer) as loaded:
@@ -148,21 +148,24 @@ def _start(
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         cache = options.block_size, options.cache_dtype
         model = with_backend(model, options.backend, options.dtype == "auto", *cache)
-        platform, traits = model.backend.platform, model.backend.traits
         if cluster:
             cluster.agree({"their backends": model.backend.name})
         if size > 1:
-            model = model.with_mesh(_own_mesh(given, size) or find_mesh(model, size, nnodes))
-            check_mesh(model)
-        with jax.default_device(jax.local_devices(backend=platform)[0]):
-            share = 1 if reserved and platform == "gpu" else options.gpu_memory_utilization
-            device = Device.measure(platform, share, traits.shares_memory, model.mesh)
-            if not device.is_cpu:
-                device = replace(device, usable_bytes=device.usable_bytes + resident_bytes)
+            mesh = _own_mesh(given, size) or find_mesh(model, size, nnodes)
+            model.backend.check_mesh(mesh)
+            model = model.with_mesh(mesh)
+        device = jax.local_devices(backend=model.backend.platform)[0]
+        with jax.default_device(device):
+            usable = model.backend.memory.usable_bytes(
+                model.mesh.local_devices if model.mesh else [device],
+                options.gpu_memory_utilization,
+                reserved=reserved,
+                resident=resident_bytes,
+            )
             forms = find_forms(model)
             shapes = stack_shapes(model, [file.shapes for file in files])
             plan = plan_memory(
-                model, options, device, forms, shapes, cluster.least if cluster else int
+                model, options, usable, forms, shapes, cluster.least if cluster else int
             )
             load = find_params(model, forms)
             adapters = stack_adapters(model, [file.read() for file in files])
@@ -176,13 +179,11 @@ def _start(
             if files:
                 names = ", ".join(options.adapters)
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
-            if traits.in_place:
-                runner = load(lambda params: Runner(model, params, plan, adapters))
-            else:
-                runner = load(lambda p: GrowingRunner(model, p, plan, adapters, plan.first_blocks))
+            runner = load(lambda params: Runner(model, params, plan, adapters))
+            runner.warm_up()
     if cluster:
         cluster.ready()
-        runner.tell = cluster.tell if cluster.rank == 0 else None
+        runner.broadcast = cluster.broadcast if cluster.rank == 0 else None
     scheduler = Scheduler(
         BlockPool(plan.num_blocks + 1, plan.max_idle_blocks, plan.first_blocks),
         plan.block_size,
@@ -211,7 +212,7 @@ def _own_mesh(model: Decoder, size: int) -> Mesh | None:
     return Mesh(devices.reshape(-1, size)[0], (MODEL,))
 
 
-def _needs(model: Decoder, plan: Plan) -> Needs:
+def _needs(model: Decoder, plan: MemoryPlan) -> Needs:
     ropes, windows = model.config.ropes, [kind.scoring.window for kind in model.config.kinds]
     states = [spec for spec in plan.block_specs if isinstance(spec, StateSpec)]
     return Needs(
@@ -222,7 +223,7 @@ def _needs(model: Decoder, plan: Plan) -> Needs:
     )
 
 
-def _log_plan(plan: Plan, dtype: str) -> None:
+def _log_plan(plan: MemoryPlan, dtype: str) -> None:
     log.info(
         f"Weights: {plan.num_params / 1e6:,.0f}M, {gigabytes(plan.weight_bytes)} in {dtype}. "
         f"Context: {plan.max_model_len:,} tokens. "

@@ -89,12 +89,7 @@ def generate(
         checks.count("n", 1 if n is None else n),
     )
     check_model(model)
-    if not model.backend.traits.loops:
-        raise ArgumentError(
-            f"generate() is one loop on the device, which {model.backend.describe()} cannot run. "
-            "jaxllm.LLM(model, params) and a Python loop over model.apply use the GPU; with "
-            'jaxllm.load(..., backend="cpu"), generate() uses the CPU'
-        )
+    model.backend.check_generate()
     if adapter is not None:
         adapter = check_adapter(model, adapter)
     prompts, counts, valid = checks.prompts(model, ids, lengths, max_tokens)

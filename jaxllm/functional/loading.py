@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxllm.checkpoint import weights
-from jaxllm.checkpoint.opening import Checkpoint, check_mesh, with_backend
+from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.checkpoint.settings import DTYPES
 from jaxllm.checkpoint.tokenizer import ArrayTokenizer
 from jaxllm.distributed.placement import as_plain
@@ -46,7 +46,7 @@ def load(
     model = with_backend(checkpoint.model.with_mesh(checks.mesh(mesh)), backend, dtype == "auto")
     platform, forms = model.backend.platform, checkpoint.forms(model, quantization)
     if mesh:
-        check_mesh(model)
+        model.backend.check_mesh(mesh)
         placement = model.placement(forms, plain=True)
         params = weights.load_params(checkpoint.parameters(), forms, as_plain, placement)
         return model, params, checkpoint.tokenizer

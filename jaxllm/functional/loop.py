@@ -195,7 +195,7 @@ class Loop:
         return batch, lax.fori_loop(0, -(-switching.sum() * short // size), add_chunk, cache)
 
     def _chunk_size(self, tokens: int) -> int:
-        return min(tokens, 512 if self.model.backend.platform == "cpu" else 4096)
+        return min(tokens, self.model.backend.policy.prefill_chunk)
 
     def _forward(
         self, shared: Shared, batch: Batch, cache: PagedKVCache

@@ -23,7 +23,6 @@ from jaxllm.models import interceptors
 from jaxllm.models.adapters import HEAD, Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params, check_model
 from jaxllm.ops.gradients import Reused, with_derivative_of
-from jaxllm.ops.xla import XlaBackend
 from jaxllm.sampling import pick
 
 Array = jax.Array
@@ -67,13 +66,14 @@ def _score(
 ) -> Any:
     """In two cases the gradient is that of the same weights in float32.
 
-    A token's share of a mean loss's gradient is too small for float16, and would be lost. And on a
-    CPU the float32 gradient is also the faster one.
+    A token's share of a mean loss's gradient is too small for float16, and would be lost. And on
+    some backends the float32 gradient is the faster one.
     """
     check_params(model, params, plain_for="score")
     weights = traverse_util.flatten_dict(map_weights(lambda weight: weight, params)).values()
     underflows = "float16" in (model.dtype, *(weight.dtype.name for weight in weights))
-    rounds = any(is_plain(w) and w.ndim > 1 and w.dtype == jnp.bfloat16 for w in weights)
+    dtypes = {weight.dtype for weight in weights if is_plain(weight) and weight.ndim > 1}
+    prefers_wide = any(model.backend.gradient_dtype(dtype) != dtype for dtype in dtypes)
     plain = functools.partial(_score_batch, model, remat, layers)
 
     def wide(params: Params, inputs: Any) -> Any:
@@ -82,7 +82,7 @@ def _score(
 
     if interceptors.active():  # one may close over what is differentiated, which a rule cannot
         return (wide if underflows else plain)(params, inputs)
-    if underflows or (rounds and model.backend.platform == "cpu"):
+    if underflows or prefers_wide:
         return with_derivative_of(interceptors.pinned(wide), interceptors.pinned(plain))(
             params, inputs
         )
@@ -128,16 +128,14 @@ def _score_rows(
     rows: checks.Prompts,
 ) -> tuple[Array, Array]:
     ids, lengths, invalid = rows.ids, rows.lengths, ~rows.valid[:, None]
-    loops, width = model.backend.traits.loops, ids.shape[-1]
-    if not model.backend.traits.has_gradient:
-        model = model.clone(backend=XlaBackend(model.backend.platform))
+    model, width = model.clone(backend=model.backend.differentiable()), ids.shape[-1]
     real = jnp.arange(width) < lengths[:, None]
     tokens = jnp.where(real & ~invalid, ids, 0).ravel()
     positions = jnp.arange(ids.size, dtype="int32") % width
 
     tap = hooks.Tap(steers, layers, positions)
     states = [None] * len(model.block_specs(BLOCK_SIZE, model.dtype))
-    context = Dense(width, lengths, loops=loops)
+    context = Dense(model.backend, width, lengths)
     step = Step(model.backend, jnp.int32(ids.size), context, split=model.split)
     hidden, _ = model.apply(variables, tokens, positions, step, states, tap, remat, method="run")
 
@@ -150,7 +148,7 @@ def _score_rows(
         "adapters": {HEAD: variables.get("adapters", {}).get(HEAD, {})},
     }
     before = jnp.roll(hidden, 1, axis=0)
-    scores = in_chunks(logprobs, LOGIT_ROWS, head, before, tokens, loops=loops).reshape(ids.shape)
+    scores = in_chunks(model.backend, logprobs, LOGIT_ROWS, head, before, tokens).reshape(ids.shape)
     activations = tap.activations().reshape(*ids.shape, len(layers), model.config.hidden_size)
     first = encoder_lengths(ids, lengths, model.config.marker)[:, None]
     scored = real & (jnp.arange(width) > first)

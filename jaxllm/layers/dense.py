@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxllm.batch import Ints
 from jaxllm.layers.context import Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, KeyRange
+from jaxllm.ops.backend import AttentionParams, Backend, KeyRange
 from jaxllm.ops.gradients import Reused
 from jaxllm.ops.xla.attention import adjust_scores, matmul
 
@@ -23,10 +22,10 @@ QUERY_ROWS = 256  # positions whose scores exist at one time, in the backward pa
 class Dense:
     """Padding comes last in a row, so no token sees it."""
 
+    backend: Backend = field(metadata={"static": True})
     width: int = field(metadata={"static": True})
     row_lengths: Array
     key_range: KeyRange = field(default_factory=KeyRange)
-    loops: bool = field(default=True, metadata={"static": True})
 
     def attend(
         self, queries: Array, keys: Array, values: Array, state: State, scoring: AttentionParams
@@ -45,7 +44,7 @@ class Dense:
             weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
 
-        mixed = in_chunks(attend, QUERY_ROWS, (k, v), q, places, loops=self.loops)
+        mixed = in_chunks(self.backend, attend, QUERY_ROWS, (k, v), q, places)
         return mixed.swapaxes(0, 1).reshape(queries.shape), state
 
     def store(self, keys: Array, values: Array, state: State) -> State:
@@ -83,7 +82,7 @@ def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
 
 
 def in_chunks(
-    function: Callable[..., Array], most: int, shared: Any, *arrays: Array, loops: bool
+    backend: Backend, function: Callable[..., Array], most: int, shared: Any, *arrays: Array
 ) -> Array:
     """function(shared, *arrays), for at most `most` rows at a time, keeping no temporaries.
 
@@ -99,9 +98,4 @@ def in_chunks(
     def run(chunk: list[Array]) -> Array:
         return function(reused.read(), *chunk)
 
-    if not loops:
-        parts = ([x[first : first + size] for x in arrays] for first in range(0, rows, size))
-        return jnp.concatenate([run(part) for part in parts])
-    padded = (jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)) for x in arrays)
-    results: Array = lax.map(run, [x.reshape(count, size, *x.shape[1:]) for x in padded])
-    return results.reshape(count * size, *results.shape[2:])[:rows]
+    return backend.map_chunks(run, arrays, size)

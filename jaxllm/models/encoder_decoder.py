@@ -10,7 +10,6 @@ from dataclasses import replace
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Ints
@@ -123,7 +122,6 @@ class EncoderDecoder(Decoder):
 
         if halves.only_decodes:
             return jnp.zeros_like(x)
-        if self.is_initializing() or not self.backend.traits.branches:
+        if self.is_initializing():
             return encode()
-        hidden: jax.Array = lax.cond(live > 0, encode, lambda: jnp.zeros_like(x))
-        return hidden
+        return self.backend.skip_unless(live > 0, encode, like=x)

@@ -1,13 +1,17 @@
 """The Backend protocol: all that a model, the cache and the sampler ask of the hardware."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
+from jaxllm.ops.memory import MemoryPolicy
+from jaxllm.ops.planning import StepLimits, StepPlanner
+from jaxllm.ops.policy import EnginePolicy
 
 # A matrix [out_features, in_features]: a plain array, a QuantizedWeight, or what a backend's
 # `prepare` made of either. Experts' matrices are stacked along a first axis.
@@ -94,33 +98,6 @@ class AttentionShape:
     has_experts: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Traits:
-    """Where a backend's device differs from most."""
-
-    # A step may loop and branch. If not, the host cuts it into passes with a `Batch.tiling`.
-    branches: bool = True
-    cheap_branches: bool = False  # a branch does not make the device wait for the host
-    loops: bool = True  # it can run `generate`
-    in_place: bool = True  # a donated array is updated without being copied
-    shares_memory: bool = False  # it is an accelerator whose memory is the host's
-    has_gradient: bool = False  # `score` can use its operations, and need not take `xla`'s
-    same_bits: bool = False  # a row's results do not depend on the size or the rest of its step
-    skips_padding: bool = False  # rows that are not live cost next to nothing
-    repacks: bool = False  # `prepare` packs each matrix as the C++ kernels read it
-    warms_up: bool = True  # a program's first run is slower than the rest
-    # Over a bfloat16 cache, attention rounds scaled float32 queries, and weights, to bfloat16.
-    rounds_attention: bool = False
-
-
-def powers(base: int, largest: int) -> list[int]:
-    """The powers of `base` below `largest`, and `largest` itself."""
-    sizes = [1]
-    while sizes[-1] < largest:
-        sizes.append(min(sizes[-1] * base, largest))
-    return sizes
-
-
 class Backend(Protocol):
     """Pure functions of arrays. A backend is hashable and holds no arrays, so it can be static.
 
@@ -138,7 +115,53 @@ class Backend(Protocol):
         """JAX's name for the kind of device that it runs on."""
 
     @property
-    def traits(self) -> Traits: ...
+    def policy(self) -> EnginePolicy: ...
+
+    @property
+    def memory(self) -> MemoryPolicy: ...
+
+    def step_planner(self, limits: StepLimits) -> StepPlanner:
+        """What decides, on the host, which forward programs compute a step."""
+
+    def compiler_options(self) -> dict[str, Any] | None:
+        """XLA's options for the engine's programs."""
+
+    def warm_up(self, run_programs: Callable[[], None]) -> None:
+        """Calls `run_programs`, if a program's first run is slower than the rest."""
+
+    def check_mesh(self, mesh: Mesh) -> None:
+        """Raises an ArgumentError if the backend cannot run on this mesh."""
+
+    def advice_for_devices(self, count: int) -> str | None:
+        """How a user can get this many devices, if there is a way."""
+
+    def check_generate(self) -> None:
+        """Raises an ArgumentError if the device cannot run the loop of `generate`."""
+
+    def differentiable(self) -> "Backend":
+        """A backend on the same device whose operations have gradients."""
+
+    def gradient_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        """The type in which to take the gradient of a matrix of this type."""
+
+    def wide_range_dtype(self) -> str:
+        """The type that holds float16 weights, if their model's activations overflow float16."""
+
+    def attention_dtype(self, weight_dtype: DTypeLike, cache_dtype: DTypeLike) -> DTypeLike:
+        """The type that attention rounds its scaled queries, and its weights, to."""
+
+    def skip_unless(
+        self, needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array
+    ) -> jax.Array:
+        """The result of `compute`. If it is not `needed`, it may be zeros, shaped as `like`."""
+
+    def map_chunks(
+        self,
+        function: Callable[[list[jax.Array]], jax.Array],
+        arrays: Sequence[jax.Array],
+        size: int,
+    ) -> jax.Array:
+        """Applies `function` to `size` rows of the arrays at a time, and joins the results."""
 
     def unsupported_reason(self, shape: AttentionShape) -> str | None:
         """Why there is no kernel for this shape, device and jax, or None if there is one."""
@@ -154,6 +177,15 @@ class Backend(Protocol):
 
     def prepare(self, weight: Weight) -> Weight:
         """A parameter in the form that this backend reads fastest. Pure and idempotent."""
+
+    def host_packer(self, zeros: Callable[..., Any]) -> Callable[[Weight], Weight] | None:
+        """A form of `prepare` that packs a numpy matrix into memory from `zeros`, or None.
+
+        It compiles nothing, releases the GIL, and returns any other weight as it is.
+        """
+
+    def can_read(self, weight: Weight) -> bool:
+        """Whether the operations take a weight in this form, which any backend may have made."""
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
         """Rows `ids` of the table: [rows, in_features]."""
@@ -248,6 +280,9 @@ class Backend(Protocol):
 
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
         """`blocks` with targets[i] set to sources[i]. Pad with (0, 0); no other block is both."""
+
+    def write_blocks(self, arrays: Any, ids: jax.Array, contents: Any) -> Any:
+        """A pytree of the cache's arrays, with block ids[i] of each set to its contents[i]."""
 
     def plan(self, batch: Batch, windows: Collection[int | None]) -> Batch:
         """The batch, with any `plans` that the attention of all layers can share."""

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, get_args
@@ -25,6 +25,12 @@ NAMES = ("auto", "cpu", "pallas", "pallas-interpret", "metal", "xla")
 GROUP = "jaxllm.backends"  # of entry points, each a function from a JAX device to a Backend or None
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 CUDA_HINT = 'jax has no CUDA plugin; install one with: pip install "jax[cuda13]<0.12.2"'
+REASONS = {
+    "cpu": "no accelerator is in use",
+    "pallas": "the device is an NVIDIA GPU, and the kernels passed their self-check",
+    "metal": "a Metal plugin fits this Mac, and passed its self-check",
+    "xla": "no other backend runs on this device",
+}
 
 
 def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) -> Backend:
@@ -58,6 +64,31 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
     elif _has_nvidia_driver() and _lacks_cuda_plugin():
         log.warning("Running on the CPU although there is an NVIDIA GPU: %s", CUDA_HINT)
     return _on_cpu(required=False)
+
+
+def select_with_dtype(
+    name: str, dtype: str, fits_float16: bool, shapes: Callable[[str], Collection[AttentionShape]]
+) -> tuple[Backend, str]:
+    """Like `select_backend`, but also replaces a type that the device lacks or the model overflows.
+
+    `shapes` gives the model's attention shapes for a type of weights.
+    """
+    plugin = apple.expected_plugin(name)
+    if plugin and not plugin.bfloat16 and dtype != "float32":
+        substitute = "float16" if fits_float16 else "float32"
+        backend = select_backend(name, shapes(substitute))
+        return backend, substitute if backend.name == "metal" else dtype
+    backend = select_backend(name, shapes(dtype))
+    if dtype == "float16" and not fits_float16 and (wide := backend.wide_range_dtype()) != dtype:
+        return select_backend(name, shapes(wide)), wide
+    return backend, dtype
+
+
+def why_selected(backend: Backend, name: str) -> str:
+    """Why `select_backend(name)` gave this backend, in words that follow "because"."""
+    if backend.name == name:
+        return "it was asked for"
+    return REASONS.get(backend.name, "its package offers it")
 
 
 def _candidates(name: str, device: Any) -> Iterator[Backend]:

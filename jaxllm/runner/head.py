@@ -5,7 +5,7 @@ to send at every step: each sequence's tokens, and its changes to single logits.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,14 @@ from jaxllm import sampling
 from jaxllm.models.adapters import HEAD
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.backend import Adjustments
+from jaxllm.ops.policy import HeadName
 from jaxllm.ops.xla.penalties import gap_of
 from jaxllm.scheduler.sampler import MAX_BEAMS, MAX_BIASES, MAX_STOPS, LogitsParams, Sampler
 
 MAX_EDITS = MAX_BIASES + 2 * MAX_STOPS
 NUM_LIKELIEST = 2 * MAX_BEAMS  # a beam must have enough to go on with, whichever of them stop
 DRAW = -1
+HEADS: tuple[HeadName, ...] = get_args(HeadName)
 
 RECORD = np.dtype(
     [
@@ -62,6 +64,13 @@ def record(row: int, sampler: Sampler) -> tuple[float, ...]:
     )
 
 
+def least_head(sampler: Sampler) -> HeadName:
+    """The simplest head that can serve a sequence."""
+    if sampler.detail is not None:
+        return "detailed" if sampler.detail.reports else "adjusting"
+    return "plain" if sampler.temperature else "greedy"
+
+
 def edits(detail: LogitsParams) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     pairs = np.zeros((MAX_EDITS, 2))
     listed = [*detail.biases, *((token, -np.inf) for token in detail.banned)]
@@ -84,13 +93,13 @@ def plain(
     records: jax.Array,
     allowed: jax.Array,
     adapters: jax.Array | None,
-    greedy: bool = False,
+    name: HeadName = "plain",
 ) -> tuple[jax.Array, jax.Array]:
     """The new history, and for each row its token and the bits of that token's logprob.
 
     `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
-    `adapters` has each row's, if any adapter targets the head. Where branches are cheap, rows
-    may have penalties, biases and min-p.
+    `adapters` has each row's, if any adapter targets the head. `name` says what the rows may ask
+    for.
     """
     rows = _Rows(records)
     logits = rows.logits(model, variables, hidden, adapters)
@@ -99,9 +108,9 @@ def plain(
         tokens, _ = rows.draw(model, rows.adjust(model, logits, history, edits, allowed))
         return tokens, sampling.log_softmax(model.backend, logits, rows.live, tokens)
 
-    if greedy:
+    if name == "greedy":
         tokens, logprobs = model.backend.greedy(logits, rows.live, allowed)
-    elif model.backend.traits.cheap_branches:
+    elif name == "adjusting":
         as_they_are = functools.partial(rows.draw, model, logits, allowed)
         tokens, logprobs = lax.cond(rows["adjusts"].any(), adjusted, as_they_are)
     else:
@@ -171,10 +180,18 @@ class _Rows:
         banned = jnp.where(position < self["banned_until"], self["num_banned"], 0)
         first = jnp.maximum(position - self["window"], self["first_penalized"])
         changes = Adjustments(
-            *(history, *edits, self["row"], self["num_biases"] + banned),
-            *(first, position, self["num_prompt_tokens"]),
-            *(self["repetition"], self["presence"], self["frequency"]),
-            gap_of(self["min_p"], self["temperature"]),
+            history=history,
+            edited=edits.tokens,
+            amounts=edits.amounts,
+            owners=self["row"],
+            num_edits=self["num_biases"] + banned,
+            first=first,
+            end=position,
+            num_prompt_tokens=self["num_prompt_tokens"],
+            repetition=self["repetition"],
+            presence=self["presence"],
+            frequency=self["frequency"],
+            most_gap=gap_of(self["min_p"], self["temperature"]),
         )
         return model.backend.adjust(logits, changes, self.live, mask)
 

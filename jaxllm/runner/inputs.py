@@ -1,6 +1,6 @@
 """What the host tells the forward pass, and its trip to the device as a single array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.batch import Batch, Ints
+from jaxllm.ops.planning import Pass
 from jaxllm.scheduler.step import Chunk
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class ForwardInputs(NamedTuple):
 
 def forward_inputs(
     chunks: Sequence[Chunk],
+    *,
     block_size: int,
     tokens: int,
     seqs: int,
@@ -33,6 +35,24 @@ def forward_inputs(
     rows = padded([chunk.sequence.row for chunk in chunks], seqs)
     adapters = padded([chunk.sequence.adapter for chunk in chunks], seqs) if adapted else None
     return ForwardInputs(replace(batch, planned_lens=planned[rows], adapters=adapters), rows)
+
+
+def cut_chunks(chunks: list[Chunk], passes: list[Pass]) -> Iterator[tuple[int, list[Chunk]]]:
+    """For each pass, the index in the step of its first chunk, and its parts of the chunks."""
+    if len(passes) == 1:
+        yield 0, chunks
+        return
+    index = taken = 0  # the next token is chunks[index].tokens[taken]
+    for _, wanted in passes:
+        first, parts = index, []
+        while wanted:
+            chunk = chunks[index]
+            tokens = chunk.tokens[taken : taken + wanted]
+            parts.append(Chunk(chunk.sequence, tokens, chunk.start + taken, chunk.blocks, False))
+            wanted, taken = wanted - len(tokens), taken + len(tokens)
+            if taken == len(chunk.tokens):
+                index, taken = index + 1, 0
+        yield first, parts
 
 
 def pack(inputs: Any) -> NDArray[np.int32]:

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -17,35 +17,19 @@ from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import choose_weight_specs, describe_weight_specs, num_bytes
 from jaxllm.ops.backend import StateSpec
+from jaxllm.ops.policy import EnginePolicy
 from jaxllm.options import EngineOptions
-from jaxllm.runner.device import Device
-from jaxllm.runner.passes import Passes
-from jaxllm.runner.programs import Programs, Sizes
+from jaxllm.runner.programs import Programs, Sizes, step_planner
 from jaxllm.spec_decode.ngram import Drafting
 
 log = logging.getLogger(__name__)
 
-# On a CPU the pool shares RAM with everything else and takes it only when written, so prefixes
-# that nobody is using may keep no more than this share of it.
-IDLE_SHARE = 0.1
-# What the compiler, its programs and the server add to the process after the plan is made.
-RUNTIME_BYTES = 300 * 10**6
-# On an accelerator: libraries' workspaces, and the gaps that the allocator leaves.
-SLACK_BYTES = 256 * 10**6
-# A pool that is allocated at once in unified memory leaves the rest to other programs.
-UNIFIED_SHARE = 0.25
-# A pool that a step copies exists three times, with two steps in flight. It starts at no more than
-# this share of the weights' size, and no less than this many tokens.
-COPIES, FIRST_SHARE, FIRST_TOKENS = 3, 1 / 16, 1024
-DRAFTED = 8
 
-
-@dataclass(frozen=True)
-class Plan(Sizes):
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan(Sizes):
     """The engine's sizes, with every default resolved."""
 
     max_idle_blocks: int
-    first_blocks: int  # how many of the blocks the device has at first
     num_params: int
     weight_bytes: int
     block_bytes: int
@@ -54,52 +38,35 @@ class Plan(Sizes):
 def plan_memory(
     model: Decoder,
     options: EngineOptions,
-    device: Device,
+    usable: int,
     forms: Params | None = None,
     adapters: Params | None = None,
     least: Callable[[int], int] = int,
-) -> Plan:
-    """Call it before the weights are loaded. By default they have the forms that `options` give.
+) -> MemoryPlan:
+    """Divides the `usable` bytes. Call it before the weights are loaded.
 
-    `adapters` has the shapes of their stacks. On a mesh, bytes are each device's, and `least`
-    gives the smallest of all processes' numbers.
+    `forms` are the weights' specs, by default those that `options` give, and `adapters` has the
+    shapes of their stacks. On a mesh, bytes are each device's, and `least` gives the smallest of
+    all processes' numbers.
     """
-    forms = forms or choose_weight_specs(model, options.quantization)
-    shapes, dtype, traits = model.param_shapes(), model.dtype, model.backend.traits
-    block_size, usable = options.block_size, device.usable_bytes
-    # The interpreter compiles slowly, and copies the pool in every step.
-    interpreted = model.backend.name == "pallas-interpret"
-    # An encoder takes a whole prompt in one step.
-    small = (device.is_cpu or traits.shares_memory) and model.config.marker is None
-    budget = options.max_num_batched_tokens or (32 if interpreted else 512 if small else 2048)
-    seqs = min(options.max_num_seqs, budget)
-    specs = model.block_specs(block_size, jnp.dtype(options.cache_dtype(dtype)))
-    drafting = _drafting(model, specs, options.speculative_tokens, device.is_cpu)
-    block_bytes = bytes_per_block(model.backend, specs)
-    num_params = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    forms, memory = forms or choose_weight_specs(model, options.quantization), model.backend.memory
+    sizes, shapes = _step_sizes(model, options), model.param_shapes()
+    block_bytes, swap_bytes = (
+        bytes_per_block(model.backend, sizes.block_specs),
+        _swap(model, options),
+    )
     shared = jax.eval_shape(model.share, {"params": forms, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
 
-    swap_bytes, free = int(options.swap_space * 2**30), host.available_memory()
-    if swap_bytes > free:
-        raise JaxllmError(
-            f"--swap-space is {options.swap_space:g} GiB, and the host has {free / 2**30:.1f} free"
-        )
-    swap_bytes //= len(model.mesh.local_devices) if model.mesh else 1
-    in_ram, fixed = device.is_cpu or traits.shares_memory, weight_bytes + adapter_bytes
-    context = min(options.max_model_len or 2**31, model.config.context_length)
-    bound = _step_bytes(shapes, model.config.vocab_size, budget, seqs)
-    if not traits.branches:
-        passes = Passes(model.config, block_size, context, seqs, budget, seqs * context)
-        bound += passes.attention_bytes() + _gathered_experts(shapes) * jnp.dtype(dtype).itemsize
-    if in_ram:
-        fixed += swap_bytes + bound + RUNTIME_BYTES
-    elif fixed < usable:  # or there is no need to compile
+    def measure_step() -> int | None:
+        if weight_bytes + adapter_bytes >= usable:  # the start will fail, so nothing is compiled
+            return None
         params = jax.eval_shape(functools.partial(prepare, model), forms)
-        least_pool = Sizes(specs, 1, context, seqs, budget, drafting=drafting)
-        programs = Programs(model, params, least_pool, adapters)
-        fixed += (programs.working_bytes() or bound) + SLACK_BYTES
-    fitting = least((usable - fixed) // (block_bytes * (1 if traits.in_place else COPIES)) - 1)
+        return Programs(model, params, replace(sizes, num_blocks=1), adapters).working_bytes()
+
+    overhead = memory.overhead_bytes(swap_bytes, _estimate_step(model, shapes, sizes), measure_step)
+    fixed = weight_bytes + adapter_bytes + overhead
+    fitting = least((usable - fixed) // (block_bytes * memory.pool_copies) - 1)
     if fitting < 1:
         extra = f" with {gigabytes(adapter_bytes)} of adapters" if adapters else ""
         extra += " on each device" if model.mesh else ""
@@ -109,71 +76,99 @@ def plan_memory(
             f"{options.gpu_memory_utilization}; free some, or use a smaller model, --dtype, "
             "--quantization or --tensor-parallel-size"
         )
-    if options.num_blocks and options.num_blocks > fitting:
-        raise JaxllmError(
-            f"--num-blocks {options.num_blocks:,} needs "
-            f"{gigabytes(options.num_blocks * block_bytes)}; there is room for {fitting:,} blocks"
-        )
 
-    steady = _rounded(fitting) if in_ram else fitting
-    capacity = (options.num_blocks or (fitting if options.max_model_len else steady)) * block_size
-    max_model_len = _context(options.max_model_len, model.config.context_length, capacity)
-    per_sequence = -(-max_model_len // block_size)
-    useful = per_sequence * (1 if interpreted else seqs)
-    if traits.shares_memory and traits.in_place:
-        steady = int(steady * UNIFIED_SHARE)
-    num_blocks = options.num_blocks or min(max(steady, per_sequence), useful)
-    max_idle = num_blocks
-    if device.is_cpu and not options.num_blocks:
-        max_idle = max(int(usable * IDLE_SHARE) // block_bytes, per_sequence)
-    first = num_blocks
-    if not traits.in_place:
-        share = int(weight_bytes * FIRST_SHARE) // block_bytes or 1
-        first = min(max(1 << share.bit_length() - 1, -(-FIRST_TOKENS // block_size)), num_blocks)
-    sizes = specs, num_blocks, max_model_len, seqs, budget, max_idle, first, num_params
-    swapped = swap_bytes // block_bytes
-    return Plan(*sizes, weight_bytes, block_bytes, num_swap_blocks=swapped, drafting=drafting)
+    sizes = _fit_pool(model, options, sizes, fitting, block_bytes)
+    blocks = sizes.num_blocks
+    evictable = max(memory.evictable_bytes(usable) // block_bytes, sizes.max_blocks)
+    sizes = replace(
+        sizes,
+        first_blocks=memory.first_blocks(blocks, sizes.block_size, weight_bytes / block_bytes),
+        num_swap_blocks=swap_bytes // block_bytes,
+    )
+    return MemoryPlan(
+        **vars(sizes),
+        max_idle_blocks=options.num_blocks or min(evictable, blocks),
+        num_params=sum(leaf.size for leaf in jax.tree.leaves(shapes)),
+        weight_bytes=weight_bytes,
+        block_bytes=block_bytes,
+    )
 
 
 def gigabytes(count: int) -> str:
     return f"{count / 1e9:,.2f} GB"
 
 
-def _drafting(model: Decoder, specs: Specs, wanted: int | None, is_cpu: bool) -> Drafting:
-    """By default, only where a step's size changes no bit of its results."""
+def _step_sizes(model: Decoder, options: EngineOptions) -> Sizes:
+    """The sizes that the engine would have if memory were no limit."""
+    policy, has_encoder = model.backend.policy, model.config.marker is not None
+    default_budget = policy.encoder_token_budget if has_encoder else policy.token_budget
+    budget = options.max_num_batched_tokens or default_budget
+    seqs = min(options.max_num_seqs, budget)
+    context = min(options.max_model_len or 2**31, model.config.context_length)
+    specs = model.block_specs(options.block_size, jnp.dtype(options.cache_dtype(model.dtype)))
+    return Sizes(
+        block_specs=specs,
+        num_blocks=seqs * -(-context // options.block_size),
+        max_model_len=context,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=budget,
+        drafting=_drafting(policy, specs, options.speculative_tokens),
+    )
+
+
+def _drafting(policy: EnginePolicy, specs: Specs, wanted: int | None) -> Drafting:
     if any(isinstance(spec, StateSpec) and spec.per_block for spec in specs):
         if wanted:
             log.warning("--speculative-tokens is off: this model's state cannot be wound back")
         return Drafting()
-    if wanted is None:
-        wanted = DRAFTED if model.backend.traits.same_bits else 0
-    return Drafting(wanted, cheap_tokens=16 if is_cpu else 128)
+    return Drafting(policy.draft_tokens if wanted is None else wanted, policy.cheap_tokens)
+
+
+def _swap(model: Decoder, options: EngineOptions) -> int:
+    """The bytes of swap space for each of this process's devices."""
+    wanted, free = int(options.swap_space * 2**30), host.available_memory()
+    if wanted > free:
+        raise JaxllmError(
+            f"--swap-space is {options.swap_space:g} GiB, and the host has {free / 2**30:.1f} free"
+        )
+    return wanted // (len(model.mesh.local_devices) if model.mesh else 1)
+
+
+def _fit_pool(
+    model: Decoder, options: EngineOptions, sizes: Sizes, fitting: int, block_bytes: int
+) -> Sizes:
+    """`sizes` with the pool and the context that suit the options, if `fitting` blocks fit."""
+    if options.num_blocks and options.num_blocks > fitting:
+        raise JaxllmError(
+            f"--num-blocks {options.num_blocks:,} needs "
+            f"{gigabytes(options.num_blocks * block_bytes)}; there is room for {fitting:,} blocks"
+        )
+    memory, policy = model.backend.memory, model.backend.policy
+    available = fitting if options.max_model_len else memory.stable_blocks(fitting)
+    capacity = (options.num_blocks or available) * sizes.block_size
+    context = _context(options.max_model_len, model.config.context_length, capacity)
+    per_sequence = -(-context // sizes.block_size)
+    useful = per_sequence * int(min(sizes.max_num_seqs, policy.pool_sequences))
+    default = min(max(memory.default_blocks(fitting), per_sequence), useful)
+    return replace(sizes, num_blocks=options.num_blocks or default, max_model_len=context)
 
 
 def _own_bytes(tree: Params) -> int:
-    """One device's."""
+    """How many bytes of the tree one device holds."""
     return sum(
         num_bytes(x) // (x.count if isinstance(x, ShardedWeight) and x.dim is not None else 1)
         for x in flatten_dict(tree).values()
     )
 
 
-def _rounded(blocks: int) -> int:
-    """Free RAM differs at every start, and a pool of a new size would miss the compile cache."""
-    dropped_bits = max(blocks.bit_length() - 3, 0)
-    return blocks >> dropped_bits << dropped_bits
-
-
-def _step_bytes(shapes: Params, vocab: int, tokens: int, rows: int) -> int:
-    """A generous bound on a step's float32 temporaries: a few activations, or a few logits."""
-    sizes = {size for leaf in jax.tree.leaves(shapes) for size in leaf.shape}
-    widest = max(sizes - {vocab}, default=vocab)
-    return 4 * max(8 * tokens * widest, 4 * rows * vocab)
-
-
-def _gathered_experts(shapes: Params) -> int:
-    """Without a loop, each tile gets a copy of its expert: about twice a layer's three stacks."""
-    return 6 * max((leaf.size for leaf in jax.tree.leaves(shapes) if leaf.ndim == 3), default=0)
+def _estimate_step(model: Decoder, shapes: Params, sizes: Sizes) -> int:
+    """A generous bound on a step's temporaries: a few float32 activations, or a few logits."""
+    leaves, vocab = jax.tree.leaves(shapes), model.config.vocab_size
+    widest = max({size for leaf in leaves for size in leaf.shape} - {vocab}, default=vocab)
+    floats = max(8 * sizes.max_num_batched_tokens * widest, 4 * sizes.max_num_seqs * vocab)
+    experts = max((leaf.size for leaf in leaves if leaf.ndim == 3), default=0)
+    expert_bytes = experts * jnp.dtype(model.dtype).itemsize
+    return 4 * floats + step_planner(model, sizes).scratch_bytes(expert_bytes)
 
 
 def _context(wanted: int | None, trained: int, capacity: int) -> int:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.step import Step
 
-# For each pass of a step, which of its chunks stayed free of NaN, and their places in the step.
-Sound = list[tuple[jax.Array, list[int] | range]]
+# For each pass of a step: which of its chunks stayed free of NaN, and their indices in the step.
+FiniteFlags = list[tuple[jax.Array, range]]
 
 
 class TopLogprobs(NamedTuple):
@@ -30,12 +30,12 @@ class TopLogprobs(NamedTuple):
 
 
 class Results(NamedTuple):
-    sound: list[bool]  # for each chunk, whether it stayed free of NaN
+    finite: list[bool]  # for each chunk, whether it stayed free of NaN
     # The others have an entry for each row.
     tokens: list[int]
     logprobs: list[float]
-    odds: list[TopLogprobs | None]
-    void: set[int]  # the rows that follow a wrong guess, or went without their masks
+    top_logprobs: list[TopLogprobs | None]
+    rejected: set[int]  # the rows that follow a wrong draft token, or went without their masks
 
 
 @dataclass(slots=True)
@@ -43,29 +43,37 @@ class PendingStep:
     step: Step
     sequences: list[Sequence]  # of each row: first those that score prompts, then those that draw
     positions: list[int]  # of the token that each row predicts
-    sound: Sound
+    finite: FiniteFlags
     records: NDArray[Any]  # of the rows
-    is_awaited: bool  # the host has to choose among beams or judge guesses before the next step
-    guesses: dict[int, int]  # by row, the token that the next row takes it to draw
+    is_awaited: bool  # the host has to choose among beams or judge drafts before the next step
+    drafts: dict[int, int]  # by row, the draft token that it must draw for the next row to count
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
     pieces: list[tuple[jax.Array, int]] | None = None
     unmasked: set[int] = field(default_factory=set)  # rows whose masks there was no time for
 
     def wait(self) -> None:
         """Ctrl-C can interrupt this, and nothing is lost if it does."""
-        (self.pieces or self.sound)[-1][0].block_until_ready()
+        (self.pieces or self.finite)[-1][0].block_until_ready()
 
     def read(self) -> Results:
-        results = Results([True] * len(self.step.chunks), [], [], [], set(self.unmasked))
-        for flags, chunks in self.sound:
+        results = Results(
+            finite=[True] * len(self.step.chunks),
+            tokens=[],
+            logprobs=[],
+            top_logprobs=[],
+            rejected=set(self.unmasked),
+        )
+        for flags, chunks in self.finite:
             for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
-                results.sound[chunks[place]] = False
+                results.finite[chunks[place]] = False
         for piece, count in self.pieces or ():
             rows = np.asarray(piece)[:count]
             results.tokens.extend(rows[:, 0].tolist())
             results.logprobs.extend(rows[:, 1].view(np.float32).tolist())
-            results.odds.extend(map(TopLogprobs, rows) if rows.shape[1] > 2 else [None] * count)
-        for row, guess in self.guesses.items():
-            if row in results.void or results.tokens[row] != guess:
-                results.void.add(row + 1)
+            results.top_logprobs.extend(
+                map(TopLogprobs, rows) if rows.shape[1] > 2 else [None] * count
+            )
+        for row, draft in self.drafts.items():
+            if row in results.rejected or results.tokens[row] != draft:
+                results.rejected.add(row + 1)
         return results

@@ -1,13 +1,14 @@
 """Gives steps to the device, without waiting for them. It owns the cache, and alone donates it.
 
-All programs are compiled ahead of time, so a step cannot compile. On several hosts, each has a
-runner, and what rank 0's does to its devices the others do to theirs.
+All programs are compiled ahead of time, so a step compiles only if it makes the pool grow. On
+several hosts, each has a runner: rank 0's broadcasts what it runs, and the others execute the same.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import jax
@@ -18,17 +19,19 @@ from jaxllm import host
 from jaxllm.distributed.mesh import on_each
 from jaxllm.errors import EngineError
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.ops.backend import Backend
+from jaxllm.ops.planning import fit
+from jaxllm.ops.policy import HeadName
 from jaxllm.progress import progress
 from jaxllm.runner import head
-from jaxllm.runner.inputs import ForwardInputs, forward_inputs, pack, padded
+from jaxllm.runner.compile_cache import persistent_compile_cache
+from jaxllm.runner.inputs import ForwardInputs, cut_chunks, forward_inputs, pack, padded
 from jaxllm.runner.mover import BlockMover
-from jaxllm.runner.passes import Room
-from jaxllm.runner.pending import PendingStep, Sound
-from jaxllm.runner.programs import Key, Program, Programs, Sizes, State, fit
+from jaxllm.runner.pending import FiniteFlags, PendingStep
+from jaxllm.runner.programs import DeviceState, Key, Program, Programs, Sizes
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.step import Chunk, Move, Step
 
-COMPILE_THREADS = 4  # each holds a whole program in memory
 MIRRORED: dict[str, Callable[..., Any]] = {}
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -39,8 +42,8 @@ def mirrored(method: Method) -> Method:
 
     @functools.wraps(method)
     def run(self: "Runner", *arguments: Any) -> Any:
-        if self.tell:
-            self.tell(method.__name__, arguments)
+        if self.broadcast:
+            self.broadcast(method.__name__, arguments)
         return method(self, *arguments)
 
     MIRRORED[method.__name__] = method
@@ -48,15 +51,15 @@ def mirrored(method: Method) -> Method:
 
 
 class Runner:
-    state: State
-    tell: Callable[[str, Any], None] | None = None  # other hosts, if this one leads any
+    state: DeviceState
+    broadcast: Callable[[str, Any], None] | None = None  # to the hosts that this one leads
 
     def __init__(
         self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
     ) -> None:
         """`adapters` are stacked, and on a mesh they are ShardedWeights.
 
-        On a backend that does not warm up, the shapes of `params` will do until `set_params`.
+        The shapes of `params` will do, if `set_params` is called before any program runs.
         """
         self.sizes = sizes
         self.model = model
@@ -65,38 +68,37 @@ class Runner:
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
         self.compiled: dict[Key, Any] = {}
         self._known: dict[Any, Any] = {}  # every program so far, by its key and arguments' shapes
+        first_blocks = sizes.first_blocks or sizes.num_blocks
+        self._pool_sizer = model.backend.memory.pool_sizer(first_blocks, sizes.block_size)
         # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
-        self.compile()
-        # For each row of the device's tables, its record and whether it needs the detailed head.
+        self._compile_for(first_blocks)
+        # For each of head.HEADS, the cheapest head that is compiled and can do its work.
+        self._serving_heads = [
+            next(name for name in head.HEADS[index:] if name in self.programs.heads)
+            for index in range(len(head.HEADS))
+        ]
+        # For each row of the device's tables: its record, and the index of its least head.
         self._records = np.zeros(sizes.max_num_seqs + 1, head.RECORD)
         self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
         self._records[-1]["live"] = 0
-        self._detailed = np.zeros(sizes.max_num_seqs + 1, bool)
-        self._plain_adjusts = model.backend.traits.cheap_branches
+        self._least_heads = np.zeros(sizes.max_num_seqs + 1, np.int8)
         self._adapter_ids = np.full(sizes.max_num_seqs + 1, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
         self._mover = BlockMover(self.compiled, self.state.cache, sizes.num_swap_blocks, model.mesh)
 
-    def held_sizes(self) -> Sizes:
-        """Those of the device's arrays."""
-        return self.sizes
+    def warm_up(self) -> None:
+        """Runs every forward pass and every head once, if that spares the first requests time."""
 
-    def on_device(self) -> Any:
-        return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
+        def run_programs() -> None:
+            for bucket in self.programs.planner.buckets:
+                self._forward([], bucket)
+            for name, buckets in self.programs.heads.items():
+                for rows in buckets:
+                    self._run_head(name, self._records[:0], rows, {})
+            jax.block_until_ready(self.state)
 
-    def compile(self) -> None:
-        """Makes `compiled` hold the programs for `held_sizes`."""
-        programs = Programs(self.model, self._shapes, self.held_sizes(), self._adapters)
-        wanted = {
-            (key, *(np.shape(x) for x in jax.tree.leaves(program.arguments))): program
-            for key, program in programs.all().items()
-        }
-        missing = {name: program for name, program in wanted.items() if name not in self._known}
-        self._known |= _compile(missing, self.model.backend.platform) if missing else {}
-        self.programs = programs
-        self.compiled.clear()
-        self.compiled |= {name[0]: self._known[name] for name in wanted}
+        self.model.backend.warm_up(run_programs)
 
     def set_params(self, params: Params) -> None:
         """They must be prepared, and like the ones that the programs were compiled for."""
@@ -105,19 +107,22 @@ class Runner:
 
     def restart(self) -> None:
         """Starts again with an empty cache, since a step that fails may consume the old one."""
-        if self.tell:
+        if self.broadcast:
             raise EngineError("a step failed, and the hosts may no longer be in step")
         for array in jax.tree.leaves(self.state):
             with contextlib.suppress(RuntimeError):
                 array.delete()
         self._start()
+        self.warm_up()
 
     def move_blocks(self, step: Step) -> None:
+        if (num_blocks := self._pool_sizer(step.extent)) != self._held_blocks:
+            self._resize_pool(num_blocks)
         if step.swap_outs or step.copies or step.swap_ins:
             self._move(step.swap_outs, step.copies, step.swap_ins)
 
-    def obey(self, method: str, arguments: list[Any]) -> None:
-        """Does what the leading runner tells."""
+    def execute(self, method: str, arguments: list[Any]) -> None:
+        """Runs a call that the leading runner has broadcast."""
         MIRRORED[method](self, *arguments)
 
     @mirrored
@@ -128,9 +133,9 @@ class Runner:
     def launch(self, step: Step) -> PendingStep:
         """Launches the forward pass. The blocks must have been moved."""
         for chunk in step.seated:
-            self._seat(chunk)
+            self._fill_row(chunk)
         chunks = step.chunks
-        inputs, sound = self._forward_step(step)
+        inputs, finite = self._forward_step(step)
 
         # For each row of the head: its chunk, the position that it predicts, and any given token.
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
@@ -152,51 +157,75 @@ class Runner:
         records["position"] = positions
         records["index"] = records["position"] - 1 + shifts[owners]
         records["given"][: len(given)] = given
-        guesses: dict[int, int] = {}
+        drafts: dict[int, int] = {}
         for index in step.drafted:
-            guesses.update(enumerate(chunks[index].tokens[1:], len(given) + index + len(guesses)))
-        is_awaited = bool(guesses or records["is_beam"].any())
-        return PendingStep(step, sequences, positions, sound, records, is_awaited, guesses)
+            drafts.update(enumerate(chunks[index].tokens[1:], len(given) + index + len(drafts)))
+        is_awaited = bool(drafts or records["is_beam"].any())
+        return PendingStep(
+            step=step,
+            sequences=sequences,
+            positions=positions,
+            finite=finite,
+            records=records,
+            is_awaited=is_awaited,
+            drafts=drafts,
+        )
 
-    def draw(self, flight: PendingStep, masks: Mapping[int, bytes]) -> None:
+    def draw(self, pending: PendingStep, masks: Mapping[int, bytes]) -> None:
         """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
-        records, size = flight.records, self.programs.row_buckets[-1]
-        if self._detailed[records["row"]].any():
-            size = self.programs.detailed_buckets[-1]
-        flight.pieces = []
+        records = pending.records
+        size = self.programs.heads[self._head_for(records)][-1]
+        pending.pieces = []
         for first in range(0, len(records), size):
             piece = records[first : first + size]
             own = {row - first: masks[row] for row in masks if first <= row < first + size}
-            flight.pieces.append((self._head(piece, own), len(piece)))
+            pending.pieces.append((self._head(piece, own), len(piece)))
+
+    def _on_device(self) -> Any:
+        return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
+
+    def _compile_for(self, num_blocks: int) -> None:
+        """Makes `compiled` hold the programs for a pool of this size.
+
+        No sequence is longer than the pool, so the tables shrink with it.
+        """
+        context = min(self.sizes.max_model_len, num_blocks * self.sizes.block_size)
+        sizes = replace(self.sizes, num_blocks=num_blocks, max_model_len=context)
+        programs = Programs(self.model, self._shapes, sizes, self._adapters)
+        wanted = {
+            (key, *(np.shape(x) for x in jax.tree.leaves(program.arguments))): program
+            for key, program in programs.all().items()
+        }
+        missing = {name: program for name, program in wanted.items() if name not in self._known}
+        self._known |= _compile(missing, self.model.backend) if missing else {}
+        self.programs, self._held_blocks = programs, num_blocks
+        self.compiled.clear()
+        self.compiled |= {name[0]: self._known[name] for name in wanted}
+
+    def _resize_pool(self, num_blocks: int) -> None:
+        if num_blocks < self._held_blocks:  # no row is in use, and their old blocks would be gone
+            self.state = self.state._replace(tables=cast(jax.Array, np.zeros((0, 0), np.int32)))
+        with persistent_compile_cache(), self._on_device():
+            self._compile_for(num_blocks)
+            self.state = jax.tree.map(_resized, self.state, self.programs.state)
 
     def _start(self) -> None:
-        with self.on_device():
+        with self._on_device():
             programs = self.programs
             self.state = programs.new_state()
             # These stay on the device, so that a step with no grammar sends no masks.
             masks = {
                 rows: np.full((rows, programs.mask_words), -1, np.int32)
-                for rows in {*programs.row_buckets, *programs.detailed_buckets}
+                for rows in set().union(*programs.heads.values())
             }
             self._allow_all = on_each(self.model.mesh, lambda: jax.device_put(masks))
-        if self.model.backend.traits.warms_up:
-            self._warm_up()
 
-    def _warm_up(self) -> None:
-        """Runs every forward pass and every head once."""
-        for name, size in self.compiled:
-            if name == "forward":
-                self._forward([], size)
-            elif name in ("greedy", "plain", "detailed") and isinstance(size, int):
-                self._run_head(name, self._records[:0], size, {})
-        jax.block_until_ready(self.state)
-
-    def _seat(self, chunk: Chunk) -> None:
+    def _fill_row(self, chunk: Chunk) -> None:
         """Fills in a sequence's new row with what no step of its own will write there."""
         sequence, state = chunk.sequence, self.state
         row, detail = sequence.row, sequence.sampler.detail
         self._records[row] = head.record(sequence.row, sequence.sampler)
-        self._detailed[row] = detail is not None and (detail.reports or not self._plain_adjusts)
+        self._least_heads[row] = head.HEADS.index(head.least_head(sequence.sampler))
         self._planned[row], self._adapter_ids[row] = sequence.planned, sequence.adapter
         if chunk.start:
             self._set_table(row, padded(chunk.blocks, state.tables.shape[1]))
@@ -215,44 +244,48 @@ class Runner:
         history, *edits = self.compiled["set_details", 0](tables, np.int32(row), rows)
         self.state = self.state._replace(history=history, edits=head.Edits(*edits))
 
-    def _forward_step(self, step: Step) -> tuple[ForwardInputs, Sound]:
-        """Also gives the layout of the whole step."""
-        chunks, passes = step.chunks, self.programs.passes
-        if passes is None:
-            bucket = fit(self.programs.token_buckets, step.num_tokens)
-            whole = step.drafted + [index for index, _ in step.scored]
-            inputs, flags = self._forward(chunks, bucket, whole=whole)
-            return inputs, [(flags, range(len(chunks)))]
-        sound: Sound = []
+    def _forward_step(self, step: Step) -> tuple[ForwardInputs, FiniteFlags]:
+        """Launches the step's passes. Also returns the layout of the whole step."""
+        passes = self.programs.planner.split(step.chunks, step.num_tokens)
+        whole = step.drafted + [index for index, _ in step.scored]
+        finite: FiniteFlags = []
         offset = 0
-        for room, parts, owners in passes.split(chunks):
-            inputs, flags = self._forward(parts, room, offset)
-            sound.append((flags, owners))
-            offset += int(inputs.batch.num_tokens)
-        size = self.sizes.block_size
-        return forward_inputs(chunks, size, offset, len(chunks), self._planned), sound
+        parts = cut_chunks(step.chunks, passes)
+        for (bucket, num_tokens), (first, chunks) in zip(passes, parts, strict=True):
+            indices = range(first, first + len(chunks))
+            own_whole = [index - first for index in whole if index in indices]
+            inputs, flags = self._forward(chunks, bucket, offset, own_whole)
+            finite.append((flags, indices))
+            offset += num_tokens
+        if len(passes) > 1:
+            inputs = forward_inputs(
+                step.chunks,
+                block_size=self.sizes.block_size,
+                tokens=step.num_tokens,
+                seqs=len(step.chunks),
+                planned=self._planned,
+            )
+        return inputs, finite
 
     def _forward(
-        self, chunks: list[Chunk], bucket: int | Room, offset: int = 0, whole: Sequence[int] = ()
+        self, chunks: list[Chunk], bucket: Hashable, offset: int = 0, whole: Sequence[int] = ()
     ) -> tuple[ForwardInputs, jax.Array]:
         inputs = self.programs.inputs(chunks, bucket, self._planned, offset, whole)
-        sound = self._call_forward(bucket, pack(inputs))
-        sound.copy_to_host_async()
-        return inputs, sound
+        finite = self._call_forward(bucket, pack(inputs))
+        finite.copy_to_host_async()
+        return inputs, finite
 
     @mirrored
-    def _call_forward(self, bucket: int | Room, packed: NDArray[np.int32]) -> jax.Array:
-        self.state, sound = self.compiled["forward", bucket](self._weights, self.state, packed)
-        return cast(jax.Array, sound)
+    def _call_forward(self, bucket: Hashable, packed: NDArray[np.int32]) -> jax.Array:
+        self.state, finite = self.compiled["forward", bucket](self._weights, self.state, packed)
+        return cast(jax.Array, finite)
+
+    def _head_for(self, records: NDArray[Any]) -> HeadName:
+        return self._serving_heads[int(self._least_heads[records["row"]].max(initial=0))]
 
     def _head(self, records: NDArray[Any], masks: Mapping[int, bytes]) -> jax.Array:
-        if self._detailed[records["row"]].any():
-            name, buckets = "detailed", self.programs.detailed_buckets
-        else:
-            name, buckets = "plain", self.programs.row_buckets
-            if ("greedy", 1) in self.compiled and not records["temperature"].any():
-                name = "greedy"
-        return self._run_head(name, records, fit(buckets, len(records)), masks)
+        name = self._head_for(records)
+        return self._run_head(name, records, fit(self.programs.heads[name], len(records)), masks)
 
     def _run_head(
         self, name: str, records: NDArray[Any], rows: int, masks: Mapping[int, bytes]
@@ -283,16 +316,26 @@ class Runner:
         return cast(jax.Array, output)
 
 
-def _compile(programs: dict[Any, Program], platform: str) -> dict[Any, Any]:
+def _resized(array: jax.Array, like: Any) -> jax.Array:
+    """Cuts or pads an array. It goes by way of the host, which needs no compiled program."""
+    if array.shape == like.shape:
+        return array
+    common = tuple(slice(min(sizes)) for sizes in zip(array.shape, like.shape, strict=True))
+    resized = np.zeros(like.shape, like.dtype)
+    resized[common] = np.asarray(array)[common]
+    placed: jax.Array = jax.device_put(resized)
+    return placed
+
+
+def _compile(programs: dict[Any, Program], backend: Backend) -> dict[Any, Any]:
     """Traces on this thread while others compile."""
-    wanted, threads = list(programs.values()), min(host.available_cores(), COMPILE_THREADS)
-    if platform not in ("cpu", "gpu", "tpu"):  # only XLA is known to compile side by side
-        threads = 1
+    wanted, options = list(programs.values()), backend.compiler_options()
+    threads = min(host.available_cores(), backend.policy.compile_threads)
     pool, jobs = ThreadPoolExecutor(threads), list[Future[jax.stages.Compiled]]()
     try:
         for index in progress(range(len(wanted)), "Warming up"):
             ahead = wanted[len(jobs) : index + threads + 1]
-            jobs += [pool.submit(program.lower().compile) for program in ahead]
+            jobs += [pool.submit(program.lower(options).compile) for program in ahead]
             jobs[index].result()
     finally:
         pool.shutdown(cancel_futures=True)

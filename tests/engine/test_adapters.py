@@ -16,7 +16,6 @@ from jaxllm.models.adapters import stack_shapes
 from jaxllm.models.families import build_model
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.options import EngineOptions
-from jaxllm.runner.device import Device
 from jaxllm.runner.memory import plan_memory
 from tests import adapters, families, tiny
 from tests.api.conftest import in_thread, send
@@ -177,9 +176,9 @@ def test_adapters_take_their_memory_from_the_cache():
         lambda: jaxllm.new_adapter(model, jax.random.key(0), rank=64, target_modules=["o_proj"])
     )
     shapes, options = stack_shapes(model, [adapter] * 32), EngineOptions(num_blocks=3000)
-    device = Device(True, 24 * 10**9)
-    assert plan_memory(model, options, device).num_blocks == 3000
+    usable = 24 * 10**9
+    assert plan_memory(model, options, usable).num_blocks == 3000
     with pytest.raises(JaxllmError, match="there is room for"):
-        plan_memory(model, options, device, adapters=shapes)
+        plan_memory(model, options, usable, adapters=shapes)
     with pytest.raises(JaxllmError, match=r"with 2\.15 GB of adapters"):
-        plan_memory(model, options, Device(True, 18 * 10**9), adapters=shapes)
+        plan_memory(model, options, 18 * 10**9, adapters=shapes)

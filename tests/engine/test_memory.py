@@ -6,7 +6,6 @@ from jaxllm.models.families import build_model
 from jaxllm.ops.metal.backend import MetalBackend
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.options import EngineOptions
-from jaxllm.runner.device import Device
 from jaxllm.runner.memory import plan_memory
 from tests import tiny
 from tests.tiny import LLAMA_3_8B
@@ -17,9 +16,7 @@ GB = 10**9
 @pytest.fixture(scope="module")
 def plan():
     model = build_model(LLAMA_3_8B, XlaBackend()).clone(dtype="bfloat16")
-    return lambda free, **options: plan_memory(
-        model, EngineOptions(**options), Device(True, int(0.9 * free))
-    )
+    return lambda free, **options: plan_memory(model, EngineOptions(**options), int(0.9 * free))
 
 
 def test_sizes_come_from_the_real_shapes(plan):
@@ -36,11 +33,11 @@ def test_sizes_come_from_the_real_shapes(plan):
 
 
 def test_an_accelerator_keeps_room_for_what_the_compiled_step_needs():
-    model = build_model(tiny.BASE | {"intermediate_size": 20_000}, XlaBackend())
+    model = build_model(tiny.BASE | {"intermediate_size": 20_000}, XlaBackend("gpu"))
 
     def pool_bytes(tokens):
         options = EngineOptions(max_num_batched_tokens=tokens, max_num_seqs=16_384)
-        plan = plan_memory(model, options, Device(False, GB))
+        plan = plan_memory(model, options, GB)
         return plan.num_blocks * plan.block_bytes
 
     activation = 1024 * 20_000 * 4
@@ -79,8 +76,8 @@ def test_what_does_not_fit_is_refused_with_the_figures(plan, free, options, mess
 
 def test_a_compiler_that_gives_no_figures_leaves_an_estimate(monkeypatch):
     monkeypatch.setattr("jax.stages.Compiled.memory_analysis", lambda _: None)
-    model = build_model(tiny.BASE | {"intermediate_size": 5000}, XlaBackend())
-    plan = plan_memory(model, EngineOptions(max_num_seqs=2048), Device(False, 2 * GB // 3))
+    model = build_model(tiny.BASE | {"intermediate_size": 5000}, XlaBackend("gpu"))
+    plan = plan_memory(model, EngineOptions(max_num_seqs=2048), 2 * GB // 3)
     assert 0 < plan.num_blocks * plan.block_bytes < 2 * GB // 3 - 4 * 2048 * 5000 * 4
 
 
@@ -88,7 +85,7 @@ def test_a_compiler_that_gives_no_figures_leaves_an_estimate(monkeypatch):
 def test_a_mac_keeps_room_for_the_pools_copies_or_for_other_programs(plugin):
     backend = MetalBackend("mps", plugin=PLUGINS[plugin])
     model = build_model(LLAMA_3_8B, backend).clone(dtype="bfloat16")
-    plan = plan_memory(model, EngineOptions(max_model_len=8192), Device(False, 48 * GB))
+    plan = plan_memory(model, EngineOptions(max_model_len=8192), 48 * GB)
     spare = 48 * GB - plan.weight_bytes
     assert spare / 6 < plan.num_blocks * plan.block_bytes < spare / 3
     assert plan.first_blocks == (256 if plugin == "jax-mps" else plan.num_blocks)

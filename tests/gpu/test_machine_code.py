@@ -61,7 +61,7 @@ def compile_step(target, tokens, dialect="triton"):
     sizes = Sizes(model.block_specs(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
     programs = Programs(model, params, sizes)
     forward = build(target, *programs.forward(tokens))
-    head = build(target, *programs.plain_head(min(tokens, sizes.max_num_seqs)))
+    head = build(target, *programs.head("plain", min(tokens, sizes.max_num_seqs)))
     return forward, head, 30_001 * 16 * 2 * 8 * 128 * 2
 
 

@@ -14,7 +14,6 @@ from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import choose_weight_specs
 from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.options import EngineOptions
-from jaxllm.runner.device import Device
 from jaxllm.runner.memory import plan_memory
 from jaxllm.runner.programs import Program, Programs
 from tests import tiny
@@ -36,11 +35,11 @@ def engine():
     model = build_model(LLAMA_70B, PallasBackend("gpu", card=HOPPER.card))
     model = model.clone(dtype="bfloat16").with_mesh(mesh)
 
-    def lower(program):
+    def lower(program, options):
         return mock.Mock(compile=lambda: build(HOPPER, *program, mesh=mesh).compiled)
 
     with mock.patch.object(Program, "lower", lower):
-        plan = plan_memory(model, EngineOptions(), Device(False, int(0.9 * CARD_BYTES)))
+        plan = plan_memory(model, EngineOptions(), int(0.9 * CARD_BYTES))
     params = jax.eval_shape(functools.partial(prepare, model), choose_weight_specs(model))
     return plan, Programs(model, params, plan), mesh
 
@@ -67,7 +66,7 @@ def test_a_step_adds_up_twice_a_layer_gathers_only_logits_and_fits(engine, token
     plan, programs, mesh = engine
     rows = min(tokens, plan.max_num_seqs)
     forward = build(HOPPER, *programs.forward(tokens), mesh=mesh)
-    head = build(HOPPER, *programs.plain_head(rows), mesh=mesh)
+    head = build(HOPPER, *programs.head("plain", rows), mesh=mesh)
     check_kernels(HOPPER, forward, ALL - {"copy_pairs"})
     check_kernels(HOPPER, head, {"sample_row"})
     # The one more is for the embeddings, which lie by vocabulary.

@@ -10,8 +10,9 @@ from jax.experimental import checkify
 
 import jaxllm
 from jaxllm.metal_plugin import tasks
+from jaxllm.ops.metal import memory, passes
 from jaxllm.ops.metal import select as apple
-from jaxllm.runner import memory, passes, runner
+from jaxllm.runner import runner
 from tests import families, tiny
 from tests.engine.test_llm import GREEDY, PARAMS, PROMPTS, tokens_of
 from tests.helpers import all_logits, padded, reschedule
@@ -35,12 +36,12 @@ def compiled(monkeypatch):
 
         return run
 
-    def compile_lazily(programs, platform):
+    def compile_lazily(programs, backend):
         keys.extend(programs)
         return {key: checked(program) for key, program in programs.items()}
 
     monkeypatch.setattr(runner, "_compile", compile_lazily)
-    monkeypatch.setattr(runner.Runner, "_warm_up", lambda _: None)
+    monkeypatch.setattr(runner.Runner, "warm_up", lambda _: None)
     return keys
 
 

@@ -6,7 +6,6 @@ import pytest
 from jaxllm.models.families import build_model
 from jaxllm.ops.select import select_backend
 from jaxllm.options import EngineOptions
-from jaxllm.runner.device import Device
 from jaxllm.runner.memory import plan_memory
 from jaxllm.runner.programs import Programs, Sizes
 from tests import families
@@ -36,11 +35,11 @@ def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
     config = {"model_type": model_type, "vocab_size": 32_000, "num_key_value_heads": kv_heads}
     config |= dict(zip(KEYS, sizes, strict=True))
     model = build_model(config, select_backend(backend)).clone(dtype="bfloat16")
-    plan = plan_memory(model, EngineOptions(max_model_len=2048), Device(True, 200 * 10**9))
+    plan = plan_memory(model, EngineOptions(max_model_len=2048), 200 * 10**9)
     assert (plan.num_params, plan.weight_bytes) == (count, 2 * count)
     step = programs(model, plan)
     assert len(step.forward(512).lower().out_info[0].cache.layers) == sizes[2]
-    assert step.plain_head(256).lower().out_info[1].shape == (256, 2)
+    assert step.head(model.backend.policy.heads[-1], 256).lower().out_info[1].shape == (256, 2)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])

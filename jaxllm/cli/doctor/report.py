@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 from collections.abc import Iterator
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from logging.handlers import BufferingHandler
 
 import jax
@@ -14,14 +14,15 @@ from jaxllm import host
 from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.cli.doctor import probes
 from jaxllm.errors import first_line
-from jaxllm.metal_plugin import discovery
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder
 from jaxllm.models.families import build_model
+from jaxllm.ops.memory import memory_stats
+from jaxllm.ops.metal.select import describe_plugins
+from jaxllm.ops.select import why_selected
 from jaxllm.ops.self_check.check import TOLERANCE
 from jaxllm.ops.self_check.trials import Trial, trials
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.options import EngineOptions
-from jaxllm.runner.device import Device, memory_stats
 from jaxllm.runner.memory import gigabytes
 
 PACKAGES = "jaxllm", "jax", "jaxlib", "flax", "numpy", "tokenizers"
@@ -36,12 +37,6 @@ EXAMPLE = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
-REASONS = {
-    "cpu": "no accelerator is in use",
-    "pallas": "the device is an NVIDIA GPU, and the kernels passed their self-check",
-    "metal": "a Metal plugin fits this Mac, and passed its self-check",
-    "xla": "no other backend runs on this device",
-}
 
 
 class Report:
@@ -54,14 +49,13 @@ class Report:
         model, notes = self._choose()
         backend = model.backend
         devices = jax.devices(backend.platform)
-        asked = backend.name == self._backend
-        reason = "it was asked for" if asked else REASONS.get(backend.name, "its package offers it")
+        reason = why_selected(backend, self._backend)
         yield _line("Backend", f"{backend.describe()}, because {reason}", *notes)
         seen = dict.fromkeys([*jax.devices(), *devices])
         yield _line("Devices", *(f"{d.platform}:{d.id} {d.device_kind}" for d in seen))
         yield _memory(model)
         with jax.default_device(devices[0]):
-            pool = "is allocated once" if backend.traits.in_place else "grows as it is needed"
+            pool = backend.memory.pool_description
             yield _line("Donation", f"{probes.donation()}; the cache {pool}")
             yield f"\nKernels in {model.dtype}. A time includes the call and the result's way back."
             for shape in model.attention_shapes(BLOCK_SIZE, model.dtype):
@@ -103,20 +97,19 @@ class Report:
 def _installation() -> Iterator[str]:
     plugins = sorted({entry.dist.name for entry in entry_points(group="jax_plugins") if entry.dist})
     yield _line("System", f"{platform.platform()}, {host.available_cores()} usable cores")
-    versions = (f"{name} {discovery.version(name)}" for name in (*PACKAGES, *plugins))
+    versions = (f"{name} {version(name)}" for name in (*PACKAGES, *plugins))
     yield _line("Versions", ", ".join([f"Python {platform.python_version()}", *versions]))
     settings = sorted(name for name in os.environ if name.startswith(SETTINGS))
     secret = "KEY", "TOKEN", "SECRET"
     shown = [f"{n}={os.environ[n]}" for n in settings if not any(word in n for word in secret)]
     yield _line("Settings", *shown or ["none"])
-    if mac := discovery.this_mac():
-        found = [f"{f.plugin.package}: {f.problem or 'fits'}" for f in discovery.installed(mac)]
-        yield _line("Metal", *found or ["no plugin"])
+    if metal := describe_plugins():
+        yield _line("Metal", *metal)
 
 
 def _memory(model: Decoder) -> str:
     backend, share = model.backend, EngineOptions().gpu_memory_utilization
-    usable = Device.measure(backend.platform, share, backend.traits.shares_memory).usable_bytes
+    usable = backend.memory.usable_bytes(jax.local_devices(backend=backend.platform)[:1], share)
     total, free = psutil.virtual_memory().total, host.available_memory()
     lines = [f"{gigabytes(total)} of RAM, {gigabytes(free)} available"]
     if limit := memory_stats(jax.devices(backend.platform)[0]).get("bytes_limit"):

@@ -2,21 +2,29 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxllm import host
 from jaxllm.batch import Batch, Ints
 from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
-from jaxllm.ops.backend import AttentionParams, BlockSpec, KeyRange, Routing, Traits, Weight, powers
+from jaxllm.ops.backend import AttentionParams, Backend, BlockSpec, KeyRange, Routing, Weight
+from jaxllm.ops.planning import powers
+from jaxllm.ops.policy import HOST, EnginePolicy
+from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla.defaults import Defaults
 from jaxllm.quantized import QuantizedWeight
+
+# The kernels have batch invariance and skip padding, and a branch costs a CPU nothing. Steps of up
+# to 64 tokens are mostly decodes, whose tokens are all read.
+POLICY = replace(HOST, draft_tokens=8, heads=("adjusting",), skip_unread_above=64)
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,21 @@ class CpuBackend(Defaults):
         return cls()
 
     @property
-    def traits(self) -> Traits:
-        return Traits(
-            cheap_branches=True,
-            same_bits=True,
-            skips_padding=True,
-            repacks=True,
-            warms_up=False,
-            rounds_attention=library.load().isa == "avx512_bf16",
-        )
+    def policy(self) -> EnginePolicy:
+        return POLICY
+
+    def warm_up(self, run_programs: Callable[[], None]) -> None:
+        """A program's first run is as fast as the rest."""
+
+    def differentiable(self) -> Backend:
+        return XlaBackend()
+
+    def wide_range_dtype(self) -> str:
+        return "float16"  # the activations are float32, whatever the weights' type
+
+    def attention_dtype(self, weight_dtype: DTypeLike, cache_dtype: DTypeLike) -> DTypeLike:
+        rounds = library.load().isa == "avx512_bf16" and cache_dtype == jnp.bfloat16
+        return "bfloat16" if rounds else "float32"
 
     def describe(self) -> str:
         kernels = library.load()
@@ -68,6 +82,17 @@ class CpuBackend(Defaults):
         if isinstance(weight, QuantizedWeight):
             return packing.pack_quantized(weight)
         return packing.pack(weight) if weight.ndim > 1 else jnp.asarray(weight, jnp.float32)
+
+    def host_packer(self, zeros: Callable[..., Any]) -> Callable[[Weight], Weight]:
+        def pack(weight: Weight) -> Weight:
+            is_matrix = isinstance(weight, np.ndarray) and weight.ndim > 1
+            packs = is_matrix and weight.dtype in packing.DTYPES
+            return packing.pack_into(weight, zeros) if packs else weight
+
+        return pack
+
+    def can_read(self, weight: Weight) -> bool:
+        return True
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
         return calls.embed(self.prepare(table), ids, live)

@@ -1,6 +1,6 @@
 """The `pallas` backend: the `xla` backend, with GPU kernels where XLA's own code would be slow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec, KeyRange, Weight, powers
+from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec, KeyRange, Weight
+from jaxllm.ops.planning import powers
+from jaxllm.ops.policy import ACCELERATOR, HOST, EnginePolicy
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla import attention as xla_attention
 from jaxllm.ops.xla import experts as xla_experts
@@ -19,6 +21,8 @@ from jaxllm.pallas_kernels.tuning import Tuning
 from jaxllm.quantized import QuantizedWeight
 
 Dialect = Literal["triton", "mosaic"]
+# The interpreter compiles slowly, and copies the pool in every step.
+INTERPRETED = replace(HOST, token_budget=32, encoder_token_budget=32, pool_sequences=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,10 @@ class PallasBackend(XlaBackend):
     @property
     def name(self) -> str:
         return "pallas-interpret" if self.interpret else "pallas"
+
+    @property
+    def policy(self) -> EnginePolicy:
+        return INTERPRETED if self.interpret else ACCELERATOR
 
     def describe(self) -> str:
         return f"{self.name} ({self.dialect}, {jax.devices(self.platform)[0].device_kind})"

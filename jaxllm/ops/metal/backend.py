@@ -4,19 +4,26 @@ A step has no loop, no branch, no index out of range, and no custom call but a p
 """
 
 import importlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch
+from jaxllm.errors import ArgumentError
 from jaxllm.metal_plugin import attention, float8, primitives, sample, tasks
 from jaxllm.metal_plugin.plugins import Plugin
 from jaxllm.ops import gradients
-from jaxllm.ops.backend import Activation, AttentionParams, KeyRange, Traits, Weight, powers
+from jaxllm.ops.backend import Activation, AttentionParams, Backend, KeyRange, Weight
+from jaxllm.ops.memory import MemoryPolicy
+from jaxllm.ops.metal.memory import GrowingPool, UnifiedMemory
+from jaxllm.ops.metal.passes import PassPlanner
+from jaxllm.ops.planning import StepLimits, StepPlanner, powers
+from jaxllm.ops.policy import EnginePolicy
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla import attention as xla_attention
 from jaxllm.ops.xla import experts as xla_experts
@@ -38,14 +45,51 @@ class MetalBackend(XlaBackend):
         return "metal"
 
     @property
-    def traits(self) -> Traits:
-        return Traits(
-            branches=False,
-            loops=self.plugin.loops or self.platform == "cpu",
-            in_place=self.plugin.in_place,
-            shares_memory=True,
-            has_gradient=True,
+    def policy(self) -> EnginePolicy:
+        # A sampler that cannot branch does all its work for greedy rows too, so they get a head.
+        return replace(
+            super().policy, token_budget=512, cheap_tokens=128, heads=("greedy", "plain")
         )
+
+    @property
+    def memory(self) -> MemoryPolicy:
+        return UnifiedMemory() if self.plugin.in_place else GrowingPool()
+
+    def step_planner(self, limits: StepLimits) -> StepPlanner:
+        return PassPlanner(limits)
+
+    def check_mesh(self, mesh: Mesh) -> None:
+        raise ArgumentError("the metal backend runs on one device, and takes no mesh")
+
+    def check_generate(self) -> None:
+        if not self._has_loops():
+            raise ArgumentError(
+                f"generate() is one loop on the device, which {self.describe()} cannot run. "
+                "jaxllm.LLM(model, params) and a Python loop over model.apply use the GPU; with "
+                'jaxllm.load(..., backend="cpu"), generate() uses the CPU'
+            )
+
+    def differentiable(self) -> Backend:
+        return self
+
+    def skip_unless(
+        self, needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array
+    ) -> jax.Array:
+        return compute()
+
+    def map_chunks(
+        self,
+        function: Callable[[list[jax.Array]], jax.Array],
+        arrays: Sequence[jax.Array],
+        size: int,
+    ) -> jax.Array:
+        if self._has_loops():
+            return super().map_chunks(function, arrays, size)
+        starts = range(0, len(arrays[0]), size)
+        return jnp.concatenate([function([x[at : at + size] for x in arrays]) for at in starts])
+
+    def write_blocks(self, arrays: Any, ids: jax.Array, contents: Any) -> Any:
+        return jax.tree.map(lambda array, new: array.at[ids].set(new), arrays, contents)
 
     def describe(self) -> str:
         where = ", imitated on the CPU" if self.platform == "cpu" else ""
@@ -139,6 +183,9 @@ class MetalBackend(XlaBackend):
 
     def count_down_rows(self, flags: jax.Array) -> jax.Array:
         return primitives.count_down_rows(flags)
+
+    def _has_loops(self) -> bool:
+        return self.plugin.loops or self.platform == "cpu"
 
     def _fused(self) -> Any:
         """Only on the plugin's own device: elsewhere it may not be installed."""

@@ -28,6 +28,14 @@ def expected_plugin(name: str) -> Plugin | None:
     return next((found.plugin for found in best if not found.problem), None)
 
 
+def describe_plugins() -> list[str]:
+    """A line for each installed plugin, which says whether it fits. Only a Mac has any lines."""
+    if (mac := discovery.this_mac()) is None:
+        return []
+    lines = [f"{f.plugin.package}: {f.problem or 'fits'}" for f in discovery.installed(mac)]
+    return lines or ["no plugin"]
+
+
 def start_metal(name: str, shapes: Collection[AttentionShape]) -> MetalBackend | None:
     """The `metal` backend, if `--backend name` allows it and it passes its self-check."""
     mac = discovery.this_mac()

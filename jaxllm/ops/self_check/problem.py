@@ -35,9 +35,9 @@ class Problem:
             return [(draw * size).astype(self.dtype) for draw in draws]
 
         self.q = normal(shape.heads, 2)
-        self.precision = self.dtype  # of what attention multiplies
-        if backend.traits.rounds_attention and spec.dtype == jnp.bfloat16:
-            self.precision, scale = jnp.dtype(jnp.bfloat16), shape.scoring.scale
+        self.precision = jnp.dtype(backend.attention_dtype(shape.weight_dtype, spec.dtype))
+        if self.precision != self.dtype:
+            scale = shape.scoring.scale
             self.q = [(q * scale).astype(self.precision).astype(self.dtype) / scale for q in self.q]
         self.k, self.v = normal(spec.kv_heads, 1), normal(spec.kv_heads, 1)
         if jnp.dtype(spec.dtype) == jnp.int8:

@@ -72,7 +72,7 @@ def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
 
     yield Trial("reshape_and_cache", write, None)
     yield attention("paged_attention over what reshape_and_cache wrote", mixed, *padded)
-    if not backend.traits.branches:  # then these are other programs
+    if backend.name == "metal":  # there these are other programs
         yield attention("paged_attention for decodes", [mixed[0], mixed[2], mixed[4]])
         yield attention("paged_attention for one decode", mixed[:1])
     yield Trial("copy_blocks", copy, lambda _: problem().error(mixed[3:], *padded))

@@ -15,12 +15,13 @@ from jaxllm.ops import gradients
 from jaxllm.ops.backend import (
     Activation,
     AttentionParams,
+    Backend,
     BlockSpec,
     KeyRange,
     Routing,
     Weight,
-    powers,
 )
+from jaxllm.ops.planning import powers
 from jaxllm.ops.xla import attention as xla_attention
 from jaxllm.ops.xla import experts as xla_experts
 from jaxllm.ops.xla import quantized as xla_quantized
@@ -60,6 +61,10 @@ class XlaBackend(Defaults):
         if self.platform != "cpu":  # up to about 128 rows, a product takes as long as its weights
             sizes += [size * 3 // 2 for size in sizes if 128 <= size < largest * 2 / 3]
         return sorted(sizes)
+
+    def differentiable(self) -> Backend:
+        """A derived backend's own kernels have no gradient."""
+        return XlaBackend(self.platform)
 
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
         return jnp.float32 if self.platform == "cpu" else weight_dtype

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxllm.runner.device import FRACTION, Device, reserving
+from jaxllm.ops.memory import FRACTION, MemoryPolicy, reserving
+from jaxllm.ops.metal.memory import UnifiedMemory
 
 # Prints the options that JAX would give its CUDA plugin, at the moment when it starts.
 PROBE = """
 import os
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as options
-from jaxllm.runner.device import reserving
+from jaxllm.ops.memory import reserving
 with reserving(0.85) as reserved:
     print(options()["memory_fraction"] if reserved else "")
 print(reserved, os.environ.get("XLA_CLIENT_MEM_FRACTION"))
@@ -27,13 +28,12 @@ def test_jax_reserves_the_share_that_was_asked_for_unless_the_user_chose_one(cho
     assert output.decode().split() == printed.split()
 
 
-def test_a_running_jax_keeps_its_reservation_and_the_engine_takes_a_share_of_the_rest(monkeypatch):
+def test_a_running_jax_keeps_its_reservation_and_the_engine_takes_a_share_of_the_rest():
     jax.devices()
     with reserving(0.5) as reserved:
         assert not reserved
     card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 1000, "bytes_in_use": 200})
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
-    assert Device.measure("gpu", 0.5) == Device(False, 400)
+    assert MemoryPolicy().usable_bytes([card], 0.5) == 400
 
 
 def unsupported():
@@ -47,7 +47,6 @@ def unsupported():
 def test_unified_memory_is_what_both_the_system_and_the_gpu_allow(
     monkeypatch, stats, available, usable
 ):
-    monkeypatch.setattr(jax, "local_devices", lambda backend: [SimpleNamespace(memory_stats=stats)])
     monkeypatch.setattr("jaxllm.host.available_memory", lambda: available)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1200))
-    assert Device.measure("mps", 1, shares_memory=True) == Device(False, usable)
+    assert UnifiedMemory().usable_bytes([SimpleNamespace(memory_stats=stats)], 1) == usable

@@ -1,31 +1,38 @@
 """Cutting steps into passes, for programs of fixed room."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
+from jaxllm.metal_plugin.plugins import STAND_IN
 from jaxllm.metal_plugin.tasks import span_blocks
 from jaxllm.models.families import build_model
-from jaxllm.ops.xla import XlaBackend
-from jaxllm.runner.passes import Passes
+from jaxllm.ops.metal.backend import MetalBackend
+from jaxllm.runner.inputs import cut_chunks
+from jaxllm.runner.programs import Sizes, step_planner
 from jaxllm.scheduler.step import Chunk
 from tests import families
 
 
 def passes_for(name, block_size=16, context=8192, seqs=256, budget=512, pool=2**20):
-    config = build_model(families.CONFIGS[name], XlaBackend()).config
-    return Passes(config, block_size, context, seqs, budget, pool), config
+    model = build_model(families.CONFIGS[name], MetalBackend(plugin=STAND_IN))
+    specs, blocks = model.block_specs(block_size, "float32"), -(-pool // block_size)
+    return step_planner(model, Sizes(specs, blocks, context, seqs, budget)), model.config
 
 
-def chunk(start, count, encoded=0):
-    tokens = list(range(start, start + count))
-    return Chunk(SimpleNamespace(num_encoded=encoded), tokens, start, [], True)
+def split(planner, chunks):
+    """Each pass's room, its parts of the chunks, and the indices of those chunks."""
+    passes = planner.split(chunks, sum(len(one.tokens) for one in chunks))
+    for (room, _), (first, parts) in zip(passes, cut_chunks(chunks, passes), strict=True):
+        yield room, parts, range(first, first + len(parts))
 
 
-def tasks_needed(part, queries, block_size, window):
+def chunk(start, count):
+    return Chunk(None, list(range(start, start + count)), start, [], True)
+
+
+def tasks_needed(part, queries, block_size, window, has_encoder):
     """By listing the blocks that each tile sees."""
-    total, encodes = 0, part.sequence.num_encoded and not part.start
+    total, encodes = 0, has_encoder and not part.start
     for first in range(0, len(part.tokens), queries):
         tile = part.tokens if encodes else part.tokens[first : first + queries]
         low = max(tile[0] + 1 - window, 0) if window else 0
@@ -45,15 +52,16 @@ def test_every_token_is_in_one_pass_that_has_room_for_it(name):
         while left and len(chunks) < 64:
             count = int(rng.choice([1, 1, 1, rng.integers(1, left + 1)]))
             start = int(rng.choice([0, rng.integers(context - count + 1)]))
-            chunks.append(chunk(start, count, name == "t5"))
+            chunks.append(chunk(start, count))
             left -= count
 
         found = [[] for _ in chunks]
-        for (tokens, (queries, tasks)), parts, owners in passes.split(chunks):
-            assert (tokens, (queries, tasks)) in passes.rooms
+        for (tokens, (queries, tasks)), parts, owners in split(passes, chunks):
+            assert (tokens, (queries, tasks)) in passes.buckets
             assert sum(len(part.tokens) for part in parts) <= tokens
             window = config.kinds[0].scoring.window
-            assert sum(tasks_needed(part, queries, size, window) for part in parts) <= tasks
+            needed = (tasks_needed(part, queries, size, window, name == "t5") for part in parts)
+            assert sum(needed) <= tasks
             assert not any(found[owners[-1] + 1 :])
             for part, owner in zip(parts, owners, strict=True):
                 assert part.start == part.tokens[0]
@@ -66,11 +74,11 @@ def test_every_token_is_in_one_pass_that_has_room_for_it(name):
 
 def test_room_follows_the_blocks_in_use_and_not_the_longest_sequence():
     passes, _ = passes_for("llama")
-    ((room, _, _),) = passes.split([chunk(8000, 1), *[chunk(50, 1)] * 31])
+    ((room, _, _),) = split(passes, [chunk(8000, 1), *[chunk(50, 1)] * 31])
     assert room == (32, (1, 256))  # 157 tasks are needed, and 32 times the longest is 4,032
 
 
 def test_decodes_get_a_pass_of_their_own_and_a_prompt_little_padding():
     passes, _ = passes_for("llama")
-    rooms = [room for room, _, _ in passes.split([*[chunk(90, 1)] * 3, chunk(0, 140)])]
+    rooms = [room for room, _, _ in split(passes, [*[chunk(90, 1)] * 3, chunk(0, 140)])]
     assert [(room.tokens, room.tiling.queries) for room in rooms] == [(4, 1), (128, 32), (32, 32)]

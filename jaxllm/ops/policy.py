@@ -1,0 +1,41 @@
+"""The defaults and sizes that suit a device. A backend gives them, and the engine only reads."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+# The programs that turn hidden states into tokens. Each can serve the rows of those before it.
+# "greedy" takes the best token, "plain" also draws, "adjusting" also applies penalties, biases and
+# min-p, and "detailed" also reports top logprobs.
+HeadName = Literal["greedy", "plain", "adjusting", "detailed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnginePolicy:
+    """The defaults are those of an accelerator."""
+
+    # The default --max-num-batched-tokens, and that of a model whose encoder takes a whole prompt.
+    token_budget: int = 2048
+    encoder_token_budget: int = 2048
+    # The default --speculative-tokens. It is positive only on a backend with batch invariance,
+    # where speculative decoding changes no bit of a result.
+    draft_tokens: int = 0
+    # A step of up to this many tokens is bound by reading the weights, so drafts are nearly free.
+    cheap_tokens: int = 128
+    # The heads to compile beside "detailed", the cheapest first. "adjusting" branches on the
+    # device, which makes a GPU wait for the host.
+    heads: tuple[HeadName, ...] = ("plain",)
+    # The detailed head works on padding too, so it takes a step's rows in pieces of these sizes.
+    # Each is just large enough to pay for reading the head's weights again.
+    detailed_rows: tuple[int, ...] = (1, 16, 128)
+    # In a step of more tokens than this, the last layer skips the tokens that no head reads. That
+    # saves time only if the kernels skip padding.
+    skip_unread_above: float = math.inf
+    prefill_chunk: int = 4096  # how many prompt tokens `generate` computes at a time
+    # The default pool holds no more sequences of the full context than this.
+    pool_sequences: float = math.inf
+    compile_threads: int = 4  # each holds a whole program in memory
+
+
+ACCELERATOR = EnginePolicy()
+HOST = EnginePolicy(token_budget=512, cheap_tokens=16, detailed_rows=(1, 4, 16), prefill_chunk=512)
