@@ -71,17 +71,13 @@ class _Collector(Collector):
         for name, histogram, meaning in (
             ("time_to_first_token_seconds", stats.first_token_time, "From arrival to a token."),
             ("inter_token_latency_seconds", stats.token_gap, "From one token to the next."),
-            (
-                "request_time_per_output_token_seconds",
-                stats.time_per_token,
-                "Mean time a token.",
-            ),
+            ("request_time_per_output_token_seconds", stats.time_per_token, "A request's TPOT."),
             ("e2e_request_latency_seconds", stats.total_time, "From arrival to the last token."),
             ("request_queue_time_seconds", stats.queue_time, "From arrival to the first step."),
             ("request_prefill_time_seconds", stats.prefill_time, "From that step to a token."),
             ("request_decode_time_seconds", stats.decode_time, "From the first token to the last."),
             ("request_prompt_tokens", stats.request_prompt_tokens, "Tokens in a prompt."),
-            ("request_generation_tokens", stats.request_generated_tokens, "Tokens in an output."),
+            ("request_generation_tokens", stats.request_generated_tokens, "Tokens in a reply."),
             ("iteration_tokens_total", stats.step_tokens, "Tokens in a step."),
         ):
             bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]

@@ -37,7 +37,7 @@ class Shape:
         return cls(*weights, features * c.num_attention_heads, 2 * features * c.kv_heads)
 
     def operations(self, tokens: int, predictions: int, keys: int) -> int:
-        """The arithmetic of a step. `keys` is the total number of keys that its tokens attend to."""
+        """A step's arithmetic. `keys` is the total number of keys that its tokens attend to."""
         matmuls = tokens * self.layer_weights + predictions * self.head_weights
         return 2 * (matmuls + 2 * keys * self.query_features)
 
