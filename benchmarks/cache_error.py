@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxllm
-from jaxllm.cache import bytes_per_block
+from jaxllm.cache.paged import bytes_per_block
 
 TYPES = "float32", "bfloat16", "int8", "float8_e4m3fn", "float8_e5m2"
 STEP, BLOCK = 256, 16
@@ -46,7 +46,7 @@ def main() -> None:
 
     print(f"{len(ids):,} tokens, {model.backend.describe()}")
     for name in TYPES:
-        size = bytes_per_block(model.backend, model.block_specs(BLOCK, jnp.dtype(name))) // BLOCK
+        size = sum(bytes_per_block(model.backend, model.cache_layout(BLOCK, name))) // BLOCK
         print(f"{name:14} {size:8,} bytes per token   mean KL {totals[name] / len(ids):.2e}")
 
 

@@ -230,7 +230,7 @@ class Benchmark:
         params = jax.tree.map(lambda leaf: normal(*leaf.shape, size=0.02), model.param_shapes())
         seqs, vocab = max(seqs for seqs, _, _ in scale.engine), model.config.vocab_size
         blocks = max(n * -(-(given + made) // BLOCK) for n, given, made in scale.engine)
-        specs = model.block_specs(BLOCK, jnp.bfloat16)
+        specs = model.cache_layout(BLOCK, jnp.bfloat16)
         with tempfile.TemporaryDirectory() as folder:
             words = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
             Path(folder, "tokenizer.json").write_text(json.dumps({"model": words}))

@@ -42,7 +42,7 @@ def padding(name: str, model: str, rounds: int) -> Iterator[Row]:
 
 def _programs(name: str, backend: str) -> Programs:
     model = with_backend(Checkpoint.open(name, "auto", None, None).model, backend, False)
-    specs, context = model.block_specs(BLOCK_SIZE, model.dtype), model.config.context_length
+    specs, context = model.cache_layout(BLOCK_SIZE, model.dtype), model.config.context_length
     return Programs(model, model.param_shapes(), Sizes(specs, BLOCKS, context, SEQS, BUDGET))
 
 

@@ -7,7 +7,7 @@ from jaxllm.collector import collecting_rarely
 
 if TYPE_CHECKING:
     from jaxllm.batch import Batch
-    from jaxllm.cache import PagedKVCache
+    from jaxllm.cache.paged import PagedKVCache
     from jaxllm.checkpoint.preparing import prepare
     from jaxllm.engine.llm import LLM
     from jaxllm.errors import JaxllmError
@@ -48,7 +48,7 @@ _HOMES = {
     "Generation": "functional.generating",
     "JaxllmError": "errors",
     "Logprob": "request.results",
-    "PagedKVCache": "cache",
+    "PagedKVCache": "cache.paged",
     "RequestOutput": "request.results",
     "SamplingParams": "request.params",
     "StructuredOutputsParams": "request.params",

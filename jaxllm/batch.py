@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,24 @@ class Pool(Protocol):
     def block_size(self) -> int: ...
 
 
+class BlockTables(NamedTuple):
+    """An attention group's own version of the two fields of a Batch that have these names."""
+
+    slots: Ints
+    block_tables: Ints
+
+
+class StateSlots(NamedTuple):
+    """Where a recurrent group's states are. Slot 0 is the null slot, which padding may write to.
+
+    The last token of each sequence has a write, which is usually to the slot that it read. Any
+    other write is a checkpoint, at the end of a block. No sequence reads what another one writes.
+    """
+
+    reads: Ints  # [seqs] the slot with the state before the first token, or 0 to start from zeros
+    writes: Ints  # [tokens] the slot that gets the state after the token, or 0
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
@@ -58,6 +76,8 @@ class Batch:
     planned_lens: Ints | None = None
     # [seqs] Each sequence's index in the stacked adapters, or -1 for none. By default, the first.
     adapters: Ints | None = None
+    # The table of each cache group. A group that has None follows `slots` and `block_tables`.
+    groups: tuple[BlockTables | StateSlots | None, ...] | None = None
     # These two are the backend's: the static room for its attention, and what `plan` worked out.
     tiling: Any = field(default=None, metadata={"static": True})
     plans: Any = None
@@ -86,6 +106,26 @@ class Batch:
     def owners(self) -> jax.Array:
         """[tokens] each token's sequence. Padding belongs to the last."""
         return arrays.owners(jnp.asarray(self.query_starts[1:]), len(self.tokens))
+
+    def state_in_blocks(self) -> StateSlots:
+        """For a cache with a slot for each block, which has the state after its last token."""
+        size, counts = self.block_size, jnp.diff(self.query_starts)
+        starts = self.context_lens - counts
+        columns = jnp.maximum(starts - 1, 0) // size
+        reads = jnp.asarray(self.block_tables)[jnp.arange(len(starts)), columns]
+        keeps = self._is_last | (self.positions % size == size - 1)
+        return StateSlots(jnp.where(starts > 0, reads, 0), jnp.where(keeps, self.slots // size, 0))
+
+    def state_in_slots(self, slots: Ints) -> StateSlots:
+        """For sequences that each keep their state in one of the `slots` [seqs]."""
+        reads = jnp.where(self.context_lens > jnp.diff(self.query_starts), slots, 0)
+        return StateSlots(reads, jnp.where(self._is_last, jnp.asarray(slots)[self.owners], 0))
+
+    @property
+    def _is_last(self) -> jax.Array:
+        """[tokens] whether each is its sequence's last in this step."""
+        ends = jnp.asarray(self.query_starts)[1:][self.owners]
+        return ends == jnp.arange(1, len(self.tokens) + 1)
 
     @classmethod
     def start(cls, cache: Pool, seqs: int) -> Self:

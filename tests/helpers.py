@@ -8,13 +8,11 @@ import time
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxllm
 from jaxllm.batch import Batch
-from jaxllm.cache import PagedKVCache
 from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.step import Chunk
@@ -43,9 +41,7 @@ def padded(rows, fill=0):
 def all_logits(model, params, tokens, dtype="float32", step=128):
     """The logits at every position, computed `step` tokens at a time through the paged cache."""
     blocks = list(range(-(-len(tokens) // 16), 0, -1))
-    cache = PagedKVCache.create(
-        model.backend, model.block_specs(16, jnp.dtype(dtype)), blocks[0] + 1
-    )
+    cache = model.new_cache(blocks[0] + 1, dtype=dtype)
 
     @jax.jit
     def forward(params, batch, cache):

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxllm.cache import PagedKVCache
+from jaxllm.cache.paged import PagedKVCache
 from jaxllm.distributed.sharding import MODEL, RULES
 from jaxllm.ops.backend import Weight
 from jaxllm.quantized import Format, format_of

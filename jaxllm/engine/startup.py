@@ -33,7 +33,6 @@ from jaxllm.engine.engine import Engine
 from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import describe_weight_specs, num_bytes
-from jaxllm.ops.backend import StateSpec
 from jaxllm.ops.memory import reserving
 from jaxllm.options import EngineOptions
 from jaxllm.request.defaults import sampling_defaults
@@ -214,10 +213,10 @@ def _own_mesh(model: Decoder, size: int) -> Mesh | None:
 
 def _needs(model: Decoder, plan: MemoryPlan) -> Needs:
     ropes, windows = model.config.ropes, [kind.scoring.window for kind in model.config.kinds]
-    states = [spec for spec in plan.block_specs if isinstance(spec, StateSpec)]
+    states = plan.block_specs.recurrent_pools
     return Needs(
         window=max(filter(None, windows)) if all(windows) and not states else None,
-        snapshots=any(spec.per_block for spec in states),
+        snapshots=bool(states),
         short_length=min((rope.short_length or math.inf for rope in ropes), default=math.inf),
         switches=any(rope.switches for rope in ropes),
     )

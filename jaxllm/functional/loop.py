@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm import sampling
-from jaxllm.batch import Batch
-from jaxllm.cache import PagedKVCache
+from jaxllm.batch import Batch, StateSlots
+from jaxllm.cache.paged import PagedKVCache
+from jaxllm.cache.specs import Recurrent
 from jaxllm.checkpoint.preparing import weight_dtype
 from jaxllm.functional.hooks import Hook, Tap
 from jaxllm.layers.dense import encoder_lengths
@@ -88,7 +89,10 @@ class Loop:
         prompt_tables = blocks[: prompts * given].reshape(prompts, given)
         own_blocks = blocks[prompts * given :].reshape(prompts * samples, own)
         dtype = weight_dtype(self.model, shared.variables["params"])
-        cache = self.model.new_cache(1 + len(blocks), dtype=dtype)
+        layout = self.model.cache_layout(BLOCK_SIZE, dtype)
+        pools, recurrent = range(layout.num_pools), layout.recurrent_pools
+        sizes = [1 + (prompts if pool in recurrent else len(blocks)) for pool in pools]
+        cache = PagedKVCache.create(self.model.backend, layout, sizes)
         config = self.model.config
         empty = replace(Batch.over(prompt_tables, BLOCK_SIZE), planned_lens=rows.lengths)
         whole = empty.extend(rows.ids, rows.lengths)
@@ -112,7 +116,7 @@ class Loop:
         lengths, tables = (jnp.repeat(x, samples, axis=0) for x in (rows.lengths, prompt_tables))
         full, columns = lengths[:, None] // BLOCK_SIZE, jnp.arange(given + own)
         partial = jnp.take_along_axis(tables, full, axis=1, mode="clip")[:, 0]
-        cache = cache.copy_blocks(partial, own_blocks[:, 0])
+        cache = _fork(cache, partial, own_blocks[:, 0], samples)
         columns = jnp.where(columns < full, columns, given + columns - full)
         tables = jnp.take_along_axis(jnp.hstack([tables, own_blocks]), columns, axis=1, mode="clip")
         batch = replace(Batch.over(tables, BLOCK_SIZE), context_lens=lengths, planned_lens=lengths)
@@ -201,7 +205,7 @@ class Loop:
         self, shared: Shared, batch: Batch, cache: PagedKVCache
     ) -> tuple[PagedKVCache, Last]:
         tap = Tap(shared.steers, self.layers, batch.positions)
-        batch = replace(batch, validated=True)
+        batch = replace(batch, validated=True, groups=_group_tables(batch, cache))
         outputs: Any = self.model.apply(shared.variables, batch, cache, tap)
         hidden, cache = outputs
         return cache, Last(hidden[batch.last], tap.activations()[batch.last])
@@ -236,6 +240,26 @@ class Loop:
             own = sampling.pick(sampling.log_softmax(self.model.backend, raw, live), token)
             logprob = jnp.where(drawable, own, jnp.nan)
         return jnp.where(jnp.isnan(logprob), 0, token), logprob
+
+
+def _group_tables(batch: Batch, cache: PagedKVCache) -> tuple[StateSlots | None, ...]:
+    """Sequence i keeps its recurrent states in slot i + 1. All other groups share one table."""
+    slots = 1 + jnp.arange(len(batch.context_lens), dtype=jnp.int32)
+    return tuple(
+        batch.state_in_slots(slots) if isinstance(group.spec, Recurrent) else None
+        for group in cache.layout.groups
+    )
+
+
+def _fork(cache: PagedKVCache, sources: Array, targets: Array, samples: int) -> PagedKVCache:
+    """Copies these blocks, and gives each of a prompt's samples a slot with the prompt's state."""
+    slots = jnp.append(0, 1 + jnp.arange(len(targets)) // samples)
+    for pool in range(cache.layout.num_pools):
+        if pool not in cache.layout.recurrent_pools:
+            cache = cache.with_pool(cache.pool(pool).copy_blocks(sources, targets))
+        elif samples > 1:
+            cache = cache.with_pool(jax.tree.map(lambda x: x[slots], cache.pool(pool)))
+    return cache
 
 
 def _mark_failures(outputs: Outputs, valid: Array) -> Outputs:

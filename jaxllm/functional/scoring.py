@@ -19,9 +19,10 @@ from jaxllm.distributed.mesh import as_rows, by_rows, constrain
 from jaxllm.functional import checks, hooks
 from jaxllm.layers.context import Step
 from jaxllm.layers.dense import Dense, encoder_lengths, in_chunks
+from jaxllm.layers.past import Past
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import HEAD, Adapter, check_adapter, stack_adapters
-from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params, check_model
+from jaxllm.models.decoder import Decoder, Params, check_model
 from jaxllm.ops.gradients import Reused, with_derivative_of
 from jaxllm.sampling import pick
 
@@ -134,10 +135,10 @@ def _score_rows(
     positions = jnp.arange(ids.size, dtype="int32") % width
 
     tap = hooks.Tap(steers, layers, positions)
-    states = [None] * len(model.block_specs(BLOCK_SIZE, model.dtype))
     context = Dense(model.backend, width, lengths)
     step = Step(model.backend, jnp.int32(ids.size), context, split=model.split)
-    hidden, _ = model.apply(variables, tokens, positions, step, states, tap, remat, method="run")
+    past = Past.without_cache(model.cache_specs(), context)
+    hidden, _ = model.apply(variables, tokens, positions, step, past, tap, remat, method="run")
 
     def logprobs(head: Any, hidden: Array, tokens: Array) -> Array:
         logits = model.apply(head, hidden, method="logits")

@@ -20,11 +20,12 @@ class Context(Protocol):
     def attend(
         self,
         queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
+        keys: Any,
+        values: Any,
         state: State,
         scoring: AttentionParams,
-    ) -> tuple[jax.Array, State]: ...
+    ) -> tuple[jax.Array, State]:
+        """A layer that is `SharedWith` another gives None for its keys and values."""
 
     def store(self, keys: jax.Array, values: jax.Array, state: State) -> State:
         """Only for Halves.across, whose `attend` does not do it."""
@@ -55,7 +56,7 @@ class Halves(NamedTuple):
     decoder: Half
     across: Context  # from the decoder's queries to the encoder's keys and values
     places: jax.Array  # [tokens] each token's row in the decoder, or -1
-    scratch: State  # for the encoder's layers, which keep nothing
+    scratch_blocks: int  # that the encoder's layers need for this step, as they keep nothing
     state: State
     only_decodes: bool = False  # the host has promised that the encoder has no tokens
 

@@ -30,6 +30,8 @@ class Dense:
     def attend(
         self, queries: Array, keys: Array, values: Array, state: State, scoring: AttentionParams
     ) -> tuple[Array, State]:
+        if state is not None:  # a later layer shares these keys and values, or this one does
+            keys, values = state = state or (keys, values)
         _, kv_heads, head_dim = keys.shape
         k, v = (x.reshape(-1, self.width, kv_heads, head_dim) for x in (keys, values))
         q = queries.reshape(len(k), self.width, kv_heads, -1, head_dim).swapaxes(0, 1)
@@ -67,7 +69,7 @@ class Dense:
             Half(rows, live, replace(self, key_range=KeyRange(firsts=lens, biases=biases[1]))),
             replace(self, key_range=KeyRange(ends=lens)),
             jnp.where(rows % self.width >= lens[rows // self.width], rows, -1),
-            None,
+            0,
             state,
         )
 

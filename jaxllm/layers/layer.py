@@ -6,12 +6,12 @@ In every family, modules and parameters have the names that they have in Llama's
 import flax.linen as nn
 import jax
 
+from jaxllm.cache.specs import CacheSpec, FullAttention, SlidingWindow
 from jaxllm.layers.attention import SelfAttention
 from jaxllm.layers.config import Config, LayerSpec
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.mlp import MLP
 from jaxllm.layers.norm import Norm
-from jaxllm.ops.backend import BlockSpec, StateSpec
 
 
 class Layer(nn.Module):
@@ -37,6 +37,7 @@ class Layer(nn.Module):
         return MLP(self.config, name="mlp")
 
     @nn.nowrap
-    def keeps(self, keys_and_values: BlockSpec) -> BlockSpec | StateSpec:
-        """What it has in each block of the cache."""
-        return keys_and_values
+    def keeps(self) -> CacheSpec:
+        """What it keeps in the cache, in the whole model's sizes."""
+        heads, window = (self.config.kv_heads, self.config.head_size), self.kind.scoring.window
+        return SlidingWindow(*heads, window) if window else FullAttention(*heads)

@@ -1,14 +1,18 @@
 """The Context for decoding: a token's past is in its sequence's cache blocks."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxllm.arrays import running_total
-from jaxllm.batch import Batch, Ints
+from jaxllm.batch import Batch, Ints, StateSlots
+from jaxllm.cache.paged import PagedKVCache
+from jaxllm.cache.specs import Recurrent, SlidingWindow
 from jaxllm.layers.context import Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, Backend, BlockSpec, KeyRange
+from jaxllm.ops.backend import AttentionParams, Backend, KeyRange
 
 Array = jax.Array
 
@@ -16,51 +20,47 @@ Array = jax.Array
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Paged:
+    """One cache group's context."""
+
     backend: Backend = field(metadata={"static": True})
-    spec: BlockSpec = field(metadata={"static": True})
-    batch: Batch
+    dtype: DTypeLike = field(metadata={"static": True})  # of the keys and values
+    batch: Batch  # with the group's own tables
+    state_slots: StateSlots | None = None  # for a recurrent group
     key_range: KeyRange | None = None
     written: Batch | None = None  # the tokens that the keys belong to, if not the queries'
 
+    @classmethod
+    def of_group(cls, cache: PagedKVCache, batch: Batch, group: int) -> Self:
+        spec, backend = cache.layout.groups[group].spec, cache.backend
+        own: Any = batch.groups and batch.groups[group]
+        batch = replace(batch, groups=None)
+        if isinstance(spec, Recurrent):
+            return cls(backend, cache.dtype, batch, own or batch.state_in_blocks())
+        batch = replace(batch, **own._asdict()) if own else batch
+        window = spec.window if isinstance(spec, SlidingWindow) else None
+        return cls(backend, cache.dtype, backend.plan(batch, {window}))
+
     def attend(
-        self, queries: Array, keys: Array, values: Array, state: State, scoring: AttentionParams
+        self, queries: Array, keys: Any, values: Any, state: State, scoring: AttentionParams
     ) -> tuple[Array, State]:
         """Writes the step's keys and values to the layer's blocks, then attends over the blocks."""
-        blocks = state if self.written else self.store(keys, values, state)
-        settings = self.spec.dtype, self.batch, scoring, self.key_range
+        blocks = state if self.written or keys is None else self.store(keys, values, state)
+        settings = self.dtype, self.batch, scoring, self.key_range
         return self.backend.paged_attention(queries, blocks, *settings), blocks
 
     def store(self, keys: Array, values: Array, state: State) -> State:
-        new, dtype = self.written or self.batch, self.spec.dtype
+        new, dtype = self.written or self.batch, self.dtype
         return self.backend.reshape_and_cache(state, dtype, keys, values, new.slots, new.num_tokens)
 
-    def restore(self, state: State) -> Array:
-        """[seqs, ...] a recurrent layer's state before each sequence's first token in this step.
-
-        Each block holds the state after the last token that was written to it.
-        """
-        batch = self.batch
-        starts = batch.context_lens - jnp.diff(batch.query_starts)
-        columns = jnp.maximum(starts - 1, 0) // batch.block_size
-        kept = state[jnp.asarray(batch.block_tables)[jnp.arange(len(starts)), columns]]
-        return jnp.where((starts > 0).reshape(-1, *[1] * (kept.ndim - 1)), kept, 0)
-
-    def snapshot(self, state: State, after: Array) -> State:
-        """Keeps the state `after` [tokens, ...] each token that is the last so far in its block."""
-        batch, size = self.batch, self.batch.block_size
-        ends_chunk = batch.last[batch.owners] == jnp.arange(len(after))
-        is_last = ends_chunk | (batch.positions % size == size - 1)
-        return state.at[jnp.where(is_last, batch.slots // size, 0)].set(after.astype(state.dtype))
-
     def recall(self, x: Array, state: State, count: int) -> tuple[Array, State]:
-        seq, rows = (
-            self.batch.owners[:, None],
-            jnp.arange(len(x))[:, None] + jnp.arange(1 - count, 1),
-        )
+        assert self.state_slots
+        (states,), (reads, writes), seq = state, self.state_slots, self.batch.owners[:, None]
+        rows = jnp.arange(len(x))[:, None] + jnp.arange(1 - count, 1)
         columns = rows - jnp.asarray(self.batch.query_starts)[seq]  # negative in earlier steps
-        earlier = self.restore(state)[seq, jnp.clip(count - 1 + columns, 0, count - 2)]
+        before = jnp.where(reads[:, None, None] > 0, states[reads], 0)
+        earlier = before[seq, jnp.clip(count - 1 + columns, 0, count - 2)]
         windows = jnp.where((columns >= 0)[..., None], x[jnp.maximum(rows, 0)], earlier)
-        return windows, self.snapshot(state, windows[:, 1:])
+        return windows, (states.at[writes].set(windows[:, 1:].astype(states.dtype)),)
 
     def lengths(self) -> Array:
         batch = self.batch
@@ -94,7 +94,7 @@ class Paged:
         second, second_rows = _part(batch, encoded, counts - encoded)
         column = jnp.arange(len(tokens)) - batch.query_starts[seq] - encoded[seq]
         places = jnp.where(column >= 0, second.query_starts[seq] + column, -1)
-        alone, scratch = self._scratch(first, encoded)
+        alone, scratch_blocks = self._scratch(first, encoded)
         encoder = replace(self, batch=alone, key_range=KeyRange(ends=encoded, biases=biases[0]))
         decoder = replace(self, batch=second, key_range=KeyRange(firsts=lens, biases=biases[1]))
         return Halves(
@@ -102,22 +102,20 @@ class Paged:
             Half(second_rows, second.num_tokens, decoder),
             replace(self, batch=second, key_range=KeyRange(ends=lens), written=first),
             places,
-            scratch,
+            scratch_blocks,
             state,
             only_decodes=batch.tiling is not None and batch.tiling.queries == 1,
         )
 
-    def _scratch(self, batch: Batch, counts: Array) -> tuple[Batch, jax.ShapeDtypeStruct]:
-        """The same tokens, in a pool that lasts for this step."""
+    def _scratch(self, batch: Batch, counts: Array) -> tuple[Batch, int]:
+        """The same tokens in a pool that lasts for this step, and the size of that pool."""
         size, tokens = batch.block_size, len(batch.tokens)
         num_blocks, own = 1 + tokens // size + min(len(counts), tokens), -(-counts // size)
         firsts = 1 + running_total(own) - own
         tables = jnp.minimum(firsts[:, None] + jnp.arange(-(-tokens // size)), num_blocks - 1)
         slots = firsts[batch.owners] * size + batch.positions
         slots = jnp.where(jnp.arange(tokens) < batch.num_tokens, slots, 0)
-        block = self.backend.block_layout(self.spec)
-        pool = jax.ShapeDtypeStruct((num_blocks, *block.shape), block.dtype)
-        return replace(batch, slots=slots, context_lens=counts, block_tables=tables), pool
+        return replace(batch, slots=slots, context_lens=counts, block_tables=tables), num_blocks
 
 
 def _part(batch: Batch, skipped: Array, counts: Array) -> tuple[Batch, Array]:

@@ -11,7 +11,6 @@ from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.paged import Paged
 from jaxllm.models import interceptors
-from jaxllm.ops.backend import BlockSpec
 
 
 def apply_layer(
@@ -43,7 +42,7 @@ def apply_last_layer(
     paged = step.context
     if not isinstance(paged, Paged) or paged.batch.unread is None:
         return y, state
-    if not isinstance(layer.keeps(paged.spec), BlockSpec):  # a recurrent state has moved on
+    if paged.state_slots:  # a recurrent state has moved on
         return y, state
     read, places = paged.read()
     y, state = apply_layer(owner, name, layer, x[read.rows], state, step.for_half(read), remat)

@@ -15,22 +15,25 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.cache import PagedKVCache
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.paged import PagedKVCache, block_spec
+from jaxllm.cache.specs import CacheSpec, KeysAndValues, Recurrent, StateArray
 from jaxllm.distributed.mesh import on_mesh
 from jaxllm.distributed.placement import Placement
 from jaxllm.distributed.sharding import MODEL, Split, check_size
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.layers.config import Config
-from jaxllm.layers.context import State, Step
+from jaxllm.layers.context import Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, ParamInfo, Role
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.paged import Paged
+from jaxllm.layers.past import Past
 from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
 from jaxllm.models.tensor_mapping import TensorMapping
 from jaxllm.models.validation import validate, validate_adapters
-from jaxllm.ops.backend import AttentionParams, AttentionShape, Backend, BlockSpec, StateSpec
+from jaxllm.ops.backend import AttentionParams, AttentionShape, Backend
 from jaxllm.ops.xla import XlaBackend
 
 Params = dict[str, Any]
@@ -80,17 +83,17 @@ class Decoder(nn.Module):
         invalid = None
         if not batch.validated:
             batch, invalid = validate(batch, cache, self.config, self._num_adapters())
-        batch = self.backend.plan(batch, {kind.scoring.window for kind in self.config.kinds})
-        context = Paged(self.backend, self._keys_and_values(cache.block_size, cache.dtype), batch)
+        contexts = tuple(Paged.of_group(cache, batch, i) for i in range(len(cache.layout.groups)))
         adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
         live = batch.num_tokens
-        step = Step(self.backend, live, context, None, None, adapters, self.split, invalid)
-        hidden, states = self.run(batch.tokens, batch.positions, step, cache.layers, tap)
+        step = Step(self.backend, live, contexts[0], None, None, adapters, self.split, invalid)
+        past = Past(cache.layout, contexts, cache.layers)
+        hidden, past = self.run(batch.tokens, batch.positions, step, past, tap)
         if not batch.validated:
             hidden = jnp.where(
                 jnp.arange(len(hidden))[:, None] < live, step.mark_invalid(hidden), 0
             )
-        return hidden, replace(cache, layers=tuple(states))
+        return hidden, replace(cache, layers=past.arrays)
 
     @nn.compact
     def run(
@@ -98,21 +101,21 @@ class Decoder(nn.Module):
         tokens: Ints,
         positions: Ints,
         step: Step,
-        states: Sequence[State],
+        past: Past,
         tap: Tap | None = None,
         remat: bool = False,
-    ) -> tuple[jax.Array, list[State]]:
+    ) -> tuple[jax.Array, Past]:
         """The forward pass, in any Context."""
         c, lengths = self.config, step.context.lengths()
         angles = {rope: rope.cos_sin(positions, lengths, c.rotary_size) for rope in c.ropes}
-        x, kept = step.mark_invalid(self.embed(tokens, positions, step)), []
-        for index, (layer, state) in enumerate(zip(self.layers(), states, strict=True)):
-            own = replace(step, angles=angles[layer.kind.rope]) if layer.kind.rope else step
-            apply = apply_last_layer if index == len(states) - 1 else apply_layer
-            x, state = apply(self, f"layers_{index}", layer, x, state, own, remat)
-            x = tap(index, x) if tap else x
-            kept.append(state)
-        return self.finish(x, step), kept
+        x, layers = step.mark_invalid(self.embed(tokens, positions, step)), self.layers()
+        for index, layer in enumerate(layers):
+            own = replace(step, context=past.context(index))
+            own = replace(own, angles=angles[layer.kind.rope]) if layer.kind.rope else own
+            apply = apply_last_layer if index == len(layers) - 1 else apply_layer
+            x, state = apply(self, f"layers_{index}", layer, x, past.state(index), own, remat)
+            x, past = tap(index, x) if tap else x, past.with_state(index, state)
+        return self.finish(x, step), past
 
     def embed(self, tokens: Ints, positions: Ints, step: Step) -> jax.Array:
         """The residual stream before the first layer."""
@@ -201,8 +204,9 @@ class Decoder(nn.Module):
         self, num_blocks: int, block_size: int = BLOCK_SIZE, dtype: DTypeLike | None = None
     ) -> PagedKVCache:
         """An empty cache, by default in the type that the weights were loaded in."""
-        specs = self.block_specs(block_size, jnp.dtype(dtype or self.dtype))
-        create = functools.partial(PagedKVCache.create, self.backend, specs, num_blocks)
+        layout = self.cache_layout(block_size, dtype or self.dtype)
+        sizes = [num_blocks] * layout.num_pools
+        create = functools.partial(PagedKVCache.create, self.backend, layout, sizes)
         return jax.jit(on_mesh(self.mesh, create))() if self.mesh else create()
 
     @nn.nowrap
@@ -217,22 +221,30 @@ class Decoder(nn.Module):
         return "embed_tokens" if self.config.tie_word_embeddings else "lm_head"
 
     @nn.nowrap
-    def block_specs(self, block_size: int, dtype: DTypeLike) -> list[BlockSpec | StateSpec]:
+    def cache_specs(self) -> list[CacheSpec]:
         """What each layer keeps in the cache, on each device."""
+        width = self.split.width
 
-        def own(spec: BlockSpec | StateSpec) -> BlockSpec | StateSpec:
-            if isinstance(spec, BlockSpec) or not spec.axes:
-                return spec
-            return replace(spec, shape=tuple(map(self.split.width, spec.axes, spec.shape)))
+        def own(spec: CacheSpec) -> CacheSpec:
+            if isinstance(spec, KeysAndValues):
+                return replace(spec, kv_heads=width("kv_heads", spec.kv_heads))
+            if isinstance(spec, Recurrent):
+                shapes = (tuple(map(width, x.axes, x.shape)) or x.shape for x in spec.arrays)
+                return Recurrent(tuple(map(StateArray, shapes)))
+            return spec
 
-        return [
-            own(layer.keeps(self._keys_and_values(block_size, dtype))) for layer in self.layers()
-        ]
+        return [own(layer.keeps()) for layer in self.layers()]
+
+    @nn.nowrap
+    def cache_layout(self, block_size: int, dtype: DTypeLike, shared: bool = False) -> CacheLayout:
+        """Groups can have `shared` arrays only if each batch gives each group its own table."""
+        return CacheLayout.of(self.cache_specs(), block_size, jnp.dtype(dtype), shared=shared)
 
     @nn.nowrap
     def attention_shapes(self, block_size: int, kv_dtype: DTypeLike) -> set[AttentionShape]:
         """The kinds of attention that a backend must have kernels for."""
-        c, specs = self.config, self.block_specs(block_size, jnp.dtype(kv_dtype))
+        c, layout = self.config, self.cache_layout(block_size, kv_dtype)
+        specs = [layout.groups[place.group].spec for place in layout.places]
         stacks = bool(self.with_role("expert"))
         heads = self.split.width("heads", c.num_attention_heads)
 
@@ -240,9 +252,11 @@ class Decoder(nn.Module):
             return replace(scoring, slopes=scoring.slopes and scoring.slopes[:heads])
 
         return {
-            AttentionShape(heads, spec, jnp.dtype(self.dtype), own(kind.scoring), stacks)
-            for spec, kind in zip(specs, c.kinds, strict=False)
-            if isinstance(spec, BlockSpec)
+            AttentionShape(
+                heads, block_spec(layout, spec), jnp.dtype(self.dtype), own(kind.scoring), stacks
+            )
+            for spec, kind in zip(specs, c.kinds, strict=True)
+            if isinstance(spec, KeysAndValues)
         }
 
     @nn.nowrap
@@ -269,11 +283,6 @@ class Decoder(nn.Module):
     def _describe(self) -> tuple[Params, dict[ParamPath, ParamInfo]]:
         family: Any = type(self)  # mypy does not know that a class is hashable
         return _describe(family, self.config)
-
-    @nn.nowrap
-    def _keys_and_values(self, block_size: int, dtype: DTypeLike) -> BlockSpec:
-        heads = self.split.width("kv_heads", self.config.kv_heads)
-        return BlockSpec(block_size, heads, self.config.head_size, dtype)
 
 
 def check_model(value: Any) -> None:

@@ -1,27 +1,26 @@
 """An encoder-decoder as one sequence: the encoder's tokens, a marker, then the decoder's.
 
-So the scheduler, forks and swapping treat it like any other model's. In each decoder layer's
-blocks, the encoder's tokens hold the keys and values that the decoder attends across to.
+So the scheduler, forks and swapping treat it like any other model's. Its layers' cache is a
+`CrossAttention` group.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jaxllm.batch import Ints
+from jaxllm.cache import specs
 from jaxllm.layers.attention import attention_projections
 from jaxllm.layers.config import Config, LayerSpec
 from jaxllm.layers.context import Halves, Memory, State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import project
 from jaxllm.layers.norm import Norm
+from jaxllm.layers.past import Past
 from jaxllm.models.applying import apply_layer
 from jaxllm.models.decoder import Decoder, Tap
-from jaxllm.ops.backend import BlockSpec, StateSpec
 
 
 class CrossAttention(nn.Module):
@@ -60,6 +59,10 @@ class CrossLayer(Layer):
         y = Norm(c, name="post_attention_layernorm")(x, step)
         return step.add(x, self.feed_forward()(y, step)), state
 
+    @nn.nowrap
+    def keeps(self) -> specs.CacheSpec:
+        return specs.CrossAttention(self.config.kv_heads, self.config.head_size)
+
 
 class EncoderDecoder(Decoder):
     """The layers that are tapped, and that `num_hidden_layers` counts, are the decoder's."""
@@ -84,38 +87,39 @@ class EncoderDecoder(Decoder):
         tokens: Ints,
         positions: Ints,
         step: Step,
-        states: Sequence[State],
+        past: Past,
         tap: Tap | None = None,
         remat: bool = False,
-    ) -> tuple[jax.Array, list[State]]:
-        assert self.config.marker is not None
+    ) -> tuple[jax.Array, Past]:
+        marker, lengths = self.config.marker, past.layout.encoder_lengths
+        assert marker is not None
+        assert lengths is not None
         encoders, decoders = (step.split.own(biases, "heads") for biases in self.biases(step))
-        halves = step.context.split(tokens, self.config.marker, states[-1], (encoders, decoders))
+        halves = step.context.split(tokens, marker, past.arrays[lengths], (encoders, decoders))
         x = step.mark_invalid(self.embed(tokens, positions, step))
         first, rows = step.for_half(halves.encoder), halves.decoder.rows
-        encoded = self._encode(x, halves, first, remat)
+        encoded = self._encode(x, halves, past.state(0), first, remat)
         memory = Memory(encoded, first.live, halves.across, first.adapters)
 
         def in_order(x: jax.Array) -> jax.Array:
             return jnp.where(halves.places[:, None] < 0, 0, x[halves.places.clip(0, len(x) - 1)])
 
-        x, own, kept = x[rows], replace(step.for_half(halves.decoder), memory=memory), list(states)
+        x, own = x[rows], replace(step.for_half(halves.decoder), memory=memory)
         for index, layer in enumerate(self.layers()):
-            x, kept[index] = apply_layer(self, f"layers_{index}", layer, x, kept[index], own, remat)
-            x = tap(index, in_order(x))[rows] if tap else x
-        return in_order(self.finish(x, own)), [*kept[:-1], halves.state]
+            x, state = apply_layer(self, f"layers_{index}", layer, x, past.state(index), own, remat)
+            x, past = tap(index, in_order(x))[rows] if tap else x, past.with_state(index, state)
+        return in_order(self.finish(x, own)), past.with_arrays({lengths: halves.state})
 
     @nn.nowrap
-    def block_specs(self, block_size: int, dtype: DTypeLike) -> list[BlockSpec | StateSpec]:
-        """After the layers', the number of the encoder's tokens."""
-        return [*super().block_specs(block_size, dtype), StateSpec((1,), per_block=False)]
-
-    @nn.nowrap
-    def _encode(self, x: jax.Array, halves: Halves, step: Step, remat: bool) -> jax.Array:
+    def _encode(
+        self, x: jax.Array, halves: Halves, like: State, step: Step, remat: bool
+    ) -> jax.Array:
+        """Its layers take turns with one small pool, whose blocks are `like` a decoder layer's."""
         rows, live, _ = halves.encoder
 
         def encode() -> jax.Array:
-            y, scratch = x[rows], jax.tree.map(jnp.zeros_like, halves.scratch)
+            y, blocks = x[rows], halves.scratch_blocks
+            scratch = jax.tree.map(lambda a: jnp.zeros((blocks, *a.shape[1:]), a.dtype), like)
             for index, layer in enumerate(self.encoder_layers()):
                 y, scratch = apply_layer(self, f"encoder_{index}", layer, y, scratch, step, remat)
             return self.encoder_norm(y, step)

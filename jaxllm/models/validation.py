@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Batch
-from jaxllm.cache import PagedKVCache
+from jaxllm.cache.paged import PagedKVCache
 from jaxllm.errors import ArgumentError
 from jaxllm.layers.config import Config
 

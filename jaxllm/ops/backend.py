@@ -30,17 +30,6 @@ class BlockSpec:
 
 
 @dataclass(frozen=True)
-class StateSpec:
-    """What a layer keeps in a block if not keys and values: one float32 array."""
-
-    shape: tuple[int, ...]
-    # It is the state after the block's last token so far. So a sequence can go on only from the
-    # end of a block, or from exactly where it was.
-    per_block: bool = True
-    axes: tuple[str | None, ...] = ()  # their logical names, if a mesh may divide one
-
-
-@dataclass(frozen=True)
 class AttentionParams:
     """A key's score is soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance."""
 

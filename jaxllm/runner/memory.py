@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from jaxllm import host
-from jaxllm.cache import Specs, bytes_per_block
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.paged import bytes_per_block
 from jaxllm.checkpoint.preparing import prepare
 from jaxllm.distributed.mesh import ShardedWeight
 from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import choose_weight_specs, describe_weight_specs, num_bytes
-from jaxllm.ops.backend import StateSpec
 from jaxllm.ops.policy import EnginePolicy
 from jaxllm.options import EngineOptions
 from jaxllm.runner.programs import Programs, Sizes, step_planner
@@ -52,7 +52,7 @@ def plan_memory(
     forms, memory = forms or choose_weight_specs(model, options.quantization), model.backend.memory
     sizes, shapes = _step_sizes(model, options), model.param_shapes()
     block_bytes, swap_bytes = (
-        bytes_per_block(model.backend, sizes.block_specs),
+        sum(bytes_per_block(model.backend, sizes.block_specs)),
         _swap(model, options),
     )
     shared = jax.eval_shape(model.share, {"params": forms, "adapters": adapters or {}})
@@ -105,7 +105,7 @@ def _step_sizes(model: Decoder, options: EngineOptions) -> Sizes:
     budget = options.max_num_batched_tokens or default_budget
     seqs = min(options.max_num_seqs, budget)
     context = min(options.max_model_len or 2**31, model.config.context_length)
-    specs = model.block_specs(options.block_size, jnp.dtype(options.cache_dtype(model.dtype)))
+    specs = model.cache_layout(options.block_size, jnp.dtype(options.cache_dtype(model.dtype)))
     return Sizes(
         block_specs=specs,
         num_blocks=seqs * -(-context // options.block_size),
@@ -116,8 +116,8 @@ def _step_sizes(model: Decoder, options: EngineOptions) -> Sizes:
     )
 
 
-def _drafting(policy: EnginePolicy, specs: Specs, wanted: int | None) -> Drafting:
-    if any(isinstance(spec, StateSpec) and spec.per_block for spec in specs):
+def _drafting(policy: EnginePolicy, specs: CacheLayout, wanted: int | None) -> Drafting:
+    if specs.recurrent_pools:
         if wanted:
             log.warning("--speculative-tokens is off: this model's state cannot be wound back")
         return Drafting()

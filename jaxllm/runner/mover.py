@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from jaxllm.cache import PagedKVCache
+from jaxllm.cache.paged import PagedKVCache
 from jaxllm.distributed.mesh import assemble
 from jaxllm.runner.programs import COPIED, SWAPPED, Key
 from jaxllm.scheduler.step import Move, Step

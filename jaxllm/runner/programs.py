@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from jaxllm.cache import PagedKVCache, Specs, keys_and_values
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.paged import PagedKVCache
 from jaxllm.distributed.mesh import abstract, on_each, on_mesh
 from jaxllm.models import interceptors
 from jaxllm.models.decoder import Decoder, Params
@@ -36,7 +37,7 @@ Key = tuple[str, Hashable]  # a program's name, and its bucket
 
 @dataclass(frozen=True)
 class Sizes:
-    block_specs: Specs
+    block_specs: CacheLayout
     num_blocks: int  # not counting the null block
     max_model_len: int
     max_num_seqs: int
@@ -48,7 +49,7 @@ class Sizes:
 
     @property
     def block_size(self) -> int:
-        return keys_and_values(self.block_specs).block_size
+        return self.block_specs.block_size
 
     @property
     def max_blocks(self) -> int:
@@ -107,7 +108,12 @@ class Programs:
         tokens = sizes.max_num_batched_tokens + self.planner.max_offset
         edits = (jnp.zeros((rows, head.MAX_EDITS), dtype) for dtype in (jnp.int32, jnp.float32))
         return DeviceState(
-            cache=PagedKVCache.create(backend, sizes.block_specs, sizes.num_blocks + 1, lazy=True),
+            cache=PagedKVCache.create(
+                backend,
+                sizes.block_specs,
+                [sizes.num_blocks + 1] * sizes.block_specs.num_pools,
+                lazy=True,
+            ),
             tables=jnp.zeros((rows, sizes.max_blocks), jnp.int32),
             history=backend.allocate((rows, sizes.max_model_len + 1), jnp.int32),
             edits=head.Edits(*edits),

@@ -58,7 +58,7 @@ def compile_step(target, tokens, dialect="triton"):
     backend = PallasBackend("gpu", card=target.card, dialect=dialect)
     model = build_model(tiny.LLAMA_3_8B | {"num_hidden_layers": 2}, backend)
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), model.param_shapes())
-    sizes = Sizes(model.block_specs(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
+    sizes = Sizes(model.cache_layout(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
     programs = Programs(model, params, sizes)
     forward = build(target, *programs.forward(tokens))
     head = build(target, *programs.head("plain", min(tokens, sizes.max_num_seqs)))

@@ -18,7 +18,7 @@ def model_of(name, backend, dtype):
 
 
 def step_programs(model, cache_dtype=None, quantization=None):
-    specs = model.block_specs(16, jax.numpy.dtype(cache_dtype or model.dtype))
+    specs = model.cache_layout(16, jax.numpy.dtype(cache_dtype or model.dtype))
     sizes = Sizes(specs, 64, 512, 4, 32, num_swap_blocks=1)
     return Programs(model, choose_weight_specs(model, quantization), sizes).all()
 

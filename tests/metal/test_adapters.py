@@ -25,7 +25,7 @@ def test_a_step_with_adapters_asks_only_for_what_the_plugin_has(backend):  # noq
     adapter = jax.eval_shape(
         lambda: jaxllm.new_adapter(model, jax.random.key(0), target_modules=".*")
     )
-    sizes = Sizes(model.block_specs(16, jax.numpy.dtype(model.dtype)), 64, 512, 4, 32)
+    sizes = Sizes(model.cache_layout(16, jax.numpy.dtype(model.dtype)), 64, 512, 4, 32)
     stacks = stack_shapes(model, [adapter] * 2)
     programs = Programs(model, choose_weight_specs(model), sizes, stacks).all()
     passes = {key[1].tokens: key for key in programs if key[0] == "forward"}

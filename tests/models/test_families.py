@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm.batch import Batch
-from jaxllm.ops.backend import BlockSpec
+from jaxllm.cache.specs import KeysAndValues
 from tests import families, tiny
 from tests.fixtures import cases
 from tests.helpers import ON_CARD, all_logits, assert_empty, chunk, load, padded, reschedule
@@ -78,7 +78,7 @@ def test_unread_tokens_change_neither_the_others_nor_the_cache(tmp_path, name):
     read = np.r_[29:31, 36:40]
     np.testing.assert_array_equal(part[read], whole[read])
     jax.tree.map(np.testing.assert_array_equal, cache, expected)
-    attends_last = isinstance(model.block_specs(16, "float32")[-1], BlockSpec)
+    attends_last = isinstance(model.cache_specs()[-1], KeysAndValues)
     assert np.array_equal(part[:29], whole[:29]) != attends_last
 
 

@@ -47,5 +47,5 @@ def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
 def test_other_state_is_updated_in_place_too(name, backend):
     model = build_model(families.CONFIGS[name], select_backend(backend))
     blocks = 10**6
-    step = programs(model, Sizes(model.block_specs(16, "float32"), blocks, 512, 4, 16))
+    step = programs(model, Sizes(model.cache_layout(16, "float32"), blocks, 512, 4, 16))
     assert step.forward(16).lower().compile().memory_analysis().temp_size_in_bytes < 4 * blocks

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from jaxllm.batch import Batch
-from jaxllm.cache import PagedKVCache
 from jaxllm.ops.backend import AttentionParams, BlockSpec
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.self_check.problem import Problem
@@ -103,9 +102,7 @@ def test_copied_blocks_attend_like_their_sources(backend, cache):
     before, old = problem.attend([(0, 30, 40), (2, 30, 40)]), problem.blocks
     snapshot = np.asarray(old).tobytes()
     sources, targets = (np.array([*table, 0], np.int32) for table in problem.tables[:2])
-    (problem.blocks,) = (
-        PagedKVCache((old,), backend, 16, cache).copy_blocks(sources, targets).layers
-    )
+    problem.blocks = backend.copy_blocks(old, *map(jnp.asarray, (sources, targets)))
     problem.q[1] = problem.q[0]
     for seq in (0, 1):
         assert problem.attend([(seq, 30, 40), (2, 30, 40)]).tobytes() == before.tobytes()

@@ -15,7 +15,7 @@ from tests import families
 
 def passes_for(name, block_size=16, context=8192, seqs=256, budget=512, pool=2**20):
     model = build_model(families.CONFIGS[name], MetalBackend(plugin=STAND_IN))
-    specs, blocks = model.block_specs(block_size, "float32"), -(-pool // block_size)
+    specs, blocks = model.cache_layout(block_size, "float32"), -(-pool // block_size)
     return step_planner(model, Sizes(specs, blocks, context, seqs, budget)), model.config
 
 

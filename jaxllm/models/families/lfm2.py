@@ -9,13 +9,13 @@ import flax.linen as nn
 import jax
 import msgspec
 
+from jaxllm.cache.specs import CacheSpec, Recurrent, StateArray
 from jaxllm.layers.config import Config, LayerSpec, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, parameter, project
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
-from jaxllm.ops.backend import BlockSpec, StateSpec
 
 INPUTS = ("b_proj", "c_proj", "x_proj")
 
@@ -91,9 +91,10 @@ class Lfm2Layer(Layer):
         return ShortConv(self.config, name="conv") if self.kind.variant else super().mixer()
 
     @nn.nowrap
-    def keeps(self, keys_and_values: BlockSpec) -> BlockSpec | StateSpec:
+    def keeps(self) -> CacheSpec:
         shape = self.config.conv_L_cache - 1, self.config.hidden_size
-        return StateSpec(shape, axes=(None, "channels")) if self.kind.variant else keys_and_values
+        inputs = StateArray(shape, (None, "channels"))
+        return Recurrent((inputs,)) if self.kind.variant else super().keeps()
 
 
 class Model(Decoder):
