@@ -86,13 +86,13 @@ class Checkpoint:
             return self.gguf.parameters(self.model)
         return weights.find_parameters(self.source, self.model)
 
-    def forms(self, model: Decoder, quantization: Quantization | None) -> Params:
+    def weight_specs(self, model: Decoder, quantization: Quantization | None) -> Params:
         """How the parameters are to be held, in the type that `model`'s backend has settled."""
         if self.gguf:
             kept = {*DTYPES} if self.own_dtype else set()
             if model.dtype != self.model.dtype:  # which the device lacks
                 kept.discard(self.model.dtype)
-            return self.gguf.forms(model, quantization, kept)
+            return self.gguf.weight_specs(model, quantization, kept)
         return choose_weight_specs(model, quantization)
 
 

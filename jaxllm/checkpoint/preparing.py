@@ -1,7 +1,7 @@
-"""A model's parameter tree: checking one, and putting it in the form that its backend reads."""
+"""Checks a model's parameter tree, and prepares it: lays it out as its backend reads it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxllm.arrays import is_traced
 from jaxllm.distributed.mesh import ShardedWeight, on_mesh
 from jaxllm.errors import ArgumentError
-from jaxllm.models.decoder import Decoder, Params, check_model
+from jaxllm.models.decoder import Decoder, ParamPath, Params, check_model
 from jaxllm.models.weight_specs import Quantization, choose_weight_specs, convert
 from jaxllm.ops.backend import Backend, Weight
 from jaxllm.ops.cpu.huge_pages import HugePages
@@ -21,97 +21,127 @@ from jaxllm.quantized import QuantizedWeight, format_of
 
 
 def prepare(model: Decoder, params: Params) -> Params:
-    """`params` in the form that the model's backend reads fastest. Pure and idempotent.
+    """Returns `params` in the layout that the model's backend reads fastest.
 
-    `generate` does this itself on every call; doing it once saves that time. The result has no
-    gradient, so `score` takes the plain parameters.
+    It is pure and idempotent. `generate` does this itself on every call; doing it once saves that
+    time. The result has no gradient, so `score` takes the plain parameters.
     """
     check_params(model, params)
-    prepared: Params = map_weights(Preparer(model), model.share({"params": params})["params"])
-    return prepared
+    weights = _flatten(model.share({"params": params})["params"])
+    return _prepare_tree(model, weights, lambda _, weight: weight)
 
 
-def adopt_params(model: Decoder, forms: Params, params: Params) -> Params:
-    """Like `prepare`, after giving the weights their forms and moving them to the device."""
+def adopt_params(model: Decoder, specs: Params, params: Params) -> Params:
+    """Like `prepare`, but first converts the weights to `specs` and moves them to the device."""
     check_params(model, params)
-    preparer, device = Preparer(model), jax.local_devices(backend=model.backend.platform)[0]
-    placement = model.placement(forms) if model.mesh else None
+    flat_specs, device = (
+        traverse_util.flatten_dict(specs),
+        jax.local_devices(backend=model.backend.platform)[0],
+    )
+    placement = model.placement(specs) if model.mesh else None
 
-    def adopt(weight: Weight, form: Any, path: tuple[str, ...]) -> Weight:
-        held, wanted = _describe(weight), _describe(form)
+    def adopt(path: ParamPath, weight: Weight) -> Weight:
+        spec = flat_specs[path]
+        held, wanted = _describe(weight), _describe(spec)
         if held != wanted and not is_plain(weight):
             raise ArgumentError(f"params were prepared in {held}; expected {wanted}")
         if isinstance(weight, ShardedWeight):
             own = weight.weight
-            typed = own if is_plain(own) else replace(own, dtype=form.dtype)
+            typed = own if is_plain(own) else replace(own, dtype=spec.dtype)
             weight = replace(weight, weight=typed)
         elif is_packed(weight):
-            return replace(weight, dtype=form.dtype)
+            return replace(weight, dtype=spec.dtype)
         else:
-            weight = convert(weight, form)
-        return preparer(
-            placement.put(path, weight) if placement else jax.device_put(weight, device)
-        )
+            weight = convert(weight, spec)
+        return placement.put(path, weight) if placement else jax.device_put(weight, device)
 
-    paths = traverse_util.path_aware_map(lambda path, _: path, forms)
-    adopted: Params = map_weights(adopt, params, forms, paths)
-    return adopted
+    return _prepare_tree(model, _flatten(params), adopt)
+
+
+def _prepare_tree(
+    model: Decoder, weights: dict[ParamPath, Weight], adopt: Callable[[ParamPath, Weight], Weight]
+) -> Params:
+    """Adopts and prepares one group at a time, so that few temporary copies exist at once."""
+    preparer = Preparer(model)
+    for group in model.weight_groups():
+        prepared = preparer([adopt(path, weights[path]) for path in group])
+        weights.update(zip(group, prepared, strict=True))
+    return dict(traverse_util.unflatten_dict(weights))
+
+
+def _flatten(params: Params) -> dict[ParamPath, Weight]:
+    return dict(traverse_util.flatten_dict(map_weights(lambda weight: weight, params)))
 
 
 def weight_specs_of(
     model: Decoder, params: Params, quantization: Quantization | None, keep_types: bool
 ) -> Params:
-    """Those in which to serve `params`. What is quantized stays as it is."""
+    """Returns the weight specs in which to serve `params`.
 
-    def form(weight: Weight, chosen: Any) -> Any:
+    A weight that is already quantized keeps its format.
+    """
+
+    def spec(weight: Weight, chosen: Any) -> Any:
         if is_quantized(weight):
             return QuantizedWeight.abstract(weight.format, weight.shape, model.dtype)
         if keep_types and len(weight.shape) == 1:  # as a GGUF file's float32 norms
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
         return chosen
 
-    forms: Params = map_weights(form, params, choose_weight_specs(model, quantization))
-    return forms
+    specs: Params = map_weights(spec, params, choose_weight_specs(model, quantization))
+    return specs
 
 
 class Preparer:
-    """Prepares weights one at a time. New arrays outside any trace share huge pages."""
+    """Prepares weights a group at a time. Outside a trace, the new arrays go in huge pages."""
 
     def __init__(self, model: Decoder) -> None:
         self._backend, self._mesh = model.backend, model.mesh
         self._pages = HugePages(model.backend.platform)
-        #: If there is one, it keeps nothing of a matrix it is given, which may then lie in a file.
+        #: If there is one, it copies every matrix, which may therefore be mapped from a file.
         self.host_packer = None if model.mesh else model.backend.host_packer(self._pages.zeros)
 
-    def __call__(self, weight: Weight) -> Weight:
-        """On a mesh it takes ShardedWeights."""
-        if self.host_packer and (packed := self.host_packer(weight)) is not weight:
-            return packed
+    def __call__(self, weights: Sequence[Weight]) -> list[Weight]:
+        """Prepares one of `Decoder.weight_groups`. On a mesh, it takes ShardedWeights."""
+        if self.host_packer:
+            weights = list(map(self.host_packer, weights))
         if self._mesh is None:
-            prepared = self._backend.prepare(weight)
+            prepared = self._backend.prepare_group(weights)
+        elif _are_prepared(self._backend, [sharded.weight for sharded in weights]):
+            return list(weights)
         else:
-            ready = _is_prepared(self._backend, weight.weight)
-            prepared = weight if ready else _prepare_pieces(self._backend, self._mesh, weight)
-        if prepared is weight or is_traced(prepared):
-            return prepared
-        return self._pages.adopt(prepared)
+            prepared = _prepare_shards(self._backend, self._mesh, weights)
+        pairs = zip(prepared, weights, strict=True)
+        return [
+            new if new is old or is_traced(new) else self._pages.adopt(new) for new, old in pairs
+        ]
 
 
-def _is_prepared(backend: Backend, weight: Weight) -> bool:
+def _are_prepared(backend: Backend, weights: list[Weight]) -> bool:
+    """Whether preparing would leave the weights' structure and types as they are."""
+
     def layout(tree: Any) -> Any:
         return jax.tree.structure(tree), [leaf.dtype for leaf in jax.tree.leaves(tree)]
 
-    if isinstance(weight, QuantizedWeight):  # whose arrays are those of all devices
-        weight = QuantizedWeight.abstract(weight.format, weight.shape, weight.dtype)
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weight)
-    return bool(layout(jax.eval_shape(backend.prepare, like)) == layout(weight))
+    def spec(weight: Weight) -> Any:
+        if isinstance(weight, QuantizedWeight):  # its arrays hold the shards of all devices
+            return QuantizedWeight.abstract(weight.format, weight.shape, weight.dtype)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weight)
+
+    specs = list(map(spec, weights))
+    return bool(layout(jax.eval_shape(backend.prepare_group, specs)) == layout(specs))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _prepare_pieces(backend: Backend, mesh: Mesh, pieces: ShardedWeight) -> ShardedWeight:
-    """Whatever a backend makes of a weight has a first axis."""
-    empty = replace(pieces, weight=None, dim=None if pieces.dim is None else 0)
-    return on_mesh(mesh, lambda weight: replace(empty, weight=backend.prepare(weight)))(pieces)
+def _prepare_shards(backend: Backend, mesh: Mesh, weights: Sequence[ShardedWeight]) -> list[Weight]:
+    """Each device prepares its own shards. The results are joined along their first axis."""
+    wrappers = [replace(w, weight=None, dim=None if w.dim is None else 0) for w in weights]
+
+    def prepare_local(shards: Sequence[Weight]) -> list[Weight]:
+        pairs = zip(wrappers, backend.prepare_group(shards), strict=True)
+        return [replace(wrapper, weight=shard) for wrapper, shard in pairs]
+
+    return on_mesh(mesh, prepare_local)(weights)
 
 
 def map_weights(function: Any, params: Any, *others: Any) -> Any:
@@ -133,6 +163,7 @@ def is_quantized(weight: Weight) -> bool:
 
 
 def is_packed(weight: Weight) -> bool:
+    """Whether the weight is in a backend's own layout, or is a ShardedWeight."""
     return not (is_plain(weight) or isinstance(weight, QuantizedWeight))
 
 
@@ -141,7 +172,7 @@ def weight_dtype(model: Decoder, params: Params) -> str:
 
 
 def check_params(model: Decoder, params: Any, plain_for: str | None = None) -> None:
-    """Names the first path at which `params` is not the model's tree.
+    """Raises an error that names the first path at which `params` is not the model's tree.
 
     `plain_for` names a caller that cannot take prepared weights.
     """

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.tensors import FLOATS, Tensor, Zeros, read_tensors
 from jaxllm.distributed.placement import Placement
 from jaxllm.errors import JaxllmError, brief
-from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.decoder import Decoder, ParamPath, Params
 from jaxllm.models.tensor_mapping import TensorMapping
 from jaxllm.models.weight_specs import convert
 from jaxllm.progress import progress
@@ -37,8 +37,10 @@ class Parameter:
     tensors: list[Tensor]
 
 
-Parameters = dict[tuple[str, ...], Parameter]
-Loaders = Mapping[tuple[str, ...], Callable[[], Any]]
+Parameters = dict[ParamPath, Parameter]
+Groups = Sequence[tuple[ParamPath, ...]]  # from Decoder.weight_groups
+Prepare = Callable[[list[Any]], list[Any]]  # takes the weights of one group
+Loader = Callable[[], dict[ParamPath, Any]]  # reads and prepares one group
 
 
 def find_parameters(source: Source, model: Decoder) -> Parameters:
@@ -132,40 +134,43 @@ def stored_dtype(parameters: Parameters) -> str:
 def load_params(
     parameters: Parameters,
     specs: Params,
-    prepare: Callable[[Any], Any],
+    groups: Groups,
+    prepare: Prepare,
     placement: Placement | None = None,
 ) -> Params:
-    """Each is converted and prepared before the next is read, so the model is never held twice.
+    """Reads the parameter tree.
 
+    Each group is converted and prepared before the next is read, so the model is never held twice.
     With a `placement`, `prepare` gets ShardedWeights.
     """
-    return _gather(_loaders(parameters, specs, prepare, placement, mapped=False))
+    return _gather(_loaders(parameters, specs, groups, prepare, placement, mapped=False))
 
 
 @contextlib.contextmanager
 def loading_params(
-    parameters: Parameters, specs: Params, prepare: Callable[[Any], Any]
+    parameters: Parameters, specs: Params, groups: Groups, prepare: Prepare
 ) -> Iterator[Callable[[], Params]]:
-    """Loads them on another thread while the block runs, and gives a function that waits for them.
+    """Runs `load_params` on another thread during the block, and yields a function that waits.
 
-    `prepare` gets matrices that lie in the files, and must copy them.
+    `prepare` gets matrices that are mapped from the files, and must copy them.
     """
     device, pool = jax.config.values["jax_default_device"], ThreadPoolExecutor(1)
 
-    def run(load: Callable[[], Any]) -> Any:
+    def run(load: Loader) -> dict[ParamPath, Any]:
         with jax.default_device(device):  # each thread has its own
             return load()
 
     try:
-        loaders = _loaders(parameters, specs, prepare, None, mapped=True)
-        jobs = {path: pool.submit(run, load).result for path, load in loaders.items()}
-        yield functools.partial(_gather, jobs)
+        loaders = _loaders(parameters, specs, groups, prepare, None, mapped=True)
+        yield functools.partial(_gather, [pool.submit(run, load).result for load in loaders])
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _gather(loaders: Loaders) -> Params:
-    params = {path: loaders[path]() for path in progress(list(loaders), "Loading weights")}
+def _gather(loaders: Sequence[Loader]) -> Params:
+    params = {}
+    for load in progress(loaders, "Loading weights"):
+        params.update(load())
     host.trim_heap()
     return dict(traverse_util.unflatten_dict(params))
 
@@ -173,10 +178,13 @@ def _gather(loaders: Loaders) -> Params:
 def _loaders(
     parameters: Parameters,
     specs: Params,
-    prepare: Callable[[Any], Any],
+    groups: Groups,
+    prepare: Prepare,
     placement: Placement | None,
     mapped: bool,
-) -> Loaders:
+) -> list[Loader]:
+    flat_specs = traverse_util.flatten_dict(specs)
+
     @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
         return tensor.map() if mapped and len(tensor.shape) > 1 else tensor.read()
@@ -193,18 +201,23 @@ def _loaders(
         dim, span, mapping = own.mapping.narrow(own.shape, dim, span)
         return _assemble(mapping, [tensor.read_part(dim, span) for tensor in own.tensors], spec)
 
-    def load(path: tuple[str, ...], spec: Any) -> Any:
-        own = parameters[path]
+    def read_weight(path: ParamPath) -> Any:
+        own, spec = parameters[path], flat_specs[path]
         if placement:
-            array = placement.load(path, spec, functools.partial(read_part, own))
-        else:
-            array = read_whole(own, spec)
-        return jax.block_until_ready(prepare(array))
+            return placement.load(path, spec, functools.partial(read_part, own))
+        return read_whole(own, spec)
 
-    flat_specs = traverse_util.flatten_dict(specs)
+    def order(path: ParamPath) -> tuple[int, str]:
+        return _largest_first(parameters[path])
+
+    def load(group: tuple[ParamPath, ...]) -> dict[ParamPath, Any]:
+        arrays = {path: read_weight(path) for path in sorted(group, key=order)}
+        prepared = jax.block_until_ready(prepare([arrays[path] for path in group]))
+        return dict(zip(group, prepared, strict=True))
+
     # The largest go first, while there is room for their temporary copies.
-    order = sorted(parameters, key=lambda path: _largest_first(parameters[path]))
-    return {path: functools.partial(load, path, flat_specs[path]) for path in order}
+    ordered = sorted(groups, key=lambda group: min(map(order, group)))
+    return [functools.partial(load, group) for group in ordered]
 
 
 def _assemble(mapping: TensorMapping, arrays: list[Any], spec: Any) -> Any:

@@ -73,7 +73,7 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
             cluster.agree({"their weights": ranks.checksum(ranks.sample(parameters))})
         return partial(_load, model, parameters, forms)
 
-    find_forms = partial(found.forms, quantization=options.quantization)
+    find_forms = partial(found.weight_specs, quantization=options.quantization)
     model, defaults = found.model, {}
     if options.generation_config == "auto":
         generation = Settings.read(FolderSource("", model.origin())).generation
@@ -111,10 +111,11 @@ def _load(
     model: Decoder, parameters: weights.Parameters, forms: Params, make_runner: MakeRunner
 ) -> Runner:
     preparer, placement = Preparer(model), model.placement(forms) if model.mesh else None
+    groups = model.weight_groups()
     if preparer.host_packer is None:
-        return make_runner(weights.load_params(parameters, forms, preparer, placement))
+        return make_runner(weights.load_params(parameters, forms, groups, preparer, placement))
     # Tracing holds the GIL, and reading and packing do not, so they go on side by side.
-    with weights.loading_params(parameters, forms, preparer) as loaded:
+    with weights.loading_params(parameters, forms, groups, preparer) as loaded:
         runner = make_runner(jax.eval_shape(partial(prepare, model), forms))
         runner.set_params(loaded())
     return runner

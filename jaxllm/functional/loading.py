@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def load(
     revision: str | None = None,
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> tuple[Decoder, Params, ArrayTokenizer]:
-    """A model, its parameters as a nested dict of plain arrays, and its tokenizer.
+    """Returns a model, its parameters as a nested dict of plain arrays, and its tokenizer.
 
     With `quantization`, or from a GGUF file, the large matrices are QuantizedWeights instead.
 
@@ -44,15 +45,17 @@ def load(
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
     model = with_backend(checkpoint.model.with_mesh(checks.mesh(mesh)), backend, dtype == "auto")
-    platform, forms = model.backend.platform, checkpoint.forms(model, quantization)
+    specs = checkpoint.weight_specs(model, quantization)
     if mesh:
         model.backend.check_mesh(mesh)
-        placement = model.placement(forms, plain=True)
-        params = weights.load_params(checkpoint.parameters(), forms, as_plain, placement)
-        return model, params, checkpoint.tokenizer
+    placement = model.placement(specs, plain=True) if mesh else None
     # Parameters are tied to a device only where computations would not go there by themselves.
+    platform = model.backend.platform
     device = None if platform == jax.default_backend() else jax.local_devices(backend=platform)[0]
-    params = weights.load_params(
-        checkpoint.parameters(), forms, lambda array: jax.device_put(array, device)
-    )
+
+    def place(group: list[Any]) -> list[Any]:
+        return [as_plain(weight) if mesh else jax.device_put(weight, device) for weight in group]
+
+    parameters, groups = checkpoint.parameters(), model.weight_groups()
+    params = weights.load_params(parameters, specs, groups, place, placement)
     return model, params, checkpoint.tokenizer

@@ -1,6 +1,6 @@
 """Linear layers and embedding tables, with their LoRA adapters and their sharding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Ints
-from jaxllm.distributed.sharding import Axes
+from jaxllm.distributed.sharding import RULES, Axes
 from jaxllm.errors import ArgumentError
 from jaxllm.layers.context import Step
 from jaxllm.ops.backend import Weight
@@ -35,6 +35,7 @@ class ParamInfo:
 
     axes: Axes = ()
     role: Role = "other"
+    group: tuple[str, ...] = ()  # the names of the sibling Linears that `project` applies together
 
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
@@ -48,13 +49,14 @@ def parameter(
     *args: Any,
     axes: Axes = (),
     role: Role = "other",
+    group: tuple[str, ...] = (),
 ) -> Any:
     """Like `module.param`, but the value may also be a quantized or packed weight.
 
     Without `axes`, the parameter is replicated on every device of a mesh.
     """
     if module.is_initializing() and not module.has_variable("params", name):
-        module.put_variable("param_info", name, ParamInfo(axes, role))
+        module.put_variable("param_info", name, ParamInfo(axes, role, group))
         return module.param(name, init, *args)
     return module.get_variable("params", name)
 
@@ -72,11 +74,13 @@ class Linear(nn.Module):
     role: Role | None = None
 
     @nn.compact
-    def weights(self, default_role: Role = "other") -> tuple[Weight, jax.Array | None]:
+    def weights(
+        self, default_role: Role = "other", group: tuple[str, ...] = ()
+    ) -> tuple[Weight, jax.Array | None]:
         """Returns the weight and the bias."""
         shape, axes = (self.out_features, self.in_features), self.axes
         init, role = nn.initializers.normal(0.02), self.role or default_role
-        weight = parameter(self, "weight", init, shape, axes=axes, role=role)
+        weight = parameter(self, "weight", init, shape, axes=axes, role=role, group=group)
         if not self.use_bias:
             return weight, None
         return weight, parameter(self, "bias", nn.initializers.zeros, shape[:1], axes=axes[:1])
@@ -122,8 +126,18 @@ class Linear(nn.Module):
 
 
 def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
-    """Applies several linear layers to one input, as a single operation of the backend."""
-    weights, biases = zip(*(layer.weights("projection") for layer in layers), strict=True)
+    """Applies several linear layers to one input, as a single operation of the backend.
+
+    A backend may fuse their weights, so these layers must always be applied together.
+    """
+    group = _group(layers) if layers[0].is_initializing() else ()
+    weights, biases = zip(*(layer.weights("projection", group) for layer in layers), strict=True)
     outputs = step.backend.linear(x, weights, step.live, biases)
     pairs = zip(outputs, (layer.stacks() for layer in layers), strict=True)
     return [step.add_lora(x, y, stacks) if stacks else y for y, stacks in pairs]
+
+
+def _group(layers: Sequence[Linear]) -> tuple[str, ...]:
+    """Returns the layers' names if they can be fused: they are siblings, and are sharded alike."""
+    places = {(id(layer.parent), RULES.get(layer.axes[0] or "")) for layer in layers}
+    return tuple(str(layer.name) for layer in layers) if len(places) == 1 else ()

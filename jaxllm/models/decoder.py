@@ -275,6 +275,15 @@ class Decoder(nn.Module):
         return [path for path, info in self.param_info().items() if info.role in roles]
 
     @nn.nowrap
+    def weight_groups(self) -> list[tuple[ParamPath, ...]]:
+        """Every parameter's path, once. Projections that share an input are in one group."""
+        groups = (
+            tuple((*path[:-2], name, path[-1]) for name in info.group) or (path,)
+            for path, info in self.param_info().items()
+        )
+        return list(dict.fromkeys(groups))
+
+    @nn.nowrap
     def _num_adapters(self) -> int:
         stacks = jax.tree.leaves(self.variables.get("adapters", {}))
         return len(stacks[0]) if stacks else 0

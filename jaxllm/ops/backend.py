@@ -167,6 +167,13 @@ class Backend(Protocol):
     def prepare(self, weight: Weight) -> Weight:
         """A parameter in the form that this backend reads fastest. Pure and idempotent."""
 
+    def prepare_group(self, weights: Sequence[Weight]) -> list[Weight]:
+        """Like `prepare`, for one parameter or for the projections that `linear` gets together.
+
+        To fuse them, return a dataclass pytree for each, with its `shape`, `dtype` and `format`,
+        and put the fused matrix in the first. Their types and formats may differ.
+        """
+
     def host_packer(self, zeros: Callable[..., Any]) -> Callable[[Weight], Weight] | None:
         """A form of `prepare` that packs a numpy matrix into memory from `zeros`, or None.
 

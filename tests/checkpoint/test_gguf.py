@@ -99,9 +99,7 @@ def test_a_t5_that_stores_its_tied_head_still_scales_its_outputs(tmp_path):
 
 @pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
 def test_values_and_types_stay_as_stored(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(
-        tensor, "CHUNK_BYTES", 20_000
-    )  # so that most take several, the last one short
+    monkeypatch.setattr(tensor, "CHUNK_BYTES", 20_000)  # most take several, the last one short
     file, reference = wide_pair(tmp_path, kind)
     model, params, _ = jaxllm.load(file)
     np.testing.assert_equal(values(params), values(jaxllm.load(reference)[1]))

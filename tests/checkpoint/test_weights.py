@@ -115,7 +115,8 @@ def test_an_error_on_the_loading_thread_reaches_the_caller(checkpoint):
         raise JaxllmError("no room")
 
     found = Checkpoint.open(str(checkpoint), "auto", None, None)
-    loading = loading_params(found.parameters(), found.forms(found.model, None), prepare)
+    specs, groups = found.weight_specs(found.model, None), found.model.weight_groups()
+    loading = loading_params(found.parameters(), specs, groups, prepare)
     with loading as loaded, pytest.raises(JaxllmError, match="no room"):
         loaded()
 
@@ -131,7 +132,11 @@ def test_an_interrupted_start_does_not_wait_for_the_other_weights(checkpoint, mo
 
     monkeypatch.setattr("jaxllm.checkpoint.weights.ThreadPoolExecutor", Pool)
     found = Checkpoint.open(str(checkpoint), "auto", None, None)
-    arguments = found.parameters(), found.forms(found.model, None)
+    arguments = (
+        found.parameters(),
+        found.weight_specs(found.model, None),
+        found.model.weight_groups(),
+    )
     loading = loading_params(*arguments, lambda _: prepared.append(leaving.wait()))
     with pytest.raises(KeyboardInterrupt), loading:
         raise KeyboardInterrupt

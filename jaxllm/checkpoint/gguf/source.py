@@ -93,7 +93,9 @@ class GgufSource(FolderSource):
             return QUANTIZED_DTYPE
         return weights.stored_dtype(parameters)
 
-    def forms(self, model: Decoder, quantization: Quantization | None, kept: set[str]) -> Params:
+    def weight_specs(
+        self, model: Decoder, quantization: Quantization | None, kept: set[str]
+    ) -> Params:
         """Returns each parameter's weight spec.
 
         A quantized tensor keeps its format, and a tensor whose type is in `kept` keeps that type.

@@ -67,7 +67,7 @@ def verify(
 
     found = Checkpoint.open(model, options.dtype, options.revision, options.hf_token_path)
     found.parameters()
-    forms = found.forms(found.model, options.quantization)
+    forms = found.weight_specs(found.model, options.quantization)
     held, quantized = (
         describe_weight_specs(forms),
         any(jax.tree.leaves(map_weights(is_quantized, forms))),

@@ -91,6 +91,9 @@ class Defaults:
         joined: jax.Array = results.reshape(len(results) * size, *results.shape[2:])[:rows]
         return joined
 
+    def prepare_group(self: Any, weights: Sequence[Weight]) -> list[Weight]:
+        return [self.prepare(weight) for weight in weights]
+
     def host_packer(self, zeros: Callable[..., Any]) -> Callable[[Weight], Weight] | None:
         return None
 
