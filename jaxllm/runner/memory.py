@@ -166,7 +166,8 @@ def _estimate_step(model: Decoder, shapes: Params, sizes: Sizes) -> int:
     leaves, vocab = jax.tree.leaves(shapes), model.config.vocab_size
     widest = max({size for leaf in leaves for size in leaf.shape} - {vocab}, default=vocab)
     floats = max(8 * sizes.max_num_batched_tokens * widest, 4 * sizes.max_num_seqs * vocab)
-    experts = max((leaf.size for leaf in leaves if leaf.ndim == 3), default=0)
+    flat = flatten_dict(shapes)
+    experts = max((flat[path].size for path in model.with_role("expert")), default=0)
     expert_bytes = experts * jnp.dtype(model.dtype).itemsize
     return 4 * floats + step_planner(model, sizes).scratch_bytes(expert_bytes)
 
