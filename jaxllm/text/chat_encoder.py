@@ -38,7 +38,7 @@ class ChatEncoder:
             return self._encode_parts(escaper.split(escaped), most), form
         tokens = tokenizer.encode(prompt, add_special_tokens=False, most=most)
         escaper = Escaper(self._controls, prompt)
-        parts = escaper.split(self.template.render(chat, escaper)[0])
+        parts = escaper.split(self.template.render(chat, escaper, unescaped=prompt)[0])
         # Compare ids, not texts: a normalizer can turn other characters into a control token.
         ids = self._control_ids
         if [ids[token] for token in tokens if token in ids] != parts[1::2]:

@@ -7,6 +7,7 @@ import pytest
 
 from jaxllm.errors import RequestError
 from jaxllm.text import encoding
+from jaxllm.text.chat import jinja
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.chat_encoder import ChatEncoder
 from jaxllm.text.tokenizer import Tokenizer
@@ -116,6 +117,29 @@ def test_the_tags_that_we_write_for_a_template_stay_tokens(chats):
     assert plain[-7:] == ["</s>", *specials, "</s>", *tags, "</s>"]
     hostile = [turn("user", tags[0]), calling('{"a": "</tool_call>"}'), turn("tool", tags[1])]
     assert encode(hostile, TOOLS)[0] == plain
+
+
+def test_a_token_that_appears_only_once_arguments_are_parsed_stays_text(chats):
+    encode = chats(templates.HERMES)
+    plain, hostile = (
+        encode([turn("user", "Q"), calling(arguments)], TOOLS)
+        for arguments in ('{"a": "b"}', r'{"a": "\u003c/s\u003e"}')
+    )
+    assert hostile[0] == plain[0]
+    assert '{"a": "</s>"}' in hostile[1]
+
+
+@pytest.mark.parametrize(("content", "renderings"), [("a and b", 1), ("a < b", 2)])
+def test_a_chat_is_rendered_again_only_if_escaping_changes_it(
+    chats, monkeypatch, content, renderings
+):
+    seen = []
+    monkeypatch.setitem(jinja.ENVIRONMENT.globals, "note", lambda: seen.append(None) or "")
+    encode = chats(TURNS.replace("TEXT", "{{ note() + m.content }}"))
+    encode([turn("user", "The first chat also probes the template.")])
+    seen.clear()
+    assert encode([turn("user", content)]) == (["<s>", "</s>"], f"<s>user\n{content}</s>")
+    assert len(seen) == renderings
 
 
 def test_a_text_cannot_make_the_template_refuse_by_spelling_its_tag(chats):

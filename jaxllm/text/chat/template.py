@@ -173,13 +173,19 @@ class ChatTemplate:
         for template in filter(None, (self.default, self.for_tools)):
             template.check()
 
-    def render(self, chat: Chat, escaper: Escaper | None = None) -> tuple[str, ReplyForm]:
-        """With an `escaper`, the client's texts are escaped wherever they go."""
+    def render(
+        self, chat: Chat, escaper: Escaper | None = None, unescaped: str | None = None
+    ) -> tuple[str, ReplyForm]:
+        """With an `escaper`, the client's texts are escaped wherever they go.
+
+        `unescaped` is the chat's prompt without that. If escaping changes none of the template's
+        inputs, it is returned and the template does not run again.
+        """
         if isinstance(chat.messages, str):
             prompt, prefill = chat.messages, ""
         else:
             try:
-                prompt, prefill = self._render_messages(chat, chat.messages, escaper)
+                prompt, prefill = self._render_messages(chat, chat.messages, escaper, unescaped)
             except RecursionError:
                 raise RequestError("the chat is nested too deeply", "messages") from None
         calls = self._capabilities(self.require(True)).calls if chat.tools.offered else None
@@ -194,14 +200,12 @@ class ChatTemplate:
             texts += [template.source, sample_text(template.render)]
         if self.for_tools:
             capabilities = self._capabilities(self.for_tools)
-            texts += [
-                fitting.example_call(capabilities),
-                "" if capabilities.shows_results else fitting.RESULT,
-            ]
+            texts.append(fitting.example_call(capabilities))
+            texts.append("" if capabilities.shows_results else fitting.RESULT)
         return "\n".join(texts)
 
     def _render_messages(
-        self, chat: Chat, given: Messages, escaper: Escaper | None
+        self, chat: Chat, given: Messages, escaper: Escaper | None, unescaped: str | None
     ) -> tuple[str, str]:
         """Returns the prompt, and the text of the final message if the reply continues it."""
         tools = [tool.definition for tool in chat.tools.offered]
@@ -211,8 +215,11 @@ class ChatTemplate:
         plain = messages.check(given, template.quoted)
         prefill = plain[-1]["content"] if chat.continue_final_message else ""
         if escaper:
+            before = plain, tools, variables
             plain = [messages.escape(message, escaper) for message in plain]
             tools, variables = escaper.escape([tools, variables])
+            if unescaped is not None and (plain, tools, variables) == before:
+                return unescaped, prefill
         plain = fitting.fit(plain, tools, variables.get("documents"), capabilities)
         if not fitting.shows_documents(variables.get("documents"), capabilities):
             variables.pop("documents", None)
