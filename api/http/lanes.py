@@ -68,11 +68,8 @@ class Lane:
         self, threads: int, per_client: int, is_busy: Callable[[], bool] = lambda: False
     ) -> None:
         """A client gets at most `per_client` threads, and is throttled only while `is_busy`."""
-        self._free, self._per_client, self._is_busy = (
-            asyncio.Semaphore(threads),
-            per_client,
-            is_busy,
-        )
+        self._free = asyncio.Semaphore(threads)
+        self._per_client, self._is_busy = per_client, is_busy
         # Threads are reused, since glibc keeps tens of MB for each that has parsed a large body.
         self._threads = ThreadPoolExecutor(threads, "jaxllm-intake")
         self._held_bytes = 0

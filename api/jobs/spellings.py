@@ -7,9 +7,8 @@ fields, or refused by name, unless its value changes nothing.
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxllm.api.jobs.job import Json
 from jaxllm.errors import RequestError
-
-Json = dict[str, Any]
 
 #: Other names for our settings, each with the fields where a route may keep that setting. A dot
 #: leads into an object.
@@ -79,6 +78,9 @@ UNSUPPORTED = (
     *("details", "epsilon_cutoff", "eta_cutoff", "guidance_scale", "options", "parameters"),
     *("penalty_alpha", "tool_prompt", "top_a", "truncate", "typical_p", "watermark"),
 )
+
+#: The fields above that would change a chat's prompt, which /tokenize therefore cannot ignore.
+SHAPE_THE_PROMPT = frozenset(["chat_template", "enable_thinking", "think", "functions", "system"])
 
 #: The values that change nothing. For any other field they are false, 0 and whatever is empty.
 NEUTRAL: Mapping[str, tuple[Any, ...]] = {

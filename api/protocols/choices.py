@@ -134,8 +134,7 @@ class ChoicesReply(Reply):
     def _about_prompt(self, request: Request) -> Json:
         about: Json = {"prompt_token_ids": request.prompt} if self.gives_ids else {}
         if request.params.prompt_logprobs is not None:
-            entries = logprobs.for_prompt(self.generation.tokenizer, request)
-            about["prompt_logprobs"] = msgspec.Raw(msgspec.json.encode(entries))
+            about["prompt_logprobs"] = logprobs.for_prompt(self.generation.tokenizer, request)
         return about
 
     def _opening(self) -> Json:

@@ -37,14 +37,15 @@ def for_chat(tokenizer: Tokenizer, tokens: Iterable[Ranked]) -> list[msgspec.Raw
     ]
 
 
-def for_prompt(tokenizer: Tokenizer, request: Request) -> list[msgspec.Raw | None]:
+def for_prompt(tokenizer: Tokenizer, request: Request) -> msgspec.Raw:
     def floored(entry: results.Logprob) -> Json:
         return vars(entry) | {"logprob": max(entry.logprob, FLOOR)}
 
-    return [
+    positions = [
         _encoded({str(token): floored(e) for token, e in entries.items()}) if entries else None
         for entries in results.prompt_logprobs(tokenizer, request)
     ]
+    return _encoded(positions)
 
 
 def for_echo(tokenizer: Tokenizer, request: Request) -> Json:
@@ -76,7 +77,7 @@ class ForCompletion:
         return _columns(self._tokenizer, self._request, tokens) | {"text_offset": offsets}
 
 
-def _encoded(value: Json) -> msgspec.Raw:
+def _encoded(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value))
 
 

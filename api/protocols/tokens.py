@@ -32,13 +32,7 @@ class TokenizeBody(Body):
     @classmethod
     def adopt(cls, given: dict[str, Any]) -> None:
         """Accepts a whole chat request, and ignores its settings that do not change the prompt."""
-        ignored = given.keys() - {
-            "chat_template",
-            "enable_thinking",
-            "think",
-            "functions",
-            "system",
-        }
+        ignored = given.keys() - spellings.SHAPE_THE_PROMPT
         spellings.translate(given, ignored.union(cls.__struct_fields__), ())
 
 

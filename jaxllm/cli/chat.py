@@ -6,10 +6,9 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
-
+from jaxllm.cli.arguments import EngineFlags, ModelName
 from jaxllm.errors import JaxllmError, RequestError
 from jaxllm.options import EngineOptions
 from jaxllm.request.params import SamplingParams
@@ -22,7 +21,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with these, text could
 
 
 def chat(
-    model: str,
+    model: ModelName,
     /,
     *,
     system_prompt: str | None = None,
@@ -30,14 +29,12 @@ def chat(
     top_p: float | None = None,
     max_tokens: int | None = None,
     seed: int | None = None,
-    options: Annotated[EngineOptions, Parameter(name="*")] = EngineOptions(),  # noqa: B008
+    options: EngineFlags = EngineOptions(),  # noqa: B008
 ) -> None:
     """Chat with a model in the terminal. Only the replies go to standard output.
 
     Parameters
     ----------
-    model
-        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     system_prompt
         The first message of every conversation.
     temperature

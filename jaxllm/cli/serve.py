@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from cyclopts import Parameter
 
 from jaxllm.api.options import ServerOptions, check_names
+from jaxllm.cli.arguments import EngineFlags, ModelName
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.options import ClusterOptions, EngineOptions
 
@@ -24,20 +25,14 @@ FAILING_SECONDS = 3  # long enough for a router's health check to see the 503
 
 
 def serve(
-    model: str,
+    model: ModelName,
     /,
     *,
     server_options: Annotated[ServerOptions, Parameter(name="*")] = ServerOptions(),  # noqa: B008
-    options: Annotated[EngineOptions, Parameter(name="*")] = EngineOptions(),  # noqa: B008
+    options: EngineFlags = EngineOptions(),  # noqa: B008
     hosts: Annotated[ClusterOptions, Parameter(name="*")] = ClusterOptions(),  # noqa: B008
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs, with a chat page.
-
-    Parameters
-    ----------
-    model
-        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
-    """
+    """Serve a model over OpenAI's and Anthropic's APIs, with a chat page."""
     from jaxllm.api.server import Server, bind
     from jaxllm.engine.ranks import follow
     from jaxllm.engine.startup import start_engine

@@ -32,9 +32,8 @@ class Bans:
         self._ngram_size = ngram_size
         # Each token is kept as one character, so that Python's string search does the work.
         self._history = ""
-        self._endings: dict[
-            str, set[int]
-        ] = {}  # of the banned sequences, by all that precedes them
+        # The last token of each banned sequence, keyed by the tokens before it.
+        self._endings: dict[str, set[int]] = {}
         for word in words:
             self._endings.setdefault(_as_text(word[:-1]), set()).add(word[-1])
         self._usual = self._without(_all_but_padding(vocab_size), self._endings.pop("", set()))

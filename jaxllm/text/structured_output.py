@@ -35,7 +35,10 @@ def from_schema(schema: Any, whitespace: str | None) -> Grammar:
             raise RequestError(f"the JSON schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError(f"a JSON schema must be an object, not {type(schema).__name__}")
-    return {"json_schema": schemas.prepare(schema, False, whitespace)}
+    try:
+        return {"json_schema": schemas.prepare(schema, False, whitespace)}
+    except keywords.RepeatError as error:
+        raise RequestError(f"{error}{keywords.NOT_STRICT}") from None
 
 
 def from_choice(choices: Collection[str]) -> Grammar:
@@ -131,7 +134,10 @@ class GrammarCompiler:
 
     def _matcher(self, form: ReplyForm, answer: Grammar | None, lead: str = "") -> LLMatcher:
         rules = Rules(self._tokenizer.special_id)
-        start = form.rule(rules, "@answer" if answer else None)
+        try:
+            start = form.rule(rules, "@answer" if answer else None)
+        except keywords.RepeatError as error:
+            raise RequestError(f"{error}{_ways_out(form, None)}") from None
         grammars = [{"lark_grammar": rules.source(f"{quoted(lead)} {start}" if lead else start)}]
         grammars += [answer | {"name": "answer"}] if answer else []
         try:
@@ -148,11 +154,8 @@ class GrammarCompiler:
                 raise ValueError(matcher.get_error())
         except ValueError as error:
             what = "the structured output" if answer else "the tools' schemas"
-            schema = answer.get("json_schema") if answer else None
-            strict = schema and not schema["x-guidance"]["lenient"]
-            strict = strict or any(tool.strict for tool in form.tools.allowed)
-            way_out = keywords.NOT_STRICT if strict else ""
-            raise RequestError(f"cannot enforce {what}: {_brief(str(error))}{way_out}") from None
+            reason = _brief(str(error)) + _ways_out(form, answer)
+            raise RequestError(f"cannot enforce {what}: {reason}") from None
         return matcher
 
     def _matcher_with_loose_tools(
@@ -207,6 +210,13 @@ class _Vocabulary:
             if known and b"".join(pieces[token] for token in own) == data:
                 return own
         return self.index.greedy_tokenize(data.decode()) if self.index else []
+
+
+def _ways_out(form: ReplyForm, answer: Grammar | None) -> str:
+    """Advice for a client whose schemas or tools cannot be enforced, to append to the error."""
+    schema = answer.get("json_schema") if answer else None
+    advice = [keywords.NOT_STRICT] if schema and not schema["x-guidance"]["lenient"] else []
+    return "".join(dict.fromkeys(advice + [tool.way_out for tool in form.tools.allowed]))
 
 
 def _unescape(match: re.Match[str]) -> str:

@@ -168,11 +168,9 @@ class _Memo(dict[int, bytes]):
 
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate, as in a text that was cut inside an emoji, with U+FFFD."""
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:

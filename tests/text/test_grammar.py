@@ -226,6 +226,20 @@ def test_a_pattern_that_must_repeat_without_end_is_refused_before_it_is_compiled
             make(pattern)
 
 
+@pytest.mark.parametrize("regex", [r"(?<=a)b", "(a{1000}){1000}"])
+def test_an_unenforceable_pattern_gets_the_advice_for_its_type_of_tool(walker, regex):
+    def refusal(use):
+        with pytest.raises(RequestError, match="cannot enforce") as caught:
+            walker.compiler.compile(ReplyForm("never", use, VARIANTS[0]), None)
+        return "strict: false" in str(caught.value), "`description`" in str(caught.value)
+
+    wanted = {"grammar": {"syntax": "regex", "definition": regex}}
+    custom = {"type": "custom", "custom": {"name": "f", "format": wanted}}
+    assert refusal(ToolUse.parse([custom])) == (False, True)
+    schema = CITY | {"properties": {"name": {"type": "string", "pattern": regex}}}
+    assert refusal(tools({"f": schema}, strict=True)) == (True, False)
+
+
 def test_repeats_are_counted_through_the_names_of_rules():
     with pytest.raises(RequestError, match="repeat"):
         structured_output.from_source('start: B{99}\nB: A~99\nA: "a"{99}')

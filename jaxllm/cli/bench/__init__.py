@@ -9,6 +9,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from jaxllm.cli.arguments import EngineFlags, ModelName
 from jaxllm.cli.bench.measurement import Measurement
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.errors import JaxllmError
@@ -47,11 +48,11 @@ def serve(
 
 @app.command
 def throughput(
-    model: str,
+    model: ModelName,
     /,
     *,
     workload: Annotated[Workload, Parameter(name="*")] = Workload(),  # noqa: B008
-    options: Annotated[EngineOptions, Parameter(name="*")] = EngineOptions(),  # noqa: B008
+    options: EngineFlags = EngineOptions(),  # noqa: B008
     profile: Path | None = None,
     output_json: Path | None = None,
 ) -> None:
@@ -59,8 +60,6 @@ def throughput(
 
     Parameters
     ----------
-    model
-        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     profile
         Write a JAX profiler trace of the requests to this folder, for Perfetto or XProf.
     output_json

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from jaxllm.cli.arguments import ModelName
 from jaxllm.errors import JaxllmError
 from jaxllm.files import read_text
 from jaxllm.options import EngineOptions
@@ -36,7 +37,7 @@ class Options(EngineOptions):
 
 
 def verify(
-    model: str,
+    model: ModelName,
     /,
     *,
     text: Path | None = None,
@@ -49,8 +50,6 @@ def verify(
 
     Parameters
     ----------
-    model
-        A Hugging Face hub id, a folder, a .gguf file, or owner/name:file.gguf on the hub.
     text
         A file with the text to score. By default, an essay from Python's library.
     tokens

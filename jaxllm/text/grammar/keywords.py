@@ -28,6 +28,10 @@ REGEX_PART = re.compile(
 )
 
 
+class RepeatError(RequestError):
+    """A pattern repeats too often. The caller knows where it came from, and adds the way out."""
+
+
 def prune(nodes: Iterable[dict[str, Any]], lenient: bool) -> None:
     """Deletes unknown formats, which are only annotations.
 
@@ -38,7 +42,7 @@ def prune(nodes: Iterable[dict[str, Any]], lenient: bool) -> None:
         if "format" in node and not _compiles({"type": "string", "format": node["format"]}):
             del node["format"]
         if not lenient:
-            check_repeats(str(node.get("pattern")), NOT_STRICT)
+            check_repeats(str(node.get("pattern")))
             continue
         for key in [key for key in node.keys() - {"const", "default"} if node[key] is None]:
             del node[key]
@@ -50,12 +54,10 @@ def prune(nodes: Iterable[dict[str, Any]], lenient: bool) -> None:
             _prune_values(node)
 
 
-def check_repeats(pattern: str, way_out: str = "") -> None:
+def check_repeats(pattern: str) -> None:
     """Refuses a pattern that forces a huge text, which llguidance would build for each token."""
     if _least_repeats(pattern) > MAX_REPEATS:
-        raise RequestError(
-            f"cannot enforce a pattern that must repeat over {MAX_REPEATS:,} times{way_out}"
-        )
+        raise RepeatError(f"cannot enforce a pattern that must repeat over {MAX_REPEATS:,} times")
 
 
 def _prune_values(node: dict[str, Any]) -> None:

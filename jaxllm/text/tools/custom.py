@@ -13,6 +13,7 @@ from jaxllm.errors import RequestError
 from jaxllm.text.grammar.lark import lark_to_regex
 
 INPUT = "input"
+WAY_OUT = "; a custom tool's grammar is not enforced if you move it from `format` to `description`"
 
 
 def as_function(tool: Mapping[str, Any], where: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -25,11 +26,8 @@ def as_function(tool: Mapping[str, Any], where: str) -> tuple[dict[str, Any], di
             pattern = source if grammar.get("syntax") == "regex" else lark_to_regex(source)
         except (ValueError, RecursionError) as error:
             reason = "a rule contains itself" if isinstance(error, RecursionError) else error
-            raise RequestError(
-                f"cannot enforce the grammar of {where}, since {reason}; "
-                "move it from `format` to `description`",
-                where,
-            ) from None
+            message = f"cannot enforce the grammar of {where}, since {reason}{WAY_OUT}"
+            raise RequestError(message, where) from None
         shown = shown | {"description": f"Follows this grammar:\n{source}"}
         enforced = enforced | {"pattern": f"^(?:{pattern})$"}
     function = {"name": tool.get("name"), "description": tool.get("description"), "strict": True}

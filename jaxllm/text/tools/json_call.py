@@ -49,10 +49,17 @@ def read(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
     return True
 
 
-def read_more(cursor: Cursor, names: Container[str] | None, separator: str) -> Reading[bool]:
-    """Reads another call, after a separator that may be missing."""
-    yield from cursor.accept(separator)
-    return (yield from read(cursor, names))
+def read_all(cursor: Cursor, names: Container[str] | None, separator: str) -> Reading[bool]:
+    """Reads one call or more. The separators between them may be missing."""
+
+    def read_next() -> Reading[bool]:
+        yield from cursor.accept(separator)
+        return (yield from read(cursor, names))
+
+    called = yield from read(cursor, names)
+    while called and (yield from cursor.attempt(read_next())):
+        pass
+    return called
 
 
 def stream(cursor: Cursor, name: str) -> Reading[None]:

@@ -14,10 +14,7 @@ class Llama3Json(ToolFormat):
     bare = "{"
 
     def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-        called = yield from json_call.read(cursor, names)
-        while called and (yield from cursor.attempt(json_call.read_more(cursor, names, ";"))):
-            pass
-        return called
+        return json_call.read_all(cursor, names, ";")
 
     def write(self, calls: Sequence[PastCall]) -> str:
         return "; ".join(json_call.write(call, "parameters") for call in calls)

@@ -23,9 +23,7 @@ class Mistral(ToolFormat):
 
     def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
         if (yield from cursor.accept("[")):
-            called = yield from json_call.read(cursor, names)
-            while called and (yield from cursor.attempt(json_call.read_more(cursor, names, ","))):
-                pass
+            called = yield from json_call.read_all(cursor, names, ",")
             yield from cursor.accept("]")
             return called
         yield from cursor.run(SPACE)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jaxllm.errors import RequestError
+from jaxllm.text.grammar.keywords import NOT_STRICT
 from jaxllm.text.grammar.schemas import NOTES
 from jaxllm.text.tools import custom
 
@@ -22,6 +23,7 @@ class Tool:
     strict: bool  # whether a keyword that cannot be enforced is an error
     always_enforced: bool  # whether its schema holds even where the model need not call a tool
     definition: Mapping[str, Any]  # what a template gets, with the keys in the client's order
+    way_out: str  # what to tell the client if the schema cannot be enforced
 
     @classmethod
     def parse(cls, given: Any, where: str) -> Self:
@@ -47,7 +49,10 @@ class Tool:
             raise RequestError(f"{where} must take a JSON schema of type object", where)
         enforced = strict is True or strict == WHERE_POSSIBLE
         definition = {"type": "function", "function": shown}
-        return cls(name, held_to or parameters, strict is True, enforced, definition)
+        way_out = NOT_STRICT if strict is True else ""
+        if held_to:  # a custom tool is always strict, and only its grammar can fail
+            way_out = custom.WAY_OUT if "pattern" in held_to["properties"][custom.INPUT] else ""
+        return cls(name, held_to or parameters, strict is True, enforced, definition, way_out)
 
     def loosened(self) -> Self:
         """The same tool, taking any object."""
@@ -58,12 +63,8 @@ class Tool:
         """The schema to enforce. A function that names no parameter may be given none."""
         schema = {"type": "object", **self.parameters}
         schema.pop("$schema", None)  # it will be part of another
-        if not schema.get("properties") and schema.keys() <= {
-            "type",
-            "properties",
-            "required",
-            *NOTES,
-        }:
+        has_no_rules = schema.keys() <= {"type", "properties", "required", *NOTES}
+        if has_no_rules and not schema.get("properties"):
             schema["additionalProperties"] = bool(schema.get("required"))
         return schema
 
