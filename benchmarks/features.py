@@ -69,7 +69,7 @@ def speculation(name: str, model: str, rounds: int) -> Iterator[Row]:
                 tokens += len(outputs[0].token_ids)
             for own, taken in zip(rates, seconds, strict=True):
                 own.append(tokens / taken)
-        yield Row(name, f"speculation, {task}", RATE, rates[0], "without", rates[1])
+        yield Row(name, f"speculative decoding, {task}", RATE, rates[0], "without", rates[1])
 
 
 def sampling(name: str, model: str, rounds: int) -> Iterator[Row]:
