@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.cpu_kernels import library
-from jaxllm.quantized import GROUP, Format, QuantizedWeight
+from jaxllm.quantized import GROUP, QuantFormat, QuantizedWeight
 
 # As in src/kernels.h.
 LANES = 16
@@ -28,7 +28,7 @@ class PackedWeight:
     panels: jax.Array
     shape: tuple[int, ...] = field(metadata={"static": True})  # (..., out_features, in_features)
     dtype: jnp.dtype = field(metadata={"static": True})
-    format: Format | None = field(default=None, metadata={"static": True})
+    format: QuantFormat | None = field(default=None, metadata={"static": True})
 
 
 @jax.jit

@@ -18,7 +18,7 @@ Array = Any  # JAX's or numpy's, or a ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
-class Format:
+class QuantFormat:
     """How one of GGUF's block formats stores its codes and scales."""
 
     name: str
@@ -35,12 +35,12 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("Q8_0", (8,), 128),
-        Format("Q4_0", (4,), 8),
-        Format("Q5_0", (4, 1), 16),
-        Format("Q4_K", (4,), 0, block=256, run=32, has_floors=True),
-        Format("Q5_K", (4, 1), 0, block=256, run=32, has_floors=True),
-        Format("Q6_K", (4, 2), 32, block=256, run=16),
+        QuantFormat("Q8_0", (8,), 128),
+        QuantFormat("Q4_0", (4,), 8),
+        QuantFormat("Q5_0", (4, 1), 16),
+        QuantFormat("Q4_K", (4,), 0, block=256, run=32, has_floors=True),
+        QuantFormat("Q5_K", (4, 1), 0, block=256, run=32, has_floors=True),
+        QuantFormat("Q6_K", (4, 2), 32, block=256, run=16),
     )
 }
 
@@ -60,12 +60,12 @@ class QuantizedWeight:
     factors: Array | None  # int8 [..., out_features, runs]
     floor_scales: Array | None  # like scales
     floors: Array | None  # like factors
-    format: Format = field(metadata={"static": True})
+    format: QuantFormat = field(metadata={"static": True})
     in_features: int = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})  # of its model's activations and cache
 
     @classmethod
-    def abstract(cls, format: Format, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+    def abstract(cls, format: QuantFormat, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
         """Returns a weight spec: a QuantizedWeight with a ShapeDtypeStruct for each array."""
         padded = shape[-1] + -shape[-1] % format.block
 
@@ -124,7 +124,7 @@ class QuantizedWeight:
         return weights
 
 
-def format_of(weight: Any) -> Format | None:
+def format_of(weight: Any) -> QuantFormat | None:
     """Returns the quantized format of any weight, or None.
 
     A plain JAX array has a `format` attribute too, which means something else.
@@ -132,7 +132,7 @@ def format_of(weight: Any) -> Format | None:
     return None if jax.tree_util.all_leaves([weight]) else weight.format
 
 
-def to_planes(codes: Array, format: Format) -> tuple[Array, ...]:
+def to_planes(codes: Array, format: QuantFormat) -> tuple[Array, ...]:
     """Packs uint8 codes [..., padded in_features] into the format's planes."""
     planes, rows = [], codes.shape[:-1]
     for bits in format.planes:

@@ -1,7 +1,7 @@
 """Runs one device's code on every device of a mesh, with `shard_map`.
 
-A value's type says how it is sharded: ShardedWeights and the cache lie along the mesh's model axis,
-and all devices have the whole of anything else. Without a mesh, these functions change nothing.
+A value's type says how it is sharded: ShardedWeights and the cache are divided along the mesh's
+model axis, and anything else is replicated. Without a mesh, these functions change nothing.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.distributed.sharding import MODEL, RULES
 from jaxllm.ops.backend import Weight
-from jaxllm.quantized import Format, format_of
+from jaxllm.quantized import QuantFormat, format_of
 
 T = TypeVar("T")
 Spec = tuple[str | None, ...]
@@ -28,19 +28,19 @@ SPECS: list[Spec] = [(), ROWS, (MODEL,), (None, MODEL), (None, None, MODEL)]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ShardedWeight:
-    """A weight as each of `count` devices reads it. Their arrays lie side by side along `dim`."""
+    """A weight as `count` devices read it. Their shards are concatenated along `dim`."""
 
     weight: Weight
-    dim: int | None = field(metadata={"static": True})  # None if each has all of it
+    dim: int | None = field(metadata={"static": True})  # None if it is replicated
     count: int = field(metadata={"static": True})
-    shape: tuple[int, ...] = field(metadata={"static": True})  # of the whole
+    shape: tuple[int, ...] = field(metadata={"static": True})  # of the unsharded weight
 
     @property
     def dtype(self) -> Any:
         return self.weight.dtype
 
     @property
-    def format(self) -> Format | None:
+    def format(self) -> QuantFormat | None:
         return format_of(self.weight)
 
 
@@ -49,7 +49,7 @@ class _Rows(NamedTuple):
 
 
 def on_mesh(mesh: Mesh | None, function: Callable[..., T]) -> Callable[..., T]:
-    """The function gets its device's part of each argument, and of a ShardedWeight its shard."""
+    """Wraps a function to run on each device, with that device's shard of each argument."""
     if mesh is None:
         return function
     specs = [_sharding(mesh, spec).spec for spec in SPECS]
@@ -74,9 +74,9 @@ def on_mesh(mesh: Mesh | None, function: Callable[..., T]) -> Callable[..., T]:
 
 
 def by_rows(mesh: Mesh | None, function: Callable[[Any, Any], T], shared: Any, rows: Any) -> T:
-    """function(shared, rows), with axis 0 of `rows` and of the results over the data axis.
+    """Calls `function(shared, rows)` with data parallelism over axis 0 of `rows`.
 
-    Rows of zeros make up the number. All devices have all of the results.
+    The rows are padded with zeros to a multiple of the data axis. The results are replicated.
     """
     if mesh is None:
         return function(shared, rows)
@@ -89,7 +89,7 @@ def by_rows(mesh: Mesh | None, function: Callable[[Any, Any], T], shared: Any, r
 
 
 def as_rows(mesh: Mesh | None, tree: T) -> T:
-    """Arrays with axis 0 over the data axis, if that divides it."""
+    """Shards axis 0 of each array over the data axis, if it divides evenly."""
     size = mesh.shape.get(ROWS[0], 1) if mesh else 1
 
     def place(x: jax.Array) -> jax.Array:
@@ -100,7 +100,7 @@ def as_rows(mesh: Mesh | None, tree: T) -> T:
 
 
 def constrain(mesh: Mesh | None, tree: T, spec: Spec = ()) -> T:
-    """Gives arrays this sharding in their types, which an explicit axis of a mesh insists on."""
+    """Reshards arrays to `spec` along the mesh's explicit axes, which JAX does not do itself."""
     explicit = getattr(mesh, "explicit_axes", ())
     if mesh is None or not explicit:
         return tree
@@ -117,12 +117,13 @@ def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
 
 
 def shardings(mesh: Mesh, tree: Any) -> Any:
+    """Returns the tree with each leaf's sharding on this mesh."""
     each = [_sharding(mesh, spec) for spec in _specs(tree)]
     return jax.tree.unflatten(jax.tree.structure(tree), each)
 
 
 def abstract(mesh: Mesh | None, tree: T) -> T:
-    """ShapeDtypeStructs with the shardings that `on_mesh` takes."""
+    """Returns ShapeDtypeStructs with the shardings that `on_mesh` takes."""
 
     def describe(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
@@ -132,7 +133,7 @@ def abstract(mesh: Mesh | None, tree: T) -> T:
 
 
 def assemble(mesh: Mesh, parts: Mapping[Any, T]) -> T:
-    """Sharded arrays, from what each of this process's devices is to have. Nothing is exchanged."""
+    """Builds sharded arrays from each local device's shard, without any communication."""
 
     def join(sharding: NamedSharding, *arrays: Any) -> jax.Array:
         shape = list(arrays[0].shape)
@@ -147,7 +148,7 @@ def assemble(mesh: Mesh, parts: Mapping[Any, T]) -> T:
 
 
 def on_each(mesh: Mesh | None, make: Callable[[], T]) -> T:
-    """Assembles what `make` creates on each device."""
+    """Calls `make` on each local device, and assembles the results into sharded arrays."""
     if mesh is None:
         return make()
     parts = {}
@@ -158,7 +159,7 @@ def on_each(mesh: Mesh | None, make: Callable[[], T]) -> T:
 
 
 def _shard_map(function: Any, mesh: Mesh, specs: Any) -> Any:
-    """With no check of what varies among devices, which kernels cannot tell."""
+    """Calls `shard_map` without its replication check, which custom kernels cannot pass."""
     if hasattr(jax, "shard_map"):
         return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
     from jax.experimental.shard_map import shard_map  # an old jax, as Apple's plugin needs
@@ -167,7 +168,10 @@ def _shard_map(function: Any, mesh: Mesh, specs: Any) -> Any:
 
 
 def _by_spec(tree: Any) -> tuple[tuple[list[Any], ...], Callable[[Any], Any]]:
-    """The arrays for each of SPECS, and what makes the tree of such lists again."""
+    """Sorts the tree's arrays into a list for each of SPECS.
+
+    It also returns a function that rebuilds the tree from such lists.
+    """
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaves, _specs(tree), strict=True)
     groups = [SPECS.index(spec) if hasattr(leaf, "shape") else -1 for leaf, spec in pairs]
@@ -182,7 +186,7 @@ def _by_spec(tree: Any) -> tuple[tuple[list[Any], ...], Callable[[Any], Any]]:
 
 
 def _specs(tree: Any) -> list[Spec]:
-    """For each leaf."""
+    """Returns the partition spec of each leaf."""
 
     def spec(node: Any) -> Spec:
         if isinstance(node, ShardedWeight):

@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxllm.distributed.mesh import ShardedWeight, assemble, constrain, shardings
-from jaxllm.distributed.sharding import MODEL, Axes, Partition, Split
+from jaxllm.distributed.sharding import MODEL, Axes, Partition, TensorParallel
 from jaxllm.ops.backend import Weight
 from jaxllm.quantized import QuantizedWeight, format_of
 
@@ -31,7 +31,7 @@ Reader = Callable[[int, slice, Any], Weight]
 @dataclass(frozen=True)
 class Placement:
     mesh: Mesh
-    split: Split
+    split: TensorParallel
     axes: Mapping[Path, Axes]
     embeddings: Collection[Path]  # the weights whose LoRA matrices are looked up, and so replicated
     weights: Tree  # some or all of the parameters, or their weight specs
@@ -122,7 +122,7 @@ class Placement:
         """The number of columns that an MLP's shards must be a multiple of.
 
         It is a whole quantized block, since the experts' kernel cannot pad its input as
-        `Split.align` does.
+        `TensorParallel.align` does.
         """
         flat = traverse_util.flatten_dict(_plain_dicts(self.weights))
         blocks = (_block(w) for path, w in flat.items() if self.axes[path][-1:] == ("mlp",))

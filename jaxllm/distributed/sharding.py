@@ -60,7 +60,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Split:
+class TensorParallel:
     """Tensor parallelism over `size` devices.
 
     With more than one device, the methods that take arrays work only inside `on_mesh`.

@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.checkpoint import weights
-from jaxllm.checkpoint.adapters import AdapterFile
 from jaxllm.checkpoint.opening import Checkpoint, with_backend
+from jaxllm.checkpoint.peft.adapter_file import AdapterFile
 from jaxllm.checkpoint.preparing import (
     Preparer,
     adopt_params,

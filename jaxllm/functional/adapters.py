@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jaxllm.checkpoint.adapters import AdapterFile
-from jaxllm.checkpoint.adapters_config import ALL_LINEAR, AdapterConfig, Names
+from jaxllm.checkpoint.peft.adapter_file import AdapterFile
+from jaxllm.checkpoint.peft.config import ALL_LINEAR, AdapterConfig, Names
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
 from jaxllm.models.adapters import Adapter, Lora, find_targets

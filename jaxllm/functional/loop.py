@@ -55,7 +55,7 @@ class Last(NamedTuple):
     activations: Array
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     step: Array
     running: Array  # [sequences]
     batch: Batch
@@ -134,7 +134,7 @@ class Loop:
             counts = jnp.zeros((count, vocab), jnp.int32)
             in_prompt = counts.at[jnp.arange(count)[:, None], ids].set(1, mode="drop") > 0
 
-        def add_token(state: State) -> State:
+        def add_token(state: LoopState) -> LoopState:
             step, running, batch, cache, last, counts, outputs = state
             # Running sequences go first, so that the kernels can skip those that have ended.
             rank = jnp.where(running, jnp.cumsum(running), count + 1 - jnp.cumsum(~running)) - 1
@@ -157,7 +157,7 @@ class Loop:
             batch, cache = self._switch(shared, rows, outputs.tokens, running, batch, cache)
             batch = batch.extend(token, running.astype(jnp.int32))
             cache, last = self._forward(shared, batch, cache)
-            return State(step + 1, running, batch, cache, last, counts, outputs)
+            return LoopState(step + 1, running, batch, cache, last, counts, outputs)
 
         shape = count, self.max_tokens
         outputs = Outputs(
@@ -166,7 +166,7 @@ class Loop:
             jnp.zeros(shape, jnp.float32),
             jnp.zeros((*shape, *last.activations.shape[1:]), jnp.float32),
         )
-        start = State(jnp.int32(0), rows.lengths > 0, batch, cache, last, counts, outputs)
+        start = LoopState(jnp.int32(0), rows.lengths > 0, batch, cache, last, counts, outputs)
         return lax.while_loop(lambda state: state.running.any(), add_token, start).outputs
 
     def _switch(

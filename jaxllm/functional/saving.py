@@ -12,8 +12,8 @@ from flax import traverse_util
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from jaxllm.checkpoint.adapters import WEIGHTS, WRAPPER, factor_names, hub_id
-from jaxllm.checkpoint.adapters_config import CONFIG, describe_adapter
+from jaxllm.checkpoint.peft.adapter_file import WEIGHTS, WRAPPER, factor_names, hub_id
+from jaxllm.checkpoint.peft.config import CONFIG, describe_adapter
 from jaxllm.checkpoint.preparing import check_params, map_weights, weight_dtype
 from jaxllm.checkpoint.replacing import Layout, replacing, weights_metadata
 from jaxllm.checkpoint.settings import generation_fields

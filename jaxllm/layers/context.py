@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Ints
-from jaxllm.distributed.sharding import Split
+from jaxllm.distributed.sharding import TensorParallel
 from jaxllm.ops.backend import AttentionParams, Backend
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
@@ -79,7 +79,7 @@ class Step:
     angles: tuple[jax.Array, jax.Array] | None = None  # the cosines and sines of the layer's RoPE
     memory: Memory | None = None
     adapters: jax.Array | None = None  # [tokens] like Batch.adapters
-    split: Split = field(default_factory=Split, metadata={"static": True})
+    split: TensorParallel = field(default_factory=TensorParallel, metadata={"static": True})
     invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
 
     def mark_invalid(self, x: jax.Array) -> jax.Array:

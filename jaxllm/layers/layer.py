@@ -38,6 +38,6 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def keeps(self) -> CacheSpec:
-        """What it keeps in the cache, in the whole model's sizes."""
+        """Returns what the layer keeps in the cache, in the sizes of the unsharded model."""
         heads, window = (self.config.kv_heads, self.config.head_size), self.kind.scoring.window
         return SlidingWindow(*heads, window) if window else FullAttention(*heads)

@@ -20,7 +20,7 @@ from jaxllm.cache.paged import PagedKVCache, block_spec
 from jaxllm.cache.specs import CacheSpec, KeysAndValues, Recurrent, StateArray
 from jaxllm.distributed.mesh import on_mesh
 from jaxllm.distributed.placement import Placement
-from jaxllm.distributed.sharding import MODEL, Split, check_size
+from jaxllm.distributed.sharding import MODEL, TensorParallel, check_size
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.layers.config import Config
 from jaxllm.layers.context import Step
@@ -168,8 +168,8 @@ class Decoder(nn.Module):
         return self.clone(mesh=mesh, num_shards=size)
 
     @property
-    def split(self) -> Split:
-        return Split(self.num_shards, self.config.kv_heads)
+    def split(self) -> TensorParallel:
+        return TensorParallel(self.num_shards, self.config.kv_heads)
 
     @property
     def shard(self) -> Self:

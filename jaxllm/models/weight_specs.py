@@ -14,7 +14,7 @@ from jaxllm.errors import ArgumentError
 from jaxllm.layers.linear import Role
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.rounding import quantize
-from jaxllm.quantized import FORMATS, Format, QuantizedWeight
+from jaxllm.quantized import FORMATS, QuantFormat, QuantizedWeight
 
 Quantization = Literal["int8", "int4"]
 
@@ -59,7 +59,7 @@ def describe_weight_specs(specs: Params) -> str:
 
 def _format(
     model: Decoder, quantization: Quantization, role: Role, shape: tuple[int, ...]
-) -> Format | None:
+) -> QuantFormat | None:
     """Returns None for the roles whose weights are small and sensitive, which stay unquantized."""
     if role not in ("projection", "expert", "embedding", "head"):
         return None

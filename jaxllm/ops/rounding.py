@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm import host
-from jaxllm.quantized import Format, QuantizedWeight, to_planes
+from jaxllm.quantized import QuantFormat, QuantizedWeight, to_planes
 
 PIECE = 1 << 17  # weights that a thread rounds at once
 # How many steps wider than the codes a run's range is first taken to be.
@@ -42,7 +42,7 @@ def quantize(weight: Any, like: QuantizedWeight) -> QuantizedWeight:
     return rounded
 
 
-def _round(blocks: Array, format: Format) -> list[Array]:
+def _round(blocks: Array, format: QuantFormat) -> list[Array]:
     """The arrays of a QuantizedWeight with one block in each row."""
     # Runs lie along the first axis, so that sums over them vectorize.
     runs = blocks.reshape(-1, format.run or format.block).T.copy()
@@ -67,7 +67,7 @@ def _round(blocks: Array, format: Format) -> list[Array]:
     return [*to_planes(codes.T.reshape(blocks.shape), format), *arrays]
 
 
-def _fit(runs: Array, format: Format) -> tuple[Array, Array]:
+def _fit(runs: Array, format: QuantFormat) -> tuple[Array, Array]:
     """For each run, the step between codes and the floor that leave the least squared error.
 
     Each of a few guesses settles the codes, and least squares then give their best step and floor.
@@ -91,7 +91,7 @@ def _fit(runs: Array, format: Format) -> tuple[Array, Array]:
     return steps[best], floors[best]
 
 
-def _limits(format: Format) -> tuple[int, int]:
+def _limits(format: QuantFormat) -> tuple[int, int]:
     return -format.zero, 2 ** sum(format.planes) - 1 - format.zero
 
 

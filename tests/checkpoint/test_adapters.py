@@ -202,7 +202,7 @@ def test_an_adapter_in_a_models_folder_gets_a_warning(tmp_path, caplog):
 
 FETCH = """
 from jaxllm import JaxllmError
-from jaxllm.checkpoint.adapters import _find_folder
+from jaxllm.checkpoint.peft.adapter_file import _find_folder
 for name in ("org/open", "org/gated", "org/missing"):
     try:
         print(sorted(path.name for path in _find_folder(name, None).iterdir()))

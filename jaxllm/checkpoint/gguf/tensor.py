@@ -17,9 +17,7 @@ from jaxllm.checkpoint.tensors import FLOATS, Tensor
 from jaxllm.errors import JaxllmError
 from jaxllm.quantized import FORMATS, QuantizedWeight
 
-CHUNK_BYTES = (
-    1 << 18
-)  # bytes that are read at once, so that their temporaries stay in the CPU's cache
+CHUNK_BYTES = 1 << 18  # are read at once, so that their temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from jaxllm.checkpoint.adapters_config import CONFIG, MERGE, AdapterConfig
+from jaxllm.checkpoint.peft.config import CONFIG, MERGE, AdapterConfig
 from jaxllm.checkpoint.source import FolderSource, HubSource, read_token
 from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.checkpoint.weights import Parameters, find_parameters
@@ -176,8 +176,8 @@ class AdapterFile:
         self.tensors[module] = tensors[a], tensors[b]
 
     def _add_copy(self, name: str, shape: tuple[int, ...], is_head: bool) -> None:
-        owner, kind = self.model.head_name if is_head else "embed_tokens", name.rpartition(".")[2]
-        own = self.model.param_shapes()[owner].get(kind)
+        owner, leaf = self.model.head_name if is_head else "embed_tokens", name.rpartition(".")[2]
+        own = self.model.param_shapes()[owner].get(leaf)
         if own is None:
             raise JaxllmError(_unknown(name, False))
         if own.shape != shape:
@@ -185,7 +185,7 @@ class AdapterFile:
                 f"tensor {name} has shape {shape}, and the model's has {own.shape}; {OTHER_MODEL} "
                 f"If it adds tokens, {MERGE}"
             )
-        self.copies[name] = owner, kind
+        self.copies[name] = owner, leaf
 
 
 def factor_names(target: Target) -> tuple[str, str]:
