@@ -197,7 +197,7 @@ class Benchmark:
     def sweep(self) -> Iterator[Row]:
         """Other tile settings for the Triton kernel. A better one belongs in tuning.py."""
         spec = self.shape.block
-        usual = tuning.choose(self.backend.card, spec.head_dim, jnp.bfloat16, jnp.bfloat16)
+        usual = tuning.choose(self.backend.gpu, spec.head_dim, jnp.bfloat16, jnp.bfloat16)
         narrow = [(16, 64, 3, 4), (16, 64, 5, 4), (16, 32, 7, 4), (16, 128, 3, 4), (16, 32, 5, 2)]
         wide = [(128, 64, 3, 8), (128, 64, 5, 8), (128, 128, 3, 8), (64, 64, 3, 4), (128, 32, 5, 8)]
         decode = self.scale.attention[0]
@@ -205,9 +205,10 @@ class Benchmark:
         trials = [(decode, {"programs_per_core": count}) for count in (1, 4)]
         for small, large in zip(narrow, wide, strict=True):
             trials += [
-                (case, {"narrow": tuning.Tiling(*small)}) for case in self.scale.attention[:2]
+                (case, {"narrow": tuning.AttentionTiling(*small)})
+                for case in self.scale.attention[:2]
             ]
-            trials.append((prefill, {"wide": tuning.Tiling(*large)}))
+            trials.append((prefill, {"wide": tuning.AttentionTiling(*large)}))
         for case, change in trials[-1:] if self.backend.interpret else trials:
             if time.monotonic() - self.started > SECONDS:
                 yield {"stopped": "out of time"}
@@ -371,7 +372,7 @@ def main() -> None:
         backend = select_backend("pallas-interpret" if options.tiny else "pallas")
     except JaxllmError as error:
         sys.exit(f"{error}; --tiny runs without one")
-    print(f"\njax {jax.__version__}, {backend.describe()}, {backend.card}")
+    print(f"\njax {jax.__version__}, {backend.describe()}, {backend.gpu}")
     benchmark = Benchmark(scale, backend, started)
     for part in ("checks", "limits", "attention", "matmuls", "engine", "sweep"):
         results[part] = report(part, getattr(benchmark, part)())

@@ -1,4 +1,7 @@
-"""Attention over a flat list of tasks: two batched products, and a scatter that merges tasks."""
+"""Attention over a flat list of tasks: two batched matmuls, and a scatter that merges the tasks.
+
+This is split-K attention: a tile's keys are divided among several tasks.
+"""
 
 from collections.abc import Callable
 
@@ -6,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.metal_plugin.tasks import Tasks
+from jaxllm.metal_plugin.tasks import TaskList
 
-# Finite, because Metal's fast math promises nothing about infinities.
+# These are finite, because Metal's fast math promises nothing about infinities.
 UNSEEN, FLOOR = -2e30, -1e30
 
 
@@ -16,7 +19,7 @@ def attend(
     queries: jax.Array,  # [tokens, heads, head_dim]
     keys: jax.Array,  # float32 [tasks, keys, kv_heads, head_dim]
     values: jax.Array,
-    tasks: Tasks,
+    tasks: TaskList,
     *,
     scale: float,
     soft_cap: float | None = None,
@@ -25,7 +28,7 @@ def attend(
     sdpa: Callable[..., jax.Array] | None = None,  # a plugin's fused attention
 ) -> jax.Array:
     (count, tile, span), (_, heads, head_dim) = tasks.seen.shape, queries.shape
-    # The query heads of a KV head share its products, so keys are never repeated.
+    # The query heads of a KV head share its matmuls, so keys are never repeated.
     q = queries.astype(jnp.float32)[tasks.rows].swapaxes(1, 2)
     q = q.reshape(count, keys.shape[2], -1, head_dim)
     # Unused slots may hold NaN, which a zero weight would not cancel.
@@ -34,7 +37,7 @@ def attend(
     if sdpa and count == tile == 1 and soft_cap is None and slopes is None and biases is None:
         mixed = sdpa(q, k, v, scale=scale, mask=tasks.seen[:, None])
     else:
-        scores = _product(q * scale, k, 3).reshape(count, heads, tile, span)
+        scores = _matmul(q * scale, k, 3).reshape(count, heads, tile, span)
         if soft_cap is not None:
             scores = soft_cap * jnp.tanh(scores / soft_cap)
         if slopes is not None:
@@ -50,15 +53,18 @@ def attend(
     return jnp.where(tasks.real[:, None, None], rows[tasks.places], 0).astype(queries.dtype)
 
 
-def _mix(scores: jax.Array, values: jax.Array, tasks: Tasks) -> jax.Array:
-    """[tiles, heads, queries, head_dim]. A tile's tasks agree on its top score, and then add up."""
+def _mix(scores: jax.Array, values: jax.Array, tasks: TaskList) -> jax.Array:
+    """Returns the softmax-weighted values [tiles, heads, queries, head_dim].
+
+    A tile's tasks first agree on its top score, and then add up.
+    """
     count, num_tiles = len(scores), len(tasks.counts)
     top = jnp.maximum(scores.max(axis=-1, keepdims=True), FLOOR)
     if count > 1:
         tops = jnp.full((num_tiles, *top.shape[1:]), FLOOR, jnp.float32)
         top = tops.at[tasks.tiles].max(top)[tasks.tiles]
     weights = jnp.exp(scores - top)
-    mixed = _product(weights.reshape(*values.shape[:2], -1, scores.shape[3]), values, 2)
+    mixed = _matmul(weights.reshape(*values.shape[:2], -1, scores.shape[3]), values, 2)
     mixed, total = mixed.reshape(*scores.shape[:3], -1), weights.sum(axis=-1, keepdims=True)
     if count > 1:
         mixed, total = (
@@ -68,6 +74,6 @@ def _mix(scores: jax.Array, values: jax.Array, tasks: Tasks) -> jax.Array:
     return mixed / jnp.maximum(total, 1)  # the top score alone weighs 1
 
 
-def _product(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
-    """Of a's last axis with one of b's, for each task and KV head."""
+def _matmul(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
+    """Contracts a's last axis with one of b's, for each task and KV head."""
     return lax.dot_general(a, b, (((3,), (axis,)), ((0, 1), (0, 1))), lax.Precision.HIGHEST)

@@ -27,20 +27,20 @@ class Mac(NamedTuple):
 @dataclass(frozen=True)
 class Found:
     plugin: Plugin
-    problem: str | None  # with its way out
+    problem: str | None  # why it cannot be used, and how to mend that
 
 
 def this_mac() -> Mac | None:
     if platform.system() != "Darwin":
         return None
-    # The kernel's version, since macOS misstates its own to programs that were built before it.
+    # This reads the kernel's version, since macOS misstates its own to older programs.
     major, minor = map(int, platform.release().split(".")[:2])
     macos = major + 1 if major >= 25 else major - 9, minor
     return Mac(macos, sys.version_info[:2], platform.machine() == "arm64")
 
 
 def chosen() -> Plugin | None:
-    """The one that the user has named, if any."""
+    """Returns the plugin that the user has named, if any."""
     name = os.environ.get(CHOICE)
     if name and name not in PLUGINS:
         raise JaxllmError(f"{CHOICE} is {name!r}; it must be one of {', '.join(PLUGINS)}")
@@ -48,7 +48,7 @@ def chosen() -> Plugin | None:
 
 
 def installed(mac: Mac) -> list[Found]:
-    """The best first. A chosen plugin comes before all, whether or not it is there."""
+    """Lists the installed plugins, the best first. A chosen one leads, even if it is missing."""
     first = chosen()
     plugins = [p for p in PLUGINS.values() if p is first or version(p.package)]
     found = [Found(plugin, _problem(plugin, mac)) for plugin in plugins]
@@ -56,7 +56,7 @@ def installed(mac: Mac) -> list[Found]:
 
 
 def advice(mac: Mac) -> str:
-    """How to get the best plugin that this Mac can have."""
+    """Says how to get the best plugin that this Mac can have."""
     if not mac.is_arm:
         return "Metal plugins need Apple Silicon, and a Python that is built for arm64"
     fitting = [plugin for plugin in PLUGINS.values() if not _lack(plugin, mac)]
@@ -66,7 +66,7 @@ def advice(mac: Mac) -> str:
 
 
 def environment(plugin: Plugin) -> dict[str, str]:
-    """What must be added to the environment before JAX starts. The user's own values stand."""
+    """The variables to set before JAX starts. The user's own values stand."""
     return {name: value for name, value in plugin.environment if name not in os.environ}
 
 
@@ -89,7 +89,7 @@ def _problem(plugin: Plugin, mac: Mac) -> str | None:
 
 
 def _lack(plugin: Plugin, mac: Mac) -> str | None:
-    """What no package can put right."""
+    """Names a requirement that the Mac lacks, and that no package can supply."""
     if not mac.is_arm:
         return "an arm64 Python"
     for name, have, least in (

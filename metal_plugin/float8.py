@@ -10,7 +10,7 @@ NAN = 0x7F  # in both types
 
 
 def encode(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The int32 codes of the nearest numbers, with ties to even and nothing past the largest."""
+    """Rounds to the nearest 8-bit float, ties to even, saturating. Returns int32 codes."""
     info, x = jnp.finfo(dtype), x.astype(jnp.float32)
     size = jnp.minimum(jnp.abs(x), float(info.max))
     exponent = jnp.maximum((size.view(jnp.int32) >> 23) - 127, info.minexp)

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 class Plugin:
     package: str
     platform: str  # JAX's name for it
-    requires: tuple[str, ...]  # itself, and the packages whose versions must go with it
-    macos: tuple[int, int]  # the oldest
-    python: tuple[int, int]  # the oldest
+    requires: tuple[str, ...]  # the plugin itself, and the packages whose versions must go with it
+    macos: tuple[int, int]  # the oldest that it runs on
+    python: tuple[int, int]  # likewise
     environment: tuple[tuple[str, str], ...] = ()
     in_place: bool = False  # a donated array is updated without being copied
     bfloat16: bool = True
-    loops: bool = True  # it runs a `while` that indexes arrays, as `generate` is
-    # A product of 16-bit arrays may ask for a float32 result. The others add in float32 too, and
-    # then round.
-    wide_products: bool = False
+    loops: bool = True  # it can run a `while` that indexes arrays, which `generate` needs
+    # Whether a matmul of 16-bit arrays may ask for a float32 result. The other plugins add in
+    # float32 too, and then round.
+    wide_matmul: bool = False
     fused_ops: str | None = None  # a module with `sdpa`, `rms_norm` and `layer_norm`
 
     @property
@@ -67,10 +67,10 @@ PLUGINS = {
             environment=(("ENABLE_PJRT_COMPATIBILITY", "1"),),
             bfloat16=False,
             loops=False,
-            wide_products=True,
+            wide_matmul=True,
         ),
     ]
 }
 
-# What a CPU imitates, where `--backend metal` is asked for and there is no Mac.
+# A CPU imitates this plugin, where `--backend metal` is asked for and there is no Mac.
 STAND_IN = PLUGINS["jax-metal"]

@@ -16,7 +16,10 @@ def matmul(x: jax.Array, weight: jax.Array, wide: bool) -> jax.Array:
 
 
 def first_true(flags: jax.Array) -> jax.Array:
-    """In each row, or the last place if there is none. `argmax` reduces two arrays at once."""
+    """Finds each row's first true flag, or its last place if there is none.
+
+    `argmax` would reduce two arrays at once, which not every plugin can.
+    """
     places = jnp.arange(flags.shape[1], dtype=jnp.int32)
     return jnp.where(flags, places, flags.shape[1] - 1).min(axis=1)
 
@@ -30,15 +33,15 @@ def top_k(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return x[jnp.arange(len(x))[:, None], places], places
 
 
-def count_down_rows(flags: jax.Array) -> jax.Array:
-    """`cumsum` along axis 0, as a product: zeros and ones multiply exactly at any precision."""
+def cumsum_rows(flags: jax.Array) -> jax.Array:
+    """`cumsum` along axis 0, as a matmul: zeros and ones multiply exactly at any precision."""
     index = jnp.arange(len(flags))
     earlier = (index <= index[:, None]).astype(jnp.float32)
     return (earlier @ flags.astype(jnp.float32)).astype(jnp.int32)
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    """The exact kind, with erfc from Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+    """The exact GELU, with erfc from Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
     t, series = 1 / (1 + 0.3275911 * 0.5**0.5 * jnp.abs(x)), jnp.zeros_like(x)
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = (series + coefficient) * t

@@ -47,7 +47,10 @@ def logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def _passing(weights: jax.Array, share: jax.Array, passes: Callable[..., jax.Array]) -> jax.Array:
-    """Where each row's running total passes a share of its sum: in which run, then where in it."""
+    """Finds where each row's running total passes a share of its sum.
+
+    It first finds the right run of places, and then the place within that run.
+    """
     rows, run = jnp.arange(len(weights)), math.isqrt(weights.shape[1])
     runs = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % run))).reshape(len(rows), -1, run)
     sums = runs.sum(axis=2)

@@ -20,38 +20,38 @@ def span_blocks(queries: int, block_size: int) -> int:
 
 
 def tasks_per_tile(queries: int, block_size: int, context: int, window: int | None = None) -> int:
-    """The most that a tile needs if its last query has this many keys up to its own."""
+    """The most tasks that a tile needs if its last query has this many keys up to its own."""
     if window:  # the first query's window may start at the end of a block
         context = min(context, window + queries + block_size - 2)
     return -(-context // (span_blocks(queries, block_size) * block_size))
 
 
 class Tiling(NamedTuple):
-    """The static shape of a list."""
+    """The static shape of a task list."""
 
     queries: int  # in a tile
     tasks: int
 
     @classmethod
     def for_any(cls, tokens: int, seqs: int, block_size: int, context: int) -> "Tiling":
-        """Room for every batch of this shape, for when the host cannot look at it."""
+        """Makes room for every batch of this shape, for when the host cannot see the batch."""
         queries = NARROW if tokens <= seqs else WIDE
         tiles = _most_tiles(tokens, seqs, queries)
         return cls(queries, tiles * tasks_per_tile(queries, block_size, context))
 
 
-class Tasks(NamedTuple):
-    """Every index is in range. Tasks beyond the step's own see no key."""
+class TaskList(NamedTuple):
+    """A step's tasks. Every index is in range, and tasks beyond the step's own see no key."""
 
-    rows: jax.Array  # [tasks, queries] of the step's tokens
+    rows: jax.Array  # [tasks, queries] each query's index among the step's tokens
     blocks: jax.Array  # [tasks, blocks of a span]
     seen: jax.Array  # [tasks, queries, keys]
     used: jax.Array  # [tasks, keys] whether any query sees it
     distances: jax.Array  # [tasks, queries, keys] a query's position less a key's
-    tiles: jax.Array  # [tasks] whose results they add to
-    places: jax.Array  # [tokens] among the rows of all tiles
-    real: jax.Array  # [tokens] not padding
-    counts: jax.Array  # [tiles] their numbers of tasks
+    tiles: jax.Array  # [tasks] the tile whose result each adds to
+    places: jax.Array  # [tokens] each token's place among the rows of all tiles
+    real: jax.Array  # [tokens] whether it is not padding
+    counts: jax.Array  # [tiles] how many tasks each has
 
 
 def plan(
@@ -65,7 +65,7 @@ def plan(
     window: int | None,
     firsts: jax.Array | None = None,
     ends: jax.Array | None = None,
-) -> Tasks:
+) -> TaskList:
     """A query sees its own key and the earlier ones in its window, or else all before `ends`.
 
     It never sees those before `firsts`. Both are [seqs].
@@ -99,7 +99,7 @@ def plan(
 
     index, owner = jnp.arange(tokens), owners(query_starts[1:], tokens)
     real = index < query_starts[-1]
-    return Tasks(
+    return TaskList(
         rows[tile],
         jnp.where(columns < end_blocks[tile][:, None], blocks, 0),
         seen,
@@ -117,7 +117,10 @@ def _most_tiles(tokens: int, seqs: int, queries: int) -> int:
 
 
 def _spread(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For groups of these sizes end to end: each item's group and its place there; their starts."""
+    """Lays groups of these sizes end to end.
+
+    Returns each item's group, its place in that group, and where each group starts.
+    """
     ends = running_total(counts)
     groups, starts = owners(ends, size), ends - counts
     return groups, jnp.arange(size) - starts[groups], starts

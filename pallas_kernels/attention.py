@@ -1,8 +1,8 @@
 """Ragged paged attention in Pallas-Triton.
 
 One kernel is launched with two tilings. Wide tiles take the prefills, and keep the tensor cores
-busy. Narrow tiles take the rest, which is bound by memory; they split long contexts so that even
-one sequence fills the chip, and a second kernel merges the parts.
+busy. Narrow tiles take the rest, which is bound by memory; they use split-K (flash decoding)
+on long contexts so that even one sequence fills the chip, and a second kernel merges the parts.
 
 The output overwrites the queries. A row's queries are read by its own tasks only, and it is
 written by its one task or by the merge, so there is no race.
@@ -21,16 +21,17 @@ from jaxllm.pallas_kernels import plan, slots, softmax, triton
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from jaxllm.pallas_kernels.plan import Tasks, Tiles
 from jaxllm.pallas_kernels.softmax import AttentionParams
-from jaxllm.pallas_kernels.tuning import Tiling, Tuning, product_dtype
+from jaxllm.pallas_kernels.triton import arange
+from jaxllm.pallas_kernels.tuning import AttentionTiling, Tuning, matmul_dtype
 
 Array = jax.Array
 MERGED = 32  # partial results that the merge reads at once
 
 
-def unsupported_reason(card: GpuInfo, head_dim: int) -> str | None:
+def unsupported_reason(gpu: GpuInfo, head_dim: int) -> str | None:
     """Why the kernel cannot be used, if it cannot."""
-    if card.capability < 80:
-        return f"it needs compute capability 8.0, and this card has {card.capability / 10}"
+    if gpu.capability < 80:
+        return f"it needs compute capability 8.0, and this GPU has {gpu.capability / 10}"
     if head_dim > 256:
         return f"it takes heads of up to 256, not {head_dim}"
     try:
@@ -49,7 +50,7 @@ def paged_attention(
     *,
     kv_dtype: DTypeLike,
     scoring: AttentionParams,
-    card: GpuInfo,
+    gpu: GpuInfo,
     tuning: Tuning,
     interpret: bool = False,
 ) -> Array:
@@ -60,14 +61,14 @@ def paged_attention(
 
     slopes = None if scoring.slopes is None else jnp.asarray(scoring.slopes, jnp.float32)
     shared = block_tables, slopes, blocks
-    attend = functools.partial(_attend, jnp.dtype(kv_dtype), scoring, group, card, interpret)
+    attend = functools.partial(_attend, jnp.dtype(kv_dtype), scoring, group, gpu, interpret)
     cut = functools.partial(
         plan.cut_tiles, query_starts, context_lens, group=group, window=scoring.window
     )
     out = jnp.where(jnp.arange(tokens)[:, None, None] < query_starts[-1], queries, 0)
 
     # Wide tiles pay when a sequence fills half of one, and there are enough to occupy the chip.
-    rows, least_rows = jnp.diff(query_starts) * group, card.cores // 4 * wide.rows // kv_heads
+    rows, least_rows = jnp.diff(query_starts) * group, gpu.cores // 4 * wide.rows // kv_heads
     is_wide = jnp.zeros(len(rows), bool)
     if tokens * group > least_rows:
         is_wide = rows > wide.rows // 2
@@ -79,7 +80,7 @@ def paged_attention(
         (out,) = attend(wide, tasks, *shared, out, 0)
 
     most = min(tokens * group, tokens * group // narrow.rows + seqs)
-    shares = pl.cdiv(tuning.programs_per_core * card.cores, kv_heads)
+    shares = pl.cdiv(tuning.programs_per_core * gpu.cores, kv_heads)
     tiles = cut(~is_wide, rows=narrow.rows, max_tiles=most)
     parts = plan.count_parts(tiles, shares=shares, least_keys=tuning.least_keys)
     tasks = plan.split_tiles(tiles, parts, keys=narrow.keys, max_tasks=most + shares)
@@ -91,9 +92,9 @@ def _attend(
     kv_dtype: jnp.dtype,
     scoring: AttentionParams,
     group: int,
-    card: GpuInfo,
+    gpu: GpuInfo,
     interpret: bool,
-    tiling: Tiling,
+    tiling: AttentionTiling,
     tasks: Tasks,
     block_tables: Array,
     slopes: Array | None,
@@ -104,7 +105,7 @@ def _attend(
     _, heads, head_dim = queries.shape
     kv_heads, block_size = heads // group, blocks.shape[1]
     width = max(pl.next_power_of_2(head_dim), 16)  # a shape that Triton can multiply
-    dtype, scaled = product_dtype(queries.dtype, kv_dtype), kv_dtype == jnp.int8
+    dtype, scaled = matmul_dtype(queries.dtype, kv_dtype), kv_dtype == jnp.int8
     dot = functools.partial(triton.dot, interpret=interpret)
     exp2 = jnp.exp2 if interpret else triton.exp2
 
@@ -124,7 +125,7 @@ def _attend(
         *partial_refs: Any,
     ) -> None:
         seq, first_key, end_key = tasks.seq[task], tasks.first_key[task], tasks.end_key[task]
-        row, feature = _range(tiling.rows), _range(width)[None]
+        row, feature = arange(tiling.rows), arange(width)[None]
         token, member = _divmod(tasks.first_row[task] + row, group)
         head, position = kv_head * group + member, token + tasks.shift[task]
         place = token[:, None], head[:, None], feature
@@ -135,7 +136,7 @@ def _attend(
         def add_pass(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, mixed = state
             start = index * tiling.keys
-            key = start + _range(tiling.keys)
+            key = start + arange(tiling.keys)
             # Other slots may hold NaN, which a zero weight would not cancel: they read as zero.
             wanted = (key >= first_key) & (key < end_key)
             column, offset = _divmod(key, block_size)
@@ -146,11 +147,11 @@ def _attend(
                 sizes = kv_heads * head_dim + 2 * kv_head
                 key_sizes, value_sizes = slots.read_sizes(pool_ref, slot, sizes, wanted)
             else:
-                k, v = slots.read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, card)
+                k, v = slots.read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, gpu)
             products = dot(q, k.astype(dtype).T)
             if scaled:
                 products *= (key_sizes * slots.STEP)[None]
-            relative = (position - start)[:, None], _range(tiling.keys)[None]
+            relative = (position - start)[:, None], arange(tiling.keys)[None]
             scores = softmax.score(products, *relative, row_slopes, scoring)
             weights, decay, top, total = softmax.weigh(scores, top, total, exp2)
             if scaled:  # the step comes last, or small weights would underflow in float16
@@ -206,11 +207,11 @@ def _merge(
     def merge_parts(splits: Any, means_ref: Any, logs_ref: Any, _: Any, out_ref: Any) -> None:
         split, kv_head, row = map(pl.program_id, range(3))
         num_rows, first_row, first, count = (ref[split] for ref in splits)
-        feature = _range(pl.next_power_of_2(head_dim))
+        feature = arange(pl.next_power_of_2(head_dim))
 
         def add_parts(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, mixed = state
-            part = index * MERGED + _range(MERGED)
+            part = index * MERGED + arange(MERGED)
             log = triton.load(logs_ref, (first + part, kv_head, row), part < count, -jnp.inf)
             mask = (part < count)[:, None] & (feature < head_dim)[None]
             place = (first + part)[:, None], kv_head, row, feature[None]
@@ -236,9 +237,5 @@ def _merge(
 
 
 def _divmod(x: Array, y: int) -> tuple[Array, Array]:
-    """For x that is not negative, without the corrections of Python's rounding."""
+    """Like `divmod` for x that is not negative, which needs no correction of the rounding."""
     return lax.div(x, jnp.int32(y)), lax.rem(x, jnp.int32(y))
-
-
-def _range(size: int) -> Array:
-    return jnp.arange(size, dtype=jnp.int32)

@@ -16,7 +16,7 @@ PIECE = 2048  # the most elements that a program of four warps moves
 def reshape_and_cache(
     blocks: Array, rows: Array, slots: Array, live: Array, *, interpret: bool = False
 ) -> Array:
-    """`blocks` with slots[i] set to rows[i], for the first `live` rows."""
+    """Writes rows[i] to slots[i] of `blocks`, for the first `live` rows."""
     if rows.shape[1:] != blocks.shape[2:] or rows.dtype != blocks.dtype:
         raise ValueError(f"cannot write {rows.dtype}{rows.shape} to {blocks.dtype}{blocks.shape}")
     width = math.prod(rows.shape[1:])
@@ -33,7 +33,7 @@ def reshape_and_cache(
 
 
 def copy_blocks(blocks: Array, sources: Array, targets: Array, *, interpret: bool = False) -> Array:
-    """`blocks` with targets[i] set to sources[i]. A block is both only where they are equal."""
+    """Copies block sources[i] to targets[i]. A block may be both only in a pair with itself."""
     width = math.prod(blocks.shape[1:])
 
     def copy_pairs(sources_ref: Any, targets_ref: Any, _: Any, pool_ref: Any) -> None:

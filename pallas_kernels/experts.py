@@ -1,4 +1,4 @@
-"""A grouped matrix product: each tile of rows times its own expert's matrix, read in place."""
+"""A grouped matmul: each tile of rows is multiplied by its own expert's matrix, read in place."""
 
 import functools
 from typing import Any

@@ -30,12 +30,12 @@ OLDEST_JAX = (0, 11, 2)
 
 
 def unsupported_reason(
-    card: GpuInfo, head_dim: int, block_size: int, queries: DTypeLike, cache: DTypeLike
+    gpu: GpuInfo, head_dim: int, block_size: int, queries: DTypeLike, cache: DTypeLike
 ) -> str | None:
     if jax.__version_info__ < OLDEST_JAX:
         return f"it needs jax {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}"
-    if card.capability != 90:
-        return f"it is for Hopper, and this card has compute capability {card.capability / 10}"
+    if gpu.capability != 90:
+        return f"it is for Hopper, and this GPU has compute capability {gpu.capability / 10}"
     if queries != jnp.bfloat16 or cache != jnp.bfloat16:
         return f"it takes bfloat16 only, not {jnp.dtype(queries)} with a {jnp.dtype(cache)} cache"
     if head_dim not in (64, 128):
@@ -53,7 +53,7 @@ def paged_attention(
     block_tables: Array,
     *,
     scoring: AttentionParams,
-    card: GpuInfo,
+    gpu: GpuInfo,
     interpret: bool = False,
 ) -> Array:
     tokens, heads, head_dim = queries.shape
@@ -63,7 +63,7 @@ def paged_attention(
 
     # The merge reads `most_parts` results for every row, so large steps get fewer.
     most = min(rows, rows // ROWS + min(seqs, tokens))
-    shares = pl.cdiv(2 * card.cores, kv_heads)
+    shares = pl.cdiv(2 * gpu.cores, kv_heads)
     most_parts = pl.cdiv(shares, pl.cdiv(rows, ROWS))
     tiles = plan.cut_tiles(
         query_starts,
@@ -105,7 +105,7 @@ def _attend(
     scoring: AttentionParams,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """Each task's mean values [tasks, kv_heads, ROWS, head_dim], and their log2 weights."""
+    """Returns each task's mean values [tasks, kv_heads, ROWS, head_dim], and their log2 weights."""
     plgpu: Any = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     kv_heads, _, head_dim = queries.shape
     block_size, dtype = blocks.shape[1], blocks.dtype

@@ -2,7 +2,7 @@
 
 A KV head's queries are rows: row r is query head r % group of token r // group. A tile is some
 consecutive rows of one sequence, and a task is a tile with a range of keys. A tile with more than
-its share of the step's keys is split into several tasks, whose results are merged afterwards.
+its share of the step's keys is split into several tasks (split-K), whose results are then merged.
 
 The plan depends only on the batch, so XLA computes it once for all layers.
 """
@@ -96,7 +96,10 @@ def first_partials(parts: Array) -> Array:
 
 
 def spread(counts: Array, size: int) -> tuple[Array, Array, Array]:
-    """Gives counts[i] of `size` places to each i. Returns owner, rank and whether it is taken."""
+    """Gives counts[i] of `size` places to each i.
+
+    Returns each place's owner, its rank among that owner's places, and whether it is taken.
+    """
     ends, places = jnp.cumsum(counts), jnp.arange(size, dtype=jnp.int32)
     owner = jnp.minimum((ends <= places[:, None]).sum(axis=1), len(counts) - 1)
     return owner, places - (ends - counts)[owner], places < ends[-1]

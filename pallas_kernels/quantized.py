@@ -1,11 +1,12 @@
-"""Products with a QuantizedWeight, whose codes are widened on their way to the tensor cores.
+"""Matmuls with a QuantizedWeight, which is dequantized on its way to the tensor cores.
 
 A byte of a 4-bit plane has one code from each half of its group. Rather than put them in order, a
 pass multiplies the groups' first halves and then their second halves, each with the activations
 that belong to it. So every byte of a plane is loaded once, along with its neighbours.
 
-The weights are the left side of each product, which Hopper can take from registers, and which lets
-the right side be as narrow as a decode's few rows.
+The weights are the left side of each matmul, which Hopper can take from registers, and which lets
+the right side be as narrow as a decode's few rows. A matrix with too few output features to fill
+the GPU uses split-K: programs share out its input features, and XLA adds their results.
 """
 
 import functools
@@ -20,6 +21,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels import triton, tuning
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.triton import arange
 from jaxllm.quantized import GROUP, QuantizedWeight
 
 Array = jax.Array
@@ -28,14 +30,14 @@ BIAS, BIAS_BITS = 2**23, 0x4B000000
 
 
 def can_index(weight: QuantizedWeight) -> bool:
-    """Pallas gives an array of up to 4 GiB signed 32-bit offsets, and a plane's count bytes."""
+    """Pallas indexes up to 4 GiB with signed 32-bit offsets, which for a plane count bytes."""
     return not any(2**31 < plane.size <= 2**32 for plane in weight.planes)
 
 
-def multiply(x: Array, weight: QuantizedWeight, *, card: GpuInfo, interpret: bool = False) -> Array:
+def multiply(x: Array, weight: QuantizedWeight, *, gpu: GpuInfo, interpret: bool = False) -> Array:
     """float32 x @ weight.T."""
-    rows = tuning.product_rows(len(x), x.dtype)
-    return _multiply(x, weight, None, rows, jnp.float32, card, interpret)
+    rows = tuning.matmul_rows(len(x), x.dtype)
+    return _multiply(x, weight, None, rows, jnp.float32, gpu, interpret)
 
 
 def multiply_experts(
@@ -44,16 +46,14 @@ def multiply_experts(
     owners: Array,
     count: Array,
     *,
-    card: GpuInfo,
+    gpu: GpuInfo,
     interpret: bool = False,
 ) -> Array:
-    """As `experts.multiply`."""
+    """Like `experts.multiply`, for quantized experts."""
     total, height, features = tiles.shape
-    rows = tuning.product_rows(height, tiles.dtype)
+    rows = tuning.matmul_rows(height, tiles.dtype)
     routes = owners.repeat(height // rows), count.reshape(1) * (height // rows)
-    outs = _multiply(
-        tiles.reshape(-1, features), weight, routes, rows, tiles.dtype, card, interpret
-    )
+    outs = _multiply(tiles.reshape(-1, features), weight, routes, rows, tiles.dtype, gpu, interpret)
     return outs.reshape(total, height, -1)
 
 
@@ -63,13 +63,13 @@ def _multiply(
     routes: tuple[Array, Array] | None,  # each tile's expert, and how many tiles are used
     rows: int,
     dtype: DTypeLike,
-    card: GpuInfo,
+    gpu: GpuInfo,
     interpret: bool,
 ) -> Array:
     outs, features = weight.shape[-2:]
-    tiling = tuning.choose_product(rows, weight.format.planes, x.dtype)
+    tiling = tuning.choose_matmul(rows, weight.format.planes, x.dtype)
     grid = pl.cdiv(len(x), rows), pl.cdiv(outs, tiling.columns)
-    passes = tuning.passes_per_split(card, tiling, grid[0] * grid[1], features)
+    passes = tuning.passes_per_split(gpu, tiling, grid[0] * grid[1], features)
     splits = pl.cdiv(features, passes * tiling.depth)
     parts = 8 // weight.format.planes[0]
 
@@ -83,8 +83,8 @@ def _multiply(
     def product(
         tile: Array, panel: Array, split: Array, expert: Any, x_ref: Any, refs: Any, out_ref: Any
     ) -> None:
-        row = (tile * rows + _range(rows))[:, None]
-        column = panel * tiling.columns + _range(tiling.columns)
+        row = (tile * rows + arange(rows))[:, None]
+        column = panel * tiling.columns + arange(tiling.columns)
         own, real = (expert * outs + column)[:, None], (column < outs)[:, None]
 
         def add_pass(index: Array, sums: Array) -> Array:
@@ -95,12 +95,12 @@ def _multiply(
                 first = lax.div(
                     split * passes + index, jnp.int32(pl.cdiv(features_per_element, tiling.depth))
                 )
-                element = (first * count + _range(count))[None]
+                element = (first * count + arange(count))[None]
                 return triton.load(ref, (own, element), real & (element < ref.shape[1]))
 
-            place, run = _range(tiling.depth // parts)[None], GROUP // parts
+            place, run = arange(tiling.depth // parts)[None], GROUP // parts
             first_terms = start + lax.div(place, run) * GROUP + lax.rem(place, run)
-            for part, weights in enumerate(_widen(refs, load, parts)):
+            for part, weights in enumerate(_dequantize(refs, load, parts)):
                 terms = first_terms + part * run
                 inputs = triton.load(x_ref, (row, terms), (row < len(x)) & (terms < features))
                 sums += triton.dot(weights.astype(x.dtype), inputs.T, interpret=interpret)
@@ -121,8 +121,8 @@ def _multiply(
     return partials.sum(axis=0).astype(dtype) if splits > 1 else partials[0]
 
 
-def _widen(refs: QuantizedWeight, load: Any, parts: int) -> list[Array]:
-    """A pass's float32 weights [columns, features], for each of the `parts` of a group.
+def _dequantize(refs: QuantizedWeight, load: Any, parts: int) -> list[Array]:
+    """Returns a pass's float32 weights [columns, features], for each of the `parts` of a group.
 
     load(ref, n) gives the pass's [columns, elements] of an array with an element to n features.
     """
@@ -134,19 +134,19 @@ def _widen(refs: QuantizedWeight, load: Any, parts: int) -> list[Array]:
     columns, groups = len(planes[0]), planes[0].shape[1] // run
 
     def field(plane: Array, bits: int, part: int) -> Array:
-        """[columns, groups, run]"""
+        """Extracts one part's bits from a plane, as [columns, groups, run]."""
         size = GROUP * bits // 8
         if size == run:
             return plane.reshape(columns, groups, run) >> part * bits & (1 << bits) - 1
         shape = columns, groups, run // size, size
         repeated = jnp.broadcast_to(plane.reshape(columns, groups, 1, size), shape)
-        shifts = lax.div(part * run + _range(run), size) * bits
+        shifts = lax.div(part * run + arange(run), size) * bits
         return repeated.reshape(columns, groups, run) >> shifts[None, None] & (1 << bits) - 1
 
     loaded: dict[int, Array] = {}
 
     def spread(part: int, ref: Any, count: int) -> Array:
-        """[columns, groups or 1, 1], which broadcasts."""
+        """Loads one part's scales or factors as [columns, groups or 1, 1], which broadcasts."""
         if id(ref) not in loaded:
             loaded[id(ref)] = load(ref, count).astype(jnp.float32)
         if count >= GROUP:
@@ -162,7 +162,3 @@ def _widen(refs: QuantizedWeight, load: Any, parts: int) -> list[Array]:
         weights = biased.combine([floats], functools.partial(spread, part))
         results.append(weights.reshape(columns, -1))
     return results
-
-
-def _range(size: int) -> Array:
-    return jnp.arange(size, dtype=jnp.int32)

@@ -110,7 +110,7 @@ class _Row:
     def least_gap(
         self, weigh: Callable[[Array], Array], target: Array, low: Array, high: Array | float
     ) -> Array:
-        """The least gap, from `low` to `high`, within which the tokens weigh `target`.
+        """Finds the least gap, from `low` to `high`, within which the tokens weigh `target`.
 
         Floats that are not negative are ordered like their bits. Each bound moves on to the
         nearest gap that a token has, which saves about half of the 31 passes.
@@ -137,7 +137,7 @@ class _Row:
         return lax.while_loop(lambda b: b[0] < b[1], halve, (low, jnp.maximum(low, high)))[1]
 
     def invert(self, weigh: Callable[[Array], Array], uniform: Array) -> Array:
-        """The token at which the cumulative weight passes this share of the whole."""
+        """Finds the token at which the cumulative weight passes this share of the whole."""
         pieces = jnp.arange(max(pl.next_power_of_2(self._pieces), 2), dtype=jnp.int32)
         masses = self._fold(
             lambda piece, masses: jnp.where(
@@ -167,6 +167,6 @@ class _Row:
 
 
 def _passing(weights: Array, mark: Array, places: Array) -> Array:
-    """Where the cumulative weight passes the mark, or the last weight if rounding leaves none."""
+    """Finds where the cumulative weight passes the mark, or else the last weight above zero."""
     last = jnp.where(weights > 0, places, 0).max()
     return jnp.where((jnp.cumsum(weights) > mark) & (weights > 0), places, last).min()

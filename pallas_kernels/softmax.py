@@ -30,7 +30,7 @@ class AttentionParams(Protocol):
 def score(
     products: Array, positions: Array, keys: Array, slopes: Array | None, scoring: AttentionParams
 ) -> Array:
-    """[rows, keys] in bits, and minus infinity for the keys that a row does not see.
+    """Returns scores [rows, keys] in bits, and minus infinity for keys that a row does not see.
 
     The rows' `positions` and those of the `keys` may count from anywhere, but from the same place.
     """
@@ -50,18 +50,18 @@ def score(
 def weigh(
     scores: Array, top: Array, total: Array, exp2: Callable[[Array], Array] = jnp.exp2
 ) -> tuple[Array, Array, Array, Array]:
-    """The scores' weights, the factor that earlier weights shrink by, and the new top and total."""
+    """Returns the weights, the factor that earlier ones shrink by, and the new top and total."""
     new_top = jnp.maximum(top, scores.max(axis=1))
     weights, decay = exp2(scores - across(new_top, scores)), exp2(top - new_top)
     return weights, decay, new_top, total * decay + weights.sum(axis=1)
 
 
 def finish(mixed: Array, top: Array, total: Array) -> tuple[Array, Array]:
-    """Each row's mean value, and the log2 of its total weight, by which partial results merge."""
+    """Returns each row's mean value, and the log2 of its total weight, which split-K merges by."""
     total = jnp.where(total == 0, 1, total)
     return mixed * across(1 / total, mixed), top + jnp.log(total) * LOG2_E
 
 
 def across(column: Array, like: Any) -> Array:
-    """One value per row, repeated to the shape of a matrix."""
+    """Repeats one value per row to the shape of a matrix."""
     return lax.broadcast_in_dim(column, like.shape, [0])

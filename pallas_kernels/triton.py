@@ -55,7 +55,7 @@ def store(ref: Any, index: tuple[Any, ...], values: Array, mask: Array) -> None:
 
 
 def dot(a: Array, b: Array, *, interpret: bool) -> Array:
-    """On tensor cores, float32 takes three TF32 products to keep its precision."""
+    """On tensor cores, float32 takes three TF32 matmuls to keep its precision."""
     precision: Any = None
     if a.dtype == jnp.float32:
         precision = lax.Precision.HIGHEST if interpret else lax.DotAlgorithmPreset.TF32_TF32_F32_X3
@@ -63,9 +63,13 @@ def dot(a: Array, b: Array, *, interpret: bool) -> Array:
 
 
 def exp2(x: Array) -> Array:
-    """The bare instruction. jnp.exp2 adds three more to keep results that underflow."""
+    """Emits the bare instruction. jnp.exp2 adds three more, to keep results that underflow."""
     like = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
     results: list[Array] = api().elementwise_inline_asm(
         "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=like
     )
     return results[0]
+
+
+def arange(size: int) -> Array:
+    return jnp.arange(size, dtype=jnp.int32)

@@ -1,4 +1,4 @@
-"""Chooses the Triton kernels' tile shapes for a card, within its registers and shared memory."""
+"""Chooses the Triton kernels' tile shapes for a GPU, within its registers and shared memory."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """How one launch of the kernel is shaped. None of it depends on the cache's block size."""
+class AttentionTiling:
+    """The shape of one launch of the attention kernel. It is the same for any block size."""
 
     rows: int  # query rows in a tile
     keys: int  # keys that a tile reads per pass
@@ -21,39 +21,43 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Tuning:
-    narrow: Tiling  # for decodes
-    wide: Tiling  # for prefills
-    programs_per_core: int = 2  # how finely long contexts are split
+    narrow: AttentionTiling  # for decodes
+    wide: AttentionTiling  # for prefills
+    programs_per_core: int = 2  # how finely split-K divides long contexts
     least_keys: int = 128  # no context this short is split
 
 
-def product_dtype(queries: DTypeLike, cache: DTypeLike) -> DTypeLike:
-    """The type that both matrix products read. Every 8-bit type fits in float16 exactly."""
+def matmul_dtype(queries: DTypeLike, cache: DTypeLike) -> DTypeLike:
+    """The type that both of attention's matmuls read. Every 8-bit type fits in float16 exactly."""
     if jnp.float32 in (queries, cache):
         return "float32"
     return "float16" if jnp.dtype(cache).itemsize == 1 else cache
 
 
-def choose(card: GpuInfo, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> Tuning:
-    """The largest tiles that compile without spills. `make check-gpu` holds them to that."""
+def choose(gpu: GpuInfo, head_dim: int, queries: DTypeLike, cache: DTypeLike) -> Tuning:
+    """Chooses the largest tiles that compile without spills, as `make check-gpu` verifies."""
     width = pl.next_power_of_2(head_dim)
-    if product_dtype(queries, cache) == "float32":
+    if matmul_dtype(queries, cache) == "float32":
         if width > 128:
-            return Tuning(Tiling(16, 16, 1, 8), Tiling(16, 16, 1, 8))
-        return Tuning(Tiling(16, 32, 3, 4), Tiling(32, 16, 3, 8))
+            return Tuning(AttentionTiling(16, 16, 1, 8), AttentionTiling(16, 16, 1, 8))
+        return Tuning(AttentionTiling(16, 32, 3, 4), AttentionTiling(32, 16, 3, 8))
 
-    # Data-centre cards have the shared memory for two buffers in each of two programs per core.
-    stages = 5 if card.capability in (80, 90, 100, 103) else 3
+    # Data-centre GPUs have the shared memory for two buffers in each of two programs per core.
+    stages = 5 if gpu.capability in (80, 90, 100, 103) else 3
     if width > 128:
-        return Tuning(Tiling(16, 32, stages, 4), Tiling(64, 32, 3, 8))
+        return Tuning(AttentionTiling(16, 32, stages, 4), AttentionTiling(64, 32, 3, 8))
     # Hopper's tensor cores read keys from shared memory, which leaves registers for more of them.
-    wide = Tiling(128, 64, 3, 8) if width <= 64 or card.capability == 90 else Tiling(128, 32, 5, 8)
-    return Tuning(Tiling(16, 64, stages, 4), wide)
+    wide = (
+        AttentionTiling(128, 64, 3, 8)
+        if width <= 64 or gpu.capability == 90
+        else AttentionTiling(128, 32, 5, 8)
+    )
+    return Tuning(AttentionTiling(16, 64, stages, 4), wide)
 
 
 @dataclass(frozen=True)
-class ProductTiling:
-    """How a product with a quantized weight is shaped."""
+class MatmulTiling:
+    """The shape of one launch of the quantized matmul."""
 
     columns: int  # output features of a program
     depth: int  # input features per pass; at most 256, so that a pass lies in one block
@@ -61,24 +65,24 @@ class ProductTiling:
     warps: int
 
 
-def product_rows(rows: int, activations: DTypeLike) -> int:
-    """The height of a tile. Each tile widens its weights anew, so it is as tall as fits."""
+def matmul_rows(rows: int, activations: DTypeLike) -> int:
+    """The height of a tile. Each tile dequantizes anew, so it is as tall as fits."""
     most = 32 if activations == jnp.float32 else 128
     return int(min(max(pl.next_power_of_2(rows), 16), most))
 
 
-def choose_product(rows: int, planes: tuple[int, ...], activations: DTypeLike) -> ProductTiling:
-    """For tiles of `rows`, and a format with planes of these bits."""
+def choose_matmul(rows: int, planes: tuple[int, ...], activations: DTypeLike) -> MatmulTiling:
+    """Chooses the shape for tiles of `rows`, and a format with planes of these bits."""
     if activations == jnp.float32:
-        return ProductTiling(64, 32 if planes == (8,) else 64, 3, 4)  # or Ada spills registers
+        return MatmulTiling(64, 32 if planes == (8,) else 64, 3, 4)  # or Ada spills registers
     if rows > 64:
-        return ProductTiling(128, 64, 3, 8)
+        return MatmulTiling(128, 64, 3, 8)
     # A decode's pass reads a whole cache line of each row. With two planes it reads half of one,
     # or a core would have the shared memory for only one program.
-    return ProductTiling(64, 256 if planes == (4,) and rows <= 32 else 128, 3, 4)
+    return MatmulTiling(64, 256 if planes == (4,) and rows <= 32 else 128, 3, 4)
 
 
-def passes_per_split(card: GpuInfo, tiling: ProductTiling, programs: int, features: int) -> int:
-    """Splits the input features until each core has a dozen warps, or the parts get too short."""
-    splits = min(12 * card.cores // (programs * tiling.warps), features // 512)
+def passes_per_split(gpu: GpuInfo, tiling: MatmulTiling, programs: int, features: int) -> int:
+    """Split-K divides the input features until each core has a dozen warps, or parts get short."""
+    splits = min(12 * gpu.cores // (programs * tiling.warps), features // 512)
     return int(pl.cdiv(pl.cdiv(features, tiling.depth), max(splits, 1)))

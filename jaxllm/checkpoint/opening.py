@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All but the weights' values, so that what can fail cheaply does so before they are read."""
+    """A checkpoint without its weights' values, so that cheap checks come before those are read."""
 
     source: Source
     model: Decoder  # on the `xla` backend, until its shapes have chosen one
     tokenizer: ArrayTokenizer
-    own_dtype: bool  # none was asked for
+    own_dtype: bool  # whether the type is the checkpoint's, since none was asked for
     gguf: "GgufSource | None"  # the source, if it is one
 
     @classmethod
@@ -46,7 +46,7 @@ class Checkpoint:
         *,
         check_head: bool = True,
     ) -> Self:
-        """To `check_head` of a tied model, the weights are downloaded if they may hold one."""
+        """With `check_head`, a tied model's weights are downloaded if they may hold a head."""
         gguf = None
         if place := find_gguf(name, revision, token_path):
             from jaxllm.checkpoint.gguf.source import GgufSource  # its library is slow to import
@@ -87,10 +87,10 @@ class Checkpoint:
         return weights.find_parameters(self.source, self.model)
 
     def weight_specs(self, model: Decoder, quantization: Quantization | None) -> Params:
-        """How the parameters are to be held, in the type that `model`'s backend has settled."""
+        """Chooses the weights' specs, for the type that `model` got with its backend."""
         if self.gguf:
             kept = {*DTYPES} if self.own_dtype else set()
-            if model.dtype != self.model.dtype:  # which the device lacks
+            if model.dtype != self.model.dtype:  # the device lacks the checkpoint's type
                 kept.discard(self.model.dtype)
             return self.gguf.weight_specs(model, quantization, kept)
         return choose_weight_specs(model, quantization)
@@ -103,7 +103,10 @@ def with_backend(
     block_size: int = BLOCK_SIZE,
     cache_dtype: Callable[[str], str] = lambda weights: weights,
 ) -> Decoder:
-    """With `any_dtype`, replaces a type that the device lacks, or that the model overflows."""
+    """Returns the model on the backend that `--backend name` selects.
+
+    With `any_dtype`, it replaces a type that the device lacks, or that the model overflows.
+    """
 
     def shapes(dtype: str) -> Collection[AttentionShape]:
         return model.clone(dtype=dtype).attention_shapes(block_size, cache_dtype(dtype))

@@ -172,7 +172,7 @@ def _generate(
 
 
 def _compile() -> Any:
-    """`_generate` under a `jax.jit` that has traced nothing yet."""
+    """Wraps `_generate` in a `jax.jit` that has traced nothing yet."""
     return jax.jit(functools.partial(_generate), static_argnums=(0, 1, 2))
 
 

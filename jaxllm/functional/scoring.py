@@ -65,7 +65,7 @@ def score(
 def _score(
     model: Decoder, remat: bool, layers: tuple[int, ...], params: Params, inputs: Any
 ) -> Any:
-    """In two cases the gradient is that of the same weights in float32.
+    """Scores a batch. In two cases, the gradient is that of the same weights in float32.
 
     A token's share of a mean loss's gradient is too small for float16, and would be lost. And on
     some backends the float32 gradient is the faster one.
@@ -81,7 +81,7 @@ def _score(
         widened = map_weights(_in_float32, params)
         return _score_batch(model.clone(dtype="float32"), remat, layers, widened, inputs)
 
-    if interceptors.active():  # one may close over what is differentiated, which a rule cannot
+    if interceptors.active():  # a custom derivative cannot see what an interceptor closes over
         return (wide if underflows else plain)(params, inputs)
     if underflows or prefers_wide:
         return with_derivative_of(interceptors.pinned(wide), interceptors.pinned(plain))(
@@ -111,7 +111,7 @@ def _score_batch(
     def on_device(shared: tuple[Reused, Any], rows: checks.Prompts) -> tuple[Array, Array]:
         return score_rows(shared[0].read(), shared[1], rows)
 
-    if model.mesh:  # each of whose devices adds to the gradient
+    if model.mesh:  # each of its devices adds to the gradient
         on_mesh = jax.jit(functools.partial(by_rows, model.mesh, on_device))
         results = on_mesh((Reused.of(variables), steers), rows)
     else:
@@ -157,7 +157,7 @@ def _score_rows(
 
 
 def _mask(x: Array, kept: Array, invalid: Array) -> Array:
-    """x [B, L, ...] where it is `kept` and zero elsewhere, with NaN for invalid rows' values.
+    """Zeroes x [B, L, ...] where it is not `kept`, and gives invalid rows' values NaN.
 
     A gradient that depends on such a value overflows to NaN as well, rather than leaving the row
     out unnoticed. One that does not is multiplied as zero, and so stays right.

@@ -1,17 +1,14 @@
-"""The Backend protocol: all that a model, the cache and the sampler ask of the hardware."""
+"""The Backend protocol: the operations that a model, the cache and the sampler are made of."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.ops.memory import MemoryPolicy
-from jaxllm.ops.planning import StepLimits, StepPlanner
-from jaxllm.ops.policy import EnginePolicy
+from jaxllm.ops.device import Device
 
 # A matrix [out_features, in_features]: a plain array, a QuantizedWeight, or what a backend's
 # `prepare` made of either. Experts' matrices are stacked along a first axis.
@@ -21,7 +18,7 @@ Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """What a block of one layer holds."""
+    """The shape of the keys and values in one block of an attention layer."""
 
     block_size: int
     kv_heads: int
@@ -69,9 +66,9 @@ class Adjustments(NamedTuple):
 
 @dataclass(frozen=True)
 class Routing:
-    """How a row's experts are chosen, and what they are."""
+    """How a mixture of experts chooses a row's experts, and which activation they use."""
 
-    chosen: int
+    chosen: int  # how many experts a row goes through
     rescale: bool  # whether the chosen experts' probabilities are made to add up to 1
     activation: Activation
 
@@ -87,85 +84,27 @@ class AttentionShape:
     has_experts: bool = False
 
 
-class Backend(Protocol):
-    """Pure functions of arrays. A backend is hashable and holds no arrays, so it can be static.
+class Backend(Device, Protocol):
+    """The operations are pure. A backend is hashable and holds no arrays, so it can be static.
 
     `live` is a scalar that counts the leading rows that are not padding. A backend may skip the
     others, but leaves finite values in them.
     """
 
-    def __hash__(self) -> int: ...
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def platform(self) -> str:
-        """JAX's name for the kind of device that it runs on."""
-
-    @property
-    def policy(self) -> EnginePolicy: ...
-
-    @property
-    def memory(self) -> MemoryPolicy: ...
-
-    def step_planner(self, limits: StepLimits) -> StepPlanner:
-        """What decides, on the host, which forward programs compute a step."""
-
-    def compiler_options(self) -> dict[str, Any] | None:
-        """XLA's options for the engine's programs."""
-
-    def warm_up(self, run_programs: Callable[[], None]) -> None:
-        """Calls `run_programs`, if a program's first run is slower than the rest."""
-
-    def check_mesh(self, mesh: Mesh) -> None:
-        """Raises an ArgumentError if the backend cannot run on this mesh."""
-
-    def advice_for_devices(self, count: int) -> str | None:
-        """How a user can get this many devices, if there is a way."""
-
-    def check_generate(self) -> None:
-        """Raises an ArgumentError if the device cannot run the loop of `generate`."""
-
-    def differentiable(self) -> "Backend":
-        """A backend on the same device whose operations have gradients."""
-
-    def gradient_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
-        """The type in which to take the gradient of a matrix of this type."""
-
-    def wide_range_dtype(self) -> str:
-        """The type that holds float16 weights, if their model's activations overflow float16."""
-
-    def attention_dtype(self, weight_dtype: DTypeLike, cache_dtype: DTypeLike) -> DTypeLike:
-        """The type that attention rounds its scaled queries, and its weights, to."""
-
-    def skip_unless(
-        self, needed: jax.Array, compute: Callable[[], jax.Array], like: jax.Array
-    ) -> jax.Array:
-        """The result of `compute`. If it is not `needed`, it may be zeros, shaped as `like`."""
-
-    def map_chunks(
-        self,
-        function: Callable[[list[jax.Array]], jax.Array],
-        arrays: Sequence[jax.Array],
-        size: int,
-    ) -> jax.Array:
-        """Applies `function` to `size` rows of the arrays at a time, and joins the results."""
-
     def unsupported_reason(self, shape: AttentionShape) -> str | None:
         """Why there is no kernel for this shape, device and jax, or None if there is one."""
 
-    def buckets(self, largest: int) -> list[int]:
-        """The sizes to compile for, ending with `largest`. Fewer, where padding costs less."""
-
-    def describe(self) -> str:
-        """The name and the hardware in use, for the log."""
+    def differentiable(self) -> "Backend":
+        """Returns a backend on the same device whose operations have gradients."""
 
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
         """The type that `linear` gives. The residual stream, from `embed` on, is float32."""
 
+    def attention_dtype(self, weight_dtype: DTypeLike, cache_dtype: DTypeLike) -> DTypeLike:
+        """The type that attention rounds its scaled queries, and its weights, to."""
+
     def prepare(self, weight: Weight) -> Weight:
-        """A parameter in the form that this backend reads fastest. Pure and idempotent."""
+        """Puts a weight in the layout that this backend reads fastest. Pure and idempotent."""
 
     def prepare_group(self, weights: Sequence[Weight]) -> list[Weight]:
         """Like `prepare`, for one parameter or for the projections that `linear` gets together.
@@ -175,13 +114,13 @@ class Backend(Protocol):
         """
 
     def host_packer(self, zeros: Callable[..., Any]) -> Callable[[Weight], Weight] | None:
-        """A form of `prepare` that packs a numpy matrix into memory from `zeros`, or None.
+        """Returns a `prepare` that packs a numpy matrix into memory from `zeros`, if there is one.
 
         It compiles nothing, releases the GIL, and returns any other weight as it is.
         """
 
     def can_read(self, weight: Weight) -> bool:
-        """Whether the operations take a weight in this form, which any backend may have made."""
+        """Whether the operations take a weight in this layout, which any backend may have made."""
 
     def embed(self, table: Weight, ids: Ints, live: jax.Array) -> jax.Array:
         """Rows `ids` of the table: [rows, in_features]."""
@@ -223,8 +162,10 @@ class Backend(Protocol):
         routing: Routing,
         live: jax.Array,
     ) -> jax.Array:
-        """Each row through the gated MLPs with its highest logits [rows, experts], mixed by their
-        probabilities. The weights are the stacked gate, up and down. Unchosen ones cost nothing.
+        """Runs each row through the gated MLPs that have its highest `logits` [rows, experts].
+
+        Their results are mixed by their probabilities, and experts that no row chose cost nothing.
+        The weights are the stacked gate, up and down projections.
         """
 
     def norm(
@@ -238,7 +179,7 @@ class Backend(Protocol):
     def apply_rope(
         self, queries: jax.Array, keys: jax.Array, cos: jax.Array, sin: jax.Array, live: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Rotary embedding of [rows, heads, head_dim], by angles [rows, half].
+        """Applies RoPE to [rows, heads, head_dim], by angles [rows, half].
 
         Feature i turns with feature i + half, and those from 2 * half on stay as they are.
         """
@@ -255,10 +196,10 @@ class Backend(Protocol):
         """x + y, both [rows, width]."""
 
     def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
-        """How one block is stored."""
+        """The shape and the type of the array that stores one block."""
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        """An array with undefined contents. On a CPU its pages cost memory once written."""
+        """Makes an array with undefined contents. On a CPU its pages cost memory once written."""
 
     def reshape_and_cache(
         self,
@@ -269,19 +210,19 @@ class Backend(Protocol):
         slots: Ints,
         live: jax.Array,
     ) -> jax.Array:
-        """`blocks` with keys and values [rows, kv_heads, head_dim] written to their slots.
+        """Writes keys and values [rows, kv_heads, head_dim] to their slots of `blocks`.
 
         They are rounded to `dtype`, the BlockSpec's. An 8-bit type stops at its largest number.
         """
 
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
-        """`blocks` with targets[i] set to sources[i]. Pad with (0, 0); no other block is both."""
+        """Copies block sources[i] to targets[i]. Pad with (0, 0); no other block may be both."""
 
     def write_blocks(self, arrays: Any, ids: jax.Array, contents: Any) -> Any:
-        """A pytree of the cache's arrays, with block ids[i] of each set to its contents[i]."""
+        """Sets block ids[i] to contents[i], in each of a pytree of the cache's arrays."""
 
     def plan(self, batch: Batch, windows: Collection[int | None]) -> Batch:
-        """The batch, with any `plans` that the attention of all layers can share."""
+        """Adds to the batch any `plans` that the attention of all layers can share."""
 
     def paged_attention(
         self,
@@ -303,7 +244,7 @@ class Backend(Protocol):
     def adjust(
         self, logits: jax.Array, changes: Adjustments, live: jax.Array, allowed: jax.Array
     ) -> jax.Array:
-        """Logits [rows, vocab] after `sample`'s mask, the edits, the penalties and the gap."""
+        """Applies the grammar's mask, biases, penalties and min-p to logits [rows, vocab]."""
 
     def sample(
         self,
@@ -315,7 +256,7 @@ class Backend(Protocol):
         live: jax.Array,
         allowed: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """A token for each row of logits [rows, vocab], and its logprob before any filter.
+        """Draws a token for each row of logits [rows, vocab], with its logprob before any filter.
 
         `allowed` is int32 [rows, ceil(vocab / 32)]. Token t can be taken only if bit t % 32 of word
         t // 32 is set; a row with no such token gets any valid id.
@@ -329,7 +270,7 @@ class Backend(Protocol):
     def greedy(
         self, logits: jax.Array, live: jax.Array, allowed: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """`sample` at temperature 0."""
+        """Does what `sample` does at temperature 0."""
 
     def top_k(self, x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """The highest values of x [rows, width] and their places, with ties in order."""

@@ -17,14 +17,14 @@ class Reused(NamedTuple):
     """A pytree that is read many times, such as by each pass of a loop."""
 
     values: Any
-    wide: Any  # the same in float32, which only gradients go through
+    wide: Any  # the same values in float32, which only gradients go through
 
     @classmethod
     def of(cls, tree: Any) -> "Reused":
         return cls(tree, jax.tree.map(lambda x: x.astype("float32") if _narrow(x) else x, tree))
 
     def read(self) -> Any:
-        """The pytree. The gradients of all reads add up in float32."""
+        """Returns the pytree. The gradients of all reads add up in float32."""
 
         def read(value: Any, wide: Any) -> Any:
             return _read(jax.lax.stop_gradient(value), wide) if _narrow(value) else value
@@ -41,7 +41,7 @@ def take(weight: Any, *index: Any) -> Any:
 
 
 def with_derivative_of(other: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    """The function, with its own values and the derivative of the other."""
+    """Returns a function with the values of `function` and the derivative of `other`."""
 
     def jvp(primals: Any, tangents: Any) -> Any:
         (leaves, tree), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)

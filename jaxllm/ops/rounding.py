@@ -21,7 +21,7 @@ Array = NDArray[Any]
 
 
 def quantize(weight: Any, like: QuantizedWeight) -> QuantizedWeight:
-    """In `like`'s format, as numpy arrays."""
+    """Quantizes a matrix to the format of `like`. The result holds numpy arrays."""
     matrix, block = np.asarray(weight).reshape(-1, like.in_features), like.format.block
     wanted, tree = jax.tree.flatten(like)
     results = [np.empty(leaf.shape, leaf.dtype) for leaf in wanted]
@@ -31,7 +31,7 @@ def quantize(weight: Any, like: QuantizedWeight) -> QuantizedWeight:
         rows = matrix[first : first + count].astype(np.float32)
         if like.in_features % block:
             rows = np.pad(rows, [(0, 0), (0, -like.in_features % block)])
-        with np.errstate(all="ignore"):  # what is not finite ends in the scales
+        with np.errstate(all="ignore"):  # a value that is not finite ends up in the scales
             parts = _round(rows.reshape(-1, block), like.format)
         for result, part in zip(results, parts, strict=True):
             result.reshape(len(matrix), -1)[first : first + count] = part.reshape(len(rows), -1)
@@ -43,7 +43,7 @@ def quantize(weight: Any, like: QuantizedWeight) -> QuantizedWeight:
 
 
 def _round(blocks: Array, format: QuantFormat) -> list[Array]:
-    """The arrays of a QuantizedWeight with one block in each row."""
+    """Returns the arrays of a QuantizedWeight with one block in each row."""
     # Runs lie along the first axis, so that sums over them vectorize.
     runs = blocks.reshape(-1, format.run or format.block).T.copy()
     arrays: list[Array] = []
@@ -68,9 +68,9 @@ def _round(blocks: Array, format: QuantFormat) -> list[Array]:
 
 
 def _fit(runs: Array, format: QuantFormat) -> tuple[Array, Array]:
-    """For each run, the step between codes and the floor that leave the least squared error.
+    """Finds each run's step between codes, and its floor, with the least squared error.
 
-    Each of a few guesses settles the codes, and least squares then give their best step and floor.
+    Each of a few trial steps fixes the codes, and least squares give their best step and floor.
     """
     high, low, (least, most) = runs.max(axis=0), runs.min(axis=0), _limits(format)
     mean = runs.mean(axis=0) if format.has_floors else np.zeros_like(high)

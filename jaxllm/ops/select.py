@@ -22,7 +22,7 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 log = logging.getLogger(__name__)
 
 NAMES = ("auto", "cpu", "pallas", "pallas-interpret", "metal", "xla")
-GROUP = "jaxllm.backends"  # of entry points, each a function from a JAX device to a Backend or None
+GROUP = "jaxllm.backends"  # each entry point maps a JAX device to a Backend, or to None
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 CUDA_HINT = 'jax has no CUDA plugin; install one with: pip install "jax[cuda13]<0.12.2"'
 REASONS = {
@@ -34,7 +34,7 @@ REASONS = {
 
 
 def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) -> Backend:
-    """The backend called `name`, or for "auto" the fastest on JAX's default device.
+    """Returns the backend called `name`, or for "auto" the fastest on JAX's default device.
 
     An accelerator's backend must first have kernels for `shapes`, and pass its self-check on them.
     """
@@ -46,7 +46,7 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
     if name in ("cpu", "metal"):
         return _on_cpu(required=name == "cpu")
     device = jax.local_devices()[0]
-    if device.platform in apple.PLATFORMS:  # which only `metal` may use
+    if device.platform in apple.PLATFORMS:  # only `metal` may use such a device
         device = jax.local_devices(backend="cpu")[0]
     if name == "xla" and device.platform == "cpu":
         return XlaBackend()
@@ -92,7 +92,7 @@ def why_selected(backend: Backend, name: str) -> str:
 
 
 def _candidates(name: str, device: Any) -> Iterator[Backend]:
-    """Those that must pass the self-check, the best first."""
+    """Yields the backends that may serve if they pass the self-check, the best first."""
     if name == "pallas" and not _is_nvidia(device):
         way_out = CUDA_HINT if _lacks_cuda_plugin() else "pallas-interpret needs none"
         raise JaxllmError(
@@ -140,23 +140,23 @@ def _on_cpu(required: bool) -> Backend:
 
 
 def _pallas_backends(device: Any) -> list[XlaBackend]:
-    """Both dialects, the preferred one first. With no device, they are interpreted."""
+    """Returns one for each dialect, the preferred first. With no device, they are interpreted."""
     from jaxllm.ops.gpu.backend import Dialect, PallasBackend  # a CPU need not import Pallas
 
     dialects = get_args(Dialect)
     first = os.environ.get("JAXLLM_GPU_KERNEL") or dialects[0]
     if first not in dialects:
         raise JaxllmError(f"JAXLLM_GPU_KERNEL is {first!r}; it must be {' or '.join(dialects)}")
-    platform, card = "cpu", GpuInfo(90, 8)  # so few cores that short inputs take every path
+    platform, gpu = "cpu", GpuInfo(90, 8)  # so few cores that short inputs take every path
     if device is not None:
         platform = device.platform
-        card = GpuInfo(int(device.compute_capability.replace(".", "")), device.core_count)
+        gpu = GpuInfo(int(device.compute_capability.replace(".", "")), device.core_count)
     ordered = sorted(dialects, key=lambda dialect: dialect != first)
-    return [PallasBackend(platform, card=card, dialect=dialect) for dialect in ordered]
+    return [PallasBackend(platform, gpu=gpu, dialect=dialect) for dialect in ordered]
 
 
 def _is_nvidia(device: Any) -> bool:
-    # AMD's cards are on the platform "gpu" too, with capabilities such as gfx942.
+    # AMD's GPUs are on the platform "gpu" too, with capabilities such as gfx942.
     capability = str(getattr(device, "compute_capability", ""))
     return bool(device.platform == "gpu" and capability[:1].isdigit())
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxllm.cpu_kernels import calls
-from jaxllm.ops.self_check.problem import Problem
+from jaxllm.ops.self_check.problem import AttentionProblem
 from tests.ops import conformance, test_cpu, test_dense, test_experts, test_paged, test_sample
 from tests.ops.conformance import E4M3, E5M2, shape
 from tests.ops.test_adjust import test_each_row_gets_its_own_changes  # noqa: F401
@@ -79,7 +79,7 @@ SHAPES = [
 
 @pytest.mark.parametrize("shape", SHAPES, ids=conformance.name)
 def test_attention_gives_a_row_the_same_right_bits_at_every_tile_height(backend, kernels, shape):
-    problem = Problem(backend, shape, [300, 1, 17])
+    problem = AttentionProblem(backend, shape, [300, 1, 17])
     assert problem.error([(0, 250, 262), (1, 0, 1), (2, 0, 17)], tokens=32, seqs=4) < 1e-5
     assert problem.error([(0, 286, 300)]) < 1e-5
     whole = problem.attend([(0, 286, 300)])

@@ -49,7 +49,7 @@ def test_bfloat16_decoding_stays_close_to_float32(tmp_path, monkeypatch, dialect
     monkeypatch.setenv("JAXLLM_GPU_KERNEL", dialect)
     tensors = {name: x / 8 if x.ndim == 2 else x for name, x in tiny.weights(WIDE).items()}
     model, params = load(tiny.write_checkpoint(tmp_path, WIDE, tensors), "pallas", "bfloat16")
-    assert model.backend.dialect == dialect or model.backend.card.capability != 90
+    assert model.backend.dialect == dialect or model.backend.gpu.capability != 90
     options = {"max_tokens": 40, "temperature": 1, "key": jax.random.key(0), "stop_ids": ()}
     out = jaxllm.generate(model, params, *padded(PROMPTS), **options)
     exact = jax.tree.map(lambda x: x.astype("float32"), params)

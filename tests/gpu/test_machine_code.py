@@ -35,7 +35,7 @@ SHAPES = [
 
 def compile_ops(target, shape, num_blocks=1000, dialect="triton"):
     """A write, a copy and an attention over 2,048 tokens, with the pool donated."""
-    backend, spec = PallasBackend("gpu", card=target.card, dialect=dialect), shape.block
+    backend, spec = PallasBackend("gpu", gpu=target.gpu, dialect=dialect), shape.block
     assert backend.unsupported_reason(shape) is None
 
     def operations(blocks, queries, keys, batch):
@@ -55,7 +55,7 @@ def compile_ops(target, shape, num_blocks=1000, dialect="triton"):
 
 
 def compile_step(target, tokens, dialect="triton"):
-    backend = PallasBackend("gpu", card=target.card, dialect=dialect)
+    backend = PallasBackend("gpu", gpu=target.gpu, dialect=dialect)
     model = build_model(tiny.LLAMA_3_8B | {"num_hidden_layers": 2}, backend)
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), model.param_shapes())
     sizes = Sizes(model.cache_layout(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
@@ -109,7 +109,7 @@ def test_a_step_of_llama_3_8b(target, tokens):
 
 def compile_experts(target, tokens, form):
     """With Qwen3-30B-A3B's shapes. `form` gives an abstract weight for a shape and a type."""
-    backend, routing = PallasBackend("gpu", card=target.card), Routing(8, True, "silu")
+    backend, routing = PallasBackend("gpu", gpu=target.gpu), Routing(8, True, "silu")
     shapes = [(128, 768, 2048), (128, 768, 2048), (128, 2048, 768)]
     return build(
         target,

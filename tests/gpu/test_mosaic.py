@@ -15,7 +15,7 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from tests.ops import conformance
 from tests.ops.conformance import shape
 
-MOSAIC = PallasBackend(card=GpuInfo(90, 8), dialect="mosaic")
+MOSAIC = PallasBackend(gpu=GpuInfo(90, 8), dialect="mosaic")
 SHAPES = [
     shape(6, 2, 64, 16, "bfloat16"),
     shape(7, 1, 128, 32, "bfloat16", soft_cap=5.0, alibi=True),
@@ -29,17 +29,17 @@ def test_attention(shape):
 
 
 def test_a_window_inside_a_half_written_block():
-    short = problem.Problem(MOSAIC, shape(1, 1, 64, 16, "bfloat16", window=3), [40])
+    short = problem.AttentionProblem(MOSAIC, shape(1, 1, 64, 16, "bfloat16", window=3), [40])
     assert short.error([(0, 39, 40)]) < 1e-5
 
 
 def test_one_long_decode_is_split_and_merged():
-    assert problem.Problem(MOSAIC, SHAPES[1], [1500]).error([(0, 1499, 1500)]) < 1e-5
+    assert problem.AttentionProblem(MOSAIC, SHAPES[1], [1500]).error([(0, 1499, 1500)]) < 1e-5
 
 
 def test_the_interpreter_would_notice_a_missing_barrier(monkeypatch):
     monkeypatch.setattr(plgpu, "barrier_wait", lambda barrier: None)
-    faulty = problem.Problem(MOSAIC, shape(1, 1, 64, 16, "bfloat16"), [64])
+    faulty = problem.AttentionProblem(MOSAIC, shape(1, 1, 64, 16, "bfloat16"), [64])
     with pytest.raises(Exception, match=r"(?i)\brace\b"):
         faulty.attend([(0, 63, 64)])
     gpu_callbacks.reset_gpu_interpret_mode_state()

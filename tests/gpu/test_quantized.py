@@ -35,7 +35,7 @@ def every_case():
 def compile_product(target, name, rows, dtype, shape):
     x = jax.ShapeDtypeStruct((rows, shape[1]), dtype)
     weight = QuantizedWeight.abstract(FORMATS[name], shape, dtype)
-    return build(target, PallasBackend("gpu", card=target.card).quantized_matmul, (x, weight))
+    return build(target, PallasBackend("gpu", gpu=target.gpu).quantized_matmul, (x, weight))
 
 
 def check_kernel(target, kernel):
@@ -60,7 +60,7 @@ def test_a_product_fits_and_fills_the_card_and_expands_no_weight(target, name, r
     if rows <= 16:
         assert 2 * kernel.shared_bytes <= target.shared_bytes, "two programs must share a core"
     (launch,) = [line for line in program.launches if kernel.name in line]
-    assert programs_of(launch) >= 2 * target.card.cores
+    assert programs_of(launch) >= 2 * target.gpu.cores
     assert program.compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 / 2
 
 
@@ -81,7 +81,7 @@ def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
 
 @pytest.mark.parametrize(("gibibytes", "fused"), [(2, True), (3, False), (5, True)])
 def test_a_plane_whose_offsets_would_overflow_is_left_to_xla(gibibytes, fused):
-    backend = PallasBackend("gpu", card=TARGETS[0].card)
+    backend = PallasBackend("gpu", gpu=TARGETS[0].gpu)
     weight = QuantizedWeight.abstract(FORMATS["Q8_0"], (gibibytes * 64, 4096, 4096), "bfloat16")
     x, logits = (jax.ShapeDtypeStruct((1, n), "float32") for n in (4096, weight.shape[0]))
     experts = jax.make_jaxpr(backend.experts, static_argnums=(3, 4))

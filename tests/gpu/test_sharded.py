@@ -32,7 +32,7 @@ COLLECTIVE = re.compile(
 def engine():
     """The plan that a server would make, and its programs."""
     mesh = Mesh(HOPPER.devices(DEVICES), ("model",))
-    model = build_model(LLAMA_70B, PallasBackend("gpu", card=HOPPER.card))
+    model = build_model(LLAMA_70B, PallasBackend("gpu", gpu=HOPPER.gpu))
     model = model.clone(dtype="bfloat16").with_mesh(mesh)
 
     def lower(program, options):

@@ -28,7 +28,7 @@ OURS = re.compile(
 class Target:
     arch: str
     name: str
-    card: GpuInfo
+    gpu: GpuInfo
     shared_bytes: int  # the most that one program may ask for
 
     @functools.cached_property
@@ -36,14 +36,14 @@ class Target:
         return self.devices(1)[0]
 
     def devices(self, count):
-        major, minor = divmod(self.card.capability, 10)
+        major, minor = divmod(self.gpu.capability, 10)
         extension = "feature_extension: ACCELERATED_FEATURES" if self.arch.endswith("a") else ""
         config = f"""
             gpu_device_info {{
               threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
               shared_memory_per_block: 49152 shared_memory_per_block_optin: {self.shared_bytes}
               shared_memory_per_core: {self.shared_bytes + 1024}
-              core_count: {self.card.cores} fpus_per_core: 128 clock_rate_ghz: 1.4
+              core_count: {self.gpu.cores} fpus_per_core: 128 clock_rate_ghz: 1.4
               block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
               memory_bandwidth: 2000000000000 l2_cache_size: 41943040
               device_memory_size: 80000000000

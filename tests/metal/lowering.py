@@ -58,7 +58,7 @@ def objections(operation, plugin, implemented):
         numbers = str(attributes["dot_dimension_numbers"])
         if "," in numbers.split("lhs_contracting_dimensions = [")[1].split("]")[0]:
             yield "a product over several axes"
-        if types[0] != types[1] or (types[2] != types[0] and not plugin.wide_products):
+        if types[0] != types[1] or (types[2] != types[0] and not plugin.wide_matmul):
             yield f"a product of mixed types {types}"
     if name in ("reduce", "scatter") and len(operation.results) > 1:
         yield f"{name} of several arrays"

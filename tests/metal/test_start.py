@@ -69,7 +69,7 @@ def test_doctor_names_the_operation_that_is_wrong(tmp_path, monkeypatch, checkpo
     be_a_mac(tmp_path, monkeypatch)
     monkeypatch.setenv("FAULT", "rotate")
     output = subprocess.check_output([JAXLLM, "doctor", checkpoint], text=True)
-    for text in ("jax-metal 0.1.1", "jax-metal: fits", "cpu (", "rotate was off by"):
+    for text in ("jax-metal 0.1.1", "jax-metal: fits", "cpu (", "apply_rope was off by"):
         assert text in output
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec
-from jaxllm.ops.self_check.problem import Problem
+from jaxllm.ops.self_check.problem import AttentionProblem
 
 E5M2, E4M3 = "float8_e5m2", "float8_e4m3fn"
 
@@ -51,6 +51,6 @@ BATCHES = {
 
 def check_attention(backend, shape, batches=BATCHES):
     """All batches are padded alike, so one compiled program has to serve them."""
-    problem = Problem(backend, shape, LENGTHS)
+    problem = AttentionProblem(backend, shape, LENGTHS)
     errors = {batch: problem.error(BATCHES[batch], tokens=384, seqs=13) for batch in batches}
     assert all(error < 1e-5 for error in errors.values()), errors

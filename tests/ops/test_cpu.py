@@ -12,7 +12,7 @@ from jaxllm import JaxllmError
 from jaxllm.cpu_kernels import library, packing
 from jaxllm.ops.cpu.backend import CpuBackend
 from jaxllm.ops.select import select_backend
-from jaxllm.ops.self_check.problem import Problem
+from jaxllm.ops.self_check.problem import AttentionProblem
 from tests.ops import conformance
 from tests.ops.conformance import shape
 from tests.ops.test_dense import assert_rows, normal
@@ -62,7 +62,7 @@ def test_the_best_attention_on_bfloat16_rounds_only_its_queries_and_weights(cpu,
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
 def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, scoring, cache):
     kernels.configure(isa, 1)
-    problem = Problem(cpu, shape(6, 2, 64, 16, "bfloat16", cache, **scoring), [700])
+    problem = AttentionProblem(cpu, shape(6, 2, 64, 16, "bfloat16", cache, **scoring), [700])
     slots = problem.batch([(0, 0, 700)]).slots
     problem.write(*normal(2, 700, 2, 64), slots, 700)  # whose scales are not powers of two
     whole = problem.attend([(0, 0, 700)])
@@ -96,7 +96,10 @@ def test_many_threads_may_call_the_kernels_at_once(cpu, kernels):
 
 
 def test_indices_out_of_range_are_errors_not_reads(cpu):
-    problem, bad = Problem(cpu, shape(1, 1, 16, 8, "float32"), [5]), np.array([99], np.int32)
+    problem, bad = (
+        AttentionProblem(cpu, shape(1, 1, 16, 8, "float32"), [5]),
+        np.array([99], np.int32),
+    )
     problem.tables = [bad]
     calls = {
         "token id 99": lambda: cpu.embed(normal(10, 4), bad, np.int32(1)),

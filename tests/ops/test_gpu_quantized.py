@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.ops.xla.experts import Plan
+from jaxllm.ops.xla.experts import ExpertTiles
 from jaxllm.quantized import FORMATS
 from tests.helpers import INTERPRETED, ON_CARD
 from tests.ops.test_dense import normal
@@ -47,6 +47,6 @@ def test_each_tile_takes_its_own_expert(backend, name, height, features, dtype):
     weight, matrices = quantized(name, 4, 70, features, dtype=dtype)
     weight.scales[1] = np.nan  # an expert that no tile has
     tiles, owners = normal(4, height, features, dtype=dtype), np.int32([0, 3, 2, 1])
-    plan = Plan(None, owners, np.int32(3), None, None)
+    plan = ExpertTiles(None, owners, np.int32(3), None, None)
     result = jax.jit(backend.expert_linear)(tiles, weight, plan)
     assert_product(result[:3], tiles[:3], matrices[owners[:3]])

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from jaxllm.ops.backend import KeyRange
-from jaxllm.ops.self_check.problem import Problem
+from jaxllm.ops.self_check.problem import AttentionProblem
 from tests.ops.conformance import shape
 from tests.ops.test_dense import normal
 
@@ -24,7 +24,7 @@ BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 )
 @pytest.mark.parametrize("cache", ["float32", "int8"])
 def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, cache):
-    problem = Problem(backend, shape(4, 2, 24, 16, "float32", cache), [600, 40, 2])
+    problem = AttentionProblem(backend, shape(4, 2, 24, 16, "float32", cache), [600, 40, 2])
     scoring, expected = problem.shape.scoring, []
     for (seq, start, end), bound in zip(spans, BOUNDS, strict=False):
         places = np.arange(len(problem.k[seq]))

@@ -10,7 +10,7 @@ import pytest
 from jaxllm.batch import Batch
 from jaxllm.ops.backend import AttentionParams, BlockSpec
 from jaxllm.ops.select import select_backend
-from jaxllm.ops.self_check.problem import Problem
+from jaxllm.ops.self_check.problem import AttentionProblem
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from tests.helpers import INTERPRETED
 from tests.ops import conformance
@@ -29,8 +29,8 @@ def test_attention(backend, shape):
 @pytest.mark.interpreted
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_a_large_card_splits_one_decode_into_more_parts_than_it_merges_at_once(tokens):
-    backend = dataclasses.replace(select_backend("pallas-interpret"), card=GpuInfo(80, 108))
-    problem = Problem(backend, shape(3, 1, 64, 16, "float32", E4M3), [9000])
+    backend = dataclasses.replace(select_backend("pallas-interpret"), gpu=GpuInfo(80, 108))
+    problem = AttentionProblem(backend, shape(3, 1, 64, 16, "float32", E4M3), [9000])
     assert problem.error([(0, 9000 - tokens, 9000)]) < 1e-5
 
 
@@ -43,7 +43,7 @@ def test_written_values_are_rounded_to_nearest_even(backend, dtype):
 @pytest.mark.interpreted
 def test_cards_before_ada_read_e4m3_without_an_instruction_for_it():
     check_rounding(
-        dataclasses.replace(select_backend("pallas-interpret"), card=GpuInfo(80, 8)), E4M3
+        dataclasses.replace(select_backend("pallas-interpret"), gpu=GpuInfo(80, 8)), E4M3
     )
 
 
@@ -58,7 +58,7 @@ def check_rounding(backend, dtype):
     values = np.concatenate([values, -values, [1e9, -np.inf] if size == 1 else [], [np.nan]])
     values = np.resize(values.astype(np.float32), (1, 16, 64))
 
-    problem = Problem(backend, shape(16, 16, 64, 8, "float32", dtype), [1])
+    problem = AttentionProblem(backend, shape(16, 16, 64, 8, "float32", dtype), [1])
     problem.write(problem.k[0], values, problem.batch([(0, 0, 1)]).slots, live=1)
     most = float(jnp.finfo(dtype).max)
     # With one key, attention returns its value.
@@ -72,7 +72,7 @@ def test_int8_rounds_each_head_to_steps_of_its_own_and_keeps_what_is_not_finite(
     values = rng.standard_normal((1, 16, 64)) * np.logspace(-20, 20, 16)[:, None]
     values = values.astype(np.float32)
     values[0, 0], values[0, 1, 5], values[0, 2, 9] = 0, np.nan, -np.inf
-    problem = Problem(backend, shape(16, 16, 64, 8, "float32", "int8"), [1, 1])
+    problem = AttentionProblem(backend, shape(16, 16, 64, 8, "float32", "int8"), [1, 1])
     keys, spans = problem.k[0].copy(), [(0, 0, 1), (1, 0, 1)]
     keys[0, 3, 63] = np.nan
     problem.write(keys, values, problem.batch(spans[:1]).slots, live=1)
@@ -88,7 +88,7 @@ def test_int8_rounds_each_head_to_steps_of_its_own_and_keeps_what_is_not_finite(
 
 @every_backend
 def test_padding_writes_to_no_block_but_the_null_one(backend):
-    problem = Problem(backend, shape(2, 2, 80, 8, "float16"), [20])
+    problem = AttentionProblem(backend, shape(2, 2, 80, 8, "float16"), [20])
     before, batch = np.asarray(problem.blocks), problem.batch([(0, 17, 20)], tokens=8)
     keys, values = (np.resize(x[0][17:], (8, 2, 80)) for x in (problem.k, problem.v))
     problem.write(keys, values, batch.slots, live=3)
@@ -98,7 +98,7 @@ def test_padding_writes_to_no_block_but_the_null_one(backend):
 @every_backend
 @pytest.mark.parametrize("cache", ["bfloat16", E5M2, "int8"])
 def test_copied_blocks_attend_like_their_sources(backend, cache):
-    problem = Problem(backend, shape(6, 3, 80, 16, "bfloat16", cache), [40, 40, 40])
+    problem = AttentionProblem(backend, shape(6, 3, 80, 16, "bfloat16", cache), [40, 40, 40])
     before, old = problem.attend([(0, 30, 40), (2, 30, 40)]), problem.blocks
     snapshot = np.asarray(old).tobytes()
     sources, targets = (np.array([*table, 0], np.int32) for table in problem.tables[:2])

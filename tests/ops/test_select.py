@@ -26,14 +26,12 @@ SMALL = [shape(32, 1, 16, 16, "float32")]
 @pytest.fixture
 def pretend(monkeypatch):
     def pretend(capability="8.9", platform="gpu"):
-        card = SimpleNamespace(
+        gpu = SimpleNamespace(
             platform=platform, compute_capability=capability, core_count=8, device_kind="Some Card"
         )
         cpus = jax.devices()
         for name in ("devices", "local_devices"):
-            monkeypatch.setattr(
-                jax, name, lambda backend=None: cpus if backend == "cpu" else [card]
-            )
+            monkeypatch.setattr(jax, name, lambda backend=None: cpus if backend == "cpu" else [gpu])
         monkeypatch.setattr(PallasBackend, "interpret", True)
 
     problem._jit.cache_clear()
@@ -45,7 +43,7 @@ def pretend(monkeypatch):
 def test_an_nvidia_card_gets_the_triton_kernels_once_they_pass_the_self_check(pretend, caplog):
     pretend()
     assert select_backend("auto", SMALL) == PallasBackend(
-        "gpu", card=GpuInfo(89, 8), dialect="triton"
+        "gpu", gpu=GpuInfo(89, 8), dialect="triton"
     )
     assert not caplog.text
 
@@ -68,7 +66,7 @@ def test_mosaic_can_be_asked_for(pretend, monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "head_dim", "triton", "reason"),
     [
-        ("7.5", 64, True, "needs compute capability 8.0, and this card has 7.5"),
+        ("7.5", 64, True, "needs compute capability 8.0, and this GPU has 7.5"),
         ("8.0", 320, True, "heads of up to 256, not 320"),
         ("8.0", 64, False, "has no Triton backend"),
     ],
@@ -183,7 +181,7 @@ def test_a_package_can_register_a_backend(register, checkpoint):
 def test_a_registered_backend_must_pass_the_self_check(register, caplog):
     register("offer_wrong")
     assert select_backend("auto", SMALL).name == "cpu"
-    assert "rotate was off by" in caplog.text
+    assert "apply_rope was off by" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ from jax.typing import DTypeLike
 
 from jaxllm.ops.backend import Backend
 
-REPEATS, LONGEST = 7, 0.5  # calls, unless they take this many seconds
+REPEATS, LONGEST = 7, 0.5  # a timing takes this many calls, or stops after this many seconds
 OUTS, INS = 32_768, 4096
 
 
 def seconds(call: Callable[[], Any]) -> float:
-    """The median. `call` must have run before, and must wait for its results."""
+    """The median time of a call. It must have run before, and must wait for its results."""
     times: list[float] = []
     while len(times) < REPEATS and sum(times) < LONGEST:
         start = time.perf_counter()
@@ -28,9 +28,9 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def throughput(backend: Backend, dtype: DTypeLike) -> Iterator[str]:
-    """Of a linear layer that is too large for any processor's caches."""
+    """Measures a linear layer that is too large for any processor's caches."""
     weight = backend.prepare(jax.device_put(np.ones((OUTS, INS), dtype)))
-    # A copy to the host, since one plugin's `block_until_ready` does not wait.
+    # The result is copied to the host, since one plugin's `block_until_ready` does not wait.
     linear = jax.jit(lambda x, weight, live: backend.linear(x, [weight], live)[0][0])
     for rows, work, unit in (
         (1, OUTS * INS * jnp.dtype(dtype).itemsize, "GB/s"),
@@ -46,7 +46,7 @@ def throughput(backend: Backend, dtype: DTypeLike) -> Iterator[str]:
 
 
 def donation() -> str:
-    """What happens to an array that is donated to a program which changes one element."""
+    """Says what happens to an array that is donated to a program which changes one element."""
     array = jax.device_put(np.zeros(2**20, np.float32)) + 1
     try:
         before = array.unsafe_buffer_pointer()

@@ -27,7 +27,7 @@ from jaxllm.runner.memory import gigabytes
 
 PACKAGES = "jaxllm", "jax", "jaxlib", "flax", "numpy", "tokenizers"
 SETTINGS = "JAX_", "JAXLLM_", "XLA_", "ENABLE_PJRT", "METAL_", "CUDA_VISIBLE"
-# With no model, that of a small mixture of experts, which has every kernel.
+# With no model given, the shapes are those of a small mixture of experts, which uses every kernel.
 EXAMPLE = {
     "model_type": "mixtral",
     "vocab_size": 1024,
@@ -66,7 +66,7 @@ class Report:
                 yield f"\nA large linear layer: {rates}"
 
     def _choose(self) -> tuple[Decoder, list[str]]:
-        """The model on its backend, and what was logged about those that were passed over."""
+        """Returns the model on its backend, and what was logged about backends passed over."""
         if self._model:
             model = Checkpoint.open(self._model, self._dtype, None, None, check_head=False).model
         else:

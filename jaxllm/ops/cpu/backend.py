@@ -1,4 +1,8 @@
-"""The `cpu` backend: every operation is one of the C++ kernels."""
+"""The `cpu` backend: every operation is one of the C++ kernels.
+
+It has batch invariance: each sum is added in an order that does not depend on the batch, the chunk
+or the number of threads, so a sequence gets the same bits under any load.
+"""
 
 import functools
 import os

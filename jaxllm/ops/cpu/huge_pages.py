@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
-ALIGNMENT = 64  # at which JAX uses host memory without copying it
+ALIGNMENT = 64  # JAX uses host memory without copying it, if it is aligned like this
 REGION_BYTES = 256 << 20  # only the part that is written costs memory
 ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)  # only Linux has it; 0 is the usual advice
 
@@ -25,16 +25,16 @@ class HugePages:
         self._rest = np.empty(0, np.uint8)
 
     def adopt(self, tree: Any) -> Any:
-        """The same arrays, moved if that helps here. They last as long as any array needs them."""
+        """Moves the arrays to huge pages, if that helps. A region lasts while an array uses it."""
         return jax.tree.map(self._move, tree) if self._helps else tree
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-        """An array that JAX can use where it lies."""
+        """Allocates an array that JAX can use without a copy."""
         count = math.prod(shape) * np.dtype(dtype).itemsize
         size = count + -count % ALIGNMENT
         if size > len(self._rest):
             region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel built without them
+            with contextlib.suppress(OSError):  # Linux may be built without huge pages
                 region.madvise(ADVICE)
             self._rest = np.frombuffer(region, np.uint8)
         home, self._rest = self._rest[:count], self._rest[size:]

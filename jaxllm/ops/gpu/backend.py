@@ -27,11 +27,11 @@ INTERPRETED = replace(HOST, token_budget=32, encoder_token_budget=32, pool_seque
 
 @dataclass(frozen=True, kw_only=True)
 class PallasBackend(XlaBackend):
-    """On the platform "cpu" the kernels are interpreted, as if for `card`."""
+    """On the platform "cpu" the kernels are interpreted, as if for `gpu`."""
 
-    card: GpuInfo
+    gpu: GpuInfo
     dialect: Dialect = "triton"  # Mosaic has only attention, and leaves the rest to XLA
-    tuning: Tuning | None = None  # in place of the tile shapes that suit the card
+    tuning: Tuning | None = None  # overrides the tile shapes that suit the GPU
 
     @property
     def interpret(self) -> bool:
@@ -52,8 +52,8 @@ class PallasBackend(XlaBackend):
         spec = shape.block
         if self.dialect == "mosaic":
             dtypes = shape.weight_dtype, spec.dtype
-            return mosaic.unsupported_reason(self.card, spec.head_dim, spec.block_size, *dtypes)
-        return attention.unsupported_reason(self.card, spec.head_dim)
+            return mosaic.unsupported_reason(self.gpu, spec.head_dim, spec.block_size, *dtypes)
+        return attention.unsupported_reason(self.gpu, spec.head_dim)
 
     def buckets(self, largest: int) -> list[int]:
         # An interpreted program takes far longer to compile than to run.
@@ -65,15 +65,17 @@ class PallasBackend(XlaBackend):
     def quantized_matmul(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
         if self.dialect == "mosaic" or not quantized.can_index(weight):
             return super().quantized_matmul(x, weight)
-        return quantized.multiply(x, weight, card=self.card, interpret=self.interpret)
+        return quantized.multiply(x, weight, gpu=self.gpu, interpret=self.interpret)
 
-    def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
+    def expert_linear(
+        self, tiles: jax.Array, weight: Weight, layout: xla_experts.ExpertTiles
+    ) -> jax.Array:
         is_quantized = isinstance(weight, QuantizedWeight)
         if self.dialect == "mosaic" or (is_quantized and not quantized.can_index(weight)):
-            return super().expert_linear(tiles, weight, plan)
-        operands = tiles.astype(weight.dtype), weight, plan.owners, plan.used
+            return super().expert_linear(tiles, weight, layout)
+        operands = tiles.astype(weight.dtype), weight, layout.owners, layout.used
         if is_quantized:
-            return quantized.multiply_experts(*operands, card=self.card, interpret=self.interpret)
+            return quantized.multiply_experts(*operands, gpu=self.gpu, interpret=self.interpret)
         return experts.multiply(*operands, interpret=self.interpret)
 
     def reshape_and_cache(
@@ -129,7 +131,7 @@ class PallasBackend(XlaBackend):
         tables = map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables))
         if self.dialect == "mosaic":
             return mosaic.paged_attention(
-                queries, blocks, *tables, scoring=scoring, card=self.card, interpret=self.interpret
+                queries, blocks, *tables, scoring=scoring, gpu=self.gpu, interpret=self.interpret
             )
         return attention.paged_attention(
             queries,
@@ -137,7 +139,7 @@ class PallasBackend(XlaBackend):
             *tables,
             kv_dtype=dtype,
             scoring=scoring,
-            card=self.card,
-            tuning=self.tuning or tuning.choose(self.card, queries.shape[2], queries.dtype, dtype),
+            gpu=self.gpu,
+            tuning=self.tuning or tuning.choose(self.gpu, queries.shape[2], queries.dtype, dtype),
             interpret=self.interpret,
         )

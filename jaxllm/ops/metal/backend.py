@@ -35,7 +35,7 @@ from jaxllm.ops.xla.sampling import keep_allowed
 class MetalBackend(XlaBackend):
     """On the platform "cpu" it runs the programs that it would give to `plugin`.
 
-    Activations are float32. Only the inputs of a product with weights take the weights' type.
+    Activations are float32. Only the inputs of a matmul with weights take the weights' type.
     """
 
     plugin: Plugin
@@ -102,10 +102,12 @@ class MetalBackend(XlaBackend):
         return "float32"
 
     def matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
-        return primitives.matmul(x, jnp.asarray(weight), self.plugin.wide_products)
+        return primitives.matmul(x, jnp.asarray(weight), self.plugin.wide_matmul)
 
-    def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
-        matrices = gradients.take(weight, plan.owners)
+    def expert_linear(
+        self, tiles: jax.Array, weight: Weight, layout: xla_experts.ExpertTiles
+    ) -> jax.Array:
+        matrices = gradients.take(weight, layout.owners)
         return self.matmul(tiles, xla_quantized.dequantize(matrices, jnp.float32))
 
     def norm(
@@ -181,14 +183,14 @@ class MetalBackend(XlaBackend):
     def top_k(self, x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         return primitives.top_k(x, count)
 
-    def count_down_rows(self, flags: jax.Array) -> jax.Array:
-        return primitives.count_down_rows(flags)
+    def cumsum_rows(self, flags: jax.Array) -> jax.Array:
+        return primitives.cumsum_rows(flags)
 
     def _has_loops(self) -> bool:
         return self.plugin.loops or self.platform == "cpu"
 
     def _fused(self) -> Any:
-        """Only on the plugin's own device: elsewhere it may not be installed."""
+        """The plugin's module of fused operations. Off its device, it may not be installed."""
         module = self.plugin.fused_ops
         return module and self.platform != "cpu" and importlib.import_module(module)
 
@@ -200,7 +202,7 @@ def _decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Arra
     return float8.decode(pairs >> 8 & 0xFF, dtype), float8.decode(pairs & 0xFF, dtype)
 
 
-def _tasks(batch: Batch, window: int | None, key_range: KeyRange) -> tasks.Tasks:
+def _tasks(batch: Batch, window: int | None, key_range: KeyRange) -> tasks.TaskList:
     tokens, size, (seqs, width) = len(batch.tokens), batch.block_size, batch.block_tables.shape
     return tasks.plan(
         *map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables)),

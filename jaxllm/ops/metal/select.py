@@ -21,7 +21,7 @@ PLATFORMS = {plugin.platform for plugin in PLUGINS.values()}
 
 
 def expected_plugin(name: str) -> Plugin | None:
-    """The one that `--backend name` would try."""
+    """Returns the plugin that `--backend name` would try."""
     if (mac := discovery.this_mac()) is None:
         return (discovery.chosen() or STAND_IN) if name == "metal" else None
     best = discovery.installed(mac)[:1] if name in ("auto", "metal") else []
@@ -37,7 +37,7 @@ def describe_plugins() -> list[str]:
 
 
 def start_metal(name: str, shapes: Collection[AttentionShape]) -> MetalBackend | None:
-    """The `metal` backend, if `--backend name` allows it and it passes its self-check."""
+    """Returns the `metal` backend, if `--backend name` allows it and its self-check passes."""
     mac = discovery.this_mac()
     if mac and name not in ("auto", "metal"):
         if discovery.installed(mac):
@@ -63,7 +63,7 @@ def start_metal(name: str, shapes: Collection[AttentionShape]) -> MetalBackend |
 
 
 def _set_up(mac: discovery.Mac, name: str) -> bool:
-    """Whether JAX can start a plugin."""
+    """Sets the environment for the best plugin, and returns whether JAX can start it."""
     found = discovery.installed(mac)
     if not found:
         level, reason = logging.INFO, f"no Metal plugin is installed; {discovery.advice(mac)}"

@@ -16,15 +16,15 @@ from jaxllm.ops.backend import AttentionShape, Backend
 from jaxllm.ops.self_check.trials import trials
 
 TOLERANCE = 1e-4
-PATIENCE = 300  # seconds, for a child
-MARK = "jaxllm self-check: "  # plugins print too
+PATIENCE = 300  # seconds that a child process may take
+MARK = "jaxllm self-check: "  # marks the child's own lines, since plugins print too
 DONE = "done "
 
 
 def find_fault(
     backend: Backend, shape: AttentionShape, announce: Callable[[str], None] = lambda _: None
 ) -> str | None:
-    """What went wrong, if anything. `announce` gets each operation's name before it runs."""
+    """Says what went wrong, if anything. `announce` gets each operation's name before it runs."""
     for name, run, error_of in trials(backend, shape):
         announce(name)
         try:
@@ -39,7 +39,7 @@ def find_fault(
 
 
 def find_fault_apart(backend: Backend, shapes: Collection[AttentionShape]) -> str | None:
-    """Like `find_fault`, in a child process, which a plugin may crash or hang in our place."""
+    """Runs `find_fault` in a child process, so that a plugin cannot crash or hang this one."""
     command = [sys.executable, "-P", "-m", __name__]
     platforms = {"JAX_PLATFORMS": backend.platform}
     work = pickle.dumps((backend, list(shapes)))
@@ -68,7 +68,7 @@ def _announce(text: str) -> None:
 def _be_the_child() -> None:
     backend, shapes = pickle.load(sys.stdin.buffer)
     jax.devices()
-    # On another thread than the one that started JAX, as a server's steps are.
+    # Like a server's steps, the trials run on another thread than the one that started JAX.
     with ThreadPoolExecutor(1) as thread:
         faults = (thread.submit(find_fault, backend, one, _announce).result() for one in shapes)
         _announce(DONE + next(filter(None, faults), ""))

@@ -22,7 +22,7 @@ class _Chunk(NamedTuple):
     blocks: Sequence[int]
 
 
-class Problem:
+class AttentionProblem:
     """Sequences of random keys and values, written by the backend. All other slots hold NaN."""
 
     def __init__(self, backend: Backend, shape: AttentionShape, lengths: Sequence[int]) -> None:
@@ -83,7 +83,7 @@ class Problem:
         )
 
     def attend(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> Floats:
-        """The backend's output, for a batch padded to `tokens` and `seqs`."""
+        """Runs the backend's attention on a batch padded to `tokens` and `seqs`."""
         batch, queries = self.batch(spans, tokens, seqs), np.concatenate(self._queries(spans))
         padded = np.full((len(batch.tokens), *queries.shape[1:]), np.nan, self.dtype)
         padded[: len(queries)] = queries
@@ -94,7 +94,7 @@ class Problem:
         return self.error_of(self.attend(spans, tokens, seqs), spans)
 
     def error_of(self, output: Floats, spans: Sequence[Span]) -> float:
-        """The largest error beyond what 16-bit activations explain. NaN if there is any.
+        """The largest error beyond what 16-bit activations explain, or NaN if the output has one.
 
         A kernel may round the weights, a partial result and the output, by half an epsilon each.
         """
@@ -110,7 +110,7 @@ class Problem:
         return [self.q[seq][start:end] for seq, start, end in spans]
 
     def _expected(self, span: Span) -> tuple[Floats, Floats]:
-        """The weighted means of the values, and of their sizes."""
+        """Returns the attention-weighted means of the values, and of their magnitudes."""
         seq, start, end = span
         spec, scoring = self.shape.block, self.shape.scoring
         group = self.shape.heads // spec.kv_heads
@@ -133,7 +133,7 @@ class Problem:
 
 
 def _in_whole_steps(x: Floats, rng: np.random.Generator) -> Floats:
-    """Numbers that an int8 cache holds exactly, so that it has no tie to round either way."""
+    """Rounds x to numbers that an int8 cache holds exactly, so that no tie can go either way."""
     wide = x.astype(np.float32)
     codes = np.rint(wide / np.abs(wide).max(axis=-1, keepdims=True) * 127)
     steps = 2.0 ** rng.integers(-7, -4, (*x.shape[:-1], 1))

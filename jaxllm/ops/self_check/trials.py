@@ -1,4 +1,4 @@
-"""Each operation of a backend alone, on small inputs whose answers numpy works out in float64."""
+"""Tries each operation of a backend alone, on small inputs whose answers are known in float64."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.ops.backend import Activation, AttentionShape, Backend, Routing
-from jaxllm.ops.self_check.problem import Problem, Span
+from jaxllm.ops.self_check.problem import AttentionProblem, Span
 from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 
 ROWS, WIDTH = 24, 128
@@ -21,12 +21,12 @@ ROWS, WIDTH = 24, 128
 class Trial(NamedTuple):
     name: str
     run: Callable[[], Any]  # waits for its results
-    # Beyond the rounding of 16-bit activations. None where only a later trial can tell.
+    # Gives the error beyond what 16-bit activations explain. None if only a later trial can tell.
     error: Callable[[Any], float] | None
 
 
 def trials(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
-    """Run each before asking for the next. Asking makes no use of the device."""
+    """Run each trial before taking the next. Making one does not use the device."""
     yield from _cache(backend, shape)
     yield from _sampler(backend)
     yield from _dense(backend, shape.weight_dtype)
@@ -49,10 +49,12 @@ def _trial(name: str, function: Callable[..., Any], inputs: Any, *expected: Any)
 
 def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
     """One batch takes every path that a kernel has."""
-    prefill = min(8192 // shape.heads, 512) + 3  # enough rows for a large card's wide tiles
+    prefill = min(8192 // shape.heads, 512) + 3  # enough rows for a large GPU's wide tiles
     mixed = [(0, 1200, 1201), (1, 30, 30 + prefill), (2, 0, 1), (3, 7, 12), (4, 11, 12)]
     padded = prefill + 16, len(mixed) + 1
-    problem = functools.cache(lambda: Problem(backend, shape, [end for _, _, end in mixed]))
+    problem = functools.cache(
+        lambda: AttentionProblem(backend, shape, [end for _, _, end in mixed])
+    )
 
     def attention(name: str, spans: list[Span], *sizes: int) -> Trial:
         return Trial(
@@ -104,7 +106,7 @@ def _sampler(backend: Backend) -> Iterator[Trial]:
 
 
 def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
-    """Products get small integers, which every type multiplies exactly."""
+    """Matmuls get small integers, which every type multiplies exactly."""
     rng = np.random.default_rng(0)
     live: Any = np.int32(ROWS)
     signs, ids = rng.integers(-1, 2, (ROWS, WIDTH)), rng.integers(96, size=ROWS, dtype=np.int32)
@@ -130,7 +132,7 @@ def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     turned = (wide[:, : WIDTH // 2] + 1j * wide[:, WIDTH // 2 :]) * np.exp(1j * angles)
     rotated = np.hstack([turned.real, turned.imag])[:, None]
     inputs = heads, heads, np.cos(angles), np.sin(angles), live
-    yield _trial("rotate", backend.apply_rope, inputs, rotated, rotated)
+    yield _trial("apply_rope", backend.apply_rope, inputs, rotated, rotated)
 
     gates: dict[Activation, Any] = {
         "silu": 1 / (1 + np.exp(-wide)),
@@ -145,7 +147,7 @@ def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
 
 
 def _quantized(backend: Backend, dtype: DTypeLike) -> Trial:
-    """A format with two planes and factors, and rows long enough to be split."""
+    """The format has two planes and factors, and the rows are long enough for split-K."""
     rng, format, shape = np.random.default_rng(0), FORMATS["Q6_K"], (96, 1024)
     x, codes = rng.integers(-1, 2, (ROWS, shape[1])), rng.integers(64, size=shape, dtype=np.uint8)
     scales, factors = 2.0 ** rng.integers(-2, 2, (96, 4)), rng.integers(-3, 4, (96, 64), np.int8)
@@ -153,11 +155,11 @@ def _quantized(backend: Backend, dtype: DTypeLike) -> Trial:
     arrays = to_planes(codes, format), scales.astype(np.float16), factors, None, None
     weight = QuantizedWeight(*arrays, format, shape[1], jnp.dtype(dtype))
     inputs = x.astype(np.float32), weight, np.int32(ROWS)
-    return _trial("a quantized product", backend.logits, inputs, x @ matrix.T)
+    return _trial("a quantized matmul", backend.logits, inputs, x @ matrix.T)
 
 
 def _experts(backend: Backend, dtype: DTypeLike) -> Trial:
-    """One expert is popular."""
+    """One expert gets most of the rows, and so several tiles."""
     rng = np.random.default_rng(0)
     x, logits = rng.integers(-1, 2, (100, 128)), rng.random((100, 4)) + np.array([0, 0.5, 0, 0])
     weights = np.eye(128)[rng.integers(128, size=(3, 4, 128))]
@@ -170,7 +172,7 @@ def _experts(backend: Backend, dtype: DTypeLike) -> Trial:
 
 
 def _between_kernels() -> Iterator[Trial]:
-    """What the engine asks of JAX itself."""
+    """Tries the operations that the engine takes from JAX itself, not from the backend."""
 
     def index(table: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
         table = table.at[rows, columns // 2].set(rows).at[rows, columns % 2].add(columns)

@@ -38,7 +38,7 @@ def block_layout(spec: BlockSpec) -> jax.ShapeDtypeStruct:
 
 
 def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A slot for each row: [2 * kv_heads, head_dim], with a head's key and value side by side.
+    """Makes each row's slot: [2 * kv_heads, head_dim], with a head's key and value side by side.
 
     With an 8-bit float it is int16 [kv_heads, head_dim], with keys in the high bytes.
     """
@@ -52,7 +52,7 @@ def encode(keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Array, jax.Array]:
-    """The float32 keys and values, each [..., kv_heads, head_dim]."""
+    """Returns the float32 keys and values, each [..., kv_heads, head_dim]."""
     if jnp.dtype(dtype) == jnp.int8:
         return int8_cache.decode(slots, head_dim)
     if jnp.dtype(dtype).itemsize > 1:
@@ -89,7 +89,7 @@ def adjust_scores(
     scoring: AttentionParams,
     key_range: KeyRange,
 ) -> tuple[jax.Array, jax.Array]:
-    """Caps, biases and masks them. Also returns which keys each query sees."""
+    """Applies the soft cap, the biases and the mask. Also returns which keys each query sees."""
     keys, distances = keys[:, None], positions[:, :, None] - keys[:, None]
     if scoring.soft_cap is not None:
         scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)

@@ -31,7 +31,7 @@ from jaxllm.quantized import QuantizedWeight
 
 
 def _gelu_tanh(x: jax.Array) -> jax.Array:
-    """As a sigmoid: in `jax.nn.gelu`, 1 + tanh cancels for negative x, leaving tanh's error."""
+    """Uses a sigmoid, since the 1 + tanh of `jax.nn.gelu` loses precision for negative x."""
     return x * jax.nn.sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x * x * x))
 
 
@@ -45,7 +45,7 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 
 @dataclass(frozen=True)
 class XlaBackend(Defaults):
-    """Sums and the arithmetic between matrix products are in float32, whatever the activations."""
+    """Sums and the arithmetic between matmuls are in float32, whatever the activations."""
 
     platform: str = "cpu"
 
@@ -58,7 +58,7 @@ class XlaBackend(Defaults):
 
     def buckets(self, largest: int) -> list[int]:
         sizes = powers(2, largest)
-        if self.platform != "cpu":  # up to about 128 rows, a product takes as long as its weights
+        if self.platform != "cpu":  # up to about 128 rows, a matmul is bound by its weights
             sizes += [size * 3 // 2 for size in sizes if 128 <= size < largest * 2 / 3]
         return sorted(sizes)
 
@@ -91,7 +91,7 @@ class XlaBackend(Defaults):
     ) -> jax.Array:
         if isinstance(weight, QuantizedWeight):
             y = self.quantized_matmul(x.astype(self.activation_dtype(weight.dtype)), weight)
-        elif len(x) == 1 and self.platform == "cpu":  # or XLA would widen every 16-bit weight first
+        elif len(x) == 1 and self.platform == "cpu":  # or XLA would convert the whole weight first
             y = self.matmul(jnp.concatenate([x, x]), weight)[:1]
         else:
             y = self.matmul(x, weight)
@@ -112,20 +112,22 @@ class XlaBackend(Defaults):
         live: jax.Array,
     ) -> jax.Array:
         gate, up, down = map(self.prepare, weights)
-        plan = xla_experts.Plan.make(logits, routing, live, self.top_k, self.count_down_rows)
-        tiles = jnp.asarray(x)[plan.sources]
-        gates, ups = (self.expert_linear(tiles, weight, plan) for weight in (gate, up))
-        outs = self.expert_linear(self.activate(routing.activation, gates, ups, live), down, plan)
-        return plan.mix(outs)
+        layout = xla_experts.ExpertTiles.make(logits, routing, live, self.top_k, self.cumsum_rows)
+        tiles = jnp.asarray(x)[layout.sources]
+        gates, ups = (self.expert_linear(tiles, weight, layout) for weight in (gate, up))
+        outs = self.expert_linear(self.activate(routing.activation, gates, ups, live), down, layout)
+        return layout.mix(outs)
 
-    def count_down_rows(self, flags: jax.Array) -> jax.Array:
+    def cumsum_rows(self, flags: jax.Array) -> jax.Array:
         return jnp.cumsum(flags, axis=0, dtype=jnp.int32)
 
-    def expert_linear(self, tiles: jax.Array, weight: Weight, plan: xla_experts.Plan) -> jax.Array:
-        """Each of the tiles [count, rows, in_features] times its expert's matrix."""
+    def expert_linear(
+        self, tiles: jax.Array, weight: Weight, layout: xla_experts.ExpertTiles
+    ) -> jax.Array:
+        """Multiplies each of the tiles [count, rows, in_features] by its expert's matrix."""
         dtype = self.activation_dtype(weight.dtype)
         tiles = tiles.astype(dtype if isinstance(weight, QuantizedWeight) else weight.dtype)
-        return xla_experts.multiply(tiles, weight, plan.owners, plan.used).astype(dtype)
+        return xla_experts.multiply(tiles, weight, layout.owners, layout.used).astype(dtype)
 
     def norm(
         self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array
@@ -207,7 +209,7 @@ class XlaBackend(Defaults):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _untouched(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """An array that nothing has written to. Zeroing one would make the system back every page."""
+    """Allocates an array without writing it. Zeroing would make the system back every page."""
     try:
         from jax.experimental.buffer_callback import buffer_callback
     except ImportError:  # an old jax, as Apple's plugin needs

@@ -1,7 +1,7 @@
 """A mixture of experts in plain JAX: rows are sorted into tiles, each of which has one expert."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,14 @@ from jaxllm.quantized import QuantizedWeight
 LEAST_TILE, MOST_TILE = 16, 128  # rows
 
 
-class Plan(NamedTuple):
+class ExpertTiles(NamedTuple):
+    """Where each row lies in the tiles, and which expert each tile has."""
+
     sources: jax.Array  # [tiles, tile] the row that each place holds; any, if it is padding
-    owners: jax.Array  # [tiles] experts
-    used: jax.Array  # [] how many leading tiles
-    places: jax.Array  # [rows, chosen] among all the tiles' rows
-    shares: jax.Array  # [rows, chosen], and zero for padding
+    owners: jax.Array  # [tiles] each tile's expert
+    used: jax.Array  # [] how many leading tiles hold any row
+    places: jax.Array  # [rows, chosen] each choice's place among all the tiles' rows
+    shares: jax.Array  # [rows, chosen] each choice's probability, and zero for padding
 
     @classmethod
     def make(
@@ -30,8 +32,8 @@ class Plan(NamedTuple):
         routing: Routing,
         live: jax.Array,
         top_k: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]],
-        count_down_rows: Callable[[jax.Array], jax.Array],
-    ) -> "Plan":
+        cumsum_rows: Callable[[jax.Array], jax.Array],
+    ) -> Self:
         rows, experts = logits.shape
         pairs = rows * routing.chosen
         tile = min(max(1 << (pairs // experts).bit_length(), LEAST_TILE), MOST_TILE)
@@ -42,25 +44,25 @@ class Plan(NamedTuple):
 
         # A counting sort, in which each expert starts a new tile.
         wanted = ((choices[..., None] == jnp.arange(experts)) & real[..., None]).any(axis=1)
-        ranks = count_down_rows(wanted)
+        ranks = cumsum_rows(wanted)
         own = -(-ranks[-1] // tile)
         ends = arrays.running_total(own)
         places = (ends - own)[choices] * tile + ranks[jnp.arange(rows)[:, None], choices] - 1
-        places = jnp.where(real, places, tiles * tile)  # a spare one
+        places = jnp.where(real, places, tiles * tile)  # padding goes to a spare place
         sources = jnp.zeros(tiles * tile + 1, jnp.int32).at[places].set(jnp.arange(rows)[:, None])
         shares, places = jnp.where(real, jnp.exp(best - total), 0), jnp.where(real, places, 0)
         owners = arrays.owners(ends, tiles)
         return cls(sources[:-1].reshape(tiles, tile), owners, ends[-1], places, shares)
 
     def mix(self, outs: jax.Array) -> jax.Array:
-        """[rows, width], from each tile's results. Those of unused tiles may be anything."""
+        """Mixes the tiles' results into [rows, width]. Those of unused tiles may be anything."""
         shares, own = self.shares[..., None], outs.reshape(-1, outs.shape[2])[self.places]
         return (jnp.where(shares == 0, 0, own) * shares).sum(axis=1).astype(outs.dtype)
 
 
 @jax.custom_vjp
 def multiply(tiles: jax.Array, weight: Weight, owners: jax.Array, used: jax.Array) -> jax.Array:
-    """Unlike `lax.ragged_dot`, which XLA expands to a product with every expert."""
+    """A grouped matmul. XLA would expand `lax.ragged_dot` to a matmul with every expert."""
 
     def add_tile(index: jax.Array, outs: jax.Array) -> jax.Array:
         matrix = dequantize(weight[owners[index]], tiles.dtype)
@@ -72,7 +74,7 @@ def multiply(tiles: jax.Array, weight: Weight, owners: jax.Array, used: jax.Arra
 
 
 def _backward(inputs: Any, cotangents: jax.Array) -> Any:
-    """JAX's own would make a gradient the size of all the experts for every tile."""
+    """JAX's own rule would make a gradient the size of all the experts for every tile."""
     tiles, weight, owners, used = inputs
 
     def sum_over_tiles(add: Callable[..., jax.Array], like: jax.Array) -> jax.Array:

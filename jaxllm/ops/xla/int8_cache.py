@@ -16,7 +16,7 @@ LEAST, INFINITY, NAN = 0x80, 0x7F80, 0x7FC0  # as bfloat16; the first is the lea
 
 
 def encode(keys: jax.Array, values: jax.Array) -> jax.Array:
-    """[rows, words], from [rows, kv_heads, head_dim]."""
+    """Makes slots [rows, words] from keys and values [rows, kv_heads, head_dim]."""
     rows, kv_heads, head_dim = keys.shape
     (k, key_sizes), (v, value_sizes) = _round(keys), _round(values)
     sizes = jnp.concatenate([key_sizes, value_sizes], axis=2).reshape(rows, -1)
@@ -26,25 +26,25 @@ def encode(keys: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def decode(slots: jax.Array, head_dim: int) -> tuple[jax.Array, jax.Array]:
-    """The float32 keys and values, each [..., kv_heads, head_dim]."""
+    """Returns the float32 keys and values, each [..., kv_heads, head_dim]."""
     kv_heads = slots.shape[-1] // (head_dim + 2)
     heads, end = (*slots.shape[:-1], kv_heads), kv_heads * head_dim
     words = slots[..., :end].astype(jnp.int32).reshape(*heads, head_dim)
     sizes = slots[..., end : end + 2 * kv_heads].astype(jnp.int32).reshape(*heads, 2)
-    scales = _widen(sizes) / LARGEST
+    scales = _as_float(sizes) / LARGEST
     k, v = (codes.astype(jnp.float32) for codes in (words >> 8, words << 24 >> 24))
     return k * scales[..., :1], v * scales[..., 1:]
 
 
 def _round(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The int32 codes, and the bits of the sizes [..., 1]."""
+    """Returns the int32 codes, and the bits of the sizes [..., 1]."""
     x = x.astype(jnp.float32)
     # As an integer NaN is the largest, whatever a device's maximum of floats makes of it.
     largest = (x.view(jnp.int32) & 0x7FFFFFFF).max(axis=-1, keepdims=True)
     sizes = (largest - 1 >> 16) + 1
-    codes = jnp.where((sizes >= LEAST) & (sizes < INFINITY), x / _widen(sizes) * LARGEST, 0)
+    codes = jnp.where((sizes >= LEAST) & (sizes < INFINITY), x / _as_float(sizes) * LARGEST, 0)
     return jnp.round(codes).astype(jnp.int32), jnp.where(sizes < INFINITY, sizes, NAN)
 
 
-def _widen(sizes: jax.Array) -> jax.Array:
+def _as_float(sizes: jax.Array) -> jax.Array:
     return (sizes << 16).view(jnp.float32)

@@ -1,4 +1,4 @@
-"""Products with a QuantizedWeight in plain JAX, which widen one slice of one matrix at a time."""
+"""Matmuls with a QuantizedWeight in plain JAX. They dequantize one slice of a matrix at a time."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,35 +11,35 @@ from jax.typing import DTypeLike
 from jaxllm.ops.backend import Weight
 from jaxllm.quantized import QuantizedWeight
 
-SLICE = 1 << 25  # the most weights that are widened at once
+SLICE = 1 << 25  # the most weights that are dequantized at once
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]  # float32 x @ matrix.T
+Matmul = Callable[[jax.Array, jax.Array], jax.Array]  # float32 x @ matrix.T
 
 
 def dequantize(weight: Weight, dtype: DTypeLike) -> jax.Array:
-    """A quantized weight as an array of that type, and any other as it is."""
+    """Converts a quantized weight to an array of that type, and returns any other as it is."""
     return weight.dequantize().astype(dtype) if isinstance(weight, QuantizedWeight) else weight
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def multiply(product: Product, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
+def multiply(matmul: Matmul, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
     outs = [x]
     for rows in _slices(weight):
-        outs.append(product(x, _widen_after(outs[-1], weight[rows]).astype(x.dtype)))
+        outs.append(matmul(x, _dequantize_after(outs[-1], weight[rows]).astype(x.dtype)))
     return jnp.concatenate(outs[1:], axis=1)
 
 
-def _forward(product: Product, x: jax.Array, weight: QuantizedWeight) -> Any:
-    return multiply(product, x, weight), (x[:0], weight)
+def _forward(matmul: Matmul, x: jax.Array, weight: QuantizedWeight) -> Any:
+    return multiply(matmul, x, weight), (x[:0], weight)
 
 
-def _backward(product: Product, kept: Any, cotangents: jax.Array) -> Any:
-    """JAX's own would keep every widened matrix until the backward pass."""
+def _backward(matmul: Matmul, kept: Any, cotangents: jax.Array) -> Any:
+    """JAX's own rule would keep every dequantized matrix until the backward pass."""
     like, weight = kept
     total = jnp.zeros((len(cotangents), weight.in_features), jnp.float32)
     for index, rows in enumerate(_slices(weight)):
-        matrix = _widen_after(total if index else cotangents, weight[rows])
-        total += product(cotangents[:, rows].astype(like.dtype), matrix.astype(like.dtype).T)
+        matrix = _dequantize_after(total if index else cotangents, weight[rows])
+        total += matmul(cotangents[:, rows].astype(like.dtype), matrix.astype(like.dtype).T)
     return total.astype(like.dtype), None
 
 
@@ -52,7 +52,10 @@ def _slices(weight: QuantizedWeight) -> Iterator[slice]:
     return (slice(first, first + rows) for first in range(0, outs, rows))
 
 
-def _widen_after(earlier: jax.Array, weight: QuantizedWeight) -> jax.Array:
-    """Left free, XLA would widen the whole model before the first layer, or ahead of a loop."""
+def _dequantize_after(earlier: jax.Array, weight: QuantizedWeight) -> jax.Array:
+    """Dequantizes a weight, with a false dependency on `earlier`.
+
+    Without it, XLA would dequantize the whole model before the first layer, or ahead of a loop.
+    """
     never = earlier[0, 0] + 1 < earlier[0, 0]
     return jax.tree.map(lambda x: jnp.where(never, 0, x), weight).dequantize()  # type: ignore[no-any-return]
