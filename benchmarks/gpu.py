@@ -146,9 +146,9 @@ class Benchmark:
         for case, backend in itertools.product(self.scale.checks, self.dialects):
             heads, kv_heads, head_dim, block_size, dtype, cache, extras = case
             slopes = tuple(0.5 ** np.linspace(1, 8, heads))
-            scoring = AttentionParams(head_dim**-0.5, *((300, 20.0, slopes) if extras else ()))
+            params = AttentionParams(head_dim**-0.5, *((300, 20.0, slopes) if extras else ()))
             block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache))
-            shape = AttentionShape(heads, block, jnp.dtype(dtype), scoring)
+            shape = AttentionShape(heads, block, jnp.dtype(dtype), params)
             row = {"kernels": backend.dialect, "shape": " ".join(map(str, case))}
             if unsupported_reason := backend.unsupported_reason(shape):
                 yield row | {"not covered": unsupported_reason}
@@ -304,7 +304,7 @@ class Benchmark:
             chunks, block_size=BLOCK, tokens=seqs * queries, seqs=seqs, max_blocks=each
         )
         return self._chained(
-            lambda q, pool, batch: backend.paged_attention(q, pool, q.dtype, batch, shape.scoring),
+            lambda q, pool, batch: backend.paged_attention(q, pool, q.dtype, batch, shape.params),
             normal(seqs * queries, shape.heads, shape.block.head_dim),
             normal(seqs * each + 1, *backend.block_layout(shape.block).shape),
             jax.device_put(batch),

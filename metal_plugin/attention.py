@@ -23,7 +23,7 @@ def attend(
     *,
     scale: float,
     soft_cap: float | None = None,
-    slopes: tuple[float, ...] | None = None,
+    slopes: jax.Array | None = None,  # [heads]
     biases: jax.Array | None = None,  # [heads, 2 * farthest + 1]
     sdpa: Callable[..., jax.Array] | None = None,  # a plugin's fused attention
 ) -> jax.Array:
@@ -41,8 +41,7 @@ def attend(
         if soft_cap is not None:
             scores = soft_cap * jnp.tanh(scores / soft_cap)
         if slopes is not None:
-            steepness = jnp.asarray(slopes, jnp.float32)[:, None, None]
-            scores -= steepness * tasks.distances[:, None].astype(jnp.float32)
+            scores -= slopes[:, None, None] * tasks.distances[:, None].astype(jnp.float32)
         if biases is not None:
             farthest = biases.shape[1] // 2
             columns = farthest - tasks.distances.clip(-farthest, farthest)

@@ -49,7 +49,7 @@ def paged_attention(
     block_tables: Array,
     *,
     kv_dtype: DTypeLike,
-    scoring: AttentionParams,
+    params: AttentionParams,
     gpu: GpuInfo,
     tuning: Tuning,
     interpret: bool = False,
@@ -59,11 +59,11 @@ def paged_attention(
     group, seqs = heads // kv_heads, min(len(context_lens), tokens)
     narrow, wide = tuning.narrow, tuning.wide
 
-    slopes = None if scoring.slopes is None else jnp.asarray(scoring.slopes, jnp.float32)
+    slopes = None if params.slopes is None else jnp.asarray(params.slopes, jnp.float32)
     shared = block_tables, slopes, blocks
-    attend = functools.partial(_attend, jnp.dtype(kv_dtype), scoring, group, gpu, interpret)
+    attend = functools.partial(_attend, jnp.dtype(kv_dtype), params, group, gpu, interpret)
     cut = functools.partial(
-        plan.cut_tiles, query_starts, context_lens, group=group, window=scoring.window
+        plan.cut_tiles, query_starts, context_lens, group=group, window=params.window
     )
     out = jnp.where(jnp.arange(tokens)[:, None, None] < query_starts[-1], queries, 0)
 
@@ -90,7 +90,7 @@ def paged_attention(
 
 def _attend(
     kv_dtype: jnp.dtype,
-    scoring: AttentionParams,
+    params: AttentionParams,
     group: int,
     gpu: GpuInfo,
     interpret: bool,
@@ -152,7 +152,7 @@ def _attend(
             if scaled:
                 products *= (key_sizes * slots.STEP)[None]
             relative = (position - start)[:, None], arange(tiling.keys)[None]
-            scores = softmax.score(products, *relative, row_slopes, scoring)
+            scores = softmax.score(products, *relative, row_slopes, params)
             weights, decay, top, total = softmax.weigh(scores, top, total, exp2)
             if scaled:  # the step comes last, or small weights would underflow in float16
                 weights *= value_sizes[None]

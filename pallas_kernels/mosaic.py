@@ -52,7 +52,7 @@ def paged_attention(
     context_lens: Array,
     block_tables: Array,
     *,
-    scoring: AttentionParams,
+    params: AttentionParams,
     gpu: GpuInfo,
     interpret: bool = False,
 ) -> Array:
@@ -71,7 +71,7 @@ def paged_attention(
         jnp.ones(seqs, bool),
         group=group,
         rows=ROWS,
-        window=scoring.window,
+        window=params.window,
         max_tiles=most,
     )
     parts = jnp.minimum(plan.count_parts(tiles, shares=shares, least_keys=2 * KEYS), most_parts)
@@ -80,9 +80,9 @@ def paged_attention(
     # A tile may start at any row, and reads past its own last one.
     by_head = queries.reshape(tokens, kv_heads, group, head_dim).swapaxes(0, 1)
     by_head = jnp.pad(by_head.reshape(kv_heads, rows, head_dim), ((0, 0), (0, ROWS), (0, 0)))
-    slopes = jnp.asarray([0] * heads if scoring.slopes is None else scoring.slopes, jnp.float32)
+    slopes = jnp.asarray([0] * heads if params.slopes is None else params.slopes, jnp.float32)
     slopes = slopes.reshape(kv_heads, group)[:, jnp.arange(group + ROWS) % group]
-    means, logs = _attend(tasks, block_tables, slopes, by_head, blocks, group, scoring, interpret)
+    means, logs = _attend(tasks, block_tables, slopes, by_head, blocks, group, params, interpret)
 
     tile, row, real = plan.spread(tiles.num_rows, rows)
     part = jnp.arange(most_parts)
@@ -102,7 +102,7 @@ def _attend(
     queries: Array,  # [kv_heads, rows + ROWS, head_dim]
     blocks: Array,
     group: int,
-    scoring: AttentionParams,
+    params: AttentionParams,
     interpret: bool,
 ) -> tuple[Array, Array]:
     """Returns each task's mean values [tasks, kv_heads, ROWS, head_dim], and their log2 weights."""
@@ -141,7 +141,7 @@ def _attend(
             q_ref.at[kv_head, pl.ds(own.first_row, ROWS)], layout=matrix, optimized=False
         )
         row_slopes = None
-        if scoring.slopes is not None:
+        if params.slopes is not None:
             source = slopes_ref.at[kv_head, pl.ds(own.first_row % group, ROWS)]
             row_slopes = plgpu.load(source, layout=column, optimized=False)
         token = lax.div(iota((ROWS, KEYS), 0) + own.first_row, jnp.int32(group))
@@ -165,7 +165,7 @@ def _attend(
 
             products = pl.run_scoped(multiply_keys, plgpu.ACC((ROWS, KEYS), jnp.float32))
             positions, keys = token + (own.shift - start), iota((ROWS, KEYS), 1)
-            scores = softmax.score(products, positions, keys, row_slopes, scoring)
+            scores = softmax.score(products, positions, keys, row_slopes, params)
             weights, decay, top, total = softmax.weigh(scores, top, total)
             mixed = pl.run_state(
                 lambda sums: plgpu.wgmma(sums, weights.astype(dtype), v_ring.at[stage])
@@ -199,7 +199,7 @@ def _attend(
         scratch_types=(ring, ring, plgpu.SMEM((ROWS,), jnp.float32), arrived),
         grid=shape[:2],
         grid_names=("task", "kv_head"),
-        compiler_params=plgpu.CompilerParams(approx_math=scoring.soft_cap is None),
+        compiler_params=plgpu.CompilerParams(approx_math=params.soft_cap is None),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(jnp.stack(tasks), block_tables, slopes, queries, blocks)
     return means, logs

@@ -1,7 +1,7 @@
 """The arithmetic of online softmax, shared by the Triton and the Mosaic kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -15,7 +15,7 @@ LOWEST = float(np.finfo(np.float32).min)  # the top score of a row that has seen
 
 
 class AttentionParams(Protocol):
-    """A score is soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance."""
+    """The fields of `ops.backend.AttentionParams` that the kernels implement."""
 
     @property
     def scale(self) -> float: ...
@@ -24,26 +24,26 @@ class AttentionParams(Protocol):
     @property
     def soft_cap(self) -> float | None: ...
     @property
-    def slopes(self) -> Sequence[float] | None: ...
+    def slopes(self) -> Any: ...
 
 
 def score(
-    products: Array, positions: Array, keys: Array, slopes: Array | None, scoring: AttentionParams
+    products: Array, positions: Array, keys: Array, slopes: Array | None, params: AttentionParams
 ) -> Array:
     """Returns scores [rows, keys] in bits, and minus infinity for keys that a row does not see.
 
     The rows' `positions` and those of the `keys` may count from anywhere, but from the same place.
     """
-    if scoring.soft_cap is None:
-        scores = products * (scoring.scale * LOG2_E)
+    if params.soft_cap is None:
+        scores = products * (params.scale * LOG2_E)
     else:
-        capped = jnp.tanh(products * (scoring.scale / scoring.soft_cap))
-        scores = capped * (scoring.soft_cap * LOG2_E)
+        capped = jnp.tanh(products * (params.scale / params.soft_cap))
+        scores = capped * (params.soft_cap * LOG2_E)
     if slopes is not None:
         scores -= across(slopes * LOG2_E, scores) * (positions - keys).astype(jnp.float32)
     seen = keys <= positions
-    if scoring.window is not None:
-        seen &= keys > positions - scoring.window
+    if params.window is not None:
+        seen &= keys > positions - params.window
     return jnp.where(seen, scores, -jnp.inf)
 
 

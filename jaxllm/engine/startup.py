@@ -213,7 +213,7 @@ def _own_mesh(model: Decoder, size: int) -> Mesh | None:
 
 
 def _needs(model: Decoder, plan: MemoryPlan) -> Needs:
-    ropes, windows = model.config.ropes, [kind.scoring.window for kind in model.config.kinds]
+    ropes, windows = model.config.ropes, [kind.attention.window for kind in model.config.kinds]
     states = plan.block_specs.recurrent_pools
     return Needs(
         window=max(filter(None, windows)) if all(windows) and not states else None,

@@ -45,7 +45,7 @@ class SelfAttention(nn.Module):
         if c.QK_NORM == "rotated heads":
             q, k = self._normalise(q.reshape(len(x), -1), k.reshape(len(x), -1), step)
         q, k, v = (y.reshape(len(x), -1, c.head_size) for y in (q, k, v))
-        mixed, state = step.context.attend(q, k, v, state, self._scoring(step))
+        mixed, state = step.context.attend(q, k, v, state, self._attention_params(step))
         return output(mixed.reshape(len(x), -1), step), state
 
     @nn.nowrap
@@ -61,11 +61,10 @@ class SelfAttention(nn.Module):
         return normalise(q, "q", "heads"), normalise(k, "k", "kv_heads")
 
     @nn.nowrap
-    def _scoring(self, step: Step) -> AttentionParams:
-        scoring = self.kind.scoring
-        if scoring.slopes is None or not step.split.divides("heads"):
-            return scoring
-        return replace(scoring, slopes=step.split.own(jnp.asarray(scoring.slopes), "heads"))
+    def _attention_params(self, step: Step) -> AttentionParams:
+        """Returns the layer's attention parameters, for this device's heads."""
+        whole = replace(self.kind.attention, biases=step.relative_biases)
+        return whole.map_arrays(lambda x: step.split.own(jnp.asarray(x), "heads"))
 
     @nn.nowrap
     def _halves(self, x: jax.Array) -> jax.Array:

@@ -44,7 +44,7 @@ OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|Enco
 class LayerSpec:
     """What sets a layer apart from the model's others. Layers with equal specs are traced once."""
 
-    scoring: AttentionParams
+    attention: AttentionParams
     rope: Rope | None
     variant: str = ""  # for the family's own use
 

@@ -23,7 +23,7 @@ class Context(Protocol):
         keys: Any,
         values: Any,
         state: State,
-        scoring: AttentionParams,
+        attention: AttentionParams,
     ) -> tuple[jax.Array, State]:
         """A layer that is `SharedWith` another gives None for its keys and values."""
 
@@ -36,10 +36,8 @@ class Context(Protocol):
     def lengths(self) -> jax.Array:
         """[tokens] how long each token's sequence is taken to be, for RoPEs that depend on it."""
 
-    def split(
-        self, tokens: Ints, marker: int, state: State, biases: tuple[jax.Array, jax.Array]
-    ) -> "Halves":
-        """An encoder-decoder's view. `biases` are the encoder's and the decoder's.
+    def split(self, tokens: Ints, marker: int, state: State) -> "Halves":
+        """An encoder-decoder's view.
 
         A sequence's tokens are the encoder's up to the first `marker` after position 0.
         """
@@ -81,6 +79,7 @@ class Step:
     adapters: jax.Array | None = None  # [tokens] like Batch.adapters
     split: TensorParallel = field(default_factory=TensorParallel, metadata={"static": True})
     invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
+    relative_biases: jax.Array | None = None  # AttentionParams.biases, if all layers share them
 
     def mark_invalid(self, x: jax.Array) -> jax.Array:
         """NaN for invalid tokens. From the embeddings it reaches the cache, and so later steps."""

@@ -28,7 +28,7 @@ class Dense:
     key_range: KeyRange = field(default_factory=KeyRange)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, state: State, scoring: AttentionParams
+        self, queries: Array, keys: Array, values: Array, state: State, attention: AttentionParams
     ) -> tuple[Array, State]:
         if state is not None:  # a later layer shares these keys and values, or this one does
             keys, values = state = state or (keys, values)
@@ -39,9 +39,9 @@ class Dense:
 
         def attend(past: tuple[Array, Array], q: Array, positions: Array) -> Array:
             k, v = past
-            scores = matmul("tghqd,gshd->ghtqs", q, k) * scoring.scale
+            scores = matmul("tghqd,gshd->ghtqs", q, k) * attention.scale
             scores, _ = adjust_scores(
-                scores, positions[None], places[None], scoring, self.key_range
+                scores, positions[None], places[None], attention, self.key_range
             )
             weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
@@ -60,13 +60,13 @@ class Dense:
     def lengths(self) -> Array:
         return jnp.repeat(self.row_lengths, self.width)
 
-    def split(self, tokens: Ints, marker: int, state: State, biases: tuple[Array, Array]) -> Halves:
+    def split(self, tokens: Ints, marker: int, state: State) -> Halves:
         """Both halves compute all rows."""
         lens = encoder_lengths(tokens.reshape(-1, self.width), self.row_lengths, marker)
         rows, live = jnp.arange(len(tokens)), jnp.int32(len(tokens))
         return Halves(
-            Half(rows, live, replace(self, key_range=KeyRange(ends=lens, biases=biases[0]))),
-            Half(rows, live, replace(self, key_range=KeyRange(firsts=lens, biases=biases[1]))),
+            Half(rows, live, replace(self, key_range=KeyRange(ends=lens))),
+            Half(rows, live, replace(self, key_range=KeyRange(firsts=lens))),
             replace(self, key_range=KeyRange(ends=lens)),
             jnp.where(rows % self.width >= lens[rows // self.width], rows, -1),
             0,

@@ -39,5 +39,5 @@ class Layer(nn.Module):
     @nn.nowrap
     def keeps(self) -> CacheSpec:
         """Returns what the layer keeps in the cache, in the sizes of the unsharded model."""
-        heads, window = (self.config.kv_heads, self.config.head_size), self.kind.scoring.window
+        heads, window = (self.config.kv_heads, self.config.head_size), self.kind.attention.window
         return SlidingWindow(*heads, window) if window else FullAttention(*heads)

@@ -41,11 +41,11 @@ class Paged:
         return cls(backend, cache.dtype, backend.plan(batch, {window}))
 
     def attend(
-        self, queries: Array, keys: Any, values: Any, state: State, scoring: AttentionParams
+        self, queries: Array, keys: Any, values: Any, state: State, attention: AttentionParams
     ) -> tuple[Array, State]:
         """Writes the step's keys and values to the layer's blocks, then attends over the blocks."""
         blocks = state if self.written or keys is None else self.store(keys, values, state)
-        settings = self.dtype, self.batch, scoring, self.key_range
+        settings = self.dtype, self.batch, attention, self.key_range
         return self.backend.paged_attention(queries, blocks, *settings), blocks
 
     def store(self, keys: Array, values: Array, state: State) -> State:
@@ -76,7 +76,7 @@ class Paged:
         places = jnp.arange(len(rows)) - (batch.query_starts - part.query_starts)[1:][batch.owners]
         return Half(rows, part.num_tokens, replace(self, batch=part)), jnp.maximum(places, 0)
 
-    def split(self, tokens: Ints, marker: int, state: State, biases: tuple[Array, Array]) -> Halves:
+    def split(self, tokens: Ints, marker: int, state: State) -> Halves:
         """A sequence's first step must have all the encoder's tokens.
 
         Their slots then hold the keys and values for the decoder's attention to them, and `state`
@@ -95,8 +95,8 @@ class Paged:
         column = jnp.arange(len(tokens)) - batch.query_starts[seq] - encoded[seq]
         places = jnp.where(column >= 0, second.query_starts[seq] + column, -1)
         alone, scratch_blocks = self._scratch(first, encoded)
-        encoder = replace(self, batch=alone, key_range=KeyRange(ends=encoded, biases=biases[0]))
-        decoder = replace(self, batch=second, key_range=KeyRange(firsts=lens, biases=biases[1]))
+        encoder = replace(self, batch=alone, key_range=KeyRange(ends=encoded))
+        decoder = replace(self, batch=second, key_range=KeyRange(firsts=lens))
         return Halves(
             Half(first_rows, first.num_tokens, encoder),
             Half(second_rows, second.num_tokens, decoder),

@@ -248,12 +248,12 @@ class Decoder(nn.Module):
         stacks = bool(self.with_role("expert"))
         heads = self.split.width("heads", c.num_attention_heads)
 
-        def own(scoring: AttentionParams) -> AttentionParams:
-            return replace(scoring, slopes=scoring.slopes and scoring.slopes[:heads])
+        def own(attention: AttentionParams) -> AttentionParams:
+            return attention.map_arrays(lambda x: x[:heads])
 
         return {
             AttentionShape(
-                heads, block_spec(layout, spec), jnp.dtype(self.dtype), own(kind.scoring), stacks
+                heads, block_spec(layout, spec), jnp.dtype(self.dtype), own(kind.attention), stacks
             )
             for spec, kind in zip(specs, c.kinds, strict=True)
             if isinstance(spec, KeysAndValues)

@@ -39,7 +39,7 @@ class CrossAttention(nn.Module):
         self, x: jax.Array, k: jax.Array, v: jax.Array, state: State, memory: Memory, step: Step
     ) -> jax.Array:
         q = self.q_proj(x, step).reshape(len(x), -1, self.config.head_size)
-        mixed, _ = memory.context.attend(q, k, v, state, self.kind.scoring)
+        mixed, _ = memory.context.attend(q, k, v, state, self.kind.attention)
         return self.o_proj(mixed.reshape(len(x), -1), step)
 
 
@@ -74,7 +74,7 @@ class EncoderDecoder(Decoder):
         self.encoder_norm = Norm(self.config)
 
     def biases(self, step: Step) -> tuple[jax.Array, jax.Array]:
-        """For the KeyRange of the encoder, and of the decoder."""
+        """Returns the `AttentionParams.biases` of the encoder's layers, and of the decoder's."""
         raise NotImplementedError
 
     @nn.nowrap
@@ -94,17 +94,19 @@ class EncoderDecoder(Decoder):
         marker, lengths = self.config.marker, past.layout.encoder_lengths
         assert marker is not None
         assert lengths is not None
-        encoders, decoders = (step.split.own(biases, "heads") for biases in self.biases(step))
-        halves = step.context.split(tokens, marker, past.arrays[lengths], (encoders, decoders))
+        encoder_biases, decoder_biases = self.biases(step)
+        halves = step.context.split(tokens, marker, past.arrays[lengths])
         x = step.mark_invalid(self.embed(tokens, positions, step))
-        first, rows = step.for_half(halves.encoder), halves.decoder.rows
+        first = replace(step.for_half(halves.encoder), relative_biases=encoder_biases)
+        rows = halves.decoder.rows
         encoded = self._encode(x, halves, past.state(0), first, remat)
         memory = Memory(encoded, first.live, halves.across, first.adapters)
 
         def in_order(x: jax.Array) -> jax.Array:
             return jnp.where(halves.places[:, None] < 0, 0, x[halves.places.clip(0, len(x) - 1)])
 
-        x, own = x[rows], replace(step.for_half(halves.decoder), memory=memory)
+        own = replace(step.for_half(halves.decoder), memory=memory, relative_biases=decoder_biases)
+        x = x[rows]
         for index, layer in enumerate(self.layers()):
             x, state = apply_layer(self, f"layers_{index}", layer, x, past.state(index), own, remat)
             x, past = tap(index, in_order(x))[rows] if tap else x, past.with_state(index, state)

@@ -71,7 +71,7 @@ def _block_tables(batch: Any, num_blocks: int, config: Config) -> tuple[jax.Arra
     tables = jnp.pad(batch.block_tables, ((0, 0), (0, columns - width)))
     present, starts = _within(tables, 1, num_blocks), jnp.arange(columns) * size
     read = starts < batch.context_lens[:, None]
-    windows = [kind.scoring.window or 0 for kind in config.kinds]
+    windows = [kind.attention.window or 0 for kind in config.kinds]
     if all(windows):  # blocks behind every layer's window may have been freed
         first = batch.context_lens - jnp.diff(batch.query_starts) + 1 - max(windows)
         read &= starts + size > first[:, None]

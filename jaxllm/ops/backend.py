@@ -1,8 +1,8 @@
 """The Backend protocol: the operations that a model, the cache and the sampler are made of."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import jax
 from jax.typing import DTypeLike
@@ -26,24 +26,38 @@ class BlockSpec:
     dtype: DTypeLike
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AttentionParams:
-    """A key's score is soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance."""
+    """How a layer scores its keys, where `distance` is the query's position less the key's:
 
-    scale: float
-    window: int | None = None  # how many keys a query sees, its own included
-    soft_cap: float | None = None
-    # ALiBi's, by query head. On a mesh they differ among devices, and so come as an array.
-    slopes: Any = None
+        soft_cap * tanh(scale * q.k / soft_cap) - slopes[head] * distance + biases[head, distance]
+
+    It is a pytree. The static fields select a kernel, and each of the others is None or an array
+    whose first axis is the query head, which a mesh divides. A config holds such an array as a
+    tuple, so that it can be hashed.
+    """
+
+    scale: float = field(metadata={"static": True})
+    # How many keys a query sees, its own included.
+    window: int | None = field(default=None, metadata={"static": True})
+    soft_cap: float | None = field(default=None, metadata={"static": True})
+    slopes: Any = None  # [heads] ALiBi's
+    # [heads, 2 * farthest + 1] T5's learned relative biases, in float32. The first is for keys that
+    # are `farthest` or more places before the query, and the last for those as far after it.
+    biases: Any = None
+
+    def map_arrays(self, function: Callable[[Any], Any]) -> Self:
+        """Applies `function` to each of the arrays, or to the tuple that stands for one."""
+        mapped: Self = jax.tree.map(function, self, is_leaf=lambda x: isinstance(x, tuple))
+        return mapped
 
 
 class KeyRange(NamedTuple):
-    """Which keys the queries of an encoder-decoder see, and its learned biases. Any may be None."""
+    """Which keys the queries of an encoder-decoder see. With no bound, attention is causal."""
 
     firsts: jax.Array | None = None  # [seqs] no query sees the keys before this position
     ends: jax.Array | None = None  # [seqs] all see those up to here, instead of up to their own
-    # [heads, 2 * farthest + 1] float32, added to a score by the key's position less the query's.
-    biases: jax.Array | None = None
 
 
 class Adjustments(NamedTuple):
@@ -80,7 +94,7 @@ class AttentionShape:
     heads: int
     block: BlockSpec
     weight_dtype: DTypeLike
-    scoring: AttentionParams
+    params: AttentionParams
     has_experts: bool = False
 
 
@@ -230,15 +244,15 @@ class Backend(Device, Protocol):
         blocks: jax.Array,
         dtype: DTypeLike,
         batch: Batch,
-        scoring: AttentionParams,
+        params: AttentionParams,
         key_range: KeyRange | None = None,
     ) -> jax.Array:
         """Causal attention of queries [tokens, heads, head_dim] over their sequences' blocks.
 
         The step's own keys and values are in `blocks` already. Slots past a sequence's context
         may hold anything, NaN included, and so may blocks that lie wholly behind the window of its
-        first query. Padding rows come out as zeros. A `reach` must leave each query a key, and the
-        slots outside it may hold anything.
+        first query. Padding rows come out as zeros. A `key_range` must leave each query a key, and
+        the slots outside it may hold anything.
         """
 
     def adjust(

@@ -227,7 +227,7 @@ class Programs:
 
 def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
     config = model.config
-    windows = [kind.scoring.window for kind in config.kinds]
+    windows = [kind.attention.window for kind in config.kinds]
     limits = StepLimits(
         max_tokens=sizes.max_num_batched_tokens,
         max_seqs=sizes.max_num_seqs,

@@ -157,7 +157,7 @@ def test_qwen2_has_biases_whatever_its_config_says(tmp_path):
 def test_ministral_has_a_window_in_the_layers_that_it_lists(tmp_path):
     changes = {"model_type": "ministral", "layer_types": ["full_attention", "sliding_attention"]}
     model = load(write(tmp_path, "mistral", changes))[0]
-    assert [kind.scoring.window for kind in model.config.kinds] == [None, 37]
+    assert [kind.attention.window for kind in model.config.kinds] == [None, 37]
 
 
 @pytest.mark.parametrize(

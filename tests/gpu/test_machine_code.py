@@ -42,7 +42,7 @@ def compile_ops(target, shape, num_blocks=1000, dialect="triton"):
         live, pairs = batch.num_tokens, batch.block_tables[:2]
         blocks = backend.reshape_and_cache(blocks, spec.dtype, keys, keys, batch.slots, live)
         blocks = backend.copy_blocks(blocks, *pairs)
-        return blocks, backend.paged_attention(queries, blocks, spec.dtype, batch, shape.scoring)
+        return blocks, backend.paged_attention(queries, blocks, spec.dtype, batch, shape.params)
 
     layout = backend.block_layout(spec)
     blocks = jax.ShapeDtypeStruct((num_blocks, *layout.shape), layout.dtype)

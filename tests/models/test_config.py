@@ -18,8 +18,8 @@ def test_both_spellings_of_rope_mean_the_same():
 
 def test_a_null_window_is_none_and_an_absent_one_is_the_familys():
     long = {"model_type": "mistral", "max_position_embeddings": 32768}
-    assert config(**long).kind(0).scoring.window == 4096
-    assert config(**long, sliding_window=None).kind(0).scoring.window is None
+    assert config(**long).kind(0).attention.window == 4096
+    assert config(**long, sliding_window=None).kind(0).attention.window is None
 
 
 def test_only_some_scalings_stretch_the_stated_context():

@@ -8,17 +8,17 @@ from jaxllm.ops.self_check.problem import AttentionProblem
 E5M2, E4M3 = "float8_e5m2", "float8_e4m3fn"
 
 
-def shape(heads, kv_heads, head_dim, block_size, dtype, cache=None, alibi=False, **scoring):
+def shape(heads, kv_heads, head_dim, block_size, dtype, cache=None, alibi=False, **params):
     block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache or dtype))
     slopes = tuple(2 ** (-8 * (head + 1) / heads) for head in range(heads)) if alibi else None
-    scoring = AttentionParams(head_dim**-0.5, slopes=slopes, **scoring)
-    return AttentionShape(heads, block, jnp.dtype(dtype), scoring)
+    params = AttentionParams(head_dim**-0.5, slopes=slopes, **params)
+    return AttentionShape(heads, block, jnp.dtype(dtype), params)
 
 
 def name(shape):
-    block, scoring = shape.block, shape.scoring
+    block, params = shape.block, shape.params
     sizes = f"{shape.heads}q{block.kv_heads}kv-{block.head_dim}-block{block.block_size}"
-    features = [key for key in ("window", "soft_cap", "slopes") if getattr(scoring, key)]
+    features = [key for key in ("window", "soft_cap", "slopes") if getattr(params, key)]
     return "-".join([sizes, *dict.fromkeys((shape.weight_dtype.name, block.dtype.name)), *features])
 
 

@@ -58,11 +58,11 @@ def test_the_best_attention_on_bfloat16_rounds_only_its_queries_and_weights(cpu,
 
 
 @pytest.mark.parametrize("isa", library.load().isas)
-@pytest.mark.parametrize("scoring", [{}, {"window": 253, "soft_cap": 9.0, "alibi": True}])
+@pytest.mark.parametrize("params", [{}, {"window": 253, "soft_cap": 9.0, "alibi": True}])
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
-def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, scoring, cache):
+def test_attention_gives_a_row_the_same_bits_in_any_chunk(cpu, kernels, isa, params, cache):
     kernels.configure(isa, 1)
-    problem = AttentionProblem(cpu, shape(6, 2, 64, 16, "bfloat16", cache, **scoring), [700])
+    problem = AttentionProblem(cpu, shape(6, 2, 64, 16, "bfloat16", cache, **params), [700])
     slots = problem.batch([(0, 0, 700)]).slots
     problem.write(*normal(2, 700, 2, 64), slots, 700)  # whose scales are not powers of two
     whole = problem.attend([(0, 0, 700)])

@@ -1,5 +1,7 @@
 """The attention of an encoder-decoder alone, against float64."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -14,25 +16,25 @@ BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 
 
 @pytest.mark.parametrize(
-    ("spans", "key_range"),
+    ("spans", "key_range", "biases"),
     [
-        ([(0, 0, 261), (1, 0, 5), (2, 0, 1)], KeyRange(ends=BOUNDS, biases=BIASES)),
-        ([(0, 261, 400), (1, 39, 40), (2, 1, 2)], KeyRange(firsts=BOUNDS, biases=BIASES)),
-        ([(0, 599, 600), (1, 5, 40), (2, 1, 2)], KeyRange(ends=BOUNDS)),
+        ([(0, 0, 261), (1, 0, 5), (2, 0, 1)], KeyRange(ends=BOUNDS), BIASES),
+        ([(0, 261, 400), (1, 39, 40), (2, 1, 2)], KeyRange(firsts=BOUNDS), BIASES),
+        ([(0, 599, 600), (1, 5, 40), (2, 1, 2)], KeyRange(ends=BOUNDS), None),
     ],
     ids=["encoder", "decoder", "across"],
 )
 @pytest.mark.parametrize("cache", ["float32", "int8"])
-def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, cache):
+def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, biases, cache):
     problem = AttentionProblem(backend, shape(4, 2, 24, 16, "float32", cache), [600, 40, 2])
-    scoring, expected = problem.shape.scoring, []
+    params, expected = replace(problem.shape.params, biases=biases), []
     for (seq, start, end), bound in zip(spans, BOUNDS, strict=False):
         places = np.arange(len(problem.k[seq]))
         inside = places >= bound if key_range.ends is None else places < bound
         ahead = places - np.arange(start, end)[:, None]
         k, v = (x[seq].astype(float).repeat(2, axis=1) for x in (problem.k, problem.v))
-        scores = np.einsum("qhd,khd->hqk", problem.q[seq][start:end], k) * scoring.scale
-        scores += 0 if key_range.biases is None else BIASES[:, ahead.clip(-20, 20) + 20]
+        scores = np.einsum("qhd,khd->hqk", problem.q[seq][start:end], k) * params.scale
+        scores += 0 if biases is None else BIASES[:, ahead.clip(-20, 20) + 20]
         seen = inside & ((ahead <= 0) | (key_range.ends is not None))
         expected.append(np.einsum("hqk,khd->qhd", softmax(np.where(seen, scores, -np.inf), 2), v))
         slots = problem.batch([(seq, 0, len(places))]).slots[~inside]
@@ -40,7 +42,7 @@ def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, cac
         problem.write(poison, poison, slots, len(slots))
 
     queries = np.concatenate([problem.q[seq][start:end] for seq, start, end in spans])
-    attend = jax.jit(backend.paged_attention, static_argnums=(2, 4))
+    attend = jax.jit(backend.paged_attention, static_argnums=2)
     batch = problem.batch(spans, seqs=4)
-    result = attend(queries, problem.blocks, cache, batch, scoring, key_range)
+    result = attend(queries, problem.blocks, cache, batch, params, key_range)
     np.testing.assert_allclose(result, np.concatenate(expected), atol=1e-5)

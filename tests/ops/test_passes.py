@@ -59,7 +59,7 @@ def test_every_token_is_in_one_pass_that_has_room_for_it(name):
         for (tokens, (queries, tasks)), parts, owners in split(passes, chunks):
             assert (tokens, (queries, tasks)) in passes.buckets
             assert sum(len(part.tokens) for part in parts) <= tokens
-            window = config.kinds[0].scoring.window
+            window = config.kinds[0].attention.window
             needed = (tasks_needed(part, queries, size, window, name == "t5") for part in parts)
             assert sum(needed) <= tasks
             assert not any(found[owners[-1] + 1 :])

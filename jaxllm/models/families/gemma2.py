@@ -42,8 +42,8 @@ class Gemma2Config(WindowConfig):
 
     def kind(self, index: int) -> LayerSpec:
         kind, scale = super().kind(index), self.query_pre_attn_scalar**-0.5
-        scoring = replace(kind.scoring, scale=scale, soft_cap=self.attn_logit_softcapping)
-        return replace(kind, scoring=scoring)
+        attention = replace(kind.attention, scale=scale, soft_cap=self.attn_logit_softcapping)
+        return replace(kind, attention=attention)
 
     @property
     def logit_cap(self) -> float | None:

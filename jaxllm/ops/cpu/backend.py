@@ -152,11 +152,11 @@ class CpuBackend(Defaults):
         blocks: jax.Array,
         dtype: DTypeLike,
         batch: Batch,
-        scoring: AttentionParams,
+        params: AttentionParams,
         key_range: KeyRange | None = None,
     ) -> jax.Array:
         tables = batch.query_starts, batch.context_lens, batch.block_tables
-        settings = vars(scoring) | (key_range or KeyRange())._asdict()
+        settings = vars(params) | (key_range or KeyRange())._asdict()
         return calls.paged_attention(queries, blocks, *tables, **settings)
 
     add_lora = staticmethod(calls.add_lora)

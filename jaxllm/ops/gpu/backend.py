@@ -123,22 +123,22 @@ class PallasBackend(XlaBackend):
         blocks: jax.Array,
         dtype: DTypeLike,
         batch: Batch,
-        scoring: AttentionParams,
+        params: AttentionParams,
         key_range: KeyRange | None = None,
     ) -> jax.Array:
-        if key_range is not None:
-            return super().paged_attention(queries, blocks, dtype, batch, scoring, key_range)
+        if key_range is not None or params.biases is not None:  # the kernels have neither
+            return super().paged_attention(queries, blocks, dtype, batch, params, key_range)
         tables = map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables))
         if self.dialect == "mosaic":
             return mosaic.paged_attention(
-                queries, blocks, *tables, scoring=scoring, gpu=self.gpu, interpret=self.interpret
+                queries, blocks, *tables, params=params, gpu=self.gpu, interpret=self.interpret
             )
         return attention.paged_attention(
             queries,
             blocks,
             *tables,
             kv_dtype=dtype,
-            scoring=scoring,
+            params=params,
             gpu=self.gpu,
             tuning=self.tuning or tuning.choose(self.gpu, queries.shape[2], queries.dtype, dtype),
             interpret=self.interpret,

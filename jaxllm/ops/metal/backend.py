@@ -142,22 +142,23 @@ class MetalBackend(XlaBackend):
         blocks: jax.Array,
         dtype: DTypeLike,
         batch: Batch,
-        scoring: AttentionParams,
+        params: AttentionParams,
         key_range: KeyRange | None = None,
     ) -> jax.Array:
         if key_range is None and batch.plans:
-            own = batch.plans[scoring.window or 0]
+            own = batch.plans[params.window or 0]
         else:
-            own = _tasks(batch, scoring.window, key_range or KeyRange())
+            own = _tasks(batch, params.window, key_range or KeyRange())
+        params = params.map_arrays(jnp.asarray)
         slots = blocks[own.blocks].reshape(len(own.blocks), -1, *blocks.shape[2:])
         return attention.attend(
             jnp.asarray(queries),
             *_decode(slots, dtype, queries.shape[2]),
             own,
-            scale=scoring.scale,
-            soft_cap=scoring.soft_cap,
-            slopes=scoring.slopes,
-            biases=key_range.biases if key_range else None,
+            scale=params.scale,
+            soft_cap=params.soft_cap,
+            slopes=params.slopes,
+            biases=params.biases,
             sdpa=fused.sdpa if (fused := self._fused()) else None,
         )
 

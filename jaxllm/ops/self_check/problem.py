@@ -37,7 +37,7 @@ class AttentionProblem:
         self.q = normal(shape.heads, 2)
         self.precision = jnp.dtype(backend.attention_dtype(shape.weight_dtype, spec.dtype))
         if self.precision != self.dtype:
-            scale = shape.scoring.scale
+            scale = shape.params.scale
             self.q = [(q * scale).astype(self.precision).astype(self.dtype) / scale for q in self.q]
         self.k, self.v = normal(spec.kv_heads, 1), normal(spec.kv_heads, 1)
         if jnp.dtype(spec.dtype) == jnp.int8:
@@ -68,7 +68,7 @@ class AttentionProblem:
 
     def batch(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> Batch:
         """Blocks behind the window are replaced by the null block, as if they had been freed."""
-        size, window = self.shape.block.block_size, self.shape.scoring.window
+        size, window = self.shape.block.block_size, self.shape.params.window
         chunks = []
         for seq, start, end in spans:
             table = self.tables[seq].tolist()
@@ -87,8 +87,9 @@ class AttentionProblem:
         batch, queries = self.batch(spans, tokens, seqs), np.concatenate(self._queries(spans))
         padded = np.full((len(batch.tokens), *queries.shape[1:]), np.nan, self.dtype)
         padded[: len(queries)] = queries
-        operation, shape = _jit(self.backend, "paged_attention", 2, 4), self.shape
-        return np.asarray(operation(padded, self.blocks, shape.block.dtype, batch, shape.scoring))
+        operation, shape = _jit(self.backend, "paged_attention", 2), self.shape
+        params = shape.params.map_arrays(np.float32)
+        return np.asarray(operation(padded, self.blocks, shape.block.dtype, batch, params))
 
     def error(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> float:
         return self.error_of(self.attend(spans, tokens, seqs), spans)
@@ -112,7 +113,7 @@ class AttentionProblem:
     def _expected(self, span: Span) -> tuple[Floats, Floats]:
         """Returns the attention-weighted means of the values, and of their magnitudes."""
         seq, start, end = span
-        spec, scoring = self.shape.block, self.shape.scoring
+        spec, params = self.shape.block, self.shape.params
         group = self.shape.heads // spec.kv_heads
         q = self.q[seq][start:end].astype(float).swapaxes(0, 1)
         stored = self.dtype if jnp.dtype(spec.dtype) == jnp.int8 else spec.dtype
@@ -120,13 +121,13 @@ class AttentionProblem:
             x[seq][:end].astype(stored).astype(float).swapaxes(0, 1).repeat(group, axis=0)
             for x in (self.k, self.v)
         )
-        scores = q @ k.swapaxes(1, 2) * scoring.scale  # [heads, queries, keys]
+        scores = q @ k.swapaxes(1, 2) * params.scale  # [heads, queries, keys]
         distances = np.arange(start, end)[:, None] - np.arange(end)
-        if scoring.soft_cap:
-            scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
-        if scoring.slopes:
-            scores -= np.array(scoring.slopes)[:, None, None] * distances
-        scores[:, (distances < 0) | (distances >= (scoring.window or end))] = -np.inf
+        if params.soft_cap:
+            scores = params.soft_cap * np.tanh(scores / params.soft_cap)
+        if params.slopes:
+            scores -= np.array(params.slopes)[:, None, None] * distances
+        scores[:, (distances < 0) | (distances >= (params.window or end))] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         return (weights @ v).swapaxes(0, 1), (weights @ np.abs(v)).swapaxes(0, 1)

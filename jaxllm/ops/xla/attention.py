@@ -67,11 +67,11 @@ def attend(
     blocks: jax.Array,
     dtype: DTypeLike,
     batch: Batch,
-    scoring: AttentionParams,
+    params: AttentionParams,
     key_range: KeyRange,
 ) -> jax.Array:
     """Decodes go in groups and longer chunks in tiles, so that neither is mostly padding."""
-    spans = functools.partial(_attend_spans, blocks, dtype, batch.block_tables, scoring, key_range)
+    spans = functools.partial(_attend_spans, blocks, dtype, batch.block_tables, params, key_range)
     counts = jnp.diff(batch.query_starts)
     out = jnp.zeros((len(queries) + 1, *queries.shape[1:]), queries.dtype)  # the last row is spare
     group = min(DECODE_GROUP, len(counts))
@@ -86,22 +86,22 @@ def adjust_scores(
     scores: jax.Array,  # [seqs, kv_heads, queries, heads of a KV head, keys], scaled
     positions: jax.Array,  # [seqs, queries], and -1 for padding
     keys: jax.Array,  # [seqs, keys] their positions
-    scoring: AttentionParams,
+    params: AttentionParams,
     key_range: KeyRange,
 ) -> tuple[jax.Array, jax.Array]:
     """Applies the soft cap, the biases and the mask. Also returns which keys each query sees."""
     keys, distances = keys[:, None], positions[:, :, None] - keys[:, None]
-    if scoring.soft_cap is not None:
-        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
-    if scoring.slopes is not None:
-        slopes = jnp.asarray(scoring.slopes, jnp.float32).reshape(scores.shape[1], 1, -1, 1)
+    if params.soft_cap is not None:
+        scores = params.soft_cap * jnp.tanh(scores / params.soft_cap)
+    if params.slopes is not None:
+        slopes = jnp.asarray(params.slopes, jnp.float32).reshape(scores.shape[1], 1, -1, 1)
         scores -= slopes * distances[:, None, :, None].astype(jnp.float32)
-    if key_range.biases is not None:
-        farthest = key_range.biases.shape[1] // 2
-        biases = key_range.biases[:, farthest - distances.clip(-farthest, farthest)]
+    if params.biases is not None:
+        farthest = params.biases.shape[1] // 2
+        biases = params.biases[:, farthest - distances.clip(-farthest, farthest)]
         scores += biases.reshape(scores.shape[1], -1, *distances.shape).transpose(2, 0, 3, 1, 4)
     if key_range.ends is None:
-        seen = (distances >= 0) & (distances < (scoring.window or NO_WINDOW))
+        seen = (distances >= 0) & (distances < (params.window or NO_WINDOW))
     else:
         seen = (keys < key_range.ends[:, None, None]) & (positions[:, :, None] >= 0)
     if key_range.firsts is not None:
@@ -140,7 +140,7 @@ def _attend_spans(
     blocks: jax.Array,
     dtype: DTypeLike,
     tables: Ints,
-    scoring: AttentionParams,
+    params: AttentionParams,
     key_range: KeyRange,
     queries: jax.Array,  # [group, tile, heads, head_dim]
     seqs: jax.Array,  # [group]
@@ -151,14 +151,14 @@ def _attend_spans(
     block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype, head_dim)[0].shape[2]
     span_blocks = max(SPAN // block_size, 1)
     span = span_blocks * block_size
-    window = scoring.window or NO_WINDOW
-    firsts, ends = (None if x is None else x[seqs] for x in key_range[:2])
-    tables, key_range = tables[seqs], KeyRange(firsts, ends, key_range.biases)
+    window = params.window or NO_WINDOW
+    firsts, ends = (None if x is None else x[seqs] for x in key_range)
+    tables, key_range = tables[seqs], KeyRange(firsts, ends)
     first = jnp.maximum(positions[:, :1] + 1 - window, 0 if firsts is None else firsts[:, None])
     first_block = first // block_size
     last = positions if ends is None else jnp.where(positions >= 0, ends[:, None] - 1, -1)
     q = queries.reshape(group, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
-    q = q.astype(jnp.float32) * scoring.scale
+    q = q.astype(jnp.float32) * params.scale
 
     def add_span(index: jax.Array, state: Softmax) -> Softmax:
         top, total, mixed = state
@@ -168,7 +168,7 @@ def _attend_spans(
         keys, values = decode(slots, dtype, head_dim)
         places = first_block * block_size + index * span + jnp.arange(span)
         scores = matmul("ghtqd,gshd->ghtqs", q, keys)
-        scores, seen = adjust_scores(scores, positions, places, scoring, key_range)
+        scores, seen = adjust_scores(scores, positions, places, params, key_range)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         # Unused slots may hold NaN, which a zero weight would not cancel.

@@ -198,11 +198,12 @@ class XlaBackend(Defaults):
         blocks: jax.Array,
         dtype: DTypeLike,
         batch: Batch,
-        scoring: AttentionParams,
+        params: AttentionParams,
         key_range: KeyRange | None = None,
     ) -> jax.Array:
         batch, key_range = jax.tree.map(jnp.asarray, (batch, key_range or KeyRange()))
-        return xla_attention.attend(queries, blocks, dtype, batch, scoring, key_range)
+        params = params.map_arrays(jnp.asarray)
+        return xla_attention.attend(queries, blocks, dtype, batch, params, key_range)
 
     sample = staticmethod(xla_sampling.sample)
 
