@@ -17,7 +17,7 @@ KEYS = {
 }
 
 
-class Problem(msgspec.Struct):
+class ErrorDetail(msgspec.Struct):
     message: str
     type: str
     param: str | None = None
@@ -25,7 +25,7 @@ class Problem(msgspec.Struct):
 
 
 class Error(msgspec.Struct):
-    error: Problem
+    error: ErrorDetail
 
 
 def document(handlers: Sequence[HTTPRouteHandler], model_name: str) -> Json:

@@ -14,7 +14,7 @@ from jaxllm.api.http import access, transport
 from jaxllm.api.http.lanes import Lanes
 from jaxllm.api.http.transport import HttpRequest
 from jaxllm.api.jobs.bodies import B, GeneratingBody, parse
-from jaxllm.api.jobs.job import Generation, Job, Json, Reply
+from jaxllm.api.jobs.job import Job, Json, Reply, Submission
 from jaxllm.engine.async_engine import BackgroundEngine, Mailbox
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
@@ -69,7 +69,7 @@ class Service:
     async def generate(self, http: HttpRequest, kind: type[GeneratingBody]) -> Response[Any]:
         """Handles a route that runs the model. All checks come before any header is sent."""
         reply, streams = await self._prepare(http, kind)
-        mailbox = self.engine.submit(reply.generation.requests)
+        mailbox = self.engine.submit(reply.submission.requests)
         close = functools.partial(self.engine.close, mailbox)
         if streams:
             return transport.event_stream(self._stream(reply, mailbox), reply.names_events, close)
@@ -90,8 +90,8 @@ class Service:
 
         def admit(body: GeneratingBody, job: Job) -> tuple[Reply, bool]:
             adapter = body.model if body.model in self.factory.adapters else None
-            generation = self._admit(job, adapter, body.prefix_salt(caller))
-            return body.reply(generation), bool(body.stream)
+            submission = self._admit(job, adapter, body.prefix_salt(caller))
+            return body.reply(submission), bool(body.stream)
 
         async with self.lanes.read(http) as upload:
             if upload.lane:  # in one piece, since a parsed body can be many times its size
@@ -106,28 +106,26 @@ class Service:
         self.check_model(body.model)
         return body
 
-    def _admit(self, job: Job, adapter: str | None, salt: bytes) -> Generation:
-        generation = job.admit(self.factory, self.model_name, adapter, salt)
-        for request in generation.requests if self.log_requests else ():
-            # The prompt is logged as a literal, so that it cannot forge a line or steer the
-            # terminal.
-            log.info(
-                "Request %s: %r", generation.key, generation.tokenizer.decode_all(request.prompt)
-            )
-        return generation
+    def _admit(self, job: Job, adapter: str | None, salt: bytes) -> Submission:
+        submission = job.admit(self.factory, self.model_name, adapter, salt)
+        for request in submission.requests if self.log_requests else ():
+            # %r keeps a prompt from forging a line of the log, or steering the terminal.
+            prompt = submission.tokenizer.decode_all(request.prompt)
+            log.info("Request %s: %r", submission.key, prompt)
+        return submission
 
     async def _whole(self, reply: Reply, mailbox: Mailbox) -> bytes:
-        events = [reply.generation.event(delta) async for delta in self.engine.read(mailbox)]
-        params = reply.generation.requests[0].params
+        events = [reply.submission.event(delta) async for delta in self.engine.read(mailbox)]
+        params = reply.submission.requests[0].params
         if params.scores_prompt or params.logprobs is not None or len(events) > FEW_TOKENS:
             return await asyncio.to_thread(lambda: transport.encode_in_pieces(reply.whole(events)))
         return msgspec.json.encode(reply.whole(events))
 
     async def _stream(self, reply: Reply, mailbox: Mailbox) -> AsyncIterator[list[Json]]:
-        scores_prompt, started = reply.generation.requests[0].params.scores_prompt, set()
+        scores_prompt, started = reply.submission.requests[0].params.scores_prompt, set()
         try:
             async for delta in self.engine.read(mailbox):
-                event = reply.generation.event(delta)
+                event = reply.submission.event(delta)
                 if scores_prompt and event.choice not in started:
                     started.add(event.choice)
                     yield await asyncio.to_thread(reply.add, event)

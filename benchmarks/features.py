@@ -65,7 +65,7 @@ def speculation(name: str, model: str, rounds: int) -> Iterator[Row]:
                     start = time.perf_counter()
                     outputs += llm.chat(chat, params, continue_final_message=bool(reply))[0].outputs
                     seconds[index] += time.perf_counter() - start
-                assert outputs[0] == outputs[1], "speculation changed a reply"
+                assert outputs[0] == outputs[1], "speculative decoding changed a reply"
                 tokens += len(outputs[0].token_ids)
             for own, taken in zip(rates, seconds, strict=True):
                 own.append(tokens / taken)

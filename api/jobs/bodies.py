@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import msgspec
 
 from jaxllm.api.jobs import spellings
-from jaxllm.api.jobs.job import Generation, Job, Reply
+from jaxllm.api.jobs.job import Job, Reply, Submission
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams
@@ -75,7 +75,7 @@ class GeneratingBody(Body, kw_only=True):
     def job(self, factory: RequestFactory) -> Job:
         raise NotImplementedError
 
-    def reply(self, generation: Generation) -> Reply:
+    def reply(self, submission: Submission) -> Reply:
         raise NotImplementedError
 
     def sampling_params(

@@ -45,7 +45,7 @@ class Job:
 
     def admit(
         self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes
-    ) -> "Generation":
+    ) -> "Submission":
         """Renders the chat, tokenizes and checks the prompts, and compiles any grammar."""
         prompts, params, form = self.prompts, self.params, PLAIN
         if isinstance(prompts, Chat):
@@ -54,7 +54,7 @@ class Job:
         special = self.add_special_tokens is not False
         requests = factory.create_all(prompts, params, special, form, adapter, salt)
         reply_size.check(requests, factory.max_model_len, bool(self.streamed), self.repeats_prompt)
-        return Generation(adapter or model, factory.tokenizer, requests, form)
+        return Submission(adapter or model, factory.tokenizer, requests, form)
 
 
 class Event(msgspec.Struct):
@@ -65,7 +65,7 @@ class Event(msgspec.Struct):
     parts: list[Part]
 
 
-class Generation:
+class Submission:
     """A job in the engine: its requests, with `n` choices for each.
 
     It parses their deltas into events, and counts their tokens for `usage`.
@@ -99,13 +99,13 @@ class Generation:
 
 
 class Reply:
-    """Writes a generation in one protocol: by `whole`, or by `add` for each event, then `end`."""
+    """Writes a submission in one protocol: by `whole`, or by `add` for each event, then `end`."""
 
     # Whether each server-sent event is named for its type. If so, no [DONE] ends the stream.
     names_events: ClassVar[bool] = False
 
-    def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+    def __init__(self, submission: Submission) -> None:
+        self.submission = submission
 
     def whole(self, events: list[Event]) -> Json:
         raise NotImplementedError

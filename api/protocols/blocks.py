@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from jaxllm.api.jobs.job import Event, Generation, Json, Reply
+from jaxllm.api.jobs.job import Event, Json, Reply, Submission
 from jaxllm.request.output import Delta
 from jaxllm.text.parts import Arguments, Call, Text, Thought
 
@@ -27,8 +27,8 @@ class BlockReply(Reply):
     names_events = True
     last: Delta  # the final delta, once the reply has ended
 
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation)
+    def __init__(self, submission: Submission) -> None:
+        super().__init__(submission)
         self.blocks: list[ContentBlock] = []
         self.started = False
 
@@ -58,7 +58,7 @@ class BlockReply(Reply):
     def _open(self, kind: type[Text | Thought | Arguments], name: str = "") -> list[Json]:
         payloads = self.closed(self.blocks[-1]) if self.blocks else []
         index = len(self.blocks)
-        self.blocks.append(ContentBlock(index, kind, f"{self.generation.key[:24]}{index:x}", name))
+        self.blocks.append(ContentBlock(index, kind, f"{self.submission.key[:24]}{index:x}", name))
         return payloads + self.opened(self.blocks[-1])
 
     def began(self) -> list[Json]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from jaxllm.api.jobs.bodies import ReasoningConfig, ThinkingConfig
-from jaxllm.api.jobs.job import Event, Generation, Job, Json, Reply, new_id
+from jaxllm.api.jobs.job import Event, Job, Json, Reply, Submission, new_id
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
 from jaxllm.request.factory import RequestFactory
@@ -94,17 +94,14 @@ class ChatBody(ChoicesBody):
         params = self.params(default_max_tokens=None)
         return Job(self.chat(), params, self.stream, self.add_special_tokens)
 
-    def reply(self, generation: Generation) -> Reply:
-        return ChatReply(generation, self)
+    def reply(self, submission: Submission) -> Reply:
+        return ChatReply(submission, self)
 
     def merged_reasoning(self) -> ReasoningConfig:
         """Merges all the ways in which chat clients ask for reasoning into one setting."""
         given, thinking = self.reasoning, self.thinking
-        merged = (
-            copy.copy(given)
-            if isinstance(given, ReasoningConfig)
-            else ReasoningConfig(enabled=given)
-        )
+        merged = ReasoningConfig(enabled=given) if isinstance(given, bool | None) else given
+        merged = copy.copy(merged)
         merged.effort = self.reasoning_effort or merged.effort
         merged.exclude = merged.exclude or self.include_reasoning is False
         if isinstance(thinking, ThinkingConfig):
@@ -138,8 +135,8 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, generation: Generation, body: ChatBody) -> None:
-        super().__init__(generation, body)
+    def __init__(self, submission: Submission, body: ChatBody) -> None:
+        super().__init__(submission, body)
         self._shows_thought = not body.merged_reasoning().exclude
         self._num_calls: Counter[int] = Counter()
         self._has_text: set[int] = set()
@@ -149,7 +146,7 @@ class ChatReply(ChoicesReply):
         self._custom_calls: dict[int, list[str]] = {}  # the arguments of each choice's open call
 
     def _opening(self) -> Json:
-        return self._about_prompt(self.generation.requests[0])
+        return self._about_prompt(self.submission.requests[0])
 
     def _content(self, events: list[Event], first: bool, streamed: bool) -> Json:
         choice, text, thought = events[0].choice, "", ""
@@ -205,4 +202,4 @@ class ChatReply(ChoicesReply):
         calls[-1][kind][key] += text
 
     def _logprobs(self, index: int, request: Request, tokens: list[Ranked]) -> Json:
-        return {"content": logprobs.for_chat(self.generation.tokenizer, tokens), "refusal": None}
+        return {"content": logprobs.for_chat(self.submission.tokenizer, tokens), "refusal": None}

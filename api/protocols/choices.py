@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from jaxllm.api.jobs.bodies import GeneratingBody, TextFormat
-from jaxllm.api.jobs.job import Event, Generation, Json, Reply
+from jaxllm.api.jobs.job import Event, Json, Reply, Submission
 from jaxllm.api.protocols import logprobs
 from jaxllm.errors import RequestError
 from jaxllm.request.output import Ranked
@@ -73,16 +73,16 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation, body: ChoicesBody) -> None:
-        super().__init__(generation)
+    def __init__(self, submission: Submission, body: ChoicesBody) -> None:
+        super().__init__(submission)
         self.gives_ids = bool(body.return_token_ids)
         self._options = body.stream_options or StreamOptions()
         self._started: set[int] = set()
         self._header = {
-            "id": f"{self.id_prefix}-{generation.key}",
+            "id": f"{self.id_prefix}-{submission.key}",
             "object": self.chunk_object if body.stream else self.whole_object,
-            "created": generation.created,
-            "model": generation.model,
+            "created": submission.created,
+            "model": submission.model,
         }
 
     def whole(self, events: list[Event]) -> Json:
@@ -120,21 +120,21 @@ class ChoicesReply(Reply):
         return choice
 
     def _usage(self) -> Json:
-        generation = self.generation
+        submission = self.submission
         usage = {
-            "prompt_tokens": generation.num_prompt_tokens,
-            "completion_tokens": generation.num_generated,
-            "total_tokens": generation.num_prompt_tokens + generation.num_generated,
-            "prompt_tokens_details": {"cached_tokens": generation.num_cached},
+            "prompt_tokens": submission.num_prompt_tokens,
+            "completion_tokens": submission.num_generated,
+            "total_tokens": submission.num_prompt_tokens + submission.num_generated,
+            "prompt_tokens_details": {"cached_tokens": submission.num_cached},
         }
-        if generation.form.thinking != "never":
-            usage["completion_tokens_details"] = {"reasoning_tokens": generation.num_thought}
+        if submission.form.thinking != "never":
+            usage["completion_tokens_details"] = {"reasoning_tokens": submission.num_thought}
         return usage
 
     def _about_prompt(self, request: Request) -> Json:
         about: Json = {"prompt_token_ids": request.prompt} if self.gives_ids else {}
         if request.params.prompt_logprobs is not None:
-            about["prompt_logprobs"] = logprobs.for_prompt(self.generation.tokenizer, request)
+            about["prompt_logprobs"] = logprobs.for_prompt(self.submission.tokenizer, request)
         return about
 
     def _opening(self) -> Json:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxllm.api.jobs.job import Event, Generation, Job, Json, Reply
+from jaxllm.api.jobs.job import Event, Job, Json, Reply, Submission
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
 from jaxllm.errors import RequestError
@@ -44,8 +44,8 @@ class CompletionBody(ChoicesBody):
         repeats = bool(params.echo or params.scores_prompt or self.return_token_ids)
         return Job(prompts, params, self.stream, self.add_special_tokens, repeats)
 
-    def reply(self, generation: Generation) -> Reply:
-        return CompletionReply(generation, self)
+    def reply(self, submission: Submission) -> Reply:
+        return CompletionReply(submission, self)
 
 
 def _checked(prompt: Any, factory: RequestFactory) -> Prompt:
@@ -64,12 +64,12 @@ class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, generation: Generation, body: ChoicesBody) -> None:
-        super().__init__(generation, body)
+    def __init__(self, submission: Submission, body: ChoicesBody) -> None:
+        super().__init__(submission, body)
         self._writers: dict[int, logprobs.ForCompletion] = {}
         # What a prompt's choices have in common is worked out once.
-        self._echo = functools.cache(functools.partial(results.echo, generation.tokenizer))
-        self._scored = functools.cache(functools.partial(logprobs.for_echo, generation.tokenizer))
+        self._echo = functools.cache(functools.partial(results.echo, submission.tokenizer))
+        self._scored = functools.cache(functools.partial(logprobs.for_echo, submission.tokenizer))
         self._about = functools.cache(self._about_prompt)
 
     def _content(self, events: list[Event], first: bool, streamed: bool) -> Json:
@@ -81,9 +81,8 @@ class CompletionReply(ChoicesReply):
     def _logprobs(self, index: int, request: Request, tokens: list[Ranked]) -> Json:
         if index in self._writers:
             return self._writers[index].write(tokens)
-        writer = logprobs.ForCompletion(
-            self.generation.tokenizer, request, len(self._echo(request))
-        )
+        offset = len(self._echo(request))
+        writer = logprobs.ForCompletion(self.submission.tokenizer, request, offset)
         self._writers[index], own = writer, writer.write(tokens)
         if not request.params.echo:
             return own
@@ -107,11 +106,11 @@ class GenerateBody(ChoicesBody):
         params = self.params(factory.defaults.get("max_tokens", ANSWER_TOKENS))
         return Job([self.prompt], params, self.stream, self.add_special_tokens)
 
-    def reply(self, generation: Generation) -> Reply:
-        return AnswerReply(generation)
+    def reply(self, submission: Submission) -> Reply:
+        return AnswerReply(submission)
 
 
 class AnswerReply(Reply):
     def whole(self, events: list[Event]) -> Json:
-        echoed = results.echo(self.generation.tokenizer, self.generation.requests[0])
+        echoed = results.echo(self.submission.tokenizer, self.submission.requests[0])
         return {"answer": echoed + "".join(event.delta.text for event in events)}

@@ -9,7 +9,7 @@ import msgspec
 
 from jaxllm.api import errors
 from jaxllm.api.jobs.bodies import GeneratingBody, ReasoningConfig, TextFormat, ThinkingConfig
-from jaxllm.api.jobs.job import Generation, Job, Json, Reply
+from jaxllm.api.jobs.job import Job, Json, Reply, Submission
 from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
@@ -95,18 +95,16 @@ class MessagesBody(GeneratingBody):
         }
         return Job(self.chat(), self.sampling_params(None, structured, **own), self.stream)
 
-    def reply(self, generation: Generation) -> Reply:
-        return MessageReply(generation, self.stop_sequences or [])
+    def reply(self, submission: Submission) -> Reply:
+        return MessageReply(submission, self.stop_sequences or [])
 
     def chat(self) -> Chat:
         messages = list(_messages("system", _blocks(self.system or [])))
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
             messages += _messages(role, [block for t in turns for block in _blocks(t.content)])
         effort = self.output_config.effort if self.output_config else None
-        reasoning = ReasoningConfig(
-            effort, enabled=self.thinking is not None and self.thinking.is_enabled
-        )
-        variables = reasoning.variables() | (self.chat_template_kwargs or {})
+        thinks = self.thinking is not None and self.thinking.is_enabled
+        variables = ReasoningConfig(effort, thinks).variables() | (self.chat_template_kwargs or {})
         last = messages[-1] if messages else {}
         goes_on = last.get("role") == "assistant" and not last.get("tool_calls")
         return Chat(messages, self._tool_use(), variables, continue_final_message=goes_on)
@@ -154,8 +152,8 @@ def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
 
 
 class MessageReply(BlockReply):
-    def __init__(self, generation: Generation, stops: list[str]) -> None:
-        super().__init__(generation)
+    def __init__(self, submission: Submission, stops: list[str]) -> None:
+        super().__init__(submission)
         self._stops = stops
 
     def began(self) -> list[Json]:
@@ -189,11 +187,8 @@ class MessageReply(BlockReply):
         return self._message(list(map(_content, self.blocks)), self._ending())
 
     def _message(self, content: list[Json], ending: Json) -> Json:
-        header = {
-            "id": f"msg_{self.generation.key}",
-            "type": "message",
-            "model": self.generation.model,
-        }
+        key, model = self.submission.key, self.submission.model
+        header = {"id": f"msg_{key}", "type": "message", "model": model}
         return header | {"role": "assistant", "content": content, **ending, "usage": self._usage()}
 
     def _ending(self) -> Json:
@@ -201,17 +196,17 @@ class MessageReply(BlockReply):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_reason}
         reason = "tool_use" if any(block.name for block in self.blocks) else "end_turn"
         if self.last.finish_reason == "length":
-            as_asked = self.generation.num_generated == self.last.request.params.max_tokens
+            as_asked = self.submission.num_generated == self.last.request.params.max_tokens
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
         """In this protocol, `input_tokens` does not count the tokens from the prefix cache."""
         return {
-            "input_tokens": self.generation.num_prompt_tokens - self.generation.num_cached,
-            "cache_read_input_tokens": self.generation.num_cached,
+            "input_tokens": self.submission.num_prompt_tokens - self.submission.num_cached,
+            "cache_read_input_tokens": self.submission.num_cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.generation.num_generated,
+            "output_tokens": self.submission.num_generated,
         }
 
 

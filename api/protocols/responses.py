@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from jaxllm.api.jobs.bodies import GeneratingBody, ReasoningConfig, TextFormat
-from jaxllm.api.jobs.job import Generation, Job, Json, Reply
+from jaxllm.api.jobs.job import Job, Json, Reply, Submission
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.responses_reply import ClientTool, ResponseReply
 from jaxllm.errors import RequestError
@@ -94,7 +94,7 @@ class ResponseBody(GeneratingBody):
         own["thinking_token_budget"] = reasoning.max_tokens
         return Job(chat, self.sampling_params(None, wanted, **own), self.stream)
 
-    def reply(self, generation: Generation) -> Reply:
+    def reply(self, submission: Submission) -> Reply:
         repeated = {
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
@@ -108,7 +108,7 @@ class ResponseBody(GeneratingBody):
             _full_name(space, tool.name): ClientTool(tool.name, space, tool.type == "custom")
             for space, tool in self._tools()
         }
-        return ResponseReply(generation, repeated, named)
+        return ResponseReply(submission, repeated, named)
 
     def _tools(self) -> list[tuple[str | None, FlatTool]]:
         """The tools to offer the model, each with its namespace.

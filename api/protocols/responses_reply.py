@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from jaxllm.api import errors
-from jaxllm.api.jobs.job import Event, Generation, Json
+from jaxllm.api.jobs.job import Event, Json, Submission
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
 from jaxllm.text.parts import Arguments, Text, Thought
@@ -25,17 +25,17 @@ class ClientTool(NamedTuple):
 
 class ResponseReply(BlockReply):
     def __init__(
-        self, generation: Generation, repeated: Json, tools: Mapping[str, ClientTool]
+        self, submission: Submission, repeated: Json, tools: Mapping[str, ClientTool]
     ) -> None:
         """`repeated` has the request's fields to echo. `tools` is keyed by the model's names."""
-        super().__init__(generation)
+        super().__init__(submission)
         self._repeated, self._tools, self._numbers = repeated, tools, itertools.count()
         self._unsent: list[Raw] = []  # logprobs of the tokens whose text is still held back
         self._logprobs: defaultdict[int, list[Raw]] = defaultdict(list)
 
     def add(self, event: Event) -> list[Json]:
         if event.delta.ranked:
-            self._unsent += logprobs.for_chat(self.generation.tokenizer, [event.delta.ranked])
+            self._unsent += logprobs.for_chat(self.submission.tokenizer, [event.delta.ranked])
         return super().add(event)
 
     def began(self) -> list[Json]:
@@ -92,31 +92,26 @@ class ResponseReply(BlockReply):
         return [*events, self._event("failed", response=response)]
 
     def result(self) -> Json:
-        generation, cut_short = self.generation, self.last.finish_reason == "length"
+        submission, cut_short = self.submission, self.last.finish_reason == "length"
+        cached = {"cached_tokens": submission.num_cached, "cache_write_tokens": 0}
         return self._response("incomplete" if cut_short else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": list(map(self._item, self.blocks)),
             "usage": {
-                "input_tokens": generation.num_prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": generation.num_cached,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens": generation.num_generated,
-                "output_tokens_details": {"reasoning_tokens": generation.num_thought},
-                "total_tokens": generation.num_prompt_tokens + generation.num_generated,
+                "input_tokens": submission.num_prompt_tokens,
+                "input_tokens_details": cached,
+                "output_tokens": submission.num_generated,
+                "output_tokens_details": {"reasoning_tokens": submission.num_thought},
+                "total_tokens": submission.num_prompt_tokens + submission.num_generated,
             },
         }
 
     def _response(self, status: str) -> Json:
-        generation, params = self.generation, self.generation.requests[0].params
+        submission, params = self.submission, self.submission.requests[0].params
         return self._repeated | {
-            **{
-                "id": f"resp_{generation.key}",
-                "object": "response",
-                "created_at": generation.created,
-            },
-            **{"model": generation.model, "temperature": params.temperature, "top_p": params.top_p},
+            **{"id": f"resp_{submission.key}", "object": "response"},
+            **{"created_at": submission.created, "model": submission.model},
+            **{"temperature": params.temperature, "top_p": params.top_p},
             **{"status": status, "output": [], "store": False},
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }

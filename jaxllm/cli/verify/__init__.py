@@ -31,7 +31,7 @@ EXACT, ROUNDED, QUANTIZED = 1e-3, 5e-2, 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(EngineOptions):
+class VerifyOptions(EngineOptions):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "float32"
     """The type that jaxllm keeps the weights in. auto is the checkpoint's own."""
 
@@ -42,7 +42,7 @@ def verify(
     *,
     text: Path | None = None,
     tokens: int = 1024,
-    options: Annotated[Options, Parameter(name="*")] = Options(),
+    options: Annotated[VerifyOptions, Parameter(name="*")] = VerifyOptions(),
 ) -> None:
     """Compare a model's greedy tokens and logprobs on this machine with transformers' in float32.
 

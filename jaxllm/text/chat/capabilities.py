@@ -44,8 +44,7 @@ class TemplateCapabilities:
     refuses_system: bool
     shows_system: bool
     shows_later_system: bool  # whether a later system message is shown where it stands
-    # Some templates write the system prompt only into a user's turn, and only if that turn ends the
-    # chat.
+    # Some templates show the system prompt only inside a user's turn that ends the chat.
     needs_user_last: bool = False
     named_roles: frozenset[str] = frozenset()  # the roles whose `name` is shown
     document_keys: frozenset[str] = frozenset()  # the keys in which it looks for a document's text
@@ -91,9 +90,8 @@ def probe_capabilities(
         unsigned = [form for form in candidates if not form.sign]
         if calls := next((form for form in signed + unsigned if _reads(form, written)), None):
             most = math.inf if prober.reply(_calling(arguments, 2)).count("given") == 2 else 1
-            capabilities = replace(
-                capabilities, max_calls=most, wants_strings=isinstance(arguments, str)
-            )
+            wants_strings = isinstance(arguments, str)
+            capabilities = replace(capabilities, max_calls=most, wants_strings=wants_strings)
             break
     else:
         arguments = ARGUMENTS
@@ -101,16 +99,12 @@ def probe_capabilities(
         if parser == "auto" and (foreign or not signed):
             return plain
         calls = signed[0] if signed else candidates[-1]
-    result = prober.text([USER, _calling(arguments), RESULT], with_tools=True)
+    called = [USER, _calling(arguments), RESULT]
     knows_tools = capabilities.shows_tools or capabilities.max_calls > 0
-    capabilities = replace(
-        capabilities, calls=calls, shows_results=knows_tools and "Returned." in result
-    )
-    if capabilities.shows_results and not prober.text(
-        [USER, _calling(arguments), RESULT, USER], True
-    ):
-        return replace(capabilities, takes_user_after_result=False)
-    return capabilities
+    shows_results = knows_tools and "Returned." in prober.text(called, with_tools=True)
+    if shows_results and not prober.text([*called, USER], with_tools=True):
+        capabilities = replace(capabilities, takes_user_after_result=False)
+    return replace(capabilities, calls=calls, shows_results=shows_results)
 
 
 def drops_text(render: Render) -> bool:

@@ -37,10 +37,8 @@ def fit(
     fitted = list(map(_merge, _turns(messages, capabilities)))
     if documents and not shows_documents(documents, capabilities):
         listed = documents if isinstance(documents, list | tuple) else [documents]
-        instructions = DOCUMENT_INSTRUCTIONS.format(
-            documents="\n".join(map(json_call.dumps, listed))
-        )
-        fitted = _with_instructions(fitted, instructions, capabilities)
+        text = DOCUMENT_INSTRUCTIONS.format(documents="\n".join(map(json_call.dumps, listed)))
+        fitted = _with_instructions(fitted, text, capabilities)
     if tools and not capabilities.shows_tools:
         instructions = TOOL_INSTRUCTIONS.format(
             tools="\n".join(json_call.dumps(tool["function"]) for tool in tools),
@@ -84,11 +82,8 @@ def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[
             moved = RESULT.format(message["content"])
         elif role == "system":
             # If the template refuses a leading system message, its own error is the clearest.
-            kept = (
-                capabilities.shows_later_system
-                if index
-                else capabilities.shows_system or capabilities.refuses_system
-            )
+            keeps_first = capabilities.shows_system or capabilities.refuses_system
+            kept = capabilities.shows_later_system if index else keeps_first
             moved = None if kept else _with_name_inline(message)["content"]
         if moved is not None:
             message = {"role": "user", "content": moved}
