@@ -49,13 +49,13 @@ endfunction()
 check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)
 check_cxx_symbol_exists(__aarch64__ "" FOR_AARCH64)
 
-set(both src/kernels.cc src/quantized.cc)
-add_isa(portable portable "${both}")
+set(all_kernels src/kernels.cc src/quantized.cc src/recurrent.cc)
+add_isa(portable portable "${all_kernels}")
 if(FOR_X86_64)
   set(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx2 avx2 "${both}" ${avx2})
+  add_isa(avx2 avx2 "${all_kernels}" ${avx2})
   set(avx512 -mavx512f -mavx512bw ${avx2})
-  add_isa(avx512 avx512 "${both}" ${avx512})
+  add_isa(avx512 avx512 "${all_kernels}" ${avx512})
   add_dot_product(avx2_vnni avx2 quantized.cc "{vex} vpdpbusd %ymm0, %ymm0, %ymm0"
                   -mavxvnni ${avx2})
   add_dot_product(avx512_vnni avx512 quantized.cc "vpdpbusd %zmm0, %zmm0, %zmm0"
@@ -63,7 +63,7 @@ if(FOR_X86_64)
   add_dot_product(avx512_bf16 avx512 bfloat16.cc "vdpbf16ps %zmm0, %zmm0, %zmm0"
                   -mavx512bf16 ${avx512})
 elseif(FOR_AARCH64)
-  add_isa(neon neon "${both}")
+  add_isa(neon neon "${all_kernels}")
   check_cxx_symbol_exists(__ARM_FEATURE_DOTPROD "" ASSUMES_DOTPROD)  # as on a Mac
   if(NOT ASSUMES_DOTPROD)
     set(dotprod -march=armv8.2-a+dotprod)

@@ -18,7 +18,7 @@ from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight
 Array = jax.Array
 Ints = jax.Array | NDArray[np.int32]
 CACHE_DTYPES = (*DTYPES, jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.int8)
-ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")  # in the order of src/kernels.h
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu", "sigmoid")  # in the order of src/kernels.h
 # An optional operand that is absent.
 NO_FLOATS, NO_INTS = np.zeros((0, 0), np.float32), np.zeros(0, np.int32)
 
@@ -74,7 +74,7 @@ def add_lora(x: Array, y: Array, down: Array, up: Array, ids: Ints, live: Array)
     _expect("the adapters' input", x, len(y), features)
     _expect("the adapters' second matrices", up, count, rank, y.shape[1])
     _expect("the adapters' ids", ids, len(y))
-    return _call("adapt", [y], y, live, x, down, up, ids, in_place=True)[0]
+    return _call("add_lora", [y], y, live, x, down, up, ids, in_place=True)[0]
 
 
 def norm(x: Array, gain: Array, bias: Array | None, eps: float, live: Array) -> Array:
@@ -92,7 +92,7 @@ def apply_rope(
     _expect("sin", sin, rows, half)
     _expect("queries", queries, rows, queries.shape[1], head_dim)
     _expect("keys", keys, rows, keys.shape[1], head_dim)
-    queries, keys = _call("rotate", [queries, keys], live, queries, keys, cos, sin)
+    queries, keys = _call("apply_rope", [queries, keys], live, queries, keys, cos, sin)
     return queries, keys
 
 
@@ -174,6 +174,45 @@ def paged_attention(
     )[0]
 
 
+def causal_conv(
+    x: Array,
+    taps: Array,
+    bias: Array | None,
+    states: Array,
+    query_starts: Ints,
+    slots: tuple[Ints, Ints],
+    *,
+    silu: bool,
+) -> tuple[Array, Array]:
+    rows, channels = x.shape
+    _expect("the convolution's taps", taps, len(taps), channels)
+    _expect("the convolution's states", states, len(states), len(taps) - 1, channels)
+    _expect_slots(query_starts, slots, rows)
+    operands = states, query_starts, *slots, x, taps, _optional("a bias", bias, channels)
+    states, out = _call("causal_conv", [states, x], *operands, in_place=True, silu=np.bool_(silu))
+    return out, states
+
+
+def gated_delta_rule(
+    inputs: Sequence[Array], states: Array, query_starts: Ints, slots: tuple[Ints, Ints]
+) -> tuple[Array, Array]:
+    """`inputs` are the fields of `DeltaInputs`."""
+    queries, keys, values, a, b, a_log, dt_bias = inputs
+    (rows, key_heads, key_dim), (_, heads, value_dim) = keys.shape, values.shape
+    _expect("queries", queries, *keys.shape)
+    _expect("values", values, rows, heads, value_dim)
+    for gate, constant in ((a, a_log), (b, dt_bias)):
+        _expect("a gate of the delta rule", gate, rows, heads)
+        _expect("a parameter of the decay", constant, heads)
+    _expect("the delta rule's states", states, len(states), heads, key_dim, value_dim)
+    _expect_slots(query_starts, slots, rows)
+    if heads % key_heads:
+        raise ValueError(f"{heads} value heads cannot share {key_heads} key heads")
+    operands = states, query_starts, *slots, *inputs
+    states, out = _call("gated_delta_rule", [states, values], *operands, in_place=True)
+    return out, states
+
+
 def adjust(logits: Array, changes: Sequence[Array], live: Array, allowed: Array) -> Array:
     """`changes` are the fields of `Adjustments`."""
     (rows, vocab), (history, edited, amounts, *settings) = logits.shape, changes
@@ -230,6 +269,12 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 def _expect(what: str, array: Ints | PackedWeight, *shape: int) -> None:
     if array.shape != shape:
         raise ValueError(f"{what} has shape {array.shape}, expected {shape}")
+
+
+def _expect_slots(query_starts: Ints, slots: tuple[Ints, Ints], rows: int) -> None:
+    reads, writes = slots
+    _expect("the slots to read", reads, len(query_starts) - 1)
+    _expect("the slots to write", writes, rows)
 
 
 def _expect_blocks(blocks: Array, kv_heads: int, head_dim: int) -> None:

@@ -11,8 +11,9 @@ from jaxllm import cpu_kernels
 
 FILE_NAME = "libjaxllm_kernels.so"
 HANDLERS = (
-    *("linear", "embed", "experts", "adapt", "norm", "rotate", "activate", "soft_cap", "add"),
-    *("allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "adjust", "sample"),
+    *("linear", "embed", "experts", "add_lora", "norm", "apply_rope", "activate", "soft_cap"),
+    *("add", "allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "causal_conv"),
+    *("gated_delta_rule", "adjust", "sample"),
 )
 
 

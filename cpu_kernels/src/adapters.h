@@ -12,7 +12,7 @@ constexpr int kRanks = kParts > 1 ? 1 : 4;        // that share the reading of a
 
 // A row's sums have one order, whatever rows are beside it.
 template <int Rows>
-void adapt_rows(const Adapters& args, int64_t first) {
+void add_lora_rows(const Adapters& args, int64_t first) {
   const int64_t rank = args.rank, ins = args.in_features, outs = args.out_features;
   const float *x = args.x + first * ins, *down = args.down + args.ids[first] * rank * ins;
   const float* up = args.up + args.ids[first] * rank * outs;
@@ -44,17 +44,17 @@ void adapt_rows(const Adapters& args, int64_t first) {
   if (outs % kLanes) add(outs - outs % kLanes, outs % kLanes);
 }
 
-void adapt(const Adapters& args) {
+void add_lora(const Adapters& args) {
   const int64_t work = args.rank * (args.in_features + args.out_features);
   parallel_rows(ceil_div(args.rows, kAdaptedRows), work, [&](int64_t task) {
     const int64_t first = task * kAdaptedRows, end = lesser(first + kAdaptedRows, args.rows);
     int64_t same = first;
     while (same < end && args.ids[same] == args.ids[first]) ++same;
     if (same == first + kAdaptedRows && args.ids[first] >= 0) {
-      return adapt_rows<kAdaptedRows>(args, first);
+      return add_lora_rows<kAdaptedRows>(args, first);
     }
     for (int64_t row = first; row < end; ++row) {
-      if (args.ids[row] >= 0) adapt_rows<1>(args, row);
+      if (args.ids[row] >= 0) add_lora_rows<1>(args, row);
     }
   });
 }

@@ -109,11 +109,11 @@ Error Linear(S32 live, F32 x, ffi::RemainingArgs operands, ffi::RemainingRets ou
 }
 
 // The result aliases the first argument.
-Error Adapt(F32, S32 live, F32 x, F32 down, F32 up, S32 ids, Result<F32> y) {
+Error AddLora(F32, S32 live, F32 x, F32 down, F32 up, S32 ids, Result<F32> y) {
   const int64_t rows = pad(y, scalar(live));
   RETURN_IF_ERROR(check_range("adapter", ids.typed_data(), rows, dim(down, 0), -1));
-  kernels().adapt({x.typed_data(), down.typed_data(), up.typed_data(), ids.typed_data(), rows,
-                   dim(down, 1), dim(x, 1), dim(*y, 1), y->typed_data()});
+  kernels().add_lora({x.typed_data(), down.typed_data(), up.typed_data(), ids.typed_data(), rows,
+                      dim(down, 1), dim(x, 1), dim(*y, 1), y->typed_data()});
   return Error::Success();
 }
 
@@ -150,11 +150,12 @@ Error Norm(S32 live, F32 x, F32 gain, F32 bias, float eps, Result<F32> out) {
   return Error::Success();
 }
 
-Error Rotate(S32 live, F32 queries, F32 keys, F32 cos, F32 sin, Result<F32> queries_out,
-             Result<F32> keys_out) {
+Error ApplyRope(S32 live, F32 queries, F32 keys, F32 cos, F32 sin, Result<F32> queries_out,
+                Result<F32> keys_out) {
   for (auto [x, out] : {std::pair{&queries, &queries_out}, std::pair{&keys, &keys_out}}) {
-    kernels().rotate(x->typed_data(), cos.typed_data(), sin.typed_data(), pad(*out, scalar(live)),
-                     dim(*x, 1), dim(*x, 2), dim(cos, 1), (*out)->typed_data());
+    const int64_t rows = pad(*out, scalar(live));
+    kernels().apply_rope(x->typed_data(), cos.typed_data(), sin.typed_data(), rows, dim(*x, 1),
+                         dim(*x, 2), dim(cos, 1), (*out)->typed_data());
   }
   return Error::Success();
 }
@@ -231,6 +232,42 @@ Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens
   return Error::Success();
 }
 
+// Checks the indices of a recurrent operation, and zeroes the padding rows of its output.
+Error check_sequences(const Sequences& seqs, int64_t num_slots, Result<F32>& out) {
+  const int32_t* starts = seqs.query_starts;
+  RETURN_IF_ERROR(check_range("query start", starts, 1, 1));
+  for (int64_t seq = 0; seq < seqs.count; ++seq) {
+    RETURN_IF_ERROR(check_range("query start", starts + seq + 1, 1, dim(*out, 0) + 1, starts[seq]));
+    if (starts[seq + 1] == starts[seq]) continue;
+    RETURN_IF_ERROR(check_range("state slot", seqs.reads + seq, 1, num_slots));
+  }
+  return check_range("state slot", seqs.writes, pad(out, starts[seqs.count]), num_slots);
+}
+
+// The first result aliases the first argument, here and in GatedDeltaRule.
+Error CausalConv(F32, S32 query_starts, S32 reads, S32 writes, F32 x, F32 taps, F32 bias, bool silu,
+                 Result<F32> states, Result<F32> out) {
+  const Sequences seqs{query_starts.typed_data(), reads.typed_data(), writes.typed_data(),
+                       dim(reads, 0), states->typed_data()};
+  RETURN_IF_ERROR(check_sequences(seqs, dim(*states, 0), out));
+  kernels().causal_conv({x.typed_data(), taps.typed_data(), optional(bias), dim(taps, 0), dim(x, 1),
+                         silu, seqs, out->typed_data()});
+  return Error::Success();
+}
+
+Error GatedDeltaRule(F32, S32 query_starts, S32 reads, S32 writes, F32 queries, F32 keys,
+                     F32 values, F32 a, F32 b, F32 a_log, F32 dt_bias, Result<F32> states,
+                     Result<F32> out) {
+  const Sequences seqs{query_starts.typed_data(), reads.typed_data(), writes.typed_data(),
+                       dim(reads, 0), states->typed_data()};
+  RETURN_IF_ERROR(check_sequences(seqs, dim(*states, 0), out));
+  kernels().gated_delta_rule({queries.typed_data(), keys.typed_data(), values.typed_data(),
+                              a.typed_data(), b.typed_data(), a_log.typed_data(),
+                              dt_bias.typed_data(), dim(keys, 1), dim(keys, 2), dim(values, 1),
+                              dim(values, 2), seqs, out->typed_data()});
+  return Error::Success();
+}
+
 Error Adjust(S32 live, F32 logits, S32 allowed, S32 history, S32 edited, F32 amounts, S32 owners,
              S32 num_edits, S32 first, S32 end, S32 num_prompt_tokens, F32 repetition, F32 presence,
              F32 frequency, F32 most_gap, Result<F32> out) {
@@ -280,9 +317,10 @@ HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").R
 HANDLER(experts, Mix,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Attr<int64_t>("inner")
         .Attr<int64_t>("chosen").Attr<bool>("rescale").Attr<int64_t>("activation").Ret<F32>())
-HANDLER(adapt, Adapt, .Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>())
+HANDLER(add_lora, AddLora,
+        .Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>())
 HANDLER(norm, Norm, .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>())
-HANDLER(rotate, Rotate,
+HANDLER(apply_rope, ApplyRope,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())
 HANDLER(activate, Activate, .Arg<S32>().Arg<F32>().Arg<F32>().Attr<int64_t>("kind").Ret<F32>())
 HANDLER(soft_cap, SoftCap, .Arg<S32>().Arg<F32>().Attr<float>("cap").Ret<F32>())
@@ -294,6 +332,12 @@ HANDLER(paged_attention, PagedAttention,
         .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
         .Arg<S32>().Arg<S32>().Arg<F32>()
         .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("soft_cap").Ret<F32>())
+HANDLER(causal_conv, CausalConv,
+        .Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Attr<bool>("silu").Ret<F32>().Ret<F32>())
+HANDLER(gated_delta_rule, GatedDeltaRule,
+        .Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())
 HANDLER(adjust, Adjust,
         .Arg<S32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<S32>().Arg<S32>()
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>())

@@ -15,9 +15,13 @@
 
 namespace jaxllm::JAXLLM_ISA {
 
+// These are in recurrent.cc.
+void causal_conv(const Convolution& args);
+void gated_delta_rule(const DeltaRule& args);
+
 extern const Kernels table = {
-    linear, embed, experts, adapt, norm, rotate, activate, soft_cap, add, reshape_and_cache,
-    paged_attention, adjust, sample,
+    linear, embed, experts, add_lora, norm, apply_rope, activate, soft_cap, add, reshape_and_cache,
+    paged_attention, causal_conv, gated_delta_rule, adjust, sample,
 };
 
 }  // namespace jaxllm::JAXLLM_ISA

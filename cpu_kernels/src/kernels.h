@@ -35,7 +35,7 @@ struct Projection {
   float* out;         // [rows, out_features]
 };
 
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid };
 
 struct Experts {
   const float* x;         // [rows, width]
@@ -82,6 +82,37 @@ struct Attention {
   float* out;  // [tokens, heads, head_dim]
 };
 
+// A ragged batch and its recurrent states. The StateSlots of batch.py say what the slots mean.
+struct Sequences {
+  const int32_t* query_starts;  // [count + 1]
+  const int32_t* reads;         // [count]
+  const int32_t* writes;        // [tokens]
+  int64_t count;
+  float* states;  // [slots, one state]
+};
+
+// A state is the latest inputs: [num_taps - 1, channels].
+struct Convolution {
+  const float* x;     // [tokens, channels]
+  const float* taps;  // [num_taps, channels]
+  const float* bias;  // [channels], or null
+  int64_t num_taps, channels;
+  bool silu;
+  Sequences seqs;
+  float* out;  // [tokens, channels]
+};
+
+// A state is [value_heads, key_dim, value_dim]. The DeltaInputs of ops/backend.py give the formula.
+struct DeltaRule {
+  const float *queries, *keys;   // [tokens, key_heads, key_dim]
+  const float* values;           // [tokens, value_heads, value_dim]
+  const float *a, *b;            // [tokens, value_heads]
+  const float *a_log, *dt_bias;  // [value_heads]
+  int64_t key_heads, key_dim, value_heads, value_dim;
+  Sequences seqs;
+  float* out;  // [tokens, value_heads, value_dim]
+};
+
 // The Adjustments of ops/backend.py say what these mean.
 struct Adjustments {
   const float* logits;     // [rows, vocab]
@@ -110,11 +141,11 @@ struct Kernels {
   void (*linear)(const float* x, int64_t rows, const Projection* projections, int count);
   void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
   void (*experts)(const Experts& args);
-  void (*adapt)(const Adapters& args);
+  void (*add_lora)(const Adapters& args);
   void (*norm)(const float* x, const float* gain, const float* bias, int64_t rows, int64_t width,
                float eps, float* out);
-  void (*rotate)(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
-                 int64_t head_dim, int64_t half, float* out);
+  void (*apply_rope)(const float* x, const float* cos, const float* sin, int64_t rows,
+                     int64_t heads, int64_t head_dim, int64_t half, float* out);
   void (*activate)(Activation kind, const float* x, const float* up, int64_t rows, int64_t width,
                    float* out);
   void (*soft_cap)(const float* x, float cap, int64_t rows, int64_t width, float* out);
@@ -122,6 +153,8 @@ struct Kernels {
   void (*reshape_and_cache)(const float* keys, const float* values, const int32_t* slots,
                             int64_t rows, const Cache& cache);
   void (*paged_attention)(const Attention& args);
+  void (*causal_conv)(const Convolution& args);
+  void (*gated_delta_rule)(const DeltaRule& args);
   void (*adjust)(const Adjustments& args);
   void (*sample)(const Sampling& args);
 };

@@ -27,8 +27,8 @@ void norm(const float* x, const float* gain, const float* bias, int64_t rows, in
 }
 
 // Rotary embedding: feature i of each head turns with feature i + half. Any others are copied.
-void rotate(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
-            int64_t head_dim, int64_t half, float* out) {
+void apply_rope(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
+                int64_t head_dim, int64_t half, float* out) {
   parallel_rows(rows, heads * head_dim, [=](int64_t row) {
     const int64_t size = heads * head_dim;
     if (2 * half < head_dim) std::memcpy(out + row * size, x + row * size, size * sizeof(float));
@@ -54,13 +54,6 @@ INLINE void elementwise(const float* x, const float* y, int64_t rows, int64_t wi
       store(out + i, f(load(x + i, end - i), load(y + i, end - i)), end - i);
     }
   });
-}
-
-// x * sigmoid(g)
-INLINE Vec gated(const Vec& x, const Vec& g) {
-  const Vec zero = splat(0), one = splat(1);
-  const Vec decay = exp(if_at_most(g, zero, g, zero - g));  // e^-|g| cannot overflow
-  return x * if_at_most(g, zero, decay, one) / (one + decay);
 }
 
 // x times the normal distribution's CDF, by formula 26.2.17 of Abramowitz and Stegun.
@@ -89,6 +82,8 @@ void activate(Activation kind, const float* x, const float* up, int64_t rows, in
         return gated(a, a * fma(a * a, splat(0.0713548163f), splat(1.59576912f)));
       });
     case Activation::kRelu: return apply([](const Vec& a) { return max(splat(0), a); });
+    case Activation::kSigmoid:
+      return apply([](const Vec& a) INLINE_LAMBDA { return gated(splat(1), a); });
   }
 }
 

@@ -230,6 +230,13 @@ INLINE Vec exp(const Vec& v) {
       v);
 }
 
+// x * sigmoid(g)
+INLINE Vec gated(const Vec& x, const Vec& g) {
+  const Vec zero = splat(0), one = splat(1);
+  const Vec decay = exp(if_at_most(g, zero, g, zero - g));  // e^-|g| cannot overflow
+  return x * if_at_most(g, zero, decay, one) / (one + decay);
+}
+
 INLINE Vec tanh(const Vec& x) {
   const Vec zero = splat(0), one = splat(1), size = max(zero - x, x);
   const Vec decay = exp(splat(-2) * size), far = (one - decay) / (one + decay);

@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import jax
 from jax.typing import DTypeLike
 
-from jaxllm.batch import Batch, Ints
+from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.ops.device import Device
 
 # A matrix [out_features, in_features]: a plain array, a QuantizedWeight, or what a backend's
 # `prepare` made of either. Experts' matrices are stacked along a first axis.
 Weight = Any
-Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,25 @@ class KeyRange(NamedTuple):
     ends: jax.Array | None = None  # [seqs] all see those up to here, instead of up to their own
 
 
+class DeltaInputs(NamedTuple):
+    """The inputs of the gated delta rule. Consecutive value heads share a key head.
+
+    With the query and the key scaled to length 1, a token does this to a head's state S:
+
+        S *= exp(-exp(a_log) * softplus(a + dt_bias))
+        S += sigmoid(b) * outer(key, value - key @ S)
+        output = query @ S / sqrt(key_dim)
+    """
+
+    queries: jax.Array  # [tokens, key_heads, key_dim]
+    keys: jax.Array  # [tokens, key_heads, key_dim]
+    values: jax.Array  # [tokens, value_heads, value_dim]
+    a: jax.Array  # [tokens, value_heads]
+    b: jax.Array  # [tokens, value_heads]
+    a_log: jax.Array  # [value_heads]
+    dt_bias: jax.Array  # [value_heads]
+
+
 class Adjustments(NamedTuple):
     """What changes logits before a draw. Each is [rows], but for the tables of all sequences."""
 
@@ -96,6 +115,7 @@ class AttentionShape:
     weight_dtype: DTypeLike
     params: AttentionParams
     has_experts: bool = False
+    recurrent_ops: tuple[str, ...] = ()  # the names of those that the model's other layers call
 
 
 class Backend(Device, Protocol):
@@ -253,6 +273,33 @@ class Backend(Device, Protocol):
         may hold anything, NaN included, and so may blocks that lie wholly behind the window of its
         first query. Padding rows come out as zeros. A `key_range` must leave each query a key, and
         the slots outside it may hold anything.
+        """
+
+    def causal_conv(
+        self,
+        x: jax.Array,
+        taps: jax.Array,
+        bias: jax.Array | None,
+        states: jax.Array,
+        query_starts: Ints,
+        slots: StateSlots,
+        *,
+        silu: bool,
+    ) -> tuple[jax.Array, jax.Array]:
+        """A depthwise convolution along each sequence of x [tokens, channels], and the new states.
+
+        `taps` is float32 [count, channels], and the last is for a token's own input. `states` is
+        float32 [slots, count - 1, channels], and holds the latest inputs. A slot that is not read
+        may hold NaN, and the null slot may be overwritten. Padding rows come out as zeros.
+        """
+
+    def gated_delta_rule(
+        self, inputs: DeltaInputs, states: jax.Array, query_starts: Ints, slots: StateSlots
+    ) -> tuple[jax.Array, jax.Array]:
+        """The outputs, which have the shape and the type of the values, and the new states.
+
+        `states` is float32 [slots, value_heads, key_dim, value_dim]. Slots and padding are treated
+        as in `causal_conv`.
         """
 
     def adjust(

@@ -19,6 +19,10 @@ from tests.ops.test_dense import (  # noqa: F401
 )
 from tests.ops.test_key_range import test_queries_see_their_reach_and_nothing_else  # noqa: F401
 from tests.ops.test_lora import test_each_row_gets_its_own_adapter  # noqa: F401
+from tests.ops.test_recurrent import (  # noqa: F401
+    test_outputs_and_states_equal_float64,
+    test_the_cpu_kernels_are_batch_invariant,
+)
 from tests.ops.test_sample import (  # noqa: F401
     test_a_mask_may_leave_only_a_most_unlikely_token_or_none,
     test_a_row_that_is_not_finite_is_flagged_alone,

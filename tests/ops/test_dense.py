@@ -82,6 +82,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
     "gelu": lambda x: x * ndtr(x),
     "relu": lambda x: x * (x > 0),
+    "sigmoid": expit,
 }
 
 

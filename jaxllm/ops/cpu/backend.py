@@ -16,10 +16,18 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxllm import host
-from jaxllm.batch import Batch, Ints
+from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
-from jaxllm.ops.backend import AttentionParams, Backend, BlockSpec, KeyRange, Routing, Weight
+from jaxllm.ops.backend import (
+    AttentionParams,
+    Backend,
+    BlockSpec,
+    DeltaInputs,
+    KeyRange,
+    Routing,
+    Weight,
+)
 from jaxllm.ops.planning import powers
 from jaxllm.ops.policy import HOST, EnginePolicy
 from jaxllm.ops.xla import XlaBackend
@@ -158,6 +166,27 @@ class CpuBackend(Defaults):
         tables = batch.query_starts, batch.context_lens, batch.block_tables
         settings = vars(params) | (key_range or KeyRange())._asdict()
         return calls.paged_attention(queries, blocks, *tables, **settings)
+
+    def causal_conv(
+        self,
+        x: jax.Array,
+        taps: jax.Array,
+        bias: jax.Array | None,
+        states: jax.Array,
+        query_starts: Ints,
+        slots: StateSlots,
+        *,
+        silu: bool,
+    ) -> tuple[jax.Array, jax.Array]:
+        bias = self.prepare(bias)
+        return calls.causal_conv(x, taps, bias, states, query_starts, slots, silu=silu)
+
+    def gated_delta_rule(
+        self, inputs: DeltaInputs, states: jax.Array, query_starts: Ints, slots: StateSlots
+    ) -> tuple[jax.Array, jax.Array]:
+        inputs = inputs._replace(a_log=self.prepare(inputs.a_log))
+        inputs = inputs._replace(dt_bias=self.prepare(inputs.dt_bias))
+        return calls.gated_delta_rule(inputs, states, query_starts, slots)
 
     add_lora = staticmethod(calls.add_lora)
     apply_rope = staticmethod(calls.apply_rope)

@@ -18,7 +18,14 @@ from jaxllm.errors import ArgumentError
 from jaxllm.metal_plugin import attention, float8, primitives, sample, tasks
 from jaxllm.metal_plugin.plugins import Plugin
 from jaxllm.ops import gradients
-from jaxllm.ops.backend import Activation, AttentionParams, Backend, KeyRange, Weight
+from jaxllm.ops.backend import (
+    Activation,
+    AttentionParams,
+    AttentionShape,
+    Backend,
+    KeyRange,
+    Weight,
+)
 from jaxllm.ops.memory import MemoryPolicy
 from jaxllm.ops.metal.memory import GrowingPool, UnifiedMemory
 from jaxllm.ops.metal.passes import PassPlanner
@@ -90,6 +97,11 @@ class MetalBackend(XlaBackend):
 
     def write_blocks(self, arrays: Any, ids: jax.Array, contents: Any) -> Any:
         return jax.tree.map(lambda array, new: array.at[ids].set(new), arrays, contents)
+
+    def unsupported_reason(self, shape: AttentionShape) -> str | None:
+        if "gated_delta_rule" in shape.recurrent_ops:
+            return "the model's linear attention (the gated delta rule) needs loops inside a step"
+        return None
 
     def describe(self) -> str:
         where = ", imitated on the CPU" if self.platform == "cpu" else ""

@@ -50,7 +50,9 @@ def start_metal(name: str, shapes: Collection[AttentionShape]) -> MetalBackend |
     if mac is None:
         log.warning("This is no Mac, so the metal backend runs on the CPU, which is slow")
     backend = MetalBackend(plugin.platform if mac else "cpu", plugin=plugin)
-    if fault := _find_fault(backend, frozenset(shapes)):
+    if fault := next(filter(None, map(backend.unsupported_reason, shapes)), None):
+        log.warning("Not using the backend %s: %s. It runs on the CPU", backend.describe(), fault)
+    elif fault := _find_fault(backend, frozenset(shapes)):
         log.warning(
             "NOT USING THE GPU. The backend %s does not work here: %s. The model runs on the CPU; "
             "`jaxllm doctor` prints what a bug report needs",

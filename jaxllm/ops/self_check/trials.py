@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.ops.backend import Activation, AttentionShape, Backend, Routing
 from jaxllm.ops.self_check.problem import AttentionProblem, Span
+from jaxllm.ops.self_check.recurrent import recurrent_cases
 from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 
 ROWS, WIDTH = 24, 128
@@ -34,6 +35,8 @@ def trials(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
         yield _quantized(backend, shape.weight_dtype)
     if shape.has_experts:
         yield _experts(backend, shape.weight_dtype)
+    for case in recurrent_cases(backend, shape.recurrent_ops):
+        yield _trial(*case)
     yield from _between_kernels()
 
 

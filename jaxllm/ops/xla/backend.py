@@ -25,6 +25,7 @@ from jaxllm.ops.planning import powers
 from jaxllm.ops.xla import attention as xla_attention
 from jaxllm.ops.xla import experts as xla_experts
 from jaxllm.ops.xla import quantized as xla_quantized
+from jaxllm.ops.xla import recurrent as xla_recurrent
 from jaxllm.ops.xla import sampling as xla_sampling
 from jaxllm.ops.xla.defaults import Defaults
 from jaxllm.quantized import QuantizedWeight
@@ -40,6 +41,7 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": _gelu_tanh,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "relu": lambda x: jnp.maximum(x, 0),
+    "sigmoid": jax.nn.sigmoid,
 }
 
 
@@ -205,6 +207,8 @@ class XlaBackend(Defaults):
         params = params.map_arrays(jnp.asarray)
         return xla_attention.attend(queries, blocks, dtype, batch, params, key_range)
 
+    causal_conv = staticmethod(xla_recurrent.causal_conv)
+    gated_delta_rule = staticmethod(xla_recurrent.gated_delta_rule)
     sample = staticmethod(xla_sampling.sample)
 
 

@@ -1,0 +1,213 @@
+// The recurrent operations for one instruction set, under the rules at the top of kernels.cc.
+//
+// Both are batch invariant. A token goes through the same arithmetic whether it is decoded alone
+// or lies in a long chunk, and a state is stored unrounded, so it does not matter where a sequence
+// is cut into chunks. A task owns some columns of one sequence's state. It copies them before it
+// writes any slot, which is what allows a sequence to write the slot that it reads.
+#include "thread_pool.h"
+#include "vec.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kConvStrip = 256;  // channels in one task of the convolution
+
+// Lists the sequences that have tokens in this step, and returns their number.
+int64_t find_live(const Sequences& seqs, int32_t*& live) {
+  live = scratch<int32_t>(Scratch::kPlan, seqs.count);
+  int64_t count = 0;
+  for (int32_t seq = 0; seq < seqs.count; ++seq) {
+    if (seqs.query_starts[seq + 1] > seqs.query_starts[seq]) live[count++] = seq;
+  }
+  return count;
+}
+
+void convolve_strip(const Convolution& args, int64_t seq, int64_t column) {
+  const Sequences& seqs = args.seqs;
+  const int64_t channels = args.channels, kept = args.num_taps - 1;
+  const int64_t width = lesser<int64_t>(kConvStrip, channels - column);
+  const int64_t first = seqs.query_starts[seq], end = seqs.query_starts[seq + 1];
+  const auto stored = [&](int64_t slot, int64_t row) {
+    return seqs.states + (slot * kept + row) * channels + column;
+  };
+  float* earlier = scratch<float>(Scratch::kTask, kept * kConvStrip);
+  for (int64_t row = 0; row < kept; ++row) {
+    float* to = earlier + row * kConvStrip;
+    if (seqs.reads[seq]) std::memcpy(to, stored(seqs.reads[seq], row), width * sizeof(float));
+    else std::memset(to, 0, width * sizeof(float));
+  }
+  const auto input = [&](int64_t token) -> const float* {
+    if (token < first) return earlier + (token - first + kept) * kConvStrip;
+    return args.x + token * channels + column;
+  };
+
+  for (int64_t token = first; token < end; ++token) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t left = width - i;
+      Vec sum = args.bias ? load(args.bias + column + i, left) : splat(0);
+      for (int64_t tap = 0; tap <= kept; ++tap) {
+        const Vec weight = load(args.taps + tap * channels + column + i, left);
+        sum = fma(weight, load(input(token - kept + tap) + i, left), sum);
+      }
+      store(args.out + token * channels + column + i, args.silu ? gated(sum, sum) : sum, left);
+    }
+    for (int64_t row = 0; seqs.writes[token] && row < kept; ++row) {
+      const float* from = input(token + 1 - kept + row);
+      std::memcpy(stored(seqs.writes[token], row), from, width * sizeof(float));
+    }
+  }
+}
+
+// The columns of a head's state do not affect one another. A strip of them is wide enough to keep
+// the multipliers busy, and with 128 rows it stays in the L1 cache for a whole chunk.
+constexpr int kStripVecs = kParts == 1 ? 2 : 1;
+constexpr int kStrip = kStripVecs * kLanes;
+constexpr int kLongChunk = 8;  // tokens, from which each strip is worth a task of its own
+
+// The scalars of one token in one value head. The L2 norms are applied through them, so that the
+// queries and keys can be read where they are.
+struct Gates {
+  float decay, beta, query_scale, key_scale;
+};
+
+float inverse_length(const float* x, int64_t count) {
+  Vec squares = splat(0);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec part = load(x + i, count - i);
+    squares = fma(part, part, squares);
+  }
+  return 1 / __builtin_sqrtf(sum_lanes(squares) + 1e-6f);
+}
+
+float softplus(float x) {
+  return greater(x, 0.f) + __builtin_log1pf(__builtin_expf(-__builtin_fabsf(x)));
+}
+
+void compute_gates(const DeltaRule& args, int64_t token, Gates* gates) {
+  const int64_t group = args.value_heads / args.key_heads, key_dim = args.key_dim;
+  const float root = __builtin_sqrtf(key_dim);
+  for (int64_t key_head = 0; key_head < args.key_heads; ++key_head) {
+    const int64_t row = (token * args.key_heads + key_head) * key_dim;
+    const float query_scale = inverse_length(args.queries + row, key_dim) / root;
+    const float key_scale = inverse_length(args.keys + row, key_dim);
+    for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+      const int64_t at = token * args.value_heads + head;
+      const float rate = __builtin_expf(args.a_log[head]);
+      const float decay = __builtin_expf(-rate * softplus(args.a[at] + args.dt_bias[head]));
+      gates[at] = {decay, 1 / (1 + __builtin_expf(-args.b[at])), query_scale, key_scale};
+    }
+  }
+}
+
+// Runs one strip of one head through a sequence's tokens. Only a head's last strip may not be Full.
+template <bool Full>
+void delta_strip(const DeltaRule& args, const Gates* gates, int64_t seq, int64_t head,
+                 int64_t column) {
+  const Sequences& seqs = args.seqs;
+  const int64_t heads = args.value_heads, key_dim = args.key_dim, value_dim = args.value_dim;
+  const int64_t first = seqs.query_starts[seq], end = seqs.query_starts[seq + 1];
+  const int64_t width = Full ? kStrip : value_dim - column;
+  const int64_t key_stride = args.key_heads * key_dim;
+  const int64_t key_offset = head / (heads / args.key_heads) * key_dim;
+  const auto stored = [&](int64_t slot) {
+    return seqs.states + (slot * heads + head) * key_dim * value_dim + column;
+  };
+  float* strip = scratch<float>(Scratch::kTask, key_dim * kStrip);
+
+  // `recalled` is the product of a token's key with the state before that token. Each sweep over
+  // the strip computes it for the following token, so that a token costs only one sweep.
+  Vec recalled[kStripVecs] = {};
+  const float* key = args.keys + first * key_stride + key_offset;
+  const float* from = seqs.reads[seq] ? stored(seqs.reads[seq]) : nullptr;
+  for (int64_t i = 0; i < key_dim; ++i) {
+    UNROLL for (int v = 0; v < kStripVecs; ++v) {
+      const int at = v * kLanes;
+      const Vec state = from ? load(from + i * value_dim + at, width - at) : splat(0);
+      store(strip + i * kStrip + at, state);
+      recalled[v] = fma(splat(key[i]), state, recalled[v]);
+    }
+  }
+
+  for (int64_t token = first; token < end; ++token) {
+    const Gates own = gates[token * heads + head];
+    const int64_t place = (token * heads + head) * value_dim + column;
+    const float* query = args.queries + token * key_stride + key_offset;
+    const float* next_key = token + 1 < end ? key + key_stride : key;
+    if (token + 2 < end) {  // Tokens lie too far apart for the hardware to see these reads coming.
+      for (int64_t i = 0; i < key_dim; i += kLanes) {
+        __builtin_prefetch(query + key_stride + i);
+        __builtin_prefetch(next_key + key_stride + i);
+      }
+      UNROLL for (int at = 0; at < kStrip; at += kLanes) {
+        __builtin_prefetch(args.values + place + heads * value_dim + at);
+      }
+    }
+    Vec update[kStripVecs], read_out[kStripVecs];
+    UNROLL for (int v = 0; v < kStripVecs; ++v) {
+      const Vec value = load(args.values + place + v * kLanes, width - v * kLanes);
+      const Vec error = fma(splat(-own.decay * own.key_scale), recalled[v], value);
+      update[v] = error * splat(own.beta * own.key_scale);
+      recalled[v] = read_out[v] = splat(0);
+    }
+    const Vec decay = splat(own.decay);
+    for (int64_t i = 0; i < key_dim; ++i) {
+      const Vec k = splat(key[i]), q = splat(query[i]), next = splat(next_key[i]);
+      UNROLL for (int v = 0; v < kStripVecs; ++v) {
+        float* row = strip + i * kStrip + v * kLanes;
+        const Vec state = fma(k, update[v], decay * load(row));
+        store(row, state);
+        read_out[v] = fma(q, state, read_out[v]);
+        recalled[v] = fma(next, state, recalled[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < kStripVecs; ++v) {
+      const int at = v * kLanes;
+      store(args.out + place + at, read_out[v] * splat(own.query_scale), width - at);
+    }
+    if (seqs.writes[token]) {
+      float* to = stored(seqs.writes[token]);
+      for (int64_t i = 0; i < key_dim; ++i) {
+        std::memcpy(to + i * value_dim, strip + i * kStrip, width * sizeof(float));
+      }
+    }
+    key = next_key;
+  }
+}
+
+}  // namespace
+
+namespace JAXLLM_ISA {
+
+void causal_conv(const Convolution& args) {
+  int32_t* live;
+  const int64_t count = find_live(args.seqs, live), strips = ceil_div(args.channels, kConvStrip);
+  if (count == 0) return;
+  const int64_t mean_tokens = args.seqs.query_starts[args.seqs.count] / count;
+  parallel_rows(count * strips, mean_tokens * args.num_taps * kConvStrip, [&](int64_t task) {
+    convolve_strip(args, live[task / strips], task % strips * kConvStrip);
+  });
+}
+
+void gated_delta_rule(const DeltaRule& args) {
+  const int32_t* starts = args.seqs.query_starts;
+  const int64_t tokens = starts[args.seqs.count], heads = args.value_heads;
+  Gates* gates = scratch<Gates>(Scratch::kShared, tokens * heads);
+  parallel_rows(tokens, 2 * args.key_heads * args.key_dim,
+                [&](int64_t token) { compute_gates(args, token, gates); });
+
+  int32_t* live;
+  const int64_t count = find_live(args.seqs, live), strips = ceil_div(args.value_dim, kStrip);
+  parallel_for(count * heads * strips, [&](int64_t task) {
+    const int64_t seq = live[task / strips / heads], head = task / strips % heads;
+    int64_t first = task % strips, end = first + 1;
+    // A short chunk waits for memory, and so one thread reads all of a head's adjacent strips.
+    if (starts[seq + 1] - starts[seq] < kLongChunk) end = first == 0 ? strips : first;
+    for (int64_t column = first * kStrip; column < end * kStrip; column += kStrip) {
+      const bool full = column + kStrip <= args.value_dim;
+      (full ? delta_strip<true> : delta_strip<false>)(args, gates, seq, head, column);
+    }
+  });
+}
+
+}  // namespace JAXLLM_ISA
+}  // namespace jaxllm

@@ -1,0 +1,237 @@
+"""The recurrent operations in plain JAX: a causal convolution, and the gated delta rule.
+
+Each has a form for a ragged batch over a pool of states, and a differentiable one for whole rows.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxllm import arrays
+from jaxllm.batch import Ints, StateSlots
+from jaxllm.ops.backend import DeltaInputs
+from jaxllm.ops.xla.attention import matmul
+
+Array = jax.Array
+CHUNK = 64  # tokens of one sequence that the delta rule takes in its matrix form
+DECODE_GROUP = 4  # single-token sequences whose states are out of the pool at one time
+
+
+def causal_conv(
+    x: Array,
+    taps: Array,
+    bias: Array | None,
+    states: Array,
+    query_starts: Ints,
+    slots: StateSlots,
+    *,
+    silu: bool,
+) -> tuple[Array, Array]:
+    """It has no loop and no index out of range, so that a Metal plugin can run it."""
+    x, states, query_starts = map(jnp.asarray, (x, states, query_starts))
+    kept, tokens = len(taps) - 1, jnp.arange(len(x))
+    seq, live = arrays.owners(query_starts[1:], len(x))[:, None], tokens < query_starts[-1]
+    rows = tokens[:, None] + jnp.arange(-kept, 1)
+    columns = rows - query_starts[seq]  # negative for the tokens of earlier steps
+    earlier = _read(states, slots.reads)[seq, jnp.clip(kept + columns, 0, kept - 1)]
+    windows = jnp.where((columns >= 0)[..., None], x[jnp.maximum(rows, 0)], earlier)
+    y = _convolve([windows[:, tap] for tap in range(kept + 1)], taps, bias, silu)
+    states = states.at[jnp.where(live, slots.writes, 0)].set(windows[:, 1:])
+    return jnp.where(live[:, None], y, 0).astype(x.dtype), states
+
+
+def causal_conv_rows(x: Array, taps: Array, bias: Array | None, *, silu: bool) -> Array:
+    """Convolves whole sequences [rows, tokens, channels]."""
+    padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (len(taps) - 1, 0), (0, 0)))
+    shifted = [padded[:, tap : tap + x.shape[1]] for tap in range(len(taps))]
+    return _convolve(shifted, taps, bias, silu).astype(x.dtype)
+
+
+def _convolve(shifted: Sequence[Array], taps: Array, bias: Array | None, silu: bool) -> Array:
+    y: Array = functools.reduce(jnp.add, (x * taps[tap] for tap, x in enumerate(shifted)))
+    y = y if bias is None else y + bias.astype(jnp.float32)
+    return jax.nn.silu(y) if silu else y
+
+
+def _read(states: Array, slots: Ints) -> Array:
+    """The states in these slots, with zeros for slot 0."""
+    return jnp.where((slots > 0).reshape(-1, *[1] * (states.ndim - 1)), states[slots], 0)
+
+
+class _Tokens(NamedTuple):
+    """The delta rule's inputs in float32, after the norms and the gates, for each value head."""
+
+    queries: Array  # [tokens, heads, key_dim]
+    keys: Array
+    values: Array  # [tokens, heads, value_dim]
+    log_decay: Array  # [tokens, heads]
+    beta: Array
+
+    @classmethod
+    def take(cls, inputs: DeltaInputs, rows: Array, real: Array) -> Self:
+        """Takes these rows. One that is not `real` becomes a token that leaves the state alone."""
+
+        def take(x: Array) -> Array:
+            own = x[jnp.where(real, rows, 0)].astype(jnp.float32)
+            return jnp.where(real.reshape(-1, *[1] * (x.ndim - 1)), own, 0)
+
+        return cls.of([*map(take, inputs[:5]), inputs.a_log, inputs.dt_bias], real)
+
+    @classmethod
+    def of(cls, inputs: Sequence[Array], real: Array | bool = True) -> Self:
+        """`inputs` are the fields of `DeltaInputs`."""
+        queries, keys, values, a, b, a_log, dt_bias = (x.astype(jnp.float32) for x in inputs)
+
+        def unit(x: Array) -> Array:
+            x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
+            return jnp.repeat(x, values.shape[1] // x.shape[1], axis=1)
+
+        log_decay = -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias)
+        log_decay = jnp.where(jnp.reshape(real, (-1, 1)), log_decay, 0)
+        scale = keys.shape[-1] ** -0.5
+        return cls(unit(queries) * scale, unit(keys), values, log_decay, jax.nn.sigmoid(b))
+
+
+def gated_delta_rule(
+    inputs: DeltaInputs, states: Array, query_starts: Ints, slots: StateSlots
+) -> tuple[Array, Array]:
+    """Its loops run as often as the batch needs, and update the pool in place."""
+    inputs, states, starts, slots = jax.tree.map(jnp.asarray, (inputs, states, query_starts, slots))
+    carry = _decode(inputs, starts, slots, (jnp.zeros_like(inputs.values), states))
+    return _prefill(inputs, starts, slots, carry) if len(inputs.values) > 1 else carry
+
+
+def _decode(
+    inputs: DeltaInputs, starts: Array, slots: StateSlots, carry: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Steps the sequences that have one token, a group of them at a time."""
+    tokens, is_decode = len(inputs.values), jnp.diff(starts) == 1
+    size, count = min(DECODE_GROUP, tokens, len(is_decode)), is_decode.sum()
+    (order,) = jnp.nonzero(is_decode, size=len(is_decode) + size, fill_value=0)
+
+    def step_group(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        out, states = carry
+        places = index * size + jnp.arange(size)
+        seqs, real = order[places], places < count
+        rows = jnp.where(real, starts[seqs], tokens)
+        y, new = _step(
+            _Tokens.take(inputs, rows, real), _read(states, jnp.asarray(slots.reads)[seqs])
+        )
+        targets = jnp.where(real, jnp.asarray(slots.writes)[starts[seqs]], 0)
+        return out.at[rows].set(y.astype(out.dtype), mode="drop"), states.at[targets].set(new)
+
+    result: tuple[Array, Array] = lax.fori_loop(0, -(-count // size), step_group, carry)
+    return result
+
+
+def _prefill(
+    inputs: DeltaInputs, starts: Array, slots: StateSlots, carry: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Takes the longer sequences in chunks, each of which ends at the latest at a write.
+
+    After a chunk with no write, the null slot carries the state over to the next chunk.
+    """
+    tokens, reads, writes = len(inputs.values), *map(jnp.asarray, slots)
+    index, size = jnp.arange(tokens), min(CHUNK, tokens)
+    owners = arrays.owners(starts[1:], tokens)
+    is_prefill = (jnp.diff(starts)[owners] > 1) & (index < starts[-1])
+    ends_chunk = (writes > 0) | (index + 1 == starts[owners + 1])
+
+    def first_from(start: Array | int, flags: Array) -> Array:
+        return jnp.where(flags & (index >= start), index, tokens).min()
+
+    def run_chunk(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first, out, states = loop
+        last, seq = jnp.minimum(first_from(first, ends_chunk), first + size - 1), owners[first]
+        rows, is_first = first + jnp.arange(size), first == starts[seq]
+        slot = jnp.where(is_first, reads[seq], writes[first - 1])
+        state = jnp.where(is_first & (slot == 0), 0, states[slot])
+        y, state = _chunk(_Tokens.take(inputs, rows, rows <= last), state)
+        out = out.at[jnp.where(rows <= last, rows, tokens)].set(y.astype(out.dtype), mode="drop")
+        states = lax.dynamic_update_index_in_dim(states, state, writes[last], 0)
+        return first_from(last + 1, is_prefill), out, states
+
+    start = first_from(0, is_prefill), *carry
+    _, out, states = lax.while_loop(lambda loop: loop[0] < tokens, run_chunk, start)
+    return out, states
+
+
+def gated_delta_rule_rows(inputs: DeltaInputs, width: int) -> Array:
+    """Runs whole sequences of `width` tokens each, which lie end to end.
+
+    The backward pass keeps one state for each chunk, and recomputes the rest.
+    """
+    tokens, heads, value_dim = inputs.values.shape
+    size, constants = min(CHUNK, width), [x.astype(jnp.float32) for x in inputs[5:]]
+
+    @jax.checkpoint
+    def run_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Array]:
+        y, state = _chunk(_Tokens.of([*chunk, *constants]), state)
+        return state, y.astype(inputs.values.dtype)
+
+    def run_row(row: list[Array]) -> Array:
+        padded = (jnp.pad(x, [(0, -width % size)] + [(0, 0)] * (x.ndim - 1)) for x in row)
+        chunks = [x.reshape(-1, size, *x.shape[1:]) for x in padded]
+        zeros = jnp.zeros((heads, inputs.keys.shape[2], value_dim), jnp.float32)
+        y: Array = lax.scan(run_chunk, zeros, chunks)[1]
+        return y.reshape(-1, heads, value_dim)[:width]
+
+    rows = [x.reshape(tokens // width, width, *x.shape[1:]) for x in inputs[:5]]
+    return jax.vmap(run_row)(rows).reshape(inputs.values.shape)
+
+
+def _step(token: _Tokens, states: Array) -> tuple[Array, Array]:
+    """One token of each sequence, with their states [seqs, heads, key_dim, value_dim]."""
+    keys, states = token.keys[..., None], states * jnp.exp(token.log_decay)[..., None, None]
+    update = token.beta[..., None] * (token.values - (keys * states).sum(axis=2))
+    states += keys * update[:, :, None]
+    return (token.queries[..., None] * states).sum(axis=2), states
+
+
+def _chunk(tokens: _Tokens, state: Array) -> tuple[Array, Array]:
+    """Consecutive tokens of one sequence, with the state [heads, key_dim, value_dim] before them.
+
+    Token t adds outer(key[t], update[t]) to the state. Its update is linear in those of the earlier
+    tokens, so all of them come from one triangular system, and the rest is matmuls.
+    """
+    queries, keys, values, log_decay, beta = (x.swapaxes(0, 1) for x in tokens)
+    up_to = jnp.tri(keys.shape[1], dtype=jnp.float32)
+    before = jnp.tril(up_to, -1)
+    # How much is left at token t of the first state, and of what token s added. Each exponent is
+    # a sum of its own, because a difference of two running totals would cancel after a fast decay.
+    from_start = jnp.exp(matmul("tm,hm->ht", up_to, log_decay))[..., None]
+    between = jnp.exp(matmul("tm,hms->hts", up_to, log_decay[..., None] * before)) * up_to
+
+    overlaps = beta[..., None] * matmul("htk,hsk->hts", keys, keys) * between
+    errors = beta[..., None] * (values - from_start * matmul("htk,hkv->htv", keys, state))
+    updates = matmul("hts,hsv->htv", _unit_lower_inverse(overlaps), errors)
+
+    scores = matmul("htk,hsk->hts", queries, keys) * between
+    y = from_start * matmul("htk,hkv->htv", queries, state)
+    y += matmul("hts,hsv->htv", scores, updates)
+    added = matmul("hsk,hsv->hkv", keys * between[:, -1, :, None], updates)
+    return y.swapaxes(0, 1), from_start[:, -1:] * state + added
+
+
+def _unit_lower_inverse(matrices: Array) -> Array:
+    """The inverse of each matrix, taken to have ones on its diagonal and zeros above it.
+
+    Each pass joins pairs of inverted diagonal blocks. Unlike a power series, this stays accurate
+    when keys repeat.
+    """
+    rows, columns = np.indices(matrices.shape[1:])
+
+    def corners(size: int) -> Array:
+        """The lower left quarter of each diagonal block of twice this size."""
+        return jnp.where((rows > columns) & ((rows ^ columns) // size == 1), matrices, 0)
+
+    inverse = jnp.eye(len(rows), dtype=jnp.float32) - corners(1)
+    for level in range(1, (len(rows) - 1).bit_length()):
+        product = matmul("hij,hjk->hik", corners(2**level), inverse)
+        inverse -= matmul("hij,hjk->hik", inverse, product)
+    return inverse
