@@ -18,6 +18,9 @@ OPT = IDS | {"model_type": "opt", "hidden_size": 72, "ffn_dim": 100, "num_hidden
 OPT |= {"num_attention_heads": 6, "max_position_embeddings": 512}
 T5 = IDS | {"model_type": "t5", "d_model": 72, "d_ff": 100, "d_kv": 16, "num_heads": 3}
 T5 |= {"num_layers": 2, "decoder_start_token_id": 0}
+QWEN35 = BASE | {"model_type": "qwen3_5_text", "head_dim": 32, "linear_conv_kernel_dim": 4}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 12}
+QWEN35 |= {"linear_num_value_heads": 6, "linear_value_head_dim": 20}
 FACTORS = {"short_factor": [1, 1.1, 1.5, 1.2, 2, 1.3], "long_factor": [1.2, 2, 3, 5, 7, 8]}
 CONFIGS = {
     **tiny.CONFIGS,
@@ -83,12 +86,29 @@ CONFIGS = {
     "lfm2.5": BASE
     | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "conv_L_cache": 4}
     | {"block_auto_adjust_ff_dim": False, "tie_embedding": False},
+    "qwen3_5_text": QWEN35
+    | {"num_hidden_layers": 4, "full_attention_interval": 3, "rope_theta": 900.0},
+    "qwen3_5": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": QWEN35
+        | {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
+        | {"tie_word_embeddings": True, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
+        | {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}
+            | {"partial_rotary_factor": 0.5, "mrope_interleaved": True, "mrope_section": [3, 3, 2]}
+        },
+        "vision_config": {"model_type": "qwen3_5", "depth": 1, "num_heads": 1, "patch_size": 2}
+        | {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 72}
+        | {"num_position_embeddings": 4},
+    },
     "t5": T5 | {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 30},
     "flan-t5": T5
     | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
     | {"num_layers": 3, "num_decoder_layers": 2},
 }
-DIFFERENTIATED = ["gemma2", "qwen3_moe", "lfm2", "flan-t5"]
+DIFFERENTIATED = ["gemma2", "qwen3_moe", "lfm2", "qwen3_5_text", "flan-t5"]
+WITHOUT_LOOPS = [name for name in CONFIGS if "qwen3_5" not in name]  # as the metal backend needs
 ENCODED = 140  # of the tokens, for an encoder-decoder
 # One prompt grows past the original RoPE range of 60, and one starts beyond it.
 PROMPTS = [tiny.TOKENS[:50], tiny.TOKENS[:131], tiny.TOKENS[200:203]]
@@ -112,6 +132,8 @@ def weights(shapes):
         is_gain = len(shape) == 1 and name.endswith("weight")
         size = 0.05 if name.endswith(".q.weight") else 0.2  # T5 does not scale its scores
         tensors[name] = (size * rng.standard_normal(shape) + is_gain).astype(np.float32)
+        if name.endswith("A_log"):  # heads that remember from a thousand tokens down to one
+            tensors[name] += np.linspace(-7, 0, shape[0], dtype=np.float32)
     return tensors
 
 

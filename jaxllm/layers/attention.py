@@ -35,7 +35,10 @@ class SelfAttention(nn.Module):
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         c = self.config
         *inputs, output = attention_projections(c)
-        q, k, v = project(x, step, *inputs)
+        if c.GATED_ATTENTION:
+            sizes, axes = (c.hidden_size, c.qkv_sizes["q_proj"]), ("heads", "embed")
+            inputs.append(Linear(*sizes, c.attention_bias, axes, name="gate_proj"))
+        q, k, v, *gate = project(x, step, *inputs)
         if c.QK_NORM in ("whole", "heads"):
             q, k = self._normalise(q, k, step)
         if step.angles:
@@ -46,7 +49,10 @@ class SelfAttention(nn.Module):
             q, k = self._normalise(q.reshape(len(x), -1), k.reshape(len(x), -1), step)
         q, k, v = (y.reshape(len(x), -1, c.head_size) for y in (q, k, v))
         mixed, state = step.context.attend(q, k, v, state, self._attention_params(step))
-        return output(mixed.reshape(len(x), -1), step), state
+        mixed = mixed.reshape(len(x), -1)
+        if gate:
+            mixed = step.backend.activate("sigmoid", gate[0], mixed, step.live)
+        return output(mixed, step), state
 
     @nn.nowrap
     def _normalise(self, q: jax.Array, k: jax.Array, step: Step) -> tuple[jax.Array, jax.Array]:

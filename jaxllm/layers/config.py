@@ -71,6 +71,7 @@ class Config:
     THETA: ClassVar[float] = 10_000  # RoPE's base, if the config has none
     NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain minus 1
     QK_NORM: ClassVar[Literal["whole", "heads", "rotated heads"] | None] = None
+    GATED_ATTENTION: ClassVar[bool] = False  # a sigmoid of the input scales each head's output
 
     vocab_size: Size
     hidden_size: Size

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.distributed.sharding import TensorParallel
-from jaxllm.ops.backend import AttentionParams, Backend
+from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
 
@@ -30,8 +30,13 @@ class Context(Protocol):
     def store(self, keys: jax.Array, values: jax.Array, state: State) -> State:
         """Only for Halves.across, whose `attend` does not do it."""
 
-    def recall(self, x: jax.Array, state: State, count: int) -> tuple[jax.Array, State]:
-        """[tokens, count, width]: the rows of x that end with each token's own, or zeros."""
+    def convolve(
+        self, x: jax.Array, taps: jax.Array, bias: jax.Array | None, state: State, *, silu: bool
+    ) -> tuple[jax.Array, State]:
+        """`Backend.causal_conv`. Here and below, `state` is one array of the layer's state."""
+
+    def delta_rule(self, inputs: DeltaInputs, state: State) -> tuple[jax.Array, State]:
+        """`Backend.gated_delta_rule`."""
 
     def lengths(self) -> jax.Array:
         """[tokens] how long each token's sequence is taken to be, for RoPEs that depend on it."""

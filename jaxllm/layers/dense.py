@@ -1,4 +1,4 @@
-"""The Context for scoring: whole sequences in rows of one width, no cache, and so a gradient."""
+"""The Context for `score`. It sees whole sequences and keeps no cache, so it has a gradient."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,18 +9,19 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.layers.context import Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, Backend, KeyRange
+from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange
 from jaxllm.ops.gradients import Reused
 from jaxllm.ops.xla.attention import adjust_scores, matmul
+from jaxllm.ops.xla.recurrent import causal_conv_rows, gated_delta_rule_rows
 
 Array = jax.Array
-QUERY_ROWS = 256  # positions whose scores exist at one time, in the backward pass too
+QUERY_ROWS = 256  # the most queries whose scores are in memory at once, in either pass
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense:
-    """Padding comes last in a row, so no token sees it."""
+    """Each sequence is a row of `width` tokens. Its padding comes last, so no token sees it."""
 
     backend: Backend = field(metadata={"static": True})
     width: int = field(metadata={"static": True})
@@ -52,16 +53,20 @@ class Dense:
     def store(self, keys: Array, values: Array, state: State) -> State:
         return state
 
-    def recall(self, x: Array, state: State, count: int) -> tuple[Array, State]:
-        rows = jnp.pad(x.reshape(-1, self.width, x.shape[1]), ((0, 0), (count - 1, 0), (0, 0)))
-        windows = jnp.stack([rows[:, i : i + self.width] for i in range(count)], axis=2)
-        return windows.reshape(len(x), count, -1), state
+    def convolve(
+        self, x: Array, taps: Array, bias: Array | None, state: State, *, silu: bool
+    ) -> tuple[Array, State]:
+        rows = x.reshape(-1, self.width, x.shape[1])
+        return causal_conv_rows(rows, taps, bias, silu=silu).reshape(x.shape), state
+
+    def delta_rule(self, inputs: DeltaInputs, state: State) -> tuple[Array, State]:
+        return gated_delta_rule_rows(inputs, self.width), state
 
     def lengths(self) -> Array:
         return jnp.repeat(self.row_lengths, self.width)
 
     def split(self, tokens: Ints, marker: int, state: State) -> Halves:
-        """Both halves compute all rows."""
+        """The encoder and the decoder both compute every token, and differ in the keys they see."""
         lens = encoder_lengths(tokens.reshape(-1, self.width), self.row_lengths, marker)
         rows, live = jnp.arange(len(tokens)), jnp.int32(len(tokens))
         return Halves(
@@ -75,7 +80,7 @@ class Dense:
 
 
 def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
-    """How many tokens of each row of ids [..., L] are an encoder's."""
+    """Counts the encoder's tokens in each row of ids [..., L]."""
     if marker is None:
         return jnp.zeros_like(lengths)
     places = jnp.arange(ids.shape[-1])
@@ -86,9 +91,9 @@ def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
 def in_chunks(
     backend: Backend, function: Callable[..., Array], most: int, shared: Any, *arrays: Array
 ) -> Array:
-    """function(shared, *arrays), for at most `most` rows at a time, keeping no temporaries.
+    """Computes function(shared, *arrays) for at most `most` rows at a time.
 
-    The chunks' gradients for `shared` add up in float32.
+    The backward pass recomputes each chunk. The chunks' gradients for `shared` add up in float32.
     """
     rows = len(arrays[0])
     count = -(-rows // most)

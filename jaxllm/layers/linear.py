@@ -24,6 +24,7 @@ Role = Literal[
     "expert",  # one matrix of every expert, stacked: quantized
     "router",  # chooses the experts. This role and those below are kept as they are.
     "table",  # rows that are looked up, such as learned positions
+    "float32",  # a small vector that is held in float32, whatever the model's type
     "other",  # a gain, a bias, or anything else
 ]
 

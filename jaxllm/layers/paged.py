@@ -12,7 +12,7 @@ from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.cache.specs import Recurrent, SlidingWindow
 from jaxllm.layers.context import Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, Backend, KeyRange
+from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange
 
 Array = jax.Array
 
@@ -52,15 +52,17 @@ class Paged:
         new, dtype = self.written or self.batch, self.dtype
         return self.backend.reshape_and_cache(state, dtype, keys, values, new.slots, new.num_tokens)
 
-    def recall(self, x: Array, state: State, count: int) -> tuple[Array, State]:
+    def convolve(
+        self, x: Array, taps: Array, bias: Array | None, state: State, *, silu: bool
+    ) -> tuple[Array, State]:
         assert self.state_slots
-        (states,), (reads, writes), seq = state, self.state_slots, self.batch.owners[:, None]
-        rows = jnp.arange(len(x))[:, None] + jnp.arange(1 - count, 1)
-        columns = rows - jnp.asarray(self.batch.query_starts)[seq]  # negative in earlier steps
-        before = jnp.where(reads[:, None, None] > 0, states[reads], 0)
-        earlier = before[seq, jnp.clip(count - 1 + columns, 0, count - 2)]
-        windows = jnp.where((columns >= 0)[..., None], x[jnp.maximum(rows, 0)], earlier)
-        return windows, (states.at[writes].set(windows[:, 1:].astype(states.dtype)),)
+        where = self.batch.query_starts, self.state_slots
+        return self.backend.causal_conv(x, taps, bias, state, *where, silu=silu)
+
+    def delta_rule(self, inputs: DeltaInputs, state: State) -> tuple[Array, State]:
+        assert self.state_slots
+        where = self.batch.query_starts, self.state_slots
+        return self.backend.gated_delta_rule(inputs, state, *where)
 
     def lengths(self) -> Array:
         batch = self.batch

@@ -55,6 +55,8 @@ class Decoder(nn.Module):
     # Regular expressions, in order, that turn a parameter's name into its tensor's.
     RENAMES: ClassVar[Mapping[str, str]] = {}
     HEAD_BIAS: ClassVar[bool] = False
+    # The backend's recurrent operations that its layers call, for the self-check to try.
+    RECURRENT_OPS: ClassVar[tuple[str, ...]] = ()
 
     config: Config
     backend: Backend
@@ -245,7 +247,7 @@ class Decoder(nn.Module):
         """The kinds of attention that a backend must have kernels for."""
         c, layout = self.config, self.cache_layout(block_size, kv_dtype)
         specs = [layout.groups[place.group].spec for place in layout.places]
-        stacks = bool(self.with_role("expert"))
+        others = bool(self.with_role("expert")), self.RECURRENT_OPS
         heads = self.split.width("heads", c.num_attention_heads)
 
         def own(attention: AttentionParams) -> AttentionParams:
@@ -253,7 +255,7 @@ class Decoder(nn.Module):
 
         return {
             AttentionShape(
-                heads, block_spec(layout, spec), jnp.dtype(self.dtype), own(kind.attention), stacks
+                heads, block_spec(layout, spec), jnp.dtype(self.dtype), own(kind.attention), *others
             )
             for spec, kind in zip(specs, c.kinds, strict=True)
             if isinstance(spec, KeysAndValues)

@@ -18,7 +18,8 @@ class TensorMapping:
     part: int = 0
     groups: int = 1
     transposed: bool = False
-    depthwise: bool = False  # a convolution's weight, with an axis of length 1 in the middle
+    # A convolution's [taps, channels] is stored as [channels, 1, taps]. `parts` count its channels.
+    depthwise: bool = False
     optional: bool = False  # a bias that is zero if the checkpoint lacks it
     # Names for one tensor that holds every expert's matrix, and which of how many matrices of an
     # expert this one is there. Such a tensor is read, and never written.
@@ -55,8 +56,9 @@ class TensorMapping:
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the shape of each tensor that a parameter of this shape is made from."""
         rows, *rest = shape[EXPERT in self.name :]
-        own = (sum(self.parts) or rows, *rest)[:: -1 if self.transposed else 1]
-        return (own[0], 1, own[1]) if self.depthwise else own
+        if self.depthwise:
+            return sum(self.parts) or rest[0], 1, rows
+        return (sum(self.parts) or rows, *rest)[:: -1 if self.transposed else 1]
 
     def narrow(self, shape: tuple[int, ...], dim: int, span: slice) -> tuple[int, slice, Self]:
         """Translates a range of one of the parameter's axes into a range of the tensor.
@@ -66,7 +68,7 @@ class TensorMapping:
         """
         dim -= EXPERT in self.name
         start, stop, mapping = span.start, span.stop, self
-        if self.parts and dim == 0:
+        if self.parts and dim == (1 if self.depthwise else 0):
             if self.groups == 1:
                 first, mapping = sum(self.parts[: self.part]), replace(self, parts=(), part=0)
                 start, stop = first + start, first + stop
@@ -75,13 +77,14 @@ class TensorMapping:
                 start, stop = (end // each[self.part] * sum(each) for end in (start, stop))
                 groups = (stop - start) // sum(each)
                 mapping = replace(self, parts=tuple(rows * groups for rows in each), groups=groups)
-        if self.transposed and len(shape) > 1:
+        if (self.transposed or self.depthwise) and len(shape) > 1:
             dim = 1 - dim
         return dim * (2 if self.depthwise else 1), slice(start, stop), mapping
 
     def view(self, tensor: NDArray[Any]) -> NDArray[Any]:
         """Returns a view of the parameter's elements within the tensor, in order."""
-        tensor = tensor[:, 0] if self.depthwise else tensor
+        if self.depthwise:
+            return replace(self, depthwise=False).view(tensor[:, 0]).swapaxes(-1, -2)
         tensor = tensor.T if self.transposed else tensor
         if not self.parts:
             return tensor

@@ -28,7 +28,8 @@ def choose_weight_specs(model: Decoder, quantization: Quantization | None = None
     def spec(path: Any, leaf: Any) -> Any:
         format = quantization and _format(model, quantization, infos[path].role, leaf.shape)
         if format is None:
-            return jax.ShapeDtypeStruct(leaf.shape, model.dtype)
+            dtype = "float32" if infos[path].role == "float32" else model.dtype
+            return jax.ShapeDtypeStruct(leaf.shape, dtype)
         return QuantizedWeight.abstract(format, leaf.shape, model.dtype)
 
     return dict(traverse_util.path_aware_map(spec, model.param_shapes()))

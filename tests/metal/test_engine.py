@@ -1,6 +1,7 @@
 """The engine on the `metal` backend, on the CPU, with every index checked to be in range."""
 
 import dataclasses
+import functools
 import logging
 
 import jax
@@ -19,6 +20,8 @@ from tests.helpers import all_logits, padded, reschedule
 from tests.models.test_families import every_family, expected_logits
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
+
+metal_families = functools.partial(every_family, names=families.WITHOUT_LOOPS)
 
 
 @pytest.fixture
@@ -50,7 +53,7 @@ def _no_self_check(monkeypatch):
     monkeypatch.setattr(apple, "_find_fault", lambda *_: None)
 
 
-@pytest.mark.parametrize("name", every_family(["gemma2", "bloom", "qwen3_moe", "lfm2", "t5"]))
+@pytest.mark.parametrize("name", metal_families(["gemma2", "bloom", "qwen3_moe", "lfm2", "t5"]))
 def test_a_family_gives_the_tokens_of_transformers(tmp_path, compiled, name):
     folder = families.write_checkpoint(tmp_path, name)
     budget = 132 if "t5" in name else 32
@@ -58,7 +61,13 @@ def test_a_family_gives_the_tokens_of_transformers(tmp_path, compiled, name):
     assert tokens_of(llm.generate(families.PROMPTS, GREEDY)) == families.recorded(name)["greedy"]
 
 
-@pytest.mark.parametrize("name", every_family(["t5", "mixtral"]))
+def test_a_model_with_the_delta_rule_runs_on_the_cpu_and_says_why(tmp_path, caplog):
+    model, _, _ = jaxllm.load(families.write_checkpoint(tmp_path, "qwen3_5"), backend="metal")
+    assert model.backend.name == "cpu"
+    assert "(the gated delta rule) needs loops inside a step. It runs on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("name", metal_families(["t5", "mixtral"]))
 def test_ones_own_loop_gives_the_logits_of_transformers(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), backend="metal")
     logits = all_logits(model, params, families.tokens(name), step=142 if "t5" in name else 90)
@@ -66,7 +75,7 @@ def test_ones_own_loop_gives_the_logits_of_transformers(tmp_path, name):
 
 
 @pytest.mark.new_jax
-@pytest.mark.parametrize("name", every_family(["mixtral"]))
+@pytest.mark.parametrize("name", metal_families(["mixtral"]))
 def test_generate_runs_on_a_plugin_that_has_loops(tmp_path, monkeypatch, name):
     monkeypatch.setenv("JAXLLM_METAL_PLUGIN", "jax-graft")
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), backend="metal")

@@ -65,7 +65,7 @@ def assert_fine(backend, programs):
 
 
 @every_plugin
-@pytest.mark.parametrize("name", families.CONFIGS)
+@pytest.mark.parametrize("name", families.WITHOUT_LOOPS)
 def test_a_familys_step_asks_only_for_what_the_plugin_has(backend, name):
     """One decode, a batch of them, a prompt, and a head. The next test has the other programs."""
     programs = lowering.step_programs(lowering.model_of(name, backend, dtype_for(backend)))

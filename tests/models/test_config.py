@@ -54,6 +54,8 @@ def test_null_means_absent():
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"model_type": "lfm2", "layer_types": ["conv"]}, "layer_types has 1 of 2"),
+        ({"model_type": "qwen3_5_text"}, "leaves no attention layer"),
+        ({"model_type": "qwen3_5_text", "linear_num_value_heads": 24}, "linear_num_key_heads"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "only 8 experts"),
         ({"model_type": "t5", "num_layers": 1, "feed_forward_proj": "x"}, "feed_forward_proj"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

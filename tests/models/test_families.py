@@ -17,7 +17,7 @@ from tests.fixtures import cases
 from tests.helpers import ON_CARD, all_logits, assert_empty, chunk, load, padded, reschedule
 
 # Between them, these take every path through the engine. `make test-slow` has the others.
-DISTINCT = ["phi3", "opt-350m", "qwen3_moe", "lfm2", "t5"]
+DISTINCT = ["phi3", "opt-350m", "qwen3_moe", "lfm2", "qwen3_5_text", "t5"]
 GREEDY = jaxllm.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
@@ -26,8 +26,8 @@ def expected_logits(name):
         return recorded[name]
 
 
-def every_family(quick):
-    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in families.CONFIGS]
+def every_family(quick, names=families.CONFIGS):
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in names]
 
 
 def every_backend():
@@ -107,6 +107,8 @@ def test_saving_gives_back_the_checkpoints_tensors(tmp_path, name):
     first, second = (load_file(tmp_path / f / "model.safetensors") for f in ("first", "second"))
     if name == "gemma3":  # of which the text tower is kept
         first = {k.removeprefix("language_model."): v for k, v in first.items() if "language" in k}
+    if name == "qwen3_5":
+        first = {k.replace("language_model.", ""): v for k, v in first.items() if "language" in k}
     np.testing.assert_equal(second, first)
     jaxllm.load(tmp_path / "second", backend="xla")
 

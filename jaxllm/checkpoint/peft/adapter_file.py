@@ -30,7 +30,7 @@ WRAPPER = "base_model.model."
 TENSOR = re.compile(
     r"(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|(?:base_layer\.)?(?:weight|bias))"
 )
-VISION = {"vision_tower", "multi_modal_projector"}  # of Gemma 3, whose text tower alone is served
+VISION = {"vision_tower", "multi_modal_projector", "visual"}  # only a text tower is served
 OTHER_MODEL = "was it made for another model?"
 
 

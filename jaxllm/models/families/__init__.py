@@ -10,8 +10,10 @@ from jaxllm.models.decoder import Decoder
 from jaxllm.ops.backend import Backend
 
 ENTRY_POINTS = "jaxllm.families"
-# Each is the class `Model` of the module with its name.
+# Each built-in family is the class `Model` of the module with its name.
 BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(__path__))
+# The types whose text tower is served as the family NAME_text, and how their classes' names begin.
+MULTIMODAL = {"gemma3": "Gemma3", "qwen3_5": "Qwen3_5"}
 _registered: dict[str, type[Decoder]] = {}
 
 
@@ -25,20 +27,21 @@ def register(model_type: str, family: type[Decoder]) -> None:
 
 
 def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The config of the model that is served: of Gemma 3 with vision, its text tower."""
-    if fields.get("model_type") != "gemma3" or not isinstance(fields.get("text_config"), dict):
+    """Returns the config of the model that is served: of a multimodal one, its text tower."""
+    model_type = str(fields.get("model_type"))
+    if model_type not in MULTIMODAL or not isinstance(fields.get("text_config"), dict):
         return dict(fields)
     shared = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "quantization_config"
     outer = {key: fields[key] for key in shared if fields.get(key) is not None}
     names = fields.get("architectures")
-    if not names or names == ["Gemma3ForConditionalGeneration"]:
-        names = ["Gemma3ForCausalLM"]
-    own = {"model_type": "gemma3_text", "architectures": names}
+    if not names or names == [f"{MULTIMODAL[model_type]}ForConditionalGeneration"]:
+        names = [f"{MULTIMODAL[model_type]}ForCausalLM"]
+    own = {"model_type": f"{model_type}_text", "architectures": names}
     return {**fields["text_config"], **outer, **own}
 
 
 def build_model(fields: Mapping[str, Any], backend: Backend) -> Decoder:
-    """The model that a config.json describes."""
+    """Builds the model that a config.json describes."""
     fields = text_fields(fields)
     family = _find(fields.get("model_type"), "auto_map" in fields)
     return family(family.CONFIG.read(fields), backend)

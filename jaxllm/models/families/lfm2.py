@@ -1,6 +1,5 @@
 """LFM2 and 2.5: most layers have a gated convolution over a few tokens in place of attention."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
@@ -9,11 +8,12 @@ import flax.linen as nn
 import jax
 import msgspec
 
-from jaxllm.cache.specs import CacheSpec, Recurrent, StateArray
+from jaxllm.cache.specs import CacheSpec, Recurrent
 from jaxllm.layers.config import Config, LayerSpec, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, parameter, project
+from jaxllm.layers.recurrent import conv_state, conv_taps
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
 
@@ -70,17 +70,15 @@ class ShortConv(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        width, count, bias = x.shape[1], self.config.conv_L_cache, self.config.conv_bias
-        inputs = [Linear(width, width, bias, ("channels", "embed"), name=name) for name in INPUTS]
+        width, biased, bias = x.shape[1], self.config.conv_bias, None
+        inputs = [Linear(width, width, biased, ("channels", "embed"), name=name) for name in INPUTS]
         b, c, x = project(x, step, *inputs)
-        windows, state = step.context.recall(b * x, state, count)
-        # The backend adds, since XLA might fuse sums and products in one way for each batch size.
-        terms = windows * Linear(width, count, axes=(None, "channels"), name="taps").table(step)
-        y = functools.reduce(step.add, terms.swapaxes(0, 1))
-        if bias:
-            y += parameter(self, "bias", nn.initializers.zeros, (width,), axes=("channels",))
-        output = Linear(width, width, bias, ("embed", "channels"), name="o_proj")
-        return output(c * y, step), state
+        taps = conv_taps(width, self.config.conv_L_cache, step, "taps")
+        if biased:
+            bias = parameter(self, "bias", nn.initializers.zeros, (width,), axes=("channels",))
+        y, kept = step.context.convolve(b * x, taps, bias, state[0], silu=False)
+        output = Linear(width, width, biased, ("embed", "channels"), name="o_proj")
+        return output(c * y, step), (kept,)
 
 
 class Lfm2Layer(Layer):
@@ -92,14 +90,14 @@ class Lfm2Layer(Layer):
 
     @nn.nowrap
     def keeps(self) -> CacheSpec:
-        shape = self.config.conv_L_cache - 1, self.config.hidden_size
-        inputs = StateArray(shape, (None, "channels"))
+        inputs = conv_state(self.config.hidden_size, self.config.conv_L_cache)
         return Recurrent((inputs,)) if self.kind.variant else super().keeps()
 
 
 class Model(Decoder):
     CONFIG = Lfm2Config
     LAYER = Lfm2Layer
+    RECURRENT_OPS = ("causal_conv",)
     RENAMES = {
         "^norm": "embedding_norm",
         "input_layernorm": "operator_norm",
@@ -117,5 +115,5 @@ class Model(Decoder):
     def stored(self, path: Sequence[str]) -> TensorMapping:
         stored = super().stored(path)
         if "taps" in path:
-            return replace(stored, transposed=True, depthwise=True)
+            return replace(stored, depthwise=True)
         return stored.fused("in_proj", dict.fromkeys(INPUTS, self.config.hidden_size))

@@ -1,0 +1,104 @@
+"""Qwen3.5: three Gated DeltaNet layers to each layer of gated attention. Its text model only."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import flax.linen as nn
+from jax.sharding import Mesh
+
+from jaxllm.cache.specs import CacheSpec
+from jaxllm.errors import ArgumentError
+from jaxllm.layers.config import ANY, Fields, LayerSpec, Size
+from jaxllm.layers.layer import Layer
+from jaxllm.layers.recurrent import DeltaNetConfig, GatedDeltaNet
+from jaxllm.layers.rope import Positive
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.tensor_mapping import TensorMapping
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen35Config(DeltaNetConfig):
+    NORM = "rms+1"
+    QK_NORM = "heads"
+    GATED_ATTENTION = True
+    ONLY = {"partial_rotary_factor": ANY, "hidden_act": ("silu",), "attn_output_gate": (True,)}
+    UNUSED_TENSORS = (*DeltaNetConfig.UNUSED_TENSORS, r"^(model\.)?(visual|mtp)\.")
+
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    max_position_embeddings: Size = 32_768
+    partial_rotary_factor: Positive = 0.25
+    full_attention_interval: Size = 4
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
+
+    @classmethod
+    def complete(cls, given: Fields) -> Fields:
+        """A text token has one position on all three axes of M-RoPE, which is then plain RoPE."""
+        given = {"partial_rotary_factor": cls.partial_rotary_factor} | given
+        for key in ("rope_parameters", "rope_scaling"):
+            if isinstance(section := given.get(key), dict):
+                given[key] = {k: v for k, v in section.items() if not k.startswith("mrope_")}
+        return super().complete(given)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if all(kind.variant for kind in self.kinds):
+            raise ValueError("layer_types or full_attention_interval leaves no attention layer")
+
+    def kind(self, index: int) -> LayerSpec:
+        attends = (index + 1) % self.full_attention_interval == 0
+        if self.layer_types is not None:
+            attends = self.layer_types[index] == "full_attention"
+        kind = super().kind(index)
+        return kind if attends else replace(kind, rope=None, variant="linear_attention")
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.partial_rotary_factor)
+
+
+class Qwen35Layer(Layer):
+    config: Qwen35Config
+
+    @nn.nowrap
+    def mixer(self) -> nn.Module:
+        if self.kind.variant:
+            return GatedDeltaNet(self.config, name="linear_attn")
+        return super().mixer()
+
+    @nn.nowrap
+    def keeps(self) -> CacheSpec:
+        return self.config.delta_state if self.kind.variant else super().keeps()
+
+
+class Model(Decoder):
+    CONFIG = Qwen35Config
+    LAYER = Qwen35Layer
+    RECURRENT_OPS = ("causal_conv", "gated_delta_rule")
+    PREFIXES = ("model.", "model.language_model.", "language_model.")
+    RENAMES = {r"\.([zab])_proj": r".in_proj_\1", r"\.gain$": ".norm.weight"}
+
+    config: Qwen35Config
+
+    @nn.nowrap
+    def stored(self, path: Sequence[str]) -> TensorMapping:
+        c, stored = self.config, super().stored(path)
+        if "self_attn" in path:  # each head's queries are followed by its gate
+            parts = dict.fromkeys(("q_proj", "gate_proj"), c.qkv_sizes["q_proj"])
+            return stored.fused("q_proj", parts, groups=c.num_attention_heads)
+        if path[-2].endswith("_conv"):
+            stored = replace(stored, depthwise=True)
+        for name, own in (("in_proj_qkv", "proj"), ("conv1d", "conv")):
+            stored = stored.fused(name, {f"{x}_{own}": size for x, size in c.delta_sizes.items()})
+        return stored
+
+    @nn.nowrap
+    def with_mesh(self, mesh: Mesh | None) -> Self:
+        model, heads = super().with_mesh(mesh), self.config.linear_num_key_heads
+        if heads % model.num_shards:
+            raise ArgumentError(
+                f"{model.num_shards} devices cannot share the {heads} key heads of the model's "
+                f"linear attention; use a tensor-parallel size that divides {heads}"
+            )
+        return model
