@@ -35,8 +35,12 @@ class _Collector(Collector):
         for name, value, meaning in (
             ("num_requests_running", len(scheduler.running), "Sequences that hold blocks."),
             ("num_requests_waiting", len(scheduler.waiting), "Sequences in the queue."),
-            ("kv_cache_usage_perc", scheduler.pool.usage, "The share of blocks held, 0 to 1."),
-            ("cpu_cache_usage_perc", scheduler.swap.usage, "The share of swap space held, 0 to 1."),
+            ("kv_cache_usage_perc", scheduler.cache.usage, "The share of blocks held, 0 to 1."),
+            (
+                "cpu_cache_usage_perc",
+                scheduler.cache.swap_usage,
+                "The share of swap space held, 0 to 1.",
+            ),
         ):
             gauge = GaugeMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)
             gauge.add_metric(self._labels, value)
@@ -44,7 +48,7 @@ class _Collector(Collector):
 
     def _counters(self) -> Iterator[Metric]:
         stats, scheduler = self._stats, self._scheduler
-        queried = stats.prompt_tokens if scheduler.prefix_caching else 0
+        queried = stats.prompt_tokens if scheduler.cache.prefix_caching else 0
         for name, value, meaning in (
             ("prompt_tokens", stats.prompt_tokens, "Prompt tokens of the requests started."),
             ("generation_tokens", stats.generated_tokens, "Tokens generated."),
@@ -52,8 +56,16 @@ class _Collector(Collector):
             ("prefix_cache_hits", stats.cached_tokens, "Prompt tokens found there."),
             ("num_preemptions", scheduler.num_preemptions, "Times that a sequence was preempted."),
             ("num_swap_outs", scheduler.num_swap_outs, "Preemptions into the swap space."),
-            ("spec_decode_num_draft_tokens", scheduler.num_drafted, "Draft tokens proposed."),
-            ("spec_decode_num_accepted_tokens", scheduler.num_accepted, "Draft tokens accepted."),
+            (
+                "spec_decode_num_draft_tokens",
+                scheduler.speculation.num_drafted,
+                "Draft tokens proposed.",
+            ),
+            (
+                "spec_decode_num_accepted_tokens",
+                scheduler.speculation.num_accepted,
+                "Draft tokens accepted.",
+            ),
             ("num_failed_steps", stats.failed_steps, "Steps that raised an error."),
         ):
             counter = CounterMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)

@@ -29,7 +29,7 @@ class StatusLog:
                 f"Tokens/s: {max(computed - generated, 0) / seconds:,.0f} in, "
                 f"{generated / seconds:,.0f} out. Sequences: {len(scheduler.running)} running, "
                 f"{len(scheduler.waiting):,} waiting, {preempted:.0f} preempted. "
-                f"Cache: {scheduler.pool.usage:.1%} in use, "
+                f"Cache: {scheduler.cache.usage:.1%} in use, "
                 f"{cached / (prompt or 1):.0%} prefix hits."
             )
 

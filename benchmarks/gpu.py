@@ -49,6 +49,7 @@ from jaxllm.request.params import SamplingParams
 from jaxllm.runner.programs import Sizes
 from jaxllm.runner.runner import Runner
 from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.step import Chunk
 from jaxllm.text.tokenizer import Tokenizer
@@ -231,15 +232,16 @@ class Benchmark:
         params = jax.tree.map(lambda leaf: normal(*leaf.shape, size=0.02), model.param_shapes())
         seqs, vocab = max(seqs for seqs, _, _ in scale.engine), model.config.vocab_size
         blocks = max(n * -(-(given + made) // BLOCK) for n, given, made in scale.engine)
-        specs = model.cache_layout(BLOCK, jnp.bfloat16)
+        layout = model.cache_layout(BLOCK, jnp.bfloat16)
+        cache = CacheManager(layout, [BlockPool(blocks)], prefix_caching=False)
         with tempfile.TemporaryDirectory() as folder:
             words = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
             Path(folder, "tokenizer.json").write_text(json.dumps({"model": words}))
             requests = RequestFactory(Tokenizer(Path(folder)), vocab, 8192, frozenset(), {})
         engine = Engine(
             requests,
-            Scheduler(BlockPool(blocks + 1), BLOCK, seqs, scale.budget, prefix_caching=False),
-            Runner(model, params, Sizes(specs, blocks, 8192, seqs, scale.budget)),
+            Scheduler(cache, seqs, scale.budget),
+            Runner(model, params, Sizes(layout, (blocks,), 8192, seqs, scale.budget)),
             run_ahead=True,
         )
         engine.runner.warm_up()
@@ -299,7 +301,7 @@ class Benchmark:
     def _paged(self, seqs: int, queries: int, context: int, backend: PallasBackend) -> float:
         shape, each = self.shape, context // BLOCK
         tables = 1 + np.random.default_rng(0).permutation(seqs * each).reshape(seqs, each)
-        chunks = [Chunk(None, [0] * queries, context - queries, t, True) for t in tables.tolist()]
+        chunks = [Chunk(None, [0] * queries, context - queries, [t], True) for t in tables.tolist()]
         batch = Batch.from_chunks(
             chunks, block_size=BLOCK, tokens=seqs * queries, seqs=seqs, max_blocks=each
         )

@@ -21,6 +21,7 @@ import numpy as np
 from jaxllm import LLM, SamplingParams
 from jaxllm.engine.engine import Engine
 from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.scheduler import Scheduler
 
 SEQS = 256
@@ -72,8 +73,8 @@ def stand_in(engine: Engine) -> Engine:
             compiled[name, size] = Timed(lambda _, state, packed: (state, is_finite))
         elif name in ("plain", "adjusting"):
             compiled[name, size] = Timed(lambda _, hidden, history, *rows: (history, drawn))
-    pool = BlockPool(SEQS * sizes.max_blocks + 1)
-    scheduler = Scheduler(pool, sizes.block_size, SEQS, sizes.max_num_batched_tokens)
+    pool = BlockPool(SEQS * sizes.max_blocks)
+    scheduler = Scheduler(CacheManager(sizes.layout, [pool]), SEQS, sizes.max_num_batched_tokens)
     return Engine(engine.requests, scheduler, engine.runner, run_ahead=False)
 
 

@@ -30,7 +30,7 @@ def measure(
         "limit (1.3 x weights + 0.7 GB)": int(1.3 * plan.weight_bytes + 0.7e9),
         "peak until ready": peak if sys.platform == "darwin" else peak * 1024,
         "resident when ready": psutil.Process().memory_info().rss,
-        "cache pool, when full": plan.num_blocks * plan.block_bytes,
+        "cache pool, when full": plan.cache_bytes,
     }
     for name, size in sizes.items():
         print(f"{name:32}{gigabytes(size):>10}")

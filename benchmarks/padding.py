@@ -11,6 +11,8 @@ from limits import Shape
 from results import Row
 from servers import WORKLOADS
 
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.specs import FullAttention
 from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.metal_plugin.tasks import SPANS
@@ -18,6 +20,7 @@ from jaxllm.ops.planning import fit
 from jaxllm.ops.xla.attention import DECODE_GROUP, PREFILL_TILE, SPAN
 from jaxllm.runner.programs import Programs, Sizes
 from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
@@ -43,15 +46,14 @@ def padding(name: str, model: str, rounds: int) -> Iterator[Row]:
 def _programs(name: str, backend: str) -> Programs:
     model = with_backend(Checkpoint.open(name, "auto", None, None).model, backend, False)
     specs, context = model.cache_layout(BLOCK_SIZE, model.dtype), model.config.context_length
-    return Programs(model, model.param_shapes(), Sizes(specs, BLOCKS, context, SEQS, BUDGET))
+    return Programs(model, model.param_shapes(), Sizes(specs, (BLOCKS,), context, SEQS, BUDGET))
 
 
 def _steps(workload: Workload) -> Iterator[Step]:
     """Requests arrive faster than a CPU reads their prompts, so each comes as soon as it may."""
-    scheduler, prompts = (
-        Scheduler(BlockPool(BLOCKS + 1), BLOCK_SIZE, SEQS, BUDGET),
-        workload.prompts(),
-    )
+    layout = CacheLayout.of([FullAttention(1, 1)], BLOCK_SIZE, None, shared=True)
+    scheduler = Scheduler(CacheManager(layout, [BlockPool(BLOCKS)]), SEQS, BUDGET)
+    prompts = workload.prompts()
     length = workload.input_len + workload.output_len
     while prompts or scheduler.running or scheduler.waiting:
         while (
@@ -60,7 +62,7 @@ def _steps(workload: Workload) -> Iterator[Step]:
             scheduler.add(Sequence(prompts.pop(), Sampler(), length))
         step = scheduler.schedule()
         yield step
-        scheduler.finish(step, [True] * len(step.chunks))
+        scheduler.finish(step)
         for sequence in (chunk.sequence for chunk in step.chunks if chunk.samples):
             if sequence.tokens[-1] == PLACEHOLDER:
                 sequence.tokens[-1] = 0

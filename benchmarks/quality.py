@@ -85,7 +85,7 @@ def our_logprobs(model: Any, params: Any, tokens: NDArray[np.int32]) -> Iterator
 
     sizes = {"block_size": BLOCK, "tokens": LENGTH, "seqs": 1, "max_blocks": len(blocks)}
     for piece in tokens.tolist():
-        batch = jaxllm.Batch.from_chunks([Chunk(None, piece, 0, blocks, False)], **sizes)
+        batch = jaxllm.Batch.from_chunks([Chunk(None, piece, 0, [blocks], False)], **sizes)
         yield np.asarray(forward(params, batch))
 
 

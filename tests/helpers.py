@@ -13,7 +13,9 @@ import pytest
 
 import jaxllm
 from jaxllm.batch import Batch
-from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
+from jaxllm.runner.programs import Sizes
+from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.step import Chunk
 from tests.fixtures import cases
@@ -30,7 +32,7 @@ def load(name, backend="cpu", dtype="float32"):
 
 
 def chunk(tokens, start, blocks):
-    return Chunk(None, list(tokens), start, list(blocks), False)
+    return Chunk(None, list(tokens), start, [list(blocks)], False)
 
 
 def padded(rows, fill=0):
@@ -60,8 +62,13 @@ def all_logits(model, params, tokens, dtype="float32", step=128):
     return np.concatenate(parts)[: len(tokens)]
 
 
+def sizes_of(layout, blocks, context, seqs, budget, swap=0):
+    counts, swapped = layout.pool_sizes(blocks, seqs), layout.pool_sizes(swap, swap)
+    return Sizes(layout, counts, context, seqs, budget, num_swap_blocks=swapped)
+
+
 def reschedule(
-    llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, run_ahead=True, drafting=None
+    llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, run_ahead=True, speculation=None
 ):
     """Gives an engine a new scheduler within its compiled sizes, which is quicker than a start."""
     engine, sizes = llm._engine, llm._engine.runner.sizes
@@ -70,23 +77,27 @@ def reschedule(
         engine.launch()
         engine.collect()
     engine.run_ahead = run_ahead
-    engine.scheduler = Scheduler(
-        BlockPool((blocks or sizes.num_blocks) + 1),
-        sizes.block_size,
-        seqs or sizes.max_num_seqs,
-        budget or sizes.max_num_batched_tokens,
-        caching and engine.requests.marker is None,
-        SwapPool(swap),
-        engine.scheduler.needs,
-        sizes.drafting if drafting is None else drafting,
+    layout, budget = sizes.layout, budget or sizes.max_num_batched_tokens
+    counts = layout.pool_sizes(blocks, 4) if blocks else sizes.num_blocks
+    cache = CacheManager(
+        layout,
+        [BlockPool(min(pair)) for pair in zip(counts, sizes.num_blocks, strict=True)],
+        swap_blocks=layout.pool_sizes(swap, swap),
+        prefix_caching=caching,
+        small_chunk=min(budget, 256),
+        checkpoint_interval=sizes.pools.checkpoint_interval,
     )
+    speculation = speculation or dataclasses.replace(
+        sizes.speculation, num_drafted=0, num_accepted=0
+    )
+    engine.scheduler = Scheduler(cache, seqs or sizes.max_num_seqs, budget, speculation)
     return engine.scheduler
 
 
 def assert_empty(scheduler):
     assert not scheduler.running
     assert not scheduler.waiting
-    assert scheduler.pool.usage == scheduler.swap.usage == 0
+    assert scheduler.cache.usage == scheduler.cache.swap_usage == 0
 
 
 def assert_beams(results, recorded, searches):

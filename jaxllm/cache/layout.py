@@ -102,6 +102,11 @@ class CacheLayout:
         places = tuple(map(place, range(len(specs))))
         return cls(block_size, dtype, tuple(groups), tuple(listed), places, lengths)
 
+    def pool_sizes(self, blocks: int, slots: int) -> tuple[int, ...]:
+        """The pools that give each attention group these blocks, and each recurrent one slots."""
+        recurrent, counts = self.recurrent_pools, self.groups_by_pool.items()
+        return tuple(count * (slots if pool in recurrent else blocks) for pool, count in counts)
+
     @property
     def num_pools(self) -> int:
         return self.groups[-1].pool + 1

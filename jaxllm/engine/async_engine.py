@@ -128,7 +128,7 @@ class BackgroundEngine:
             mailbox.arrival.set()
 
     def _add(self, mailbox: Mailbox) -> None:
-        self._command(functools.partial(self.engine.add, group=mailbox), mailbox)
+        self._command(functools.partial(self.engine.add, tenant=mailbox), mailbox)
 
     def _command(self, action: Action, mailbox: Mailbox) -> None:
         if mailbox.unfinished:

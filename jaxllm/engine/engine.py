@@ -49,19 +49,19 @@ class Engine:
         self.stats = Stats()
         self._outputs: dict[Sequence, Output] = {}  # those that have not ended
         self._masks = Masks()
-        self._flights: deque[PendingStep] = deque()
+        self._pending: deque[PendingStep] = deque()
         self._launching: Step | None = None
         self._failures = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
+        return bool(self._pending or self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request, group: Hashable = None) -> None:
-        """Queues a request that is new or paused. Those of one `group` have one fair share."""
+    def add(self, request: Request, tenant: Hashable = None) -> None:
+        """Queues a request that is new or paused. Those of one `tenant` have one fair share."""
         self._outputs |= {output.sequence: output for output in request.outputs}
-        self._masks.add(request, group)
-        self.scheduler.add(*(output.sequence for output in request.outputs), group=group)
+        self._masks.add(request, tenant)
+        self.scheduler.add(*(output.sequence for output in request.outputs), tenant=tenant)
 
     def pause(self, request: Request) -> None:
         """Frees a request's blocks, and gives it no step until it is added again."""
@@ -87,67 +87,67 @@ class Engine:
         self._masks.end(output)
         self.scheduler.remove(output.sequence)
 
+    def restart(self, output: Output) -> None:
+        self.scheduler.restart(output.sequence)
+
     def update_params(self, params: Params) -> None:
         """Only between requests. What the old weights computed is no longer reused."""
         self.runner.set_params(adopt_params(self.runner.model, self._forms, params))
-        self.scheduler.pool.forget_idle()
+        self.scheduler.cache.clear_prefix_cache()
 
     def launch(self) -> None:
         """Gives the device all the steps that it can have now."""
-        flights = self._flights
-        if flights and flights[0].pieces is None:
-            self._draw(flights[0])
-        while not flights or (self.run_ahead and len(flights) < 2 and not flights[0].is_awaited):
-            self._masks.hold(self.scheduler.running, flights)
+        steps = self._pending
+        if steps and steps[0].pieces is None:
+            self._draw(steps[0])
+        while not steps or (self.run_ahead and len(steps) < 2 and not steps[0].is_awaited):
+            self._masks.hold(self.scheduler.running, steps)
             step = self._launching = self.scheduler.schedule()
             now = time.monotonic()
-            for chunk in step.seated:
+            for chunk in step.new_rows:
                 request = self._outputs[chunk.sequence].request
                 if not request.scheduled:
                     request.num_cached = chunk.start
                     self.stats.scheduled(request, now)
             self.runner.move_blocks(step)
             if step.chunks:
-                flights.append(self.runner.launch(step))
-                self._draw(flights[-1])
+                steps.append(self.runner.launch(step))
+                self._draw(steps[-1])
             self._launching = None
             if not step.chunks:
                 return
 
     def wait(self) -> None:
         """Until `collect` has no need to."""
-        if self._flights:
-            self._flights[0].wait()
+        if self._pending:
+            self._pending[0].wait()
 
     def collect(self) -> list[Delta]:
-        """Ends the oldest step in flight."""
-        if not self._flights:
+        """Ends the oldest pending step."""
+        if not self._pending:
             self._masks.wait()
             return []
-        flight, outputs, guided = self._flights[0], self._outputs, self._masks.guided
-        sound, tokens, logprobs, all_odds, void = flight.read()
-        self.scheduler.finish(flight.step, sound)
-        deltas: list[Delta] = []
-        if not all(sound):
-            chunks = zip(flight.step.chunks, sound, strict=True)
-            deltas += self._fail_owners((c.sequence for c, fine in chunks if not fine), NAN_MESSAGE)
+        pending, outputs, guided = self._pending[0], self._outputs, self._masks.guided
+        failed, tokens, logprobs, tops, rejected = pending.read()
+        self.scheduler.finish(pending.step, failed)
+        deltas = self._fail_owners(failed, NAN_MESSAGE) if failed else []
 
         served, ended = [], []
-        rows = zip(flight.sequences, flight.positions, tokens, logprobs, all_odds, strict=True)
-        for row, (sequence, position, token, logprob, odds) in enumerate(rows):
+        rows = zip(pending.sequences, pending.positions, tokens, logprobs, tops, strict=True)
+        for row, (sequence, position, token, logprob, top_logprobs) in enumerate(rows):
             output = outputs.get(sequence)
-            if output is None or row in void:  # it may have ended while this step ran
+            if output is None or row in rejected:  # it may have ended while this step ran
                 continue
             request = output.request
             try:
                 if logprob != logprob:
                     deltas += self._fail(request, EngineError(NAN_MESSAGE))
-                elif odds and position < len(request.prompt):
-                    request.score(token, logprob, odds)
+                elif top_logprobs and position < len(request.prompt):
+                    request.score(token, logprob, top_logprobs)
                 else:
                     account = guided.get(request)
                     start = time.thread_time() if account else 0
-                    deltas += request.accept(self, output, position, token, logprob, odds)
+                    deltas += request.accept(self, output, position, token, logprob, top_logprobs)
                     if account:
                         self._masks.advanced(account, time.thread_time() - start)
                     if position < request.max_len:
@@ -156,17 +156,17 @@ class Engine:
                         ended.append(request)
             except RequestError as error:  # its grammar has led nowhere
                 deltas += self._fail(request, error)
-            except Exception as error:  # the cache is sound, so the others go on
+            except Exception as error:  # the cache is intact, so the others go on
                 log.exception("A request failed")
                 deltas += self._fail(
                     request, EngineError(f"the request failed: {first_line(error)}")
                 )
-        self.scheduler.settle(flight.step)
-        self.stats.step_tokens.add(flight.step.num_tokens)
+        self.scheduler.commit_drafts(pending.step)
+        self.stats.step_tokens.add(pending.step.num_tokens)
         self.stats.generated(served, time.monotonic())
         for request in ended:
             self.stats.finished(request)
-        self._flights.popleft()
+        self._pending.popleft()
         self._failures = 0
         return deltas
 
@@ -176,9 +176,9 @@ class Engine:
         The others compute their tokens again, in a new cache. Raises if the engine cannot go on.
         """
         log.error("A step failed", exc_info=error)
-        steps = [flight.step for flight in self._flights] + [self._launching or Step()]
+        steps = [pending.step for pending in self._pending] + [self._launching or Step([])]
         lost = [chunk.sequence for step in steps for chunk in step.chunks]
-        self._flights.clear()
+        self._pending.clear()
         self._launching = None
         self._failures += 1
         self.stats.failed_steps += 1
@@ -192,7 +192,7 @@ class Engine:
             raise EngineError(f"the engine has stopped: {first_line(cause)}") from cause
         return deltas
 
-    def _draw(self, flight: PendingStep) -> None:
+    def _draw(self, pending: PendingStep) -> None:
         """A mask depends on the token before, so it may have to wait for the last step's results.
 
         Either way it is computed while the forward pass runs.
@@ -201,18 +201,18 @@ class Engine:
         if self._masks.guided:
             guided = {
                 row: output
-                for row, sequence in enumerate(flight.sequences)
+                for row, sequence in enumerate(pending.sequences)
                 if (output := self._outputs.get(sequence))
                 and output.guide
-                and flight.positions[row] >= len(output.request.prompt)
+                and pending.positions[row] >= len(output.request.prompt)
             }
-            if guided and flight is not self._flights[0]:
+            if guided and pending is not self._pending[0]:
                 return
-            masks = self._masks.compute(guided, flight.positions)
-            flight.unmasked = guided.keys() - masks.keys()
-            for row in flight.unmasked:
-                self.scheduler.take_back(flight.sequences[row])
-        self.runner.draw(flight, masks)
+            masks = self._masks.compute(guided, pending.positions)
+            pending.unmasked = guided.keys() - masks.keys()
+            for row in pending.unmasked:
+                self.scheduler.restart(pending.sequences[row])
+        self.runner.draw(pending, masks)
 
     def _fail_owners(self, sequences: Iterable[Sequence], message: str) -> list[Delta]:
         outputs = filter(None, map(self._outputs.get, sequences))  # lazily, as each takes siblings

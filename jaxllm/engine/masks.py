@@ -1,6 +1,6 @@
 """Computes the guides' masks, in such a way that a slow guide delays only its own outputs.
 
-A mask is normally computed on the engine's thread, while the forward pass runs. Once a group's
+A mask is normally computed on the engine's thread, while the forward pass runs. Once a tenant's
 guides have proved slow, its sequences sit out steps until a second thread has their masks ready.
 That thread takes a core from the kernels, and `advance` still runs on the engine's. So while other
 sequences run, all slow guides together get only a small share of the time.
@@ -21,15 +21,15 @@ from jaxllm.scheduler.sequence import Sequence
 
 # Times are in seconds of the thread's own CPU time, so a busy machine makes no guide look slow.
 FREE = 0.001  # for each mask and each advance; a JSON schema's take about a twentieth of it
-GRACE = 0.05  # by which a group may overrun that before it counts as slow
+GRACE = 0.05  # by which a tenant may overrun that before it counts as slow
 SHARE = 0.03  # of the time, for all slow guides together
-SLICE = 0.1  # of one group's masks in a step, or of all the masks that the thread takes at once
+SLICE = 0.1  # of one tenant's masks in a step, or of all the masks that the thread takes at once
 POLL = 0.01  # after which an engine that only waits for masks looks for new requests
 
 
 @dataclass(eq=False)
 class Account:
-    """What one group's guides have cost."""
+    """What one tenant's guides have cost."""
 
     debt: float = 0
     mask_seconds: float = 0  # the latest
@@ -47,7 +47,7 @@ class Masks:
 
     def __init__(self) -> None:
         self.guided: dict[Request, Account] = {}  # the requests that have a guide
-        self._accounts = WeakValueDictionary[Hashable, Account]()  # by group
+        self._accounts = WeakValueDictionary[Hashable, Account]()  # by tenant
         self._slow: set[Account] = set()
         self._held: list[Sequence] = []
         self._due: dict[Output, float] = {}  # slow outputs take turns in the order of these times
@@ -57,9 +57,9 @@ class Masks:
         self._thread = futures.ThreadPoolExecutor(1, "jaxllm-masks")
         self._rests_until = 0.0
 
-    def add(self, request: Request, group: Hashable) -> None:
+    def add(self, request: Request, tenant: Hashable) -> None:
         if request not in self.guided and any(output.guide for output in request.outputs):
-            key = request if group is None else group
+            key = request if tenant is None else tenant
             self.guided[request] = self._accounts.setdefault(key, Account())
 
     def end(self, output: Output) -> None:
@@ -69,7 +69,7 @@ class Masks:
             self.guided.pop(output.request, None)
 
     def compute(self, outputs: Mapping[int, Output], positions: list[int]) -> dict[int, bytes]:
-        """The masks of a step's rows. A group that runs out of time gets none for the rest."""
+        """The masks of a step's rows. A tenant that runs out of time gets none for the rest."""
         masks: dict[int, bytes] = {}
         spent: dict[Account, float] = {}
         for row, output in outputs.items():
@@ -91,7 +91,7 @@ class Masks:
         account.advance_seconds = seconds
         self._charge(account, seconds)
 
-    def hold(self, running: Collection[Sequence], flights: Iterable[PendingStep]) -> None:
+    def hold(self, running: Collection[Sequence], steps: Iterable[PendingStep]) -> None:
         """Call it before each step is scheduled. It holds the slow sequences that lack a mask."""
         if not (self._slow or self._held or self._work):
             return
@@ -110,7 +110,7 @@ class Masks:
         if all(s in own or s.awaits_siblings for s in running):
             self._rests_until = 0
         if time.monotonic() >= self._rests_until:
-            drawing = {sequence for flight in flights for sequence in flight.sequences}
+            drawing = {sequence for pending in steps for sequence in pending.sequences}
             self._start([o for o in lacking if _needs_mask(o.sequence, drawing)])
 
     def wait(self) -> None:
@@ -131,7 +131,7 @@ class Masks:
             self._slow.discard(account)
 
     def _start(self, outputs: list[Output]) -> None:
-        """Gives the thread those whose turn it is. The more a group asks, the later it is due."""
+        """Gives the thread those whose turn it is. The more a tenant asks, the later it is due."""
         now, total, jobs = time.monotonic(), 0.0, []
         accounts = [self.guided[output.request] for output in outputs]
         asked: dict[Account, float] = {}

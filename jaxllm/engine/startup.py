@@ -1,7 +1,6 @@
 """From a model and the options to a warm engine. What can fail cheaply is tried first."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -37,12 +36,11 @@ from jaxllm.ops.memory import reserving
 from jaxllm.options import EngineOptions
 from jaxllm.request.defaults import sampling_defaults
 from jaxllm.request.factory import RequestFactory
+from jaxllm.request.rope_lengths import RopeLengths
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.devices import check_parallel_size, find_mesh
 from jaxllm.runner.memory import MemoryPlan, gigabytes, plan_memory
 from jaxllm.runner.runner import Runner
-from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
-from jaxllm.scheduler.needs import Needs
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -184,22 +182,20 @@ def _start(
     if cluster:
         cluster.ready()
         runner.broadcast = cluster.broadcast if cluster.rank == 0 else None
-    scheduler = Scheduler(
-        BlockPool(plan.num_blocks + 1, plan.max_idle_blocks, plan.first_blocks),
-        plan.block_size,
-        plan.max_num_seqs,
-        plan.max_num_batched_tokens,
-        # An encoder's tokens depend on those that follow, so no part of a prompt can be reused.
-        options.enable_prefix_caching and model.config.marker is None,
-        SwapPool(plan.num_swap_blocks),
-        _needs(model, plan),
-        plan.drafting,
-    )
-    limits = model.config.vocab_size, plan.max_model_len, frozenset(model.eos_ids)
-    encoder = model.config.marker, plan.max_num_batched_tokens
-    parsers = options.tool_call_parser, options.reasoning_parser
+    manager, budget = plan.cache_manager(options.enable_prefix_caching), plan.max_num_batched_tokens
+    scheduler = Scheduler(manager, plan.max_num_seqs, budget, plan.speculation)
     requests = RequestFactory(
-        tokenizer, *limits, defaults, *encoder, *parsers, tuple(options.adapters)
+        tokenizer,
+        vocab_size=model.config.vocab_size,
+        max_model_len=plan.max_model_len,
+        eos_ids=frozenset(model.eos_ids),
+        defaults=defaults,
+        marker=model.config.marker,
+        max_encoded=budget,
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
+        adapters=tuple(options.adapters),
+        rope=RopeLengths.of(model.config.ropes),
     )
     return Engine(requests, scheduler, runner, options.async_scheduling, forms)
 
@@ -212,21 +208,12 @@ def _own_mesh(model: Decoder, size: int) -> Mesh | None:
     return Mesh(devices.reshape(-1, size)[0], (MODEL,))
 
 
-def _needs(model: Decoder, plan: MemoryPlan) -> Needs:
-    ropes, windows = model.config.ropes, [kind.attention.window for kind in model.config.kinds]
-    states = plan.block_specs.recurrent_pools
-    return Needs(
-        window=max(filter(None, windows)) if all(windows) and not states else None,
-        snapshots=bool(states),
-        short_length=min((rope.short_length or math.inf for rope in ropes), default=math.inf),
-        switches=any(rope.switches for rope in ropes),
-    )
-
-
 def _log_plan(plan: MemoryPlan, dtype: str) -> None:
+    slots = min((plan.num_blocks[pool] for pool in plan.layout.recurrent_pools), default=0)
+    states = f" and {slots:,} recurrent states" if slots else ""
     log.info(
         f"Weights: {plan.num_params / 1e6:,.0f}M, {gigabytes(plan.weight_bytes)} in {dtype}. "
         f"Context: {plan.max_model_len:,} tokens. "
-        f"Cache: {plan.num_blocks * plan.block_size:,} tokens, "
-        f"{gigabytes(plan.num_blocks * plan.block_bytes)} when full."
+        f"Cache: {plan.cache_tokens:,} tokens{states}, "
+        f"{gigabytes(plan.cache_bytes)} when full."
     )

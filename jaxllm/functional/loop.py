@@ -89,7 +89,7 @@ class Loop:
         prompt_tables = blocks[: prompts * given].reshape(prompts, given)
         own_blocks = blocks[prompts * given :].reshape(prompts * samples, own)
         dtype = weight_dtype(self.model, shared.variables["params"])
-        layout = self.model.cache_layout(BLOCK_SIZE, dtype)
+        layout = self.model.cache_layout(BLOCK_SIZE, dtype, shared=False)
         pools, recurrent = range(layout.num_pools), layout.recurrent_pools
         sizes = [1 + (prompts if pool in recurrent else len(blocks)) for pool in pools]
         cache = PagedKVCache.create(self.model.backend, layout, sizes)

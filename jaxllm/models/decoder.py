@@ -206,7 +206,7 @@ class Decoder(nn.Module):
         self, num_blocks: int, block_size: int = BLOCK_SIZE, dtype: DTypeLike | None = None
     ) -> PagedKVCache:
         """An empty cache, by default in the type that the weights were loaded in."""
-        layout = self.cache_layout(block_size, dtype or self.dtype)
+        layout = self.cache_layout(block_size, dtype or self.dtype, shared=False)
         sizes = [num_blocks] * layout.num_pools
         create = functools.partial(PagedKVCache.create, self.backend, layout, sizes)
         return jax.jit(on_mesh(self.mesh, create))() if self.mesh else create()
@@ -238,7 +238,7 @@ class Decoder(nn.Module):
         return [own(layer.keeps()) for layer in self.layers()]
 
     @nn.nowrap
-    def cache_layout(self, block_size: int, dtype: DTypeLike, shared: bool = False) -> CacheLayout:
+    def cache_layout(self, block_size: int, dtype: DTypeLike, shared: bool = True) -> CacheLayout:
         """Groups can have `shared` arrays only if each batch gives each group its own table."""
         return CacheLayout.of(self.cache_specs(), block_size, jnp.dtype(dtype), shared=shared)
 

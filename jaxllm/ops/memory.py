@@ -68,7 +68,7 @@ class MemoryPolicy:
         """
         return num_blocks
 
-    def pool_sizer(self, first_blocks: int, block_size: int) -> PoolSizer:
+    def pool_sizer(self, first_blocks: int) -> PoolSizer:
         return lambda _needed: first_blocks
 
     def donate(self, argnums: tuple[int, ...]) -> tuple[int, ...]:

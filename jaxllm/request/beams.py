@@ -38,20 +38,22 @@ class BeamRequest(Request):
         position: int,
         token: int,
         logprob: float,
-        odds: TopLogprobs | None,
+        top_logprobs: TopLogprobs | None,
     ) -> list[Delta]:
-        assert odds
+        assert top_logprobs
         if position != len(output.sequence.tokens):  # a preempted beam has repeated an old report
             return []
         # Only a stop string can end more of a beam's continuations than there are stop tokens.
         needed = NUM_LIKELIEST if self.params.stops else self._width + len(self.stop_ids)
-        self._reports[output] = odds.likeliest(max(needed, self.params.logprobs or 0))
+        self._reports[output] = top_logprobs.likeliest(max(needed, self.params.logprobs or 0))
         if len(self._reports) < len(self.outputs):
             return []
         parents, children = self.outputs.copy(), self._select(position)
         self._reports = {}
         if children and self._may_improve(children[0][1], position + 1 - len(self.prompt)):
             self._replace(roster, parents, children)
+            for beam in self.outputs if position == self._switch_position else ():
+                self._switch_rope(roster, beam)
             return []
         for parent in parents:
             roster.end(parent)

@@ -6,13 +6,14 @@ import math
 import operator
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
 from jaxllm.request.beams import BeamRequest
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams, check_ids
 from jaxllm.request.request import Request
+from jaxllm.request.rope_lengths import RopeLengths
 from jaxllm.scheduler.sampler import MAX_BIASES, MAX_STOPS, Biases, LogitsParams, Sampler
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.text import structured_output
@@ -93,6 +94,7 @@ class RequestFactory:
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     adapters: tuple[str, ...] = ()  # their names, in the order of their stacks
+    rope: RopeLengths = field(default_factory=RopeLengths)
 
     @functools.cached_property
     def chats(self) -> ChatEncoder:
@@ -202,12 +204,11 @@ class RequestFactory:
         if detail:
             detail = detail._replace(first_penalized=encoded)
         sequence = Sequence(tokens.copy(), self._sampler(params, detail), 0 if beams else max_len)
-        sequence.planned, sequence.num_encoded = len(tokens), encoded
-        sequence.adapter, sequence.salt = shared.adapter, shared.salt
+        sequence.num_encoded, sequence.adapter = encoded, shared.adapter
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
         request = (BeamRequest if beams else Request)(
-            tokens, text, params, min_len, max_len, stop_ids
+            tokens, text, params, min_len, max_len, stop_ids, shared.salt, self.rope
         )
         opens = 0 < encoded == len(tokens) - 1
         detokenizer = Detokenizer(

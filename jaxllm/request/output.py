@@ -51,7 +51,7 @@ class Output:
 
     def __post_init__(self) -> None:
         if self.guide:  # whose mask for a row would depend on the row before
-            self.sequence.lookup = None
+            self.sequence.proposer = None
 
     def append(self, position: int, token: int, logprob: float, ranked: Ranked | None) -> Delta:
         """Adds a token, and decides whether it is the last."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from jaxllm.errors import JaxllmError
 from jaxllm.request.output import Delta, FinishReason, Output, Ranked
 from jaxllm.request.params import SamplingParams
+from jaxllm.request.rope_lengths import RopeLengths
 from jaxllm.runner.pending import TopLogprobs
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.text.constraints import Constraint
@@ -22,6 +23,7 @@ class Roster(Protocol):
 
     def fork(self, parent: Output, child: Output) -> None: ...
     def end(self, output: Output) -> None: ...
+    def restart(self, output: Output) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +36,8 @@ class Request:
     min_len: int  # of the prompt and an output together
     max_len: int
     stop_ids: Mapping[int, int | None]  # each with the `stop_reason` that it gives
+    salt: bytes = b""  # only requests with the same one find each other's prefixes in the cache
+    rope: RopeLengths = field(default_factory=RopeLengths)
 
     outputs: list[Output] = field(default_factory=list)  # those that have not ended
     prompt_logprobs: list[Ranked] = field(default_factory=list)  # of the last tokens
@@ -48,16 +52,21 @@ class Request:
     latest: float = 0
     _ended: list[Output] = field(default_factory=list)  # while the best are not yet known
     _streams: bool = True
+    _switch_position: int | None = None
 
     def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Constraint | None) -> None:
         self.outputs.append(Output(self, 0, sequence, detokenizer, guide))
         self._streams = self.params.best_of == self.params.n
+        self._switch_position = self.rope.switch_position(len(self.prompt))
+        self._plan(sequence)
 
-    def score(self, token: int, logprob: float, odds: TopLogprobs) -> None:
+    def score(self, token: int, logprob: float, top_logprobs: TopLogprobs) -> None:
         """Takes the prediction of the prompt's next token."""
         params = self.params
         count = max(params.prompt_logprobs or 0, params.logprobs or 0 if params.echo else 0)
-        self.prompt_logprobs.append(Ranked(token, logprob, odds.rank, odds.likeliest(count)))
+        self.prompt_logprobs.append(
+            Ranked(token, logprob, top_logprobs.rank, top_logprobs.likeliest(count))
+        )
 
     def accept(
         self,
@@ -66,7 +75,7 @@ class Request:
         position: int,
         token: int,
         logprob: float,
-        odds: TopLogprobs | None,
+        top_logprobs: TopLogprobs | None,
     ) -> list[Delta]:
         """Takes a token that was drawn for an output. Returns the deltas that it releases."""
         if position == self.max_len:  # only the prompt was wanted
@@ -75,12 +84,16 @@ class Request:
         if output.sequence.num_forks:
             self._fork_samples(roster, output)
         ranked = None
-        if odds and self.params.logprobs is not None:
-            ranked = Ranked(token, logprob, odds.rank, odds.likeliest(self.params.logprobs))
+        if top_logprobs and self.params.logprobs is not None:
+            ranked = Ranked(
+                token, logprob, top_logprobs.rank, top_logprobs.likeliest(self.params.logprobs)
+            )
         delta = output.append(position, token, logprob, ranked)
         if delta.finish_reason:
             self.finish_reason = delta.finish_reason
             roster.end(output)
+        elif position == self._switch_position:
+            self._switch_rope(roster, output)
         if self._streams:
             return [delta]
         output.held.append(delta)
@@ -102,6 +115,22 @@ class Request:
             for place, output in enumerate(ranking[: self.params.n])
             for delta in output.held
         ]
+
+    def _plan(self, sequence: Sequence) -> None:
+        """Sets all that depends on the length at which a sequence's cache is first computed."""
+        sequence.planned, sequence.hashes = len(sequence.tokens), []
+        sequence.salt = b"%d %b %b" % (
+            sequence.adapter,
+            self.rope.salt(sequence.planned),
+            self.salt,
+        )
+        if sequence.max_len:  # it must not run past a switch before the token there is known
+            switch = self.rope.switch_position(sequence.planned)
+            sequence.max_len = min(self.max_len, switch + 1) if switch else self.max_len
+
+    def _switch_rope(self, roster: Roster, output: Output) -> None:
+        self._plan(output.sequence)
+        roster.restart(output)
 
     def _fork_samples(self, roster: Roster, first: Output) -> None:
         """Each computes the prompt's last token again, and so has a row of its own to draw from."""

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
-from jaxllm.batch import Batch, Ints
+from jaxllm.batch import Batch, BlockTables, Ints, StateSlots
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.specs import Recurrent
 from jaxllm.ops.planning import Pass
 from jaxllm.scheduler.step import Chunk
 
@@ -24,17 +27,50 @@ class ForwardInputs(NamedTuple):
 def forward_inputs(
     chunks: Sequence[Chunk],
     *,
-    block_size: int,
+    layout: CacheLayout,
     tokens: int,
     seqs: int,
     planned: NDArray[np.int32],
     adapted: bool = False,
 ) -> ForwardInputs:
     """`planned` has each sequence's planned length, by its row. `adapted` models have adapters."""
-    batch = Batch.from_chunks(chunks, block_size=block_size, tokens=tokens, seqs=seqs, max_blocks=0)
+    size = layout.block_size
+    batch = Batch.from_chunks(chunks, block_size=size, tokens=tokens, seqs=seqs, max_blocks=0)
     rows = padded([chunk.sequence.row for chunk in chunks], seqs)
     adapters = padded([chunk.sequence.adapter for chunk in chunks], seqs) if adapted else None
-    return ForwardInputs(replace(batch, planned_lens=planned[rows], adapters=adapters), rows)
+    groups = None  # the first group follows the batch's own tables
+    if len(layout.groups) > 1:
+        makers = (_state_slots if isinstance(g.spec, Recurrent) else _slots for g in layout.groups)
+        groups = tuple(make(chunks, i, batch) if i else None for i, make in enumerate(makers))
+    batch = replace(batch, planned_lens=planned[rows], adapters=adapters, groups=groups)
+    return ForwardInputs(batch, rows)
+
+
+def _slots(chunks: Sequence[Chunk], group: int, batch: Batch) -> BlockTables:
+    size = batch.block_size
+    blocks = [
+        chunk.tables[group][position // size]
+        for chunk in chunks
+        for position in range(chunk.start, chunk.start + len(chunk.tokens))
+    ]
+    slots = padded(blocks, len(batch.tokens)) * size + batch.positions % size
+    return BlockTables(slots, batch.block_tables)
+
+
+def _state_slots(chunks: Sequence[Chunk], group: int, batch: Batch) -> StateSlots:
+    """A chunk may be one pass's part of a longer one, and so start or end at a checkpoint."""
+    reads, writes = padded([], len(batch.context_lens)), padded([], len(batch.tokens))
+    first = 0
+    for seq, chunk in enumerate(chunks):
+        start, count, (own,) = chunk.start, len(chunk.tokens), chunk.tables[group]
+        reads[seq], writes[first + count - 1] = own if start else 0, own
+        for (index, position), slot in chunk.checkpoints.items() if chunk.checkpoints else ():
+            if index == group and position == start:
+                reads[seq] = slot
+            elif index == group and start < position <= start + count:
+                writes[first + position - start - 1] = slot
+        first += count
+    return StateSlots(reads, writes)
 
 
 def cut_chunks(chunks: list[Chunk], passes: list[Pass]) -> Iterator[tuple[int, list[Chunk]]]:
@@ -48,7 +84,7 @@ def cut_chunks(chunks: list[Chunk], passes: list[Pass]) -> Iterator[tuple[int, l
         while wanted:
             chunk = chunks[index]
             tokens = chunk.tokens[taken : taken + wanted]
-            parts.append(Chunk(chunk.sequence, tokens, chunk.start + taken, chunk.blocks, False))
+            parts.append(structs.replace(chunk, tokens=tokens, start=chunk.start + taken))
             wanted, taken = wanted - len(tokens), taken + len(tokens)
             if taken == len(chunk.tokens):
                 index, taken = index + 1, 0

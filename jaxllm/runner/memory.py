@@ -19,8 +19,11 @@ from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import choose_weight_specs, describe_weight_specs, num_bytes
 from jaxllm.ops.policy import EnginePolicy
 from jaxllm.options import EngineOptions
+from jaxllm.runner.pools import SLOTS_A_SEQUENCE, PoolPlanner
 from jaxllm.runner.programs import Programs, Sizes, step_planner
-from jaxllm.spec_decode.ngram import Drafting
+from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.kv.manager import CacheManager
+from jaxllm.scheduler.speculation import Speculation
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +32,33 @@ log = logging.getLogger(__name__)
 class MemoryPlan(Sizes):
     """The engine's sizes, with every default resolved."""
 
-    max_idle_blocks: int
+    max_evictable_blocks: tuple[int, ...]
     num_params: int
     weight_bytes: int
-    block_bytes: int
+    pools: PoolPlanner
+
+    @property
+    def cache_bytes(self) -> int:
+        """What the cache takes when it is full, its null blocks included."""
+        return self.pools.cost([count + 1 for count in self.num_blocks])
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many tokens the cache holds. With windows, that is in sequences of full length."""
+        blocks, least = self.num_blocks[0], self.pools.one_sequence(self.max_model_len)[0]
+        in_every_layer = blocks // self.layout.groups_by_pool[0] * self.block_size
+        return max(in_every_layer, blocks * self.max_model_len // least)
+
+    def cache_manager(self, prefix_caching: bool) -> CacheManager:
+        sizes = self.num_blocks, self.max_evictable_blocks, self.first_blocks
+        return CacheManager(
+            self.layout,
+            list(map(BlockPool, *sizes)),
+            swap_blocks=self.num_swap_blocks,
+            prefix_caching=prefix_caching,
+            small_chunk=self.pools.small_chunk,
+            checkpoint_interval=self.pools.checkpoint_interval,
+        )
 
 
 def plan_memory(
@@ -51,10 +77,9 @@ def plan_memory(
     """
     forms, memory = forms or choose_weight_specs(model, options.quantization), model.backend.memory
     sizes, shapes = _step_sizes(model, options), model.param_shapes()
-    block_bytes, swap_bytes = (
-        sum(bytes_per_block(model.backend, sizes.block_specs)),
-        _swap(model, options),
-    )
+    layout, swap_bytes = sizes.layout, _swap(model, options)
+    block_bytes = bytes_per_block(model.backend, layout)
+    pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens)
     shared = jax.eval_shape(model.share, {"params": forms, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
 
@@ -62,12 +87,14 @@ def plan_memory(
         if weight_bytes + adapter_bytes >= usable:  # the start will fail, so nothing is compiled
             return None
         params = jax.eval_shape(functools.partial(prepare, model), forms)
-        return Programs(model, params, replace(sizes, num_blocks=1), adapters).working_bytes()
+        smallest = replace(sizes, num_blocks=layout.pool_sizes(1, 1))
+        return Programs(model, params, smallest, adapters).working_bytes()
 
     overhead = memory.overhead_bytes(swap_bytes, _estimate_step(model, shapes, sizes), measure_step)
     fixed = weight_bytes + adapter_bytes + overhead
-    fitting = least((usable - fixed) // (block_bytes * memory.pool_copies) - 1)
-    if fitting < 1:
+    # The budget is counted in blocks of the first pool, less every pool's null block.
+    fitting = least(((usable - fixed) // memory.pool_copies - sum(block_bytes)) // block_bytes[0])
+    if fitting * block_bytes[0] < pools.cost(pools.one_sequence(1)):
         extra = f" with {gigabytes(adapter_bytes)} of adapters" if adapters else ""
         extra += " on each device" if model.mesh else ""
         raise JaxllmError(
@@ -77,20 +104,23 @@ def plan_memory(
             "--quantization or --tensor-parallel-size"
         )
 
-    sizes = _fit_pool(model, options, sizes, fitting, block_bytes)
-    blocks = sizes.num_blocks
-    evictable = max(memory.evictable_bytes(usable) // block_bytes, sizes.max_blocks)
-    sizes = replace(
-        sizes,
-        first_blocks=memory.first_blocks(blocks, sizes.block_size, weight_bytes / block_bytes),
-        num_swap_blocks=swap_bytes // block_bytes,
-    )
+    sizes = _fit_pools(model, options, sizes, pools, fitting)
+    counts, kept = sizes.num_blocks, pools.one_sequence(sizes.max_model_len)
+    first, swapped, evictable = [], [], []
+    for pool, (count, size) in enumerate(zip(counts, block_bytes, strict=True)):
+        tokens, least_kept = sizes.block_size, kept[pool]
+        if pool in layout.recurrent_pools:  # a slot stands for the tokens between checkpoints
+            tokens, least_kept = tokens * pools.checkpoint_interval, SLOTS_A_SEQUENCE
+        first.append(memory.first_blocks(count, tokens, weight_bytes / size))
+        swapped.append(swap_bytes * count // pools.cost(counts))
+        evictable.append(max(memory.evictable_bytes(usable) // len(counts) // size, least_kept))
+    sizes = replace(sizes, first_blocks=tuple(first), num_swap_blocks=tuple(swapped))
     return MemoryPlan(
         **vars(sizes),
-        max_idle_blocks=options.num_blocks or min(evictable, blocks),
+        max_evictable_blocks=counts if options.num_blocks else tuple(evictable),
         num_params=sum(leaf.size for leaf in jax.tree.leaves(shapes)),
         weight_bytes=weight_bytes,
-        block_bytes=block_bytes,
+        pools=pools,
     )
 
 
@@ -105,23 +135,25 @@ def _step_sizes(model: Decoder, options: EngineOptions) -> Sizes:
     budget = options.max_num_batched_tokens or default_budget
     seqs = min(options.max_num_seqs, budget)
     context = min(options.max_model_len or 2**31, model.config.context_length)
-    specs = model.cache_layout(options.block_size, jnp.dtype(options.cache_dtype(model.dtype)))
+    layout = model.cache_layout(options.block_size, jnp.dtype(options.cache_dtype(model.dtype)))
     return Sizes(
-        block_specs=specs,
-        num_blocks=seqs * -(-context // options.block_size),
+        layout=layout,
+        num_blocks=layout.pool_sizes(seqs * -(-context // options.block_size), seqs),
         max_model_len=context,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        drafting=_drafting(policy, specs, options.speculative_tokens),
+        speculation=_speculation(policy, layout, options.speculative_tokens),
     )
 
 
-def _drafting(policy: EnginePolicy, specs: CacheLayout, wanted: int | None) -> Drafting:
-    if specs.recurrent_pools:
+def _speculation(policy: EnginePolicy, layout: CacheLayout, wanted: int | None) -> Speculation:
+    if layout.recurrent_pools:
         if wanted:
-            log.warning("--speculative-tokens is off: this model's state cannot be wound back")
-        return Drafting()
-    return Drafting(policy.draft_tokens if wanted is None else wanted, policy.cheap_tokens)
+            log.warning(
+                "Speculative decoding is off: a recurrent layer cannot undo a rejected draft"
+            )
+        return Speculation()
+    return Speculation(policy.draft_tokens if wanted is None else wanted, policy.cheap_tokens)
 
 
 def _swap(model: Decoder, options: EngineOptions) -> int:
@@ -134,23 +166,37 @@ def _swap(model: Decoder, options: EngineOptions) -> int:
     return wanted // (len(model.mesh.local_devices) if model.mesh else 1)
 
 
-def _fit_pool(
-    model: Decoder, options: EngineOptions, sizes: Sizes, fitting: int, block_bytes: int
+def _fit_pools(
+    model: Decoder, options: EngineOptions, sizes: Sizes, pools: PoolPlanner, fitting: int
 ) -> Sizes:
-    """`sizes` with the pool and the context that suit the options, if `fitting` blocks fit."""
-    if options.num_blocks and options.num_blocks > fitting:
+    """`sizes` with the pools and the context that suit the options, if `fitting` blocks fit."""
+    memory, layout, unit = model.backend.memory, sizes.layout, pools.block_bytes[0]
+    seqs, trained = sizes.max_num_seqs, model.config.context_length
+    if options.num_blocks:
+        counts = _given_pools(pools, options.num_blocks, fitting * unit, seqs)
+        capacity = pools.longest_context(fitting * unit, trained, counts)
+        context = _context(options.max_model_len, trained, capacity)
+    else:
+        available = fitting if options.max_model_len else memory.stable_blocks(fitting)
+        capacity = pools.longest_context(available * unit, trained)
+        context = _context(options.max_model_len, trained, capacity)
+        useful = int(min(seqs, model.backend.policy.pool_sequences))
+        counts = pools.divide(memory.default_blocks(fitting) * unit, context, useful)
+    seqs = min([seqs, *(counts[i] // layout.groups_by_pool[i] for i in layout.recurrent_pools)])
+    return replace(sizes, num_blocks=counts, max_model_len=context, max_num_seqs=seqs)
+
+
+def _given_pools(pools: PoolPlanner, blocks: int, budget: int, seqs: int) -> tuple[int, ...]:
+    """Pools with this many `blocks` in every attention layer, and the recurrent slots that fit."""
+    sized = pools.layout.pool_sizes
+    one_slot, one_block = pools.cost(sized(0, 1)), pools.cost(sized(1, 0))
+    if (needed := blocks * one_block + one_slot) > budget:
         raise JaxllmError(
-            f"--num-blocks {options.num_blocks:,} needs "
-            f"{gigabytes(options.num_blocks * block_bytes)}; there is room for {fitting:,} blocks"
+            f"--num-blocks {blocks:,} needs {gigabytes(needed)}; there is room for "
+            f"{(budget - one_slot) // one_block:,} blocks"
         )
-    memory, policy = model.backend.memory, model.backend.policy
-    available = fitting if options.max_model_len else memory.stable_blocks(fitting)
-    capacity = (options.num_blocks or available) * sizes.block_size
-    context = _context(options.max_model_len, model.config.context_length, capacity)
-    per_sequence = -(-context // sizes.block_size)
-    useful = per_sequence * int(min(sizes.max_num_seqs, policy.pool_sequences))
-    default = min(max(memory.default_blocks(fitting), per_sequence), useful)
-    return replace(sizes, num_blocks=options.num_blocks or default, max_model_len=context)
+    most = sized(blocks, 1 + (budget - needed) // (one_slot or 1))
+    return tuple(map(min, most, pools.with_slots(most, budget, seqs)))
 
 
 def _own_bytes(tree: Params) -> int:

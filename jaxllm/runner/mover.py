@@ -1,56 +1,62 @@
-"""Moves whole blocks before a step: within the cache, and to and from the swap space."""
+"""Moves whole blocks before a step: within a pool (copy-on-write), and to and from swap space."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.distributed.mesh import assemble
-from jaxllm.runner.programs import COPIED, SWAPPED, Key
-from jaxllm.scheduler.step import Move, Step
+from jaxllm.runner.programs import Key, blocks_per_call
+from jaxllm.scheduler.step import Move, Moves
 
 
 class BlockMover:
+    """The mover of one pool."""
+
     def __init__(
         self,
         compiled: Mapping[Key, Any],
         like: PagedKVCache,
+        pool: int,
         num_swap_blocks: int,
         mesh: Mesh | None,
     ) -> None:
-        self._compiled, self._mesh = compiled, mesh
+        self._compiled, self._pool, self._mesh = compiled, pool, mesh
+        self._copied, self._swapped = blocks_per_call(like.backend, like.layout, pool)
+        arrays, self._structure = jax.tree.flatten(like.pool(pool))
         # Their pages cost memory only once they are written. A process keeps its devices' parts.
         self._swap = [
             {
-                shard.device: np.empty((num_swap_blocks, *shard.data.shape[1:]), layer.dtype)
-                for shard in layer.addressable_shards
+                shard.device: np.empty((1 + num_swap_blocks, *shard.data.shape[1:]), array.dtype)
+                for shard in array.addressable_shards
             }
-            for layer in like.layers
+            for array in arrays
         ]
 
-    def move(self, cache: PagedKVCache, step: Step) -> PagedKVCache:
-        """Consumes `cache`. Swapping out waits for the steps in flight; the rest does not."""
-        for count, (blocks, places) in _batches(step.swap_outs, SWAPPED):
-            contents = self._compiled["read_blocks", 0](cache, blocks)
-            for content in contents.layers:
+    def move(self, cache: PagedKVCache, moves: Moves) -> PagedKVCache:
+        """Consumes `cache`. Swapping out waits for the pending steps; the rest does not."""
+        pool, arrays = self._pool, cache.pool(self._pool)
+        for count, (blocks, places) in _batches(moves.swap_outs, self._swapped):
+            contents = jax.tree.leaves(self._compiled["read_blocks", pool](arrays, blocks))
+            for content in contents:
                 content.copy_to_host_async()
-            for parts, content in zip(self._swap, contents.layers, strict=True):
+            for parts, content in zip(self._swap, contents, strict=True):
                 for shard in content.addressable_shards:
                     parts[shard.device][places[:count]] = np.asarray(shard.data)[:count]
-        for _, pairs in _batches(step.copies, COPIED, same_array=True):
-            cache = self._compiled["copy_blocks", 0](cache, pairs)
-        for _, (places, blocks) in _batches(step.swap_ins, SWAPPED):
+        for _, pairs in _batches(moves.copies, self._copied, same_array=True):
+            arrays = self._compiled["copy_blocks", pool](arrays, pairs)
+        for _, (places, blocks) in _batches(moves.swap_ins, self._swapped):
             own = {
-                device: replace(cache, layers=tuple(parts[device][places] for parts in self._swap))
+                device: jax.tree.unflatten(self._structure, [x[device][places] for x in self._swap])
                 for device in self._swap[0]
             }
-            contents = assemble(self._mesh, own) if self._mesh else own.popitem()[1]
-            cache = self._compiled["write_blocks", 0](cache, blocks, contents)
-        return cache
+            saved = assemble(self._mesh, own) if self._mesh else own.popitem()[1]
+            arrays = self._compiled["write_blocks", pool](arrays, blocks, saved)
+        return cache.with_pool(arrays)
 
 
 def _batches(

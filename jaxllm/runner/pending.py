@@ -30,7 +30,7 @@ class TopLogprobs(NamedTuple):
 
 
 class Results(NamedTuple):
-    finite: list[bool]  # for each chunk, whether it stayed free of NaN
+    failed: list[Sequence]  # those for which the step computed NaN
     # The others have an entry for each row.
     tokens: list[int]
     logprobs: list[float]
@@ -57,7 +57,7 @@ class PendingStep:
 
     def read(self) -> Results:
         results = Results(
-            finite=[True] * len(self.step.chunks),
+            failed=[],
             tokens=[],
             logprobs=[],
             top_logprobs=[],
@@ -65,7 +65,7 @@ class PendingStep:
         )
         for flags, chunks in self.finite:
             for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
-                results.finite[chunks[place]] = False
+                results.failed.append(self.step.chunks[chunks[place]].sequence)
         for piece, count in self.pieces or ():
             rows = np.asarray(piece)[:count]
             results.tokens.extend(rows[:, 0].tolist())

@@ -16,40 +16,43 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
+from jaxllm.batch import BlockTables
 from jaxllm.cache.layout import CacheLayout
-from jaxllm.cache.paged import PagedKVCache
+from jaxllm.cache.paged import PagedKVCache, bytes_per_block
+from jaxllm.cache.specs import Recurrent
 from jaxllm.distributed.mesh import abstract, on_each, on_mesh
 from jaxllm.models import interceptors
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.ops.backend import Backend
 from jaxllm.ops.planning import StepLimits, StepPlanner
 from jaxllm.ops.policy import HeadName
 from jaxllm.runner import head
 from jaxllm.runner.inputs import ForwardInputs, forward_inputs, pack, padded, unpack
 from jaxllm.scheduler.sequence import PLACEHOLDER
+from jaxllm.scheduler.speculation import Speculation
 from jaxllm.scheduler.step import Chunk
-from jaxllm.spec_decode.ngram import Drafting
 
-COPIED = 64  # pairs of blocks in one call
-SWAPPED = 8  # blocks in one call
+# One call copies or swaps this many blocks, or fewer if its temporaries would be larger than that.
+COPIED, SWAPPED, MOVED_BYTES = 64, 8, 128 << 20
 
-Key = tuple[str, Hashable]  # a program's name, and its bucket
+Key = tuple[str, Hashable]  # a program's name, and its bucket or its pool
 
 
 @dataclass(frozen=True)
 class Sizes:
-    block_specs: CacheLayout
-    num_blocks: int  # not counting the null block
+    layout: CacheLayout
+    num_blocks: tuple[int, ...]  # of each pool, not counting its null block
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    # How many blocks the device holds at first, if its pool grows. 0 stands for all of them.
-    first_blocks: int = field(default=0, kw_only=True)
-    num_swap_blocks: int = field(default=0, kw_only=True)
-    drafting: Drafting = field(default_factory=Drafting, kw_only=True)
+    # How many blocks of each pool the device holds at first, if its pools grow.
+    first_blocks: tuple[int, ...] = field(default=(), kw_only=True)
+    num_swap_blocks: tuple[int, ...] = field(default=(), kw_only=True)
+    speculation: Speculation = field(default_factory=Speculation, kw_only=True)
 
     @property
     def block_size(self) -> int:
-        return self.block_specs.block_size
+        return self.layout.block_size
 
     @property
     def max_blocks(self) -> int:
@@ -60,7 +63,7 @@ class DeviceState(NamedTuple):
     """What stays on the device from step to step. Padding writes to the tables' last rows."""
 
     cache: PagedKVCache
-    tables: jax.Array  # [max_num_seqs + 1, max_blocks]
+    tables: tuple[jax.Array, ...]  # [max_num_seqs + 1, max_blocks] for each attention group
     history: jax.Array  # [max_num_seqs + 1, max_model_len + 1] tokens
     edits: head.Edits
     hidden: jax.Array  # [max_num_batched_tokens, hidden_size], from the forward pass to the head
@@ -90,7 +93,7 @@ class Programs:
         self._head_variables = head.variables_of(model, **self._variables)
         self.mask_words = -(-model.config.vocab_size // 32)
         self.planner, self._policy = step_planner(model, sizes), model.backend.policy
-        drafted = min(sizes.drafting.largest_step, sizes.max_num_batched_tokens)
+        drafted = min(sizes.speculation.largest_step, sizes.max_num_batched_tokens)
         self.row_buckets = model.backend.buckets(max(sizes.max_num_seqs, drafted))
         self.state = abstract(model.mesh, jax.eval_shape(on_mesh(model.mesh, self._new_state)))
         most = min(self._policy.detailed_rows[-1], sizes.max_num_batched_tokens)
@@ -107,14 +110,13 @@ class Programs:
         # A step's last pass may have padding beyond the step's end.
         tokens = sizes.max_num_batched_tokens + self.planner.max_offset
         edits = (jnp.zeros((rows, head.MAX_EDITS), dtype) for dtype in (jnp.int32, jnp.float32))
+        layout = sizes.layout
+        paged = [group for group in layout.groups if not isinstance(group.spec, Recurrent)]
         return DeviceState(
             cache=PagedKVCache.create(
-                backend,
-                sizes.block_specs,
-                [sizes.num_blocks + 1] * sizes.block_specs.num_pools,
-                lazy=True,
+                backend, layout, [n + 1 for n in sizes.num_blocks], lazy=True
             ),
-            tables=jnp.zeros((rows, sizes.max_blocks), jnp.int32),
+            tables=tuple(jnp.zeros((rows, sizes.max_blocks), jnp.int32) for _ in paged),
             history=backend.allocate((rows, sizes.max_model_len + 1), jnp.int32),
             edits=head.Edits(*edits),
             hidden=jnp.zeros((tokens, width), jnp.float32),
@@ -135,7 +137,7 @@ class Programs:
         tokens, seqs, tiling = self.planner.buckets[bucket]
         batch, rows, _ = forward_inputs(
             chunks,
-            block_size=self._sizes.block_size,
+            layout=self._sizes.layout,
             tokens=tokens,
             seqs=seqs,
             planned=planned,
@@ -151,13 +153,15 @@ class Programs:
         return ForwardInputs(batch, rows, start)
 
     def all(self) -> dict[Key, Program]:
-        once = [self.set_table, self.set_details, self.copy_blocks]
-        once += [self.read_blocks, self.write_blocks] if self._sizes.num_swap_blocks else []
+        moves = [self.copy_blocks]
+        moves += [self.read_blocks, self.write_blocks] if any(self._sizes.num_swap_blocks) else []
+        pools = range(self._sizes.layout.num_pools)
         heads = [(name, rows) for name, buckets in self.heads.items() for rows in buckets]
         programs: dict[Key, Program] = {
             **{("forward", bucket): self.forward(bucket) for bucket in self.planner.buckets},
             **{(name, rows): self.head(name, rows) for name, rows in heads},
-            **{(make.__name__, 0): make() for make in once},
+            **{(make.__name__, 0): make() for make in (self.set_table, self.set_details)},
+            **{(make.__name__, pool): make(pool) for make in moves for pool in pools},
         }
         donate = self._model.backend.memory.donate
         return {key: p._replace(donated=donate(p.donated)) for key, p in programs.items()}
@@ -191,21 +195,20 @@ class Programs:
     def set_details(self) -> Program:
         return self._program(*_row_setter((self.state.history, *self.state.edits)))
 
-    def copy_blocks(self) -> Program:
-        """(cache, sources over targets) -> cache."""
-        return self._program(
-            lambda cache, pairs: cache.copy_blocks(*pairs),
-            (self.state.cache, _ints(2, COPIED)),
-            donated=(0,),
-        )
+    def copy_blocks(self, pool: int) -> Program:
+        """(the pool's arrays, sources over targets) -> the arrays."""
+        count, _ = blocks_per_call(self._model.backend, self._sizes.layout, pool)
+        arguments = self.state.cache.pool(pool), _ints(2, count)
+        return self._program(lambda cache, pairs: cache.copy_blocks(*pairs), arguments, (0,))
 
-    def read_blocks(self) -> Program:
-        """(cache, block ids) -> a cache of those blocks."""
-        return self._program(_read_blocks, (self.state.cache, _ints(SWAPPED)))
+    def read_blocks(self, pool: int) -> Program:
+        """(the pool's arrays, block ids) -> those blocks of each."""
+        _, count = blocks_per_call(self._model.backend, self._sizes.layout, pool)
+        return self._program(_read_blocks, (self.state.cache.pool(pool), _ints(count)))
 
-    def write_blocks(self) -> Program:
-        """(cache, block ids, what `read_blocks` gave) -> cache."""
-        read = self.read_blocks()
+    def write_blocks(self, pool: int) -> Program:
+        """(the pool's arrays, block ids, what `read_blocks` gave) -> the arrays."""
+        read = self.read_blocks(pool)
         contents = jax.eval_shape(read.function, *read.arguments)
         return self._program(_write_blocks, (*read.arguments, contents), donated=(0,))
 
@@ -225,6 +228,12 @@ class Programs:
         return Program(on_mesh(self._mesh, function), abstract(self._mesh, arguments), donated)
 
 
+def blocks_per_call(backend: Backend, layout: CacheLayout, pool: int) -> tuple[int, int]:
+    """How many of the pool's blocks one call copies, and how many one call swaps."""
+    most = max(MOVED_BYTES // bytes_per_block(backend, layout)[pool], 1)
+    return min(COPIED, most), min(SWAPPED, most)
+
+
 def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
     config = model.config
     windows = [kind.attention.window for kind in config.kinds]
@@ -232,7 +241,7 @@ def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
         max_tokens=sizes.max_num_batched_tokens,
         max_seqs=sizes.max_num_seqs,
         max_model_len=sizes.max_model_len,
-        num_blocks=sizes.num_blocks,
+        num_blocks=sizes.num_blocks[0],
         block_size=sizes.block_size,
         heads=config.num_attention_heads,
         kv_heads=config.kv_heads,
@@ -248,13 +257,20 @@ def _forward(
 ) -> tuple[DeviceState, jax.Array]:
     batch, size = inputs.batch, state.cache.block_size
     real = jnp.arange(len(batch.tokens)) < batch.num_tokens
-    rows = jnp.where(real, inputs.rows[batch.owners], len(state.tables) - 1)
-    tables = state.tables.at[rows, batch.positions // size].set(batch.slots // size)
+    rows = jnp.where(real, inputs.rows[batch.owners], len(state.history) - 1)
     tokens = jnp.where(
         batch.tokens == PLACEHOLDER, state.history[rows, batch.positions], batch.tokens
     )
     history = state.history.at[rows, batch.positions].set(tokens)
-    batch = replace(batch, tokens=tokens, block_tables=tables[inputs.rows])
+    others = batch.groups[1:] if batch.groups else ()
+    slots = [batch.slots, *(own.slots for own in others if isinstance(own, BlockTables))]
+    tables = tuple(
+        table.at[rows, batch.positions // size].set(own // size)
+        for table, own in zip(state.tables, slots, strict=True)
+    )
+    paged = [BlockTables(own, table[inputs.rows]) for own, table in zip(slots, tables, strict=True)]
+    groups = None, *paged[1:], *others[len(paged) - 1 :]
+    batch = replace(batch, tokens=tokens, block_tables=paged[0].block_tables, groups=groups)
     outputs: Any = model.apply(variables, batch, state.cache)
     hidden, cache = outputs
     # A NaN among a sequence's keys or values reaches its last token. XLA:CPU counts nothing for our
@@ -267,7 +283,7 @@ def _forward(
 
 
 def _read_blocks(cache: PagedKVCache, blocks: jax.Array) -> PagedKVCache:
-    return replace(cache, layers=tuple(layer[blocks] for layer in cache.layers))
+    return replace(cache, layers=jax.tree.map(lambda array: array[blocks], cache.layers))
 
 
 def _write_blocks(cache: PagedKVCache, blocks: jax.Array, contents: PagedKVCache) -> PagedKVCache:

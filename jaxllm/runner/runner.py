@@ -30,7 +30,7 @@ from jaxllm.runner.mover import BlockMover
 from jaxllm.runner.pending import FiniteFlags, PendingStep
 from jaxllm.runner.programs import DeviceState, Key, Program, Programs, Sizes
 from jaxllm.scheduler.sampler import Sampler
-from jaxllm.scheduler.step import Chunk, Move, Step
+from jaxllm.scheduler.step import Chunk, Move, Moves, Step
 
 MIRRORED: dict[str, Callable[..., Any]] = {}
 
@@ -69,7 +69,7 @@ class Runner:
         self.compiled: dict[Key, Any] = {}
         self._known: dict[Any, Any] = {}  # every program so far, by its key and arguments' shapes
         first_blocks = sizes.first_blocks or sizes.num_blocks
-        self._pool_sizer = model.backend.memory.pool_sizer(first_blocks, sizes.block_size)
+        self._pool_sizers = list(map(model.backend.memory.pool_sizer, first_blocks))
         # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
         self._compile_for(first_blocks)
         # For each of head.HEADS, the cheapest head that is compiled and can do its work.
@@ -85,7 +85,10 @@ class Runner:
         self._adapter_ids = np.full(sizes.max_num_seqs + 1, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
-        self._mover = BlockMover(self.compiled, self.state.cache, sizes.num_swap_blocks, model.mesh)
+        self._movers = [
+            BlockMover(self.compiled, self.state.cache, pool, swapped, model.mesh)
+            for pool, swapped in enumerate(sizes.num_swap_blocks or [0] * len(first_blocks))
+        ]
 
     def warm_up(self) -> None:
         """Runs every forward pass and every head once, if that spares the first requests time."""
@@ -116,36 +119,41 @@ class Runner:
         self.warm_up()
 
     def move_blocks(self, step: Step) -> None:
-        if (num_blocks := self._pool_sizer(step.extent)) != self._held_blocks:
-            self._resize_pool(num_blocks)
-        if step.swap_outs or step.copies or step.swap_ins:
-            self._move(step.swap_outs, step.copies, step.swap_ins)
+        if step.extents != self._held_blocks:
+            pairs = zip(self._pool_sizers, step.extents, strict=True)
+            self._resize_pools(tuple(size_for(extent) for size_for, extent in pairs))
+        for pool, moves in enumerate(step.moves):
+            if any(moves):
+                self._move(pool, *moves)
 
     def execute(self, method: str, arguments: list[Any]) -> None:
         """Runs a call that the leading runner has broadcast."""
         MIRRORED[method](self, *arguments)
 
     @mirrored
-    def _move(self, outs: list[Move], copies: list[Move], ins: list[Move]) -> None:
-        cache = self._mover.move(self.state.cache, Step(outs, copies, ins))
+    def _move(self, pool: int, *moves: list[Move]) -> None:
+        cache = self._movers[pool].move(self.state.cache, Moves(*moves))
         self.state = self.state._replace(cache=cache)
 
     def launch(self, step: Step) -> PendingStep:
         """Launches the forward pass. The blocks must have been moved."""
-        for chunk in step.seated:
+        for chunk in step.new_rows:
             self._fill_row(chunk)
         chunks = step.chunks
         inputs, finite = self._forward_step(step)
 
         # For each row of the head: its chunk, the position that it predicts, and any given token.
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        owners = np.arange(len(sequences))  # only the last chunk can stop short
+        owners = np.arange(len(chunks))
+        if len(sequences) < len(chunks):
+            owners = owners[[chunk.samples for chunk in chunks]]
+        places = np.searchsorted(owners, step.drafted).tolist() if step.drafted else []
         positions = inputs.batch.context_lens[owners].tolist()
-        for index in reversed(step.drafted):
+        for index, at in zip(reversed(step.drafted), reversed(places), strict=True):
             count = len(chunks[index].tokens) - 1
-            sequences[index:index] = [chunks[index].sequence] * count
-            owners = np.insert(owners, index, [index] * count)
-            positions[index:index] = range(positions[index] - count, positions[index])
+            sequences[at:at] = [chunks[index].sequence] * count
+            owners = np.insert(owners, at, [index] * count)
+            positions[at:at] = range(positions[at] - count, positions[at])
         given: list[int] = []
         for index, scored in reversed(step.scored):
             sequences[:0] = [chunks[index].sequence] * len(scored)
@@ -158,8 +166,8 @@ class Runner:
         records["index"] = records["position"] - 1 + shifts[owners]
         records["given"][: len(given)] = given
         drafts: dict[int, int] = {}
-        for index in step.drafted:
-            drafts.update(enumerate(chunks[index].tokens[1:], len(given) + index + len(drafts)))
+        for index, at in zip(step.drafted, places, strict=True):
+            drafts.update(enumerate(chunks[index].tokens[1:], len(given) + at + len(drafts)))
         is_awaited = bool(drafts or records["is_beam"].any())
         return PendingStep(
             step=step,
@@ -184,12 +192,14 @@ class Runner:
     def _on_device(self) -> Any:
         return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
 
-    def _compile_for(self, num_blocks: int) -> None:
-        """Makes `compiled` hold the programs for a pool of this size.
+    def _compile_for(self, num_blocks: tuple[int, ...]) -> None:
+        """Makes `compiled` hold the programs for pools of these sizes.
 
-        No sequence is longer than the pool, so the tables shrink with it.
+        No table is longer than a pool that has yet to grow, so the tables start small too.
         """
-        context = min(self.sizes.max_model_len, num_blocks * self.sizes.block_size)
+        context = self.sizes.max_model_len
+        if num_blocks[0] < self.sizes.num_blocks[0]:
+            context = min(context, num_blocks[0] * self.sizes.block_size)
         sizes = replace(self.sizes, num_blocks=num_blocks, max_model_len=context)
         programs = Programs(self.model, self._shapes, sizes, self._adapters)
         wanted = {
@@ -202,9 +212,13 @@ class Runner:
         self.compiled.clear()
         self.compiled |= {name[0]: self._known[name] for name in wanted}
 
-    def _resize_pool(self, num_blocks: int) -> None:
-        if num_blocks < self._held_blocks:  # no row is in use, and their old blocks would be gone
-            self.state = self.state._replace(tables=cast(jax.Array, np.zeros((0, 0), np.int32)))
+    def _resize_pools(self, num_blocks: tuple[int, ...]) -> None:
+        if num_blocks == self._held_blocks:
+            return
+        # Pools shrink only while no row is in use. The rows' old blocks may then be gone.
+        if any(map(int.__lt__, num_blocks, self._held_blocks)):
+            empty = jax.tree.map(lambda _: np.zeros((0, 0), np.int32), self.state.tables)
+            self.state = self.state._replace(tables=empty)
         with persistent_compile_cache(), self._on_device():
             self._compile_for(num_blocks)
             self.state = jax.tree.map(_resized, self.state, self.programs.state)
@@ -228,13 +242,14 @@ class Runner:
         self._least_heads[row] = head.HEADS.index(head.least_head(sequence.sampler))
         self._planned[row], self._adapter_ids[row] = sequence.planned, sequence.adapter
         if chunk.start:
-            self._set_table(row, padded(chunk.blocks, state.tables.shape[1]))
+            pairs = zip(chunk.tables, state.tables, strict=False)  # recurrent groups have none
+            self._set_table(row, *(padded(own, table.shape[1]) for own, table in pairs))
         if detail and detail.adjusts:
             history = padded(sequence.tokens[: chunk.start], state.history.shape[1])
             self._set_details(row, history, *head.edits(detail))
 
     @mirrored
-    def _set_table(self, row: int, blocks: NDArray[np.int32]) -> None:
+    def _set_table(self, row: int, *blocks: NDArray[np.int32]) -> None:
         tables = self.compiled["set_table", 0](self.state.tables, np.int32(row), blocks)
         self.state = self.state._replace(tables=tables)
 
@@ -260,7 +275,7 @@ class Runner:
         if len(passes) > 1:
             inputs = forward_inputs(
                 step.chunks,
-                block_size=self.sizes.block_size,
+                layout=self.sizes.layout,
                 tokens=step.num_tokens,
                 seqs=len(step.chunks),
                 planned=self._planned,

@@ -4,43 +4,47 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from jaxllm.scheduler.kv.allocation import Allocation
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.spec_decode.ngram import NgramProposer
+from jaxllm.spec_decode.proposer import Proposer
 
-PLACEHOLDER = -1  # stands for a token that a step in flight is sampling, and only the device has
+PLACEHOLDER = -1  # stands for a token that a pending step is drawing, and only the device has
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
-    # A sampled token that leaves it shorter than this is computed next, even before it is known.
+    # A drawn token that leaves it shorter than this is computed next, even before it is known.
     # 0 makes the sequence wait until its owner appends one.
     max_len: int
-    num_forks: int = 0  # how many it expects, for which the scheduler keeps seats
+    num_forks: int = 0  # how many it expects, for which the scheduler keeps rows
     unscored: range = range(0)  # prompt positions whose predictions are still wanted
     planned: int = 0  # the least length that RoPE takes it to have: at first, its prompt's
-    num_encoded: int = 0  # leading tokens that are an encoder's, and so must be in one chunk
+    num_encoded: int = 0  # how many of its leading tokens are an encoder's
     adapter: int = -1  # the index of its LoRA adapter, if it has one
     salt: bytes = b""  # it shares cached prefixes only with sequences that have the same
-    lookup: NgramProposer | None = field(
-        default_factory=NgramProposer
-    )  # None if its tokens cannot be guessed
+    proposer: Proposer | None = field(default_factory=NgramProposer)  # of its draft tokens
     held: bool = False  # while its owner sets this, it keeps its place and sits out every step
 
-    # The rest is the scheduler's.
+    # The scheduler sets these.
     queue: "list[Sequence] | deque[Sequence] | None" = None  # the one that it is in
-    arrival: int = 0  # which its forks inherit
-    group: Hashable = None  # likewise; those of one group have one fair share between them
-    blocks: list[int] = field(default_factory=list)  # the block table
-    swapped: list[int] = field(default_factory=list)  # while it waits, its blocks in host memory
-    keys: list[bytes] = field(default_factory=list)  # the prefix-cache keys of its full blocks
+    arrival: int = 0  # its forks inherit this
+    tenant: Hashable = None  # and this; a tenant's sequences have one fair share between them
     row: int = -1  # while it runs, the row of the device's tables that is its own
-    num_computed: int = 0  # tokens that are in its blocks, once the steps in flight have run
-    num_published: int = 0  # blocks
-    num_dropped: int = 0  # leading blocks that lie behind the window, and are now the null block
+
+    # The cache manager sets these.
+    allocation: Allocation | None = None  # while it runs, or is swapped out
+    num_computed: int = 0  # tokens that are in the cache, once the pending steps have run
+    hashes: list[bytes] = field(default_factory=list)  # of its blocks, so each is made only once
+
+    @property
+    def num_reusable(self) -> int:
+        """How many tokens may come from the cache: those before the first that must predict."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     @property
     def awaits_siblings(self) -> bool:
-        """Whether it is a beam that has run, and cannot go on until the other beams have."""
+        """Whether it has run, and its owner will not go on until its siblings have run too."""
         return not self.max_len and self.num_computed == len(self.tokens)

@@ -1,10 +1,13 @@
 """Step: what the scheduler asks the device to do next."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
-from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.kv.allocation import Allocation, Table
+from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
 
 Move = tuple[int, int]  # from one block to another
 
@@ -15,25 +18,59 @@ class Chunk(msgspec.Struct, gc=False):  # made several times faster than a datac
     sequence: Sequence
     tokens: list[int]
     start: int
-    blocks: list[int]
+    tables: list[Table]  # of each cache group
     samples: bool  # whether it ends at the sequence's last token, and so yields the next one
+    # By a recurrent group and a position inside the chunk, the slot that gets the state there.
+    checkpoints: Mapping[tuple[int, int], int] | None = None
+
+    @property
+    def blocks(self) -> Table:
+        return self.tables[0]
 
 
-@dataclass(slots=True)
+class Moves(NamedTuple):
+    """The blocks that move in one pool, in the order of these fields."""
+
+    swap_outs: list[Move]
+    copies: list[Move]  # a target may be an earlier one's source
+    swap_ins: list[Move]
+
+
+class Promise(NamedTuple):
+    """Blocks of one group that go into the prefix cache, if the step computes no NaN in them."""
+
+    sequence: Sequence
+    allocation: Allocation
+    group: int
+    blocks: list[tuple[int, int]]  # each with the index of the hash that names it
+
+
+@dataclass(eq=False, slots=True)
 class Step:
-    """Blocks move first, in the order of these fields."""
+    """Its blocks move first, and then its chunks are computed."""
 
-    swap_outs: list[Move] = field(default_factory=list)
-    copies: list[Move] = field(default_factory=list)  # a target may be an earlier one's source
-    swap_ins: list[Move] = field(default_factory=list)
+    moves: list[Moves]  # for each pool
+    extents: tuple[int, ...] = ()  # how many of each pool's blocks the device must have
     chunks: list[Chunk] = field(default_factory=list)
-    seated: list[Chunk] = field(default_factory=list)  # those whose sequences have a new row
     num_tokens: int = 0
-    extent: int = 0  # how many of the pool's blocks the device must have
-    # The index of a chunk that leaves blocks to publish, and how many its sequence has filled.
-    filled: list[tuple[int, int]] = field(default_factory=list)
+    new_rows: list[Chunk] = field(default_factory=list)  # those whose sequences have a new row
+    promises: list[Promise] = field(default_factory=list)
     # For prompt logprobs: the index of a chunk, and its positions whose predictions are wanted.
     scored: list[tuple[int, range]] = field(default_factory=list)
-    # The chunks, by index, whose tokens after the first are guesses. Such a step must be finished
-    # and settled before the next is scheduled.
+    # The chunks, by index, whose tokens after the first are drafts. Such a step must be finished,
+    # and its drafts committed, before the next is scheduled.
     drafted: list[int] = field(default_factory=list)
+
+    def add(self, sequence: Sequence, count: int, tables: list[Table]) -> Chunk:
+        """Takes this many of the sequence's pending tokens, which then count as computed."""
+        tokens, start = sequence.tokens, sequence.num_computed
+        end = sequence.num_computed = start + count
+        chunk = Chunk(sequence, tokens[start:end], start, tables, end == len(tokens))
+        if sequence.unscored and (wanted := end - sequence.unscored.start) > 0:
+            self.scored.append((len(self.chunks), sequence.unscored[:wanted]))
+            sequence.unscored = sequence.unscored[wanted:]
+        if chunk.samples and end + 1 < sequence.max_len:
+            tokens.append(PLACEHOLDER)
+        self.chunks.append(chunk)
+        self.num_tokens += count
+        return chunk

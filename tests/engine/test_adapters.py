@@ -177,7 +177,7 @@ def test_adapters_take_their_memory_from_the_cache():
     )
     shapes, options = stack_shapes(model, [adapter] * 32), EngineOptions(num_blocks=3000)
     usable = 24 * 10**9
-    assert plan_memory(model, options, usable).num_blocks == 3000
+    assert plan_memory(model, options, usable).num_blocks == (3000,)
     with pytest.raises(JaxllmError, match="there is room for"):
         plan_memory(model, options, usable, adapters=shapes)
     with pytest.raises(JaxllmError, match=r"with 2\.15 GB of adapters"):

@@ -87,7 +87,10 @@ def test_an_8_bit_cache_is_a_quarter_the_size_and_rounds_alike_everywhere(start,
         start(backend=backend, kv_cache_dtype=dtype, **options)
         for backend, dtype in (("cpu", "auto"), ("cpu", kv_cache_dtype), ("xla", kv_cache_dtype))
     )
-    assert 4 * cpu._engine.runner.sizes.block_bytes == exact._engine.runner.sizes.block_bytes
+    assert (
+        4 * cpu._engine.runner.sizes.pools.block_bytes[0]
+        == exact._engine.runner.sizes.pools.block_bytes[0]
+    )
     exact, cpu, xla = (
         llm.generate(PROMPTS[0], dataclasses.replace(GREEDY, max_tokens=1))[0].outputs[0]
         for llm in (exact, cpu, xla)

@@ -22,14 +22,16 @@ def plan():
 def test_sizes_come_from_the_real_shapes(plan):
     result = plan(64 * GB)
     assert result.weight_bytes == 2 * 8_030_261_248  # the published parameter count
-    assert result.block_bytes == 16 * 128 * 1024
+    assert result.pools.block_bytes[0] == 16 * 128 * 1024
+    assert 0.75 * 64 * GB < result.weight_bytes + result.cache_bytes < 0.9 * 64 * GB
     assert (
-        0.75 * 64 * GB
-        < result.weight_bytes + result.num_blocks * result.block_bytes
-        < 0.9 * 64 * GB
+        plan(64 * GB, kv_cache_dtype="float32").pools.block_bytes[0]
+        == 2 * result.pools.block_bytes[0]
     )
-    assert plan(64 * GB, kv_cache_dtype="float32").block_bytes == 2 * result.block_bytes
-    assert plan(64 * GB, kv_cache_dtype="fp8_e4m3").block_bytes == result.block_bytes // 2
+    assert (
+        plan(64 * GB, kv_cache_dtype="fp8_e4m3").pools.block_bytes[0]
+        == result.pools.block_bytes[0] // 2
+    )
 
 
 def test_an_accelerator_keeps_room_for_what_the_compiled_step_needs():
@@ -38,7 +40,7 @@ def test_an_accelerator_keeps_room_for_what_the_compiled_step_needs():
     def pool_bytes(tokens):
         options = EngineOptions(max_num_batched_tokens=tokens, max_num_seqs=16_384)
         plan = plan_memory(model, options, GB)
-        return plan.num_blocks * plan.block_bytes
+        return plan.cache_bytes
 
     activation = 1024 * 20_000 * 4
     assert activation < pool_bytes(2048) - pool_bytes(3072) < 4 * activation
@@ -51,12 +53,12 @@ def test_a_little_less_free_memory_gives_the_same_shapes_to_compile(plan):
 
 
 def test_the_pool_is_no_larger_than_the_sequences_can_fill(plan):
-    assert plan(64 * GB, max_num_seqs=3, max_model_len=100).num_blocks == 3 * 7
+    assert plan(64 * GB, max_num_seqs=3, max_model_len=100).num_blocks == (3 * 7,)
 
 
 def test_the_context_is_lowered_to_what_fits_and_the_log_says_so(plan, caplog):
     result = plan(24 * GB)
-    assert result.max_model_len == result.num_blocks * 16 < 131072
+    assert result.max_model_len == result.cache_tokens < 131072
     assert f"lowered from 131,072 to {result.max_model_len:,}" in caplog.text
 
 
@@ -78,7 +80,7 @@ def test_a_compiler_that_gives_no_figures_leaves_an_estimate(monkeypatch):
     monkeypatch.setattr("jax.stages.Compiled.memory_analysis", lambda _: None)
     model = build_model(tiny.BASE | {"intermediate_size": 5000}, XlaBackend("gpu"))
     plan = plan_memory(model, EngineOptions(max_num_seqs=2048), 2 * GB // 3)
-    assert 0 < plan.num_blocks * plan.block_bytes < 2 * GB // 3 - 4 * 2048 * 5000 * 4
+    assert 0 < plan.cache_bytes < 2 * GB // 3 - 4 * 2048 * 5000 * 4
 
 
 @pytest.mark.parametrize("plugin", ["jax-mps", "jax-graft"])
@@ -87,5 +89,29 @@ def test_a_mac_keeps_room_for_the_pools_copies_or_for_other_programs(plugin):
     model = build_model(LLAMA_3_8B, backend).clone(dtype="bfloat16")
     plan = plan_memory(model, EngineOptions(max_model_len=8192), 48 * GB)
     spare = 48 * GB - plan.weight_bytes
-    assert spare / 6 < plan.num_blocks * plan.block_bytes < spare / 3
-    assert plan.first_blocks == (256 if plugin == "jax-mps" else plan.num_blocks)
+    assert spare / 6 < plan.cache_bytes < spare / 3
+    assert plan.first_blocks == ((256,) if plugin == "jax-mps" else plan.num_blocks)
+
+
+GEMMA_3_27B = {
+    "model_type": "gemma3_text",
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "sliding_window": 1024,
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "needed"),
+    [
+        (GEMMA_3_27B, (10 * 32_768 + 52 * 1024) * 16 * 128 * 2 * 2),
+    ],
+)
+def test_a_hybrid_model_plans_little_more_than_its_layers_need(config, needed):
+    model = build_model(config, XlaBackend()).clone(dtype="bfloat16")
+    plan = plan_memory(model, EngineOptions(max_model_len=32_768, max_num_seqs=1), 200 * GB)
+    assert needed < plan.cache_bytes < 1.25 * needed

@@ -5,7 +5,8 @@ import logging
 import pytest
 
 from jaxllm import LLM, JaxllmError, SamplingParams, StructuredOutputsParams
-from jaxllm.spec_decode.ngram import Drafting, NgramProposer
+from jaxllm.scheduler.speculation import Speculation
+from jaxllm.spec_decode.ngram import NgramProposer
 from tests import families, tiny
 from tests.helpers import assert_empty, reschedule
 
@@ -44,21 +45,21 @@ def guess_from(monkeypatch, prompts, results):
 )
 def test_right_and_wrong_guesses_give_the_plain_results(llm, monkeypatch, settings, load):
     params = SamplingParams(seed=3, max_tokens=45, **SETTINGS[settings])
-    reschedule(llm, drafting=Drafting())
+    reschedule(llm, speculation=Speculation())
     plain = outputs(llm, PROMPTS, params)
     guess_from(monkeypatch, PROMPTS, plain)
-    scheduler = reschedule(llm, drafting=Drafting(8, 64), **load)
+    scheduler = reschedule(llm, speculation=Speculation(8, 64), **load)
     assert outputs(llm, PROMPTS, params) == plain
-    assert 0 < scheduler.num_accepted < scheduler.num_drafted
+    assert 0 < scheduler.speculation.num_accepted < scheduler.speculation.num_drafted
 
 
 def test_guesses_in_a_step_whose_last_layer_skips_tokens(checkpoint, monkeypatch):
     llm = LLM(checkpoint, max_num_seqs=16, max_num_batched_tokens=128)
     params = SamplingParams(seed=3, max_tokens=45, n=5)
-    reschedule(llm, drafting=Drafting())
+    reschedule(llm, speculation=Speculation())
     plain = outputs(llm, PROMPTS, params)
     guess_from(monkeypatch, PROMPTS, plain)
-    reschedule(llm, drafting=Drafting(8, 512))
+    reschedule(llm, speculation=Speculation(8, 512))
     assert outputs(llm, PROMPTS, params) == plain
 
 
@@ -81,7 +82,7 @@ def test_by_default_repeated_text_takes_few_steps(llm):
 )
 def test_what_depends_on_the_host_is_not_guessed(llm, settings):
     llm.generate([7] * 20, SamplingParams(max_tokens=20, **settings))
-    assert llm._engine.scheduler.num_drafted == 0
+    assert llm._engine.scheduler.speculation.num_drafted == 0
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_other_models_and_backends_give_transformers_tokens(tmp_path, monkeypatc
     monkeypatch.setattr(NgramProposer, "draft", draft)
     params = SamplingParams(temperature=0, max_tokens=len(expected), ignore_eos=True)
     assert llm.generate(prompt, params)[0].outputs[0].token_ids == expected
-    assert llm._engine.scheduler.num_accepted > len(expected) / 2
+    assert llm._engine.scheduler.speculation.num_accepted > len(expected) / 2
 
 
 def test_a_hybrid_model_guesses_nothing(tmp_path, caplog):
@@ -114,7 +115,7 @@ def test_a_hybrid_model_guesses_nothing(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         llm = LLM(folder, speculative_tokens=4, max_num_seqs=1, max_num_batched_tokens=4)
     llm.generate([7] * 20, SamplingParams(max_tokens=20, logit_bias={7: 100}))
-    assert llm._engine.scheduler.num_drafted == 0
+    assert llm._engine.scheduler.speculation.num_drafted == 0
     assert "--speculative-tokens is off" in caplog.text
 
 

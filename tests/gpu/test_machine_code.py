@@ -11,9 +11,10 @@ from jaxllm.batch import Batch
 from jaxllm.models.families import build_model
 from jaxllm.ops.backend import Routing
 from jaxllm.ops.gpu.backend import PallasBackend
-from jaxllm.runner.programs import Programs, Sizes
+from jaxllm.runner.programs import Programs
 from tests import tiny
 from tests.gpu.toolchain import TARGETS, build
+from tests.helpers import sizes_of
 from tests.ops import conformance
 from tests.ops.conformance import E4M3, E5M2, shape
 
@@ -58,7 +59,7 @@ def compile_step(target, tokens, dialect="triton"):
     backend = PallasBackend("gpu", gpu=target.gpu, dialect=dialect)
     model = build_model(tiny.LLAMA_3_8B | {"num_hidden_layers": 2}, backend)
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), model.param_shapes())
-    sizes = Sizes(model.cache_layout(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
+    sizes = sizes_of(model.cache_layout(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
     programs = Programs(model, params, sizes)
     forward = build(target, *programs.forward(tokens))
     head = build(target, *programs.head("plain", min(tokens, sizes.max_num_seqs)))

@@ -75,8 +75,8 @@ def test_a_step_adds_up_twice_a_layer_gathers_only_logits_and_fits(engine, token
     assert (kind, max(sizes)) == ("all-gather", rows * 128_256)
 
     arguments, working = held_bytes(forward)
-    pool = plan.num_blocks * plan.block_bytes
-    print(f"{plan.weight_bytes=:,} {pool=:,} {plan.num_blocks=:,} {arguments=:,} {working=:,}")
+    pool = plan.cache_bytes
+    print(f"{plan.weight_bytes=:,} {pool=:,} {plan.num_blocks=} {arguments=:,} {working=:,}")
     assert plan.weight_bytes == pytest.approx(2 * 70.55e9 / DEVICES, rel=1e-3)
     assert plan.max_model_len == 131_072
     held = arguments + 2 * 128_256 * 8192 // DEVICES  # the forward pass does not take the head

@@ -5,8 +5,9 @@ from jax.interpreters.mlir import ir
 
 from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import choose_weight_specs
-from jaxllm.runner.programs import Programs, Sizes
+from jaxllm.runner.programs import Programs
 from tests import families
+from tests.helpers import sizes_of
 
 CONTROL = {"while", "case", "if"}
 # What jax-metal is reported to lack or to get wrong, though the others have it.
@@ -19,7 +20,7 @@ def model_of(name, backend, dtype):
 
 def step_programs(model, cache_dtype=None, quantization=None):
     specs = model.cache_layout(16, jax.numpy.dtype(cache_dtype or model.dtype))
-    sizes = Sizes(specs, 64, 512, 4, 32, num_swap_blocks=1)
+    sizes = sizes_of(specs, 64, 512, 4, 32, swap=1)
     return Programs(model, choose_weight_specs(model, quantization), sizes).all()
 
 

@@ -6,8 +6,9 @@ import pytest
 import jaxllm
 from jaxllm.models.adapters import stack_shapes
 from jaxllm.models.weight_specs import choose_weight_specs
-from jaxllm.runner.programs import Programs, Sizes
+from jaxllm.runner.programs import Programs
 from tests.engine.test_adapters import assert_pefts_tokens, start
+from tests.helpers import sizes_of
 from tests.metal import lowering
 from tests.metal.test_engine import _no_self_check, compiled  # noqa: F401
 from tests.metal.test_lowering import assert_fine, backend, dtype_for, every_plugin  # noqa: F401
@@ -25,7 +26,7 @@ def test_a_step_with_adapters_asks_only_for_what_the_plugin_has(backend):  # noq
     adapter = jax.eval_shape(
         lambda: jaxllm.new_adapter(model, jax.random.key(0), target_modules=".*")
     )
-    sizes = Sizes(model.cache_layout(16, jax.numpy.dtype(model.dtype)), 64, 512, 4, 32)
+    sizes = sizes_of(model.cache_layout(16, jax.numpy.dtype(model.dtype)), 64, 512, 4, 32)
     stacks = stack_shapes(model, [adapter] * 2)
     programs = Programs(model, choose_weight_specs(model), sizes, stacks).all()
     passes = {key[1].tokens: key for key in programs if key[0] == "forward"}

@@ -118,13 +118,13 @@ def test_the_pool_doubles_as_needed_and_shrinks_again_and_only_growth_compiles(
         before = len(compiled)
         assert tokens_of(llm.generate(families.PROMPTS[index], GREEDY)) == [expected[index]]
         state = llm._engine.runner.state
-        assert state.tables.max() < state.cache.num_blocks
+        assert state.tables[0].max() < state.cache.num_blocks
         return state.cache.num_blocks - 1, len(compiled) > before
 
     # They need 2 blocks, 5 (the last only in mid-answer) and 10.
     assert [serve(2), serve(0), serve(1)] == [(4, False), (8, True), (16, True)]
     assert [serve(2), serve(2), serve(1)] == [(16, False), (4, False), (16, False)]
-    assert "The cache grows to 256 tokens" in caplog.text
+    assert "The cache grows: a pool now has 16 blocks" in caplog.text
 
 
 def test_a_pool_shrinks_only_to_sizes_that_it_has_had(checkpoint, monkeypatch, compiled):
@@ -135,7 +135,7 @@ def test_a_pool_shrinks_only_to_sizes_that_it_has_had(checkpoint, monkeypatch, c
     before = len(compiled)
     for _ in range(2):
         llm.generate([3] * 20, once)
-    assert (llm._engine.scheduler.pool.extent, len(compiled)) == (4, before)
+    assert (llm._engine.scheduler.cache.pools[0].extent, len(compiled)) == (4, before)
 
 
 @pytest.mark.new_jax

@@ -7,8 +7,9 @@ from jaxllm.models.families import build_model
 from jaxllm.ops.select import select_backend
 from jaxllm.options import EngineOptions
 from jaxllm.runner.memory import plan_memory
-from jaxllm.runner.programs import Programs, Sizes
+from jaxllm.runner.programs import Programs
 from tests import families
+from tests.helpers import sizes_of
 
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 PUBLISHED = {  # the type, those keys, KV heads, and the number of parameters
@@ -47,5 +48,5 @@ def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
 def test_other_state_is_updated_in_place_too(name, backend):
     model = build_model(families.CONFIGS[name], select_backend(backend))
     blocks = 10**6
-    step = programs(model, Sizes(model.cache_layout(16, "float32"), blocks, 512, 4, 16))
+    step = programs(model, sizes_of(model.cache_layout(16, "float32"), blocks, 512, 4, 16))
     assert step.forward(16).lower().compile().memory_analysis().temp_size_in_bytes < 4 * blocks

@@ -8,15 +8,16 @@ from jaxllm.metal_plugin.tasks import span_blocks
 from jaxllm.models.families import build_model
 from jaxllm.ops.metal.backend import MetalBackend
 from jaxllm.runner.inputs import cut_chunks
-from jaxllm.runner.programs import Sizes, step_planner
+from jaxllm.runner.programs import step_planner
 from jaxllm.scheduler.step import Chunk
 from tests import families
+from tests.helpers import sizes_of
 
 
 def passes_for(name, block_size=16, context=8192, seqs=256, budget=512, pool=2**20):
     model = build_model(families.CONFIGS[name], MetalBackend(plugin=STAND_IN))
     specs, blocks = model.cache_layout(block_size, "float32"), -(-pool // block_size)
-    return step_planner(model, Sizes(specs, blocks, context, seqs, budget)), model.config
+    return step_planner(model, sizes_of(specs, blocks, context, seqs, budget)), model.config
 
 
 def split(planner, chunks):

@@ -1,99 +1,135 @@
 """A state machine that drives the scheduler as the engine does, against a model of the device."""
 
+import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
-from jaxllm.scheduler.kv.block_pool import BlockPool, SwapPool
-from jaxllm.scheduler.needs import Needs
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.specs import CrossAttention, Latent, Recurrent, SharedWith
+from jaxllm.runner.pools import PoolPlanner
+from jaxllm.scheduler.kv.block_pool import BlockPool
+from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
-from jaxllm.spec_decode.ngram import Drafting
+from jaxllm.scheduler.speculation import Speculation
+from tests.scheduler.helpers import BLOCK, FULL, RECURRENT, sliding
 
-BLOCK = 4
-MAX_LEN = 16
-NEEDS = [
-    Needs(),
-    Needs(snapshots=True),
-    Needs(short_length=6),
-    *(Needs(window=window) for window in (1, 3, 6)),
-    Needs(window=5, short_length=8, switches=True),
-]
+MAX_LEN = 32
+KINDS = "full", "sliding", "cross", "latent", "recurrent"
+MIXES = [mix for count in range(1, 6) for mix in itertools.combinations(KINDS, count)]
+
+
+def layout_of(mix, windows):
+    layers = {
+        "full": [FULL, SharedWith(0)],
+        "sliding": list(map(sliding, windows)),
+        "cross": [CrossAttention(1, 8)],
+        "latent": [Latent(8)],
+        "recurrent": [RECURRENT],
+    }
+    return CacheLayout.of([x for kind in mix for x in layers[kind]], BLOCK, None, shared=True)
 
 
 def successor(tokens):
     return (sum(tokens) + len(tokens) // 3) % 2  # few tokens, so that prefixes collide
 
 
-class Guesser:
+class Proposer:
     """Knows the successors, and gets some wrong."""
 
     def __init__(self, random):
         self.random = random
 
-    def draft(self, tokens, known, skipped, most):
+    def propose(self, tokens, known, skipped, most):
         text = tokens[:known]
         assert PLACEHOLDER not in text
         for _ in range(skipped + self.random.randint(0, most)):
             text.append(successor(text) ^ (len(text) % 5 == 0))
         return text[known + skipped :]
 
-    def judge(self, accepted):
+    def observe(self, accepted):
         assert accepted >= 0
 
 
 class Device:
-    """A slot holds the whole prefix that its key and value depend on, so a wrong read shows."""
+    """A slot holds the whole prefix that its contents depend on, so a wrong read shows."""
 
-    def __init__(self, needs):
-        self.needs = needs
-        self.blocks, self.swap, self.tables, self.history = {}, {}, {}, {}
+    def __init__(self, layout):
+        self.layout, self.tables, self.history = layout, {}, {}
+        self.pools, self.swaps = ([{} for _ in range(layout.num_pools)] for _ in range(2))
 
     def run(self, step):
         """Returns each chunk's tokens from the start of its sequence."""
-        self.blocks = {block: held for block, held in self.blocks.items() if block <= step.extent}
-        assert all(max(len(chunk.blocks), *chunk.blocks) <= step.extent for chunk in step.chunks)
-        for moves, source, target in (
-            (step.swap_outs, self.blocks, self.swap),
-            (step.copies, self.blocks, self.blocks),
-            (step.swap_ins, self.swap, self.blocks),
+        for blocks, swap, moves, extent in zip(
+            self.pools, self.swaps, step.moves, step.extents, strict=True
         ):
-            for old, new in moves:
-                target[new] = dict(source[old])
-        for chunk in step.seated:
-            self.tables[chunk.sequence.row] = dict(enumerate(chunk.blocks if chunk.start else ()))
-            self.history[chunk.sequence.row] = {}
-        prefixes = list(map(self._write, step.chunks))
+            for block in [block for block in blocks if block > extent]:
+                del blocks[block]
+            for listed, source, target in zip(
+                moves, (blocks, blocks, swap), (swap, blocks, blocks), strict=True
+            ):
+                for old, new in listed:
+                    target[new] = dict(source[old])
+        for chunk in step.new_rows:
+            tables = [dict(enumerate(table if chunk.start else ())) for table in chunk.tables]
+            self.tables[chunk.sequence.row], self.history[chunk.sequence.row] = tables, {}
+        prefixes = list(map(self._tokens, step.chunks))
+        # A group runs after those before it have written, since they may share its arrays.
+        for index, (spec, pool) in enumerate(self.layout.groups):
+            run = self._recur if isinstance(spec, Recurrent) else self._attend
+            written = run(index, self.pools[pool], list(zip(step.chunks, prefixes, strict=True)))
+            assert len(set(written)) == len(written), "no two chunks write to one block"
+            assert all(0 < block <= step.extents[pool] for block in written)
         for chunk, prefix in zip(step.chunks, prefixes, strict=True):
-            table = self.tables[chunk.sequence.row]
-            for at in range(self.needs.first_seen(chunk.start), len(prefix)):
-                assert self.blocks[table[at // BLOCK]][at % BLOCK] == self._kept(chunk, prefix, at)
             if chunk.samples:
                 self.history[chunk.sequence.row][len(prefix)] = successor(prefix)
         return prefixes
 
-    def _write(self, chunk):
-        row, prefix = chunk.sequence.row, chunk.sequence.tokens[: chunk.start]
-        if self.needs.snapshots and chunk.start:
-            assert self.blocks[self.tables[row][(chunk.start - 1) // BLOCK]]["state"] == prefix
+    def _tokens(self, chunk):
+        history, prefix = self.history[chunk.sequence.row], chunk.sequence.tokens[: chunk.start]
         for at, token in enumerate(chunk.tokens, chunk.start):
-            prefix = [*prefix, self.history[row][at] if token == PLACEHOLDER else token]
-            block = self.tables[row][at // BLOCK] = chunk.blocks[at // BLOCK]
-            self.blocks.setdefault(block, {})[at % BLOCK] = self._kept(chunk, prefix, at)
-            self.blocks[block]["state"] = prefix
+            prefix.append(history[at] if token == PLACEHOLDER else token)
         assert PLACEHOLDER not in prefix
         return prefix
 
-    def _kept(self, chunk, prefix, at):
-        """With the length that its RoPE saw. One that switches must be alike for all tokens."""
-        planned, short = chunk.sequence.planned, self.needs.short_length
-        if self.needs.switches:
-            return prefix[: at + 1], max(planned, len(prefix)) > short
-        return prefix[: at + 1], max(planned, at + 1, short)
+    def _attend(self, group, blocks, work):
+        window, written = getattr(self.layout.groups[group].spec, "window", MAX_LEN), []
+        for chunk, prefix in work:
+            table, salt = self.tables[chunk.sequence.row][group], chunk.sequence.salt
+            written += chunk.tables[group][chunk.start // BLOCK : -(-len(prefix) // BLOCK)]
+            for at in range(chunk.start, len(prefix)):
+                block = table[at // BLOCK] = chunk.tables[group][at // BLOCK]
+                blocks.setdefault(block, {})[at % BLOCK] = group, salt, prefix[: at + 1]
+        for chunk, prefix in work:
+            table, salt = self.tables[chunk.sequence.row][group], chunk.sequence.salt
+            for at in range(max(chunk.start + 1 - window, 0), len(prefix)):
+                assert blocks[table[at // BLOCK]][at % BLOCK] == (group, salt, prefix[: at + 1])
+        return written
+
+    def _recur(self, group, slots, work):
+        written = []
+        for chunk, prefix in work:
+            (own,), salt = chunk.tables[group], chunk.sequence.salt
+            assert not chunk.start or slots[own] == {salt: prefix[: chunk.start]}
+            writes = {at: slot for (_, at), slot in (chunk.checkpoints or {}).items()}
+            assert all(chunk.start < at < len(prefix) and not at % BLOCK for at in writes)
+            for at, slot in (writes | {len(prefix): own}).items():
+                slots[slot] = {salt: prefix[:at]}
+                written.append(slot)
+        return written
 
 
 @dataclass(eq=False)
@@ -104,53 +140,77 @@ class Request:
     unscored: list
     reported: set = field(default_factory=set)
     paused: bool = False
-    group: int = 0
+    tenant: int = 0
 
 
 class Machine(RuleBasedStateMachine):
+    def __init__(self, mix):
+        super().__init__()
+        self.mix = mix
+
     @initialize(
-        blocks=st.integers(MAX_LEN // BLOCK, 9),
-        max_idle=st.none() | st.integers(0, 3),
+        windows=st.lists(st.sampled_from([1, 3, 6]), min_size=1, max_size=2),
+        spare=st.lists(st.sampled_from([0, 1, 3, 9, 40]), min_size=3, max_size=3),
+        max_evictable=st.none() | st.integers(0, 3),
         first=st.integers(0, 2),
         seqs=st.integers(1, 5),
         budget=st.integers(1, 20),
-        caching=st.booleans(),
-        swap=st.sampled_from([0, 2, 5, 30]),
-        needs=st.sampled_from(NEEDS),
+        small_chunk=st.integers(1, 4),
+        interval=st.sampled_from([1, 2, 99]),
+        caching=st.sampled_from([True, True, False]),
+        swap=st.sampled_from([0, 2, 9, 99]),
         drafted=st.sampled_from([0, 2, 6]),
-        groups=st.sampled_from([1, 2, 9]),
+        tenants=st.sampled_from([1, 2, 9]),
         random=st.randoms(use_true_random=False),
     )
-    def start(self, blocks, max_idle, first, seqs, budget, caching, swap, needs, **more):
-        drafted, random, self.num_groups = more["drafted"], more["random"], more["groups"]
-        self.in_order = self.num_groups == 1  # nothing has had a reason to change places
-        pool = BlockPool(blocks + 1, max_idle, first)
-        self.scheduler = Scheduler(pool, BLOCK, seqs, budget, caching, SwapPool(swap), needs)
-        self.scheduler.drafting = Drafting(0 if needs.snapshots else drafted, 12)
-        self.device, self.random = Device(needs), random
-        self.owners, self.flights = {}, deque()
+    def start(self, windows, spare, max_evictable, first, seqs, budget, **more):
+        self.random, self.num_tenants = more["random"], more["tenants"]
+        self.in_order = self.num_tenants == 1  # nothing has had a reason to change places
+        layout = layout_of(self.mix, windows)
+        least = PoolPlanner(layout, (), more["small_chunk"]).one_sequence(MAX_LEN)
+        cache = CacheManager(
+            layout,
+            [
+                BlockPool(sum(n), max_evictable, min(first, sum(n)))
+                for n in zip(least, spare, strict=False)
+            ],
+            swap_blocks=[more["swap"]] * len(least),
+            prefix_caching=more["caching"],
+            small_chunk=more["small_chunk"],
+            checkpoint_interval=more["interval"],
+        )
+        self.scheduler = Scheduler(cache, seqs, budget, Speculation(more["drafted"], 12))
+        self.device, self.owners, self.pending = Device(layout), {}, deque()
+        self.prompts = [[]]
 
     @property
     def requests(self):
         return list(dict.fromkeys(self.owners.values()))
 
     @rule(
-        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=MAX_LEN - 3),
-        more=st.integers(1, 9),
+        earlier=st.integers(0, 9),
+        kept=st.integers(0, MAX_LEN),
+        new=st.integers(1, MAX_LEN),
+        salt=st.sampled_from([b"", b"", b"other"]),
+        more=st.integers(1, 14),
         forks=st.integers(0, 4),
         beams=st.booleans(),
         scored=st.booleans(),
-        group=st.integers(0, 8),
+        tenant=st.integers(0, 8),
     )
-    def arrive(self, prompt, more, forks, beams, scored, group):
+    def arrive(self, earlier, kept, new, salt, more, forks, beams, scored, tenant):
+        """Its prompt starts like an earlier one, with that one's output."""
+        prompt = [t for t in self.prompts[earlier % len(self.prompts)][:kept] if t != PLACEHOLDER]
+        prompt = [*prompt, *self.random.choices((0, 1), k=new)][: MAX_LEN - 3]
         max_len, unscored = min(len(prompt) + more, MAX_LEN), range((len(prompt) - 1) * scored)
         sequence = Sequence(prompt.copy(), Sampler(), 0 if beams else max_len, forks, unscored)
-        sequence.planned, sequence.lookup = len(prompt), Guesser(self.random)
-        if not (self.scheduler.prefix_caching or scored) and self.device.needs == Needs():
+        sequence.salt, sequence.proposer = salt, Proposer(self.random)
+        self.prompts.append(sequence.tokens)
+        if "cross" in self.mix and not scored:
             sequence.num_encoded = min(len(prompt) - 1, self.scheduler.max_num_batched_tokens)
         self.owners[sequence] = Request([sequence], max_len, (forks + 1) * beams, list(unscored))
-        self.owners[sequence].group = group % self.num_groups
-        self.scheduler.add(sequence, group=self.owners[sequence].group)
+        self.owners[sequence].tenant = tenant % self.num_tenants
+        self.scheduler.add(sequence, tenant=self.owners[sequence].tenant)
 
     @precondition(lambda self: self.owners)
     @rule(index=st.integers(0, 9))
@@ -158,14 +218,14 @@ class Machine(RuleBasedStateMachine):
         sequence = list(self.owners)[index % len(self.owners)]
         sequence.held = not sequence.held
 
-    @precondition(lambda self: len(self.flights) == 1)
+    @precondition(lambda self: len(self.pending) == 1)
     @rule(index=st.integers(0, 9))
-    def take_back(self, index):
-        step = self.flights[0][0]
+    def restart(self, index):
+        step = self.pending[0][0]
         chunk = step.chunks[index % len(step.chunks)]
         if chunk.samples and not step.drafted and chunk.sequence in self.owners:
             chunk.samples = self.in_order = False
-            self.scheduler.take_back(chunk.sequence)
+            self.scheduler.restart(chunk.sequence)
 
     @precondition(lambda self: self.owners)
     @rule(index=st.integers(0, 9), action=st.sampled_from(["abort", "stop", "pause", "blink"]))
@@ -184,17 +244,17 @@ class Machine(RuleBasedStateMachine):
         elif not request.width:
             self.end(request.sequences[index % len(request.sequences)])
 
-    @precondition(lambda self: self.flights)
+    @precondition(lambda self: self.pending)
     @rule(really=st.sampled_from([False] * 5 + [True]))
     def lose_the_cache(self, really):
         if really:
-            lost = {chunk.sequence for step, _ in self.flights for chunk in step.chunks}
+            lost = {chunk.sequence for step, _ in self.pending for chunk in step.chunks}
             for request in self.requests:
                 for sequence in request.sequences.copy() if lost & {*request.sequences} else ():
                     self.end(sequence)
-            self.flights.clear()
+            self.pending.clear()
             self.scheduler.reset()
-            self.device = Device(self.device.needs)
+            self.device = Device(self.device.layout)
 
     @rule(count=st.integers(1, 5), run_ahead=st.booleans())
     def work(self, count, run_ahead):
@@ -206,34 +266,35 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def launch(self):
-        flying = [chunk.sequence for step, _ in self.flights for chunk in step.chunks]
-        if len(self.flights) == 2 or any(sequence.max_len == 0 for sequence in flying):
+        flying = [chunk.sequence for step, _ in self.pending for chunk in step.chunks]
+        if len(self.pending) == 2 or any(sequence.max_len == 0 for sequence in flying):
             return
-        if any(step.drafted for step, _ in self.flights):
+        if any(step.drafted for step, _ in self.pending):
             return
         scheduler = self.scheduler
         oldest = next((s for s in [*scheduler.running, *scheduler.waiting]), None)
-        oldest, step = scheduler._squeezed or oldest, scheduler.schedule()
+        oldest, step = scheduler._goes_first or oldest, scheduler.schedule()
         assert step.num_tokens == sum(len(chunk.tokens) for chunk in step.chunks)
         assert step.num_tokens <= scheduler.max_num_batched_tokens
         rows = [chunk.sequence.row for chunk in step.chunks]
         assert len(set(rows)) == len(rows)
         assert set(rows) <= set(range(scheduler.max_num_seqs))
-        assert all(chunk.samples for chunk in step.chunks[:-1]), "only the last stops short"
         assert not any(chunk.sequence.held for chunk in step.chunks)
-        if oldest and oldest.max_len and not oldest.held and not self.flights:
-            if self.num_groups == 1:
+        if oldest and oldest.max_len and not oldest.held and not self.pending:
+            if self.num_tenants == 1:
                 assert step.chunks[0].sequence is oldest, "the oldest always advances"
             elif all(s.max_len and not s.held for s in self.owners):
                 assert step.chunks
 
-        users = self.users()
         for chunk in step.chunks:
             assert chunk.start or len(chunk.tokens) >= chunk.sequence.num_encoded
             assert not 0 < chunk.start < chunk.sequence.num_encoded
-            written = chunk.blocks[chunk.start // BLOCK :]
-            assert all(users[block] == 1 for block in written), "a shared block is never written"
-            assert not any(block in scheduler.pool._key_of for block in written), "nor one on offer"
+            for (spec, index), table in zip(self.device.layout.groups, chunk.tables, strict=True):
+                pool = scheduler.cache.pools[index]
+                written = table if isinstance(spec, Recurrent) else table[chunk.start // BLOCK :]
+                assert len(table) <= pool.extent or pool.extent == pool.num_blocks
+                assert not pool.shared & {*written}, "a shared block is never written"
+                assert not {*pool._block_of.values()} & {*written}, "nor is one that can be found"
         for index, positions in step.scored:
             chunk = step.chunks[index]
             assert (
@@ -243,19 +304,19 @@ class Machine(RuleBasedStateMachine):
                 assert self.owners[chunk.sequence].unscored.pop(0) == position
         prefixes = self.device.run(step)
         if step.chunks:
-            self.flights.append((step, prefixes))
+            self.pending.append((step, prefixes))
 
     @rule()
     def collect(self):
-        if not self.flights:
+        if not self.pending:
             return
-        step, prefixes = self.flights.popleft()
-        self.scheduler.finish(step, [True] * len(step.chunks))
-        for index, (chunk, guessed) in enumerate(zip(step.chunks, prefixes, strict=True)):
+        step, prefixes = self.pending.popleft()
+        self.scheduler.finish(step)
+        for index, (chunk, drafted) in enumerate(zip(step.chunks, prefixes, strict=True)):
             sequence = chunk.sequence
             if not chunk.samples or not (request := self.owners.get(sequence)):
                 continue
-            prefix = guessed[: chunk.start + 1] if index in step.drafted else guessed
+            prefix = drafted[: chunk.start + 1] if index in step.drafted else drafted
             assert sequence.tokens[: len(prefix)] == prefix
             assert not request.unscored
             forks, sequence.num_forks = sequence.num_forks, 0
@@ -265,14 +326,14 @@ class Machine(RuleBasedStateMachine):
                 continue
             for _ in range(forks):
                 self.fork(sequence, prefix.copy())
-            assert len(guessed) < request.max_len
-            for length in range(len(prefix), len(guessed) + 1):
-                sequence.tokens[length : length + 1] = [successor(guessed[:length])]
-                if sequence.tokens[: length + 1] != guessed[: length + 1]:
+            assert len(drafted) < request.max_len
+            for length in range(len(prefix), len(drafted) + 1):
+                sequence.tokens[length : length + 1] = [successor(drafted[:length])]
+                if sequence.tokens[: length + 1] != drafted[: length + 1]:
                     break
             if length + 1 == request.max_len:
                 self.end(sequence)
-        self.scheduler.settle(step)
+        self.scheduler.commit_drafts(step)
 
     def select(self, request):
         parents = request.sequences.copy()
@@ -291,7 +352,7 @@ class Machine(RuleBasedStateMachine):
 
     def fork(self, parent, tokens):
         child = Sequence(tokens, parent.sampler, parent.max_len)
-        child.planned, child.num_encoded = parent.planned, parent.num_encoded
+        child.salt, child.num_encoded = parent.salt, parent.num_encoded
         self.owners[child] = self.owners[parent]
         self.owners[child].sequences.append(child)
         self.scheduler.fork(parent, child)
@@ -306,26 +367,29 @@ class Machine(RuleBasedStateMachine):
             for sequence in request.sequences:
                 self.scheduler.remove(sequence)
         else:
-            self.scheduler.add(*request.sequences, group=request.group)
-
-    def users(self):
-        return Counter(block for sequence in self.owners for block in sequence.blocks if block)
+            self.scheduler.add(*request.sequences, tenant=request.tenant)
 
     @invariant()
-    def every_block_is_in_exactly_one_place(self):
-        pool, swap, users = self.scheduler.pool, self.scheduler.swap, self.users()
-        assert pool._users == users
-        assert pool.shared == {block for block, count in users.items() if count > 1}
-        untouched = range(pool._first_untouched, pool.num_blocks)
-        assert sorted([*users, *pool._free, *pool._idle, *untouched]) == [
-            *range(1, pool.num_blocks)
-        ]
-        swapped = [block for sequence in self.owners for block in sequence.swapped]
-        assert sorted(swapped + swap._free) == [*range(len(swapped + swap._free))]
-        assert swap.num_available == swap.num_blocks - len(swapped) >= 0
+    def every_block_and_slot_is_in_exactly_one_place(self):
+        cache, groups = self.scheduler.cache, self.device.layout.groups
+        held = [Counter() for _ in cache.pools]
+        for allocation in filter(None, (sequence.allocation for sequence in self.owners)):
+            for (_, pool), table in zip(groups, allocation.tables, strict=True):
+                held[pool].update(table)
+        for pools, sign in ((cache.pools, 1), (cache.swap_pools, -1)):
+            for pool, counts in zip(pools, held, strict=True):
+                users = {sign * block: n for block, n in counts.items() if sign * block > 0}
+                assert pool._users == users
+                assert pool.shared == {block for block, count in users.items() if count > 1}
+                touched = sorted([*users, *pool._free, *pool._evictable])
+                assert touched == list(range(1, pool._first_untouched))
+                assert len(touched) <= pool.num_blocks
+                assert {*pool._evictable} <= {*pool._key_of} <= {*users, *pool._evictable}
+                if not self.pending:
+                    assert len(pool._key_of) == len(pool._block_of), "every promise is settled"
 
     @invariant()
-    def one_group_is_served_in_the_order_of_arrival(self):
+    def one_tenant_is_served_in_the_order_of_arrival(self):
         queued = [*self.scheduler.running, *self.scheduler.waiting]
         if self.in_order:
             assert [s.arrival for s in queued] == sorted(s.arrival for s in queued)
@@ -342,9 +406,12 @@ class Machine(RuleBasedStateMachine):
             if not getattr(self, "owners", None):
                 return
             self.work(1, run_ahead=turn % 3 == 0)
-            self.every_block_is_in_exactly_one_place()
+            self.every_block_and_slot_is_in_exactly_one_place()
         raise AssertionError("some request never ends")
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(settings.default, max_examples=700, stateful_step_count=30)
+@pytest.mark.parametrize("examples", [12, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mix", MIXES, ids="+".join)
+def test_every_mix_of_cache_groups(mix, examples):
+    own = settings(settings.default, max_examples=examples, stateful_step_count=40)
+    run_state_machine_as_test(lambda: Machine(mix), settings=own)

@@ -1,25 +1,25 @@
-"""One group may have the whole engine, but cannot keep it from another."""
+"""One tenant may have the whole engine, but cannot keep it from another."""
 
 import itertools
 
 import pytest
 
-from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
+from tests.scheduler.helpers import manager
 
 
 class Driver:
     def __init__(self, blocks=10_000, seqs=16, budget=32):
-        self.scheduler = Scheduler(BlockPool(blocks + 1), 4, seqs, budget)
+        self.scheduler = Scheduler(manager(blocks), seqs, budget)
         self._tokens = itertools.count()
 
-    def add(self, group, length=2, more=500, forks=0):
+    def add(self, tenant, length=2, more=500, forks=0):
         """With `more=0` it is a beam."""
         tokens = list(itertools.islice(self._tokens, length))
         sequence = Sequence(tokens, Sampler(), more and length + more, forks)
-        self.scheduler.add(sequence, group=group)
+        self.scheduler.add(sequence, tenant=tenant)
         return sequence
 
     def step(self, count=1):
@@ -27,7 +27,7 @@ class Driver:
         for _ in range(count):
             step = self.scheduler.schedule()
             if step.chunks:
-                self.scheduler.finish(step, [True] * len(step.chunks))
+                self.scheduler.finish(step)
             for chunk in (chunk for chunk in step.chunks if chunk.samples):
                 self._accept(chunk.sequence, chunk.start + len(chunk.tokens))
         return step.chunks
@@ -50,34 +50,34 @@ class Driver:
 
 
 @pytest.mark.parametrize(("prompts", "forks"), [(40, 0), (2, 7), (1, 99)])
-def test_a_newcomer_gets_a_seat_at_once_and_the_large_group_gets_it_back(prompts, forks):
+def test_a_newcomer_gets_a_row_at_once_and_the_large_tenant_gets_it_back(prompts, forks):
     driver = Driver()
     for _ in range(prompts):
         driver.add("large", forks=forks)
     assert len(driver.step(5)) == 16
     newcomer = driver.add("small", more=3)
     assert driver.steps_to_a_token(newcomer) == 1
-    assert [chunk.sequence.group for chunk in driver.step(8)] == ["large"] * 16
+    assert [chunk.sequence.tenant for chunk in driver.step(8)] == ["large"] * 16
 
 
-def test_two_large_groups_come_to_half_of_the_seats_each():
+def test_two_large_tenants_come_to_half_of_the_rows_each():
     driver = Driver()
-    for group in "ab":
+    for tenant in "ab":
         for _ in range(30):
-            driver.add(group)
+            driver.add(tenant)
         driver.step(20)
-    assert sorted(chunk.sequence.group for chunk in driver.step()) == ["a"] * 8 + ["b"] * 8
+    assert sorted(chunk.sequence.tenant for chunk in driver.step()) == ["a"] * 8 + ["b"] * 8
     before = driver.scheduler.num_preemptions
     driver.step(50)
     assert driver.scheduler.num_preemptions == before
 
 
-def test_a_newcomer_gets_blocks_from_a_group_that_holds_them_all_and_keeps_them():
+def test_a_newcomer_gets_blocks_from_a_tenant_that_holds_them_all_and_keeps_them():
     driver = Driver(blocks=60, budget=300)
     for _ in range(12):
         driver.add("large", length=38, more=100)
     driver.step(2)
-    assert driver.scheduler.pool.num_available == 0
+    assert driver.scheduler.cache.pools[0].num_available == 0
     newcomer = driver.add("small", length=30, more=60)
     assert [driver.steps_to_a_token(newcomer) for _ in range(60)] == [1] * 60
 
@@ -101,7 +101,7 @@ def test_a_long_prompt_goes_on_under_an_endless_stream_of_short_ones():
     assert driver.steps_to_a_token(long) <= 20
 
 
-def test_a_request_for_more_samples_than_seats_does_not_block_the_queue():
+def test_a_request_for_more_samples_than_rows_does_not_block_the_queue():
     driver = Driver()
     driver.add("first")
     driver.step()
@@ -115,7 +115,9 @@ def test_more_beams_than_their_share_all_report_on_a_server_that_stays_full():
     for number in range(300):
         driver.add(number, more=5)
     for _ in range(30):
-        reported |= {c.sequence for c in driver.step() if c.samples and c.sequence.group == "beams"}
+        reported |= {
+            c.sequence for c in driver.step() if c.samples and c.sequence.tenant == "beams"
+        }
     assert len(reported) == 6
 
 

@@ -52,13 +52,13 @@ class GrowingPool(UnifiedMemory):
         share = int(weights_in_blocks * FIRST_SHARE) or 1
         return min(max(1 << share.bit_length() - 1, -(-FIRST_TOKENS // block_size)), num_blocks)
 
-    def pool_sizer(self, first_blocks: int, block_size: int) -> PoolSizer:
+    def pool_sizer(self, first_blocks: int) -> PoolSizer:
         """The pool shrinks only to sizes that it has had, so that only growth compiles."""
         sizes = [first_blocks]
 
         def size_for(needed: int) -> int:
             if needed > sizes[-1]:
-                log.info("The cache grows to %s tokens", f"{needed * block_size:,}")
+                log.info("The cache grows: a pool now has %s blocks", f"{needed:,}")
                 sizes.append(needed)
             return fit(sizes, needed)
 

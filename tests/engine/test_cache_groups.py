@@ -1,4 +1,4 @@
-"""What is particular to windows and to encoder-decoders, in the engine."""
+"""What is particular to each kind of cache group, in the engine."""
 
 import numpy as np
 import pytest

@@ -1,13 +1,13 @@
-from jaxllm.spec_decode.ngram import Drafting, NgramProposer
+from jaxllm.spec_decode.ngram import NgramProposer
 
 TEXT = list(range(100, 140))
 
 
-def draft(tokens, skipped=0, most=8, lookup=None):
-    return (lookup or NgramProposer()).draft([*tokens, -1, -1], len(tokens), skipped, most)
+def draft(tokens, skipped=0, most=8, proposer=None):
+    return (proposer or NgramProposer()).propose([*tokens, -1, -1], len(tokens), skipped, most)
 
 
-def test_a_longer_match_earns_more_guesses():
+def test_a_longer_match_earns_more_drafts():
     assert [len(draft([*TEXT, 7, *TEXT[:n]])) for n in (2, 3, 4, 6, 20)] == [0, 2, 4, 8, 8]
     assert draft([*TEXT, 7, *TEXT[:4]]) == TEXT[4:8]
     assert draft([*TEXT, 7, *TEXT[:16]], most=30)[:24] == TEXT[16:]
@@ -31,13 +31,7 @@ def test_bytes_that_match_across_tokens_are_no_match():
 
 
 def test_misses_make_it_ask_for_longer_matches_and_hits_for_shorter():
-    lookup, tokens = NgramProposer(), [*TEXT, 7, *TEXT[:4]]
-    for accepted, guesses in ((0, True), (0, False), (1, True)):
-        lookup.judge(accepted)
-        assert bool(draft(tokens, lookup=lookup)) == guesses
-
-
-def test_a_busy_step_has_no_room():
-    assert [Drafting(8, 16).room(tokens) for tokens in (1, 4, 5)] == [15, 12, 0]
-    assert Drafting(40, 16).room(1) == 40
-    assert Drafting(0, 16).room(1) <= 0
+    proposer, tokens = NgramProposer(), [*TEXT, 7, *TEXT[:4]]
+    for accepted, drafts in ((0, True), (0, False), (1, True)):
+        proposer.observe(accepted)
+        assert bool(draft(tokens, proposer=proposer)) == drafts
