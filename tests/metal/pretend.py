@@ -23,7 +23,7 @@ def initialize():
     if FAULT == "sample":
         MetalBackend.sample = lambda *_: os.abort()
     if FAULT == "rotate":
-        MetalBackend.rotate = lambda _, queries, keys, *__: (queries, keys)
+        MetalBackend.apply_rope = lambda _, queries, keys, *__: (queries, keys)
 """
 
 
