@@ -7,9 +7,13 @@ import pytest
 
 from jaxllm import LLM
 from jaxllm.cpu_kernels import library
+from jaxllm.ops.cpu.backend import CpuBackend
 from jaxllm.ops.select import select_backend
+from jaxllm.ops.xla import XlaBackend
 from tests import tiny
 from tests.helpers import reschedule
+
+pytest_plugins = ["tests.selection"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -20,17 +24,32 @@ jax.config.update("jax_num_cpu_devices", 4)  # virtual ones, for tests/mesh
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--quick-compile", action="store_true", help="leave XLA's machine code unoptimized"
+        "--quick-compile", action="store_true", help="compile fewer programs, and unoptimized"
     )
 
 
 def pytest_configure(config):
-    """Tiny models take far longer to compile than to run."""
+    # xdist's workers inherit this. They have a core each, and OpenBLAS's idle threads spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Tiny models take far longer to compile than to run.
     if config.getoption("quick_compile"):
-        flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+        flags = [
+            "--xla_backend_optimization_level=0",
+            "--xla_cpu_parallel_codegen_split_count=1",
+            "--xla_llvm_disable_expensive_passes=true",
+        ]
         if jax.__version_info__[:2] == (0, 10):  # in the others, the unknown flag is fatal
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+@pytest.fixture(autouse=True)
+def _two_buckets(pytestconfig, monkeypatch):
+    """An engine that one test starts gets two buckets. Shared engines start before this applies."""
+    if pytestconfig.getoption("quick_compile"):
+        for backend in (CpuBackend, XlaBackend):
+            monkeypatch.setattr(backend, "buckets", lambda _, largest: sorted({1, largest}))
 
 
 @pytest.fixture(scope="session", autouse=True)

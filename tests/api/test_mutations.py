@@ -83,10 +83,13 @@ def spoilt(value, new):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_no_spoilt_body_is_a_server_error(server, script, path):
+@pytest.mark.parametrize(
+    "values", [VALUES[::4], pytest.param(VALUES, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_no_spoilt_body_is_a_server_error(server, script, path, values):
     valid, statuses = BODIES[path] | {"max_tokens": 2}, set()
     assert send(server, path, valid)[0].status == 200
-    for body in (body for new in VALUES for body in spoilt(valid, new)):
+    for body in (body for new in values for body in spoilt(valid, new)):
         response, data = send(server, path, json.dumps(body))
         assert response.status < 500, (body, data)
         statuses.add(response.status)

@@ -217,6 +217,7 @@ def test_a_tied_models_weights_wait_for_the_cheap_checks(hub, python, tmp_path):
     assert cached == {"config.json", "tokenizer.json", "tokenizer_config.json"}
 
 
+@pytest.mark.slow_cases("variable", "usual file")
 @pytest.mark.parametrize("way", ["variable", "usual file", "flag"])
 def test_a_token_opens_a_gated_model(fetch, tmp_path, way):
     file = tmp_path / ("token" if way == "usual file" else "elsewhere")
@@ -225,6 +226,7 @@ def test_a_token_opens_a_gated_model(fetch, tmp_path, way):
     assert fetch("org/gated", **ways.get(way, {})).startswith(COMMITS["main"])
 
 
+@pytest.mark.slow_cases("*", but=["*is gated*", "*spelling"])
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

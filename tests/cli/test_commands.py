@@ -1,6 +1,7 @@
 import gzip
 import importlib.util
 import json
+import logging
 import signal
 import socket
 import subprocess
@@ -20,6 +21,24 @@ SMALL = ["--max-num-batched-tokens", 16]
 def run(*arguments, typed=None):
     command = [JAXLLM, *map(str, arguments)]
     return subprocess.run(command, input=typed, capture_output=True, text=True)
+
+
+@pytest.fixture
+def run_here(monkeypatch, capfd):
+    """Runs a command that fails in this process, which has imported JAX already."""
+    logger = logging.getLogger("jaxllm")
+    level = logger.level
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+
+    def run_here(*arguments):
+        monkeypatch.setattr("sys.argv", ["jaxllm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return subprocess.CompletedProcess(arguments, stop.value.code, *capfd.readouterr())
+
+    yield run_here
+    logger.setLevel(level)
 
 
 def assert_one_line(result, message):
@@ -119,11 +138,12 @@ def test_a_port_in_use_gets_one_line(checkpoint):
         ({}, ["--max-num-queued-reqs", "0"], "--max-num-queued-reqs is 0"),
     ],
 )
-def test_a_bad_start_gets_one_line(tmp_path, config, flags, message):
+def test_a_bad_start_gets_one_line(tmp_path, run_here, config, flags, message):
     tiny.write_checkpoint(tmp_path, tiny.BASE | config, tiny.weights(tiny.BASE))
-    assert_one_line(run("serve", tmp_path, "--port", 0, *flags), message)
+    assert_one_line(run_here("serve", tmp_path, "--port", 0, *flags), message)
 
 
+@pytest.mark.slow_cases("SIGINT")
 @pytest.mark.parametrize("signals", [["SIGINT"], ["SIGTERM"], ["SIGTERM", "SIGINT"]], ids="+".join)
 def test_a_signal_ends_running_requests_with_an_error_and_no_traceback(checkpoint, signals):
     """Only one SIGTERM alone waits for the time allowed, so the others are allowed for ever."""

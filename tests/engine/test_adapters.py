@@ -99,7 +99,8 @@ def test_every_family_gives_pefts_tokens(tmp_path, name, backend):
     assert_pefts_tokens(start(tmp_path, name, [name], backend=backend, **sizes), [name, None], name)
 
 
-@pytest.mark.parametrize("quantization", ["int4", pytest.param("int8", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["int4", "int8"])
 def test_over_quantized_weights_the_engine_equals_generate(tmp_path, quantization):
     """Which `score` holds against the dequantized weights, up to the kernels' rounded inputs."""
     base, prompt = families.write_checkpoint(tmp_path / "base", "llama"), families.PROMPTS[0]

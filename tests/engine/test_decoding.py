@@ -70,6 +70,7 @@ FILTERS = [
 ]
 
 
+@pytest.mark.slow_cases("*", but=["logit_bias", "min_tokens*", "temperature+*"])
 @pytest.mark.parametrize("settings", FILTERS, ids=lambda settings: "+".join(settings))
 def test_draws_follow_the_exact_distribution(llm, settings):
     """Over seeds, and over the samples of each."""
@@ -85,6 +86,7 @@ def logits_after(checkpoint):
     return lambda tokens: all_logits(model, params, tokens, step=len(tokens))
 
 
+@pytest.mark.slow_cases("presence_penalty")
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
 def test_draws_after_a_repeated_token_follow_the_exact_distribution(llm, logits_after, name):
     settings = {name: 1.5, "logit_bias": {9: 9}}
@@ -113,6 +115,7 @@ def test_a_repetition_penalty_gives_the_tokens_of_transformers_unless_it_sees_no
     assert greedy(llm, repetition_penalty=1.7, repeat_last_n=0).token_ids == GREEDY
 
 
+@pytest.mark.slow_cases("load2")
 @pytest.mark.parametrize("load", [{}, {"run_ahead": False}, {"blocks": 5, "seqs": 2}])
 def test_beams_equal_transformers_among_ordinary_requests(llm, load):
     prompts, searches = beam_searches(cases.BEAM_PROMPTS, stop_token_ids=cases.BEAM_STOPS)

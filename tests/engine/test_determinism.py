@@ -53,11 +53,13 @@ def check(request, llm, alone):
     return check
 
 
+@pytest.mark.slow_cases("in step-*", "*-1", but=["*-16"])
 @pytest.mark.parametrize("seqs", [1, 2, 5, 16])
 def test_in_any_batch(check, seqs):
     check(seqs, seqs=seqs, caching=False)
 
 
+@pytest.mark.slow_cases("in step-*")
 @pytest.mark.parametrize("budget", [1, 13, 32])
 def test_at_any_chunk_size(check, budget):
     check(budget, budget=budget, caching=budget == 1)
@@ -68,6 +70,7 @@ def test_in_steps_so_large_that_the_last_layer_skips_tokens(checkpoint, alone):
     assert_same(run(llm, range(len(WORK))), alone)
 
 
+@pytest.mark.slow_cases("in step-*")
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_with_any_number_of_threads(check, kernels, threads):
     kernels.configure(kernels.isa, threads)
@@ -81,12 +84,14 @@ def test_after_a_prefix_hit(check, llm, alone):
     assert_same(results, alone)
 
 
+@pytest.mark.slow_cases("in step-False", "running ahead-True")
 @pytest.mark.parametrize("caching", [False, True])
 def test_after_a_preemption(check, caching):
     scheduler = check(blocks=21, caching=caching)
     assert scheduler.num_preemptions > scheduler.num_swap_outs == 0
 
 
+@pytest.mark.slow_cases("in step-True", "running ahead-False")
 @pytest.mark.parametrize("caching", [False, True])
 def test_after_a_swap(check, caching):
     scheduler = check(blocks=21, swap=200, caching=caching)

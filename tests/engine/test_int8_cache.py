@@ -11,6 +11,7 @@ from tests.helpers import all_logits, assert_empty, load, padded, reschedule
 GREEDY = jaxllm.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
+@pytest.mark.slow_cases("t5")
 @pytest.mark.parametrize("name", ["lfm2", "t5"])
 def test_it_is_closer_to_float32_than_fp8_is_and_the_backends_agree(tmp_path, name):
     folder, tokens = families.write_checkpoint(tmp_path, name), families.tokens(name)[:142]

@@ -56,6 +56,7 @@ def test_xla_under_load_gives_the_tokens_of_cpu_and_of_transformers(start, llm):
         assert (scheduler.num_preemptions > 0) == bool(load)
 
 
+@pytest.mark.slow_cases("xla")
 def test_every_program_updates_the_cache_in_place(start, backend):
     options = {"num_blocks": 20_000, "max_num_batched_tokens": 4, "swap_space": 0.01}
     llm = start(backend=backend, dtype="bfloat16", **options)
@@ -80,6 +81,7 @@ def test_the_interpreted_gpu_kernels_give_the_tokens_of_transformers(start, llm)
     assert tokens_of(llm.generate(PROMPTS, PARAMS)) == expected
 
 
+@pytest.mark.slow_cases("fp8_e5m2")
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8_e5m2", "fp8_e4m3"])
 def test_an_8_bit_cache_is_a_quarter_the_size_and_rounds_alike_everywhere(start, kv_cache_dtype):
     options = {"num_blocks": 8, "max_num_batched_tokens": 1}
@@ -99,6 +101,7 @@ def test_an_8_bit_cache_is_a_quarter_the_size_and_rounds_alike_everywhere(start,
     assert 1e-3 < abs(cpu.cumulative_logprob - exact.cumulative_logprob) < 1
 
 
+@pytest.mark.slow_cases("xla")
 def test_nothing_compiles_after_start(checkpoint, backend):
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))

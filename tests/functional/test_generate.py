@@ -38,6 +38,7 @@ def engine_outputs(checkpoint):
     return [result.outputs[0] for result in llm.generate(PROMPTS, greedy)]
 
 
+@pytest.mark.slow_cases("xla")
 def test_greedy_tokens_equal_the_engines_and_transformers(loaded, engine_outputs):
     out = jaxllm.generate(*loaded, IDS, LENGTHS, max_tokens=24, stop_ids=())
     assert out.tokens[0].tolist() == EXPECTED["llama"]
@@ -50,6 +51,7 @@ def test_greedy_tokens_equal_the_engines_and_transformers(loaded, engine_outputs
         assert out.sequence_lengths[row] == len(whole)
 
 
+@pytest.mark.slow_cases("xla")
 def test_logprobs_and_activations_of_samples_equal_those_of_score(loaded):
     """Also shows that each of the samples that share a prompt's blocks sees its own history."""
     vector = jax.random.normal(KEY, (72,))
@@ -139,6 +141,7 @@ def test_each_row_draws_from_the_distribution_of_its_own_settings(cpu):
         assert chisquare(seen, 1000 * chance[:count] / chance[:count].sum()).pvalue > 1e-3
 
 
+@pytest.mark.slow_cases("1", "2")
 @pytest.mark.parametrize("axis", range(3))
 def test_vmap_over_prompts_keys_or_settings_equals_a_loop(cpu, axis):
     def generate(prompts, key, temperature):
@@ -217,6 +220,7 @@ def add(vector, layer, x, position):
     return x + vector
 
 
+@pytest.mark.slow_cases("True")
 @pytest.mark.parametrize("jit", [False, True])
 def test_new_values_of_the_same_shapes_compile_nothing(cpu, compilations, jit):
     model, params = cpu

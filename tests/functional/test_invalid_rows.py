@@ -133,6 +133,7 @@ def two_steps(model, params, adapters=None):
     return run
 
 
+@pytest.mark.slow_cases("xla")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_own_loop(checkpoint, backend):
     run = two_steps(*load(checkpoint, backend))

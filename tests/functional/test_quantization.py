@@ -58,6 +58,7 @@ def test_the_large_matrices_are_quantized_and_the_head_gets_more_bits(tmp_path):
         jaxllm.load(folder, quantization="awq")
 
 
+@pytest.mark.slow_cases("*-t5")
 @pytest.mark.parametrize("name", every_family(["gpt2", "qwen3_moe", "t5"]))
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
 def test_every_family_computes_what_its_rounded_weights_stand_for(tmp_path, name, backend):

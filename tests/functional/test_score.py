@@ -15,6 +15,7 @@ from tests.helpers import padded
 IDS, LENGTHS = padded(cases.SCORED, fill=9999)
 
 
+@pytest.mark.slow_cases("*-False")
 @pytest.mark.parametrize(
     ("name", "remat"), [*zip(cases.DIFFERENTIATED, [False, True], strict=True)]
 )
@@ -38,6 +39,7 @@ def test_logprobs_activations_and_gradients_equal_those_of_torch(tmp_path, name,
             )
 
 
+@pytest.mark.slow_cases("xla")
 def test_every_backend_gives_the_same_gradient_also_in_bfloat16(loaded):
     model, params = loaded
     ids, lengths = padded([tiny.TOKENS[:12]])

@@ -38,6 +38,7 @@ def on_one_device(folder, prompts, adapter=None, **options):
     return jaxllm.generate(model, params, ids, lengths, max_tokens=12, stop_ids=(), adapter=lora)
 
 
+@pytest.mark.slow_cases("*-qwen3_moe", "*-flan-t5")
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("size", [pytest.param(2, marks=slow), 4])
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=slow)])
@@ -56,8 +57,9 @@ def test_replies_equal_those_of_one_device(tmp_path, name, size, backend):
     assert share(runner._weights) < 1.1 / size
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(n, marks=slow) for n in KINDS[1:3])])
-@pytest.mark.parametrize("quantization", ["int4", pytest.param("int8", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", KINDS[:3])
+@pytest.mark.parametrize("quantization", ["int4", "int8"])
 def test_quantized_weights_with_an_adapter(tmp_path, name, quantization):
     """On `xla`, which does not round activations. A device's heads are less than a block."""
     folder, options = write_wide(tmp_path / "model", name), {"quantization": quantization}
@@ -72,7 +74,8 @@ def test_quantized_weights_with_an_adapter(tmp_path, name, quantization):
     assert_replies(llm.generate(PROMPTS, SCORED, adapter="own"), expected)
 
 
-@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_moe", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_the_cpu_kernels_read_quantized_parts(tmp_path, name):
     """With whole blocks on each device, so that activations are rounded as they are on one."""
     folder = write_wide(tmp_path, name, head_dim=32)

@@ -27,6 +27,7 @@ def assert_alike(ours, theirs, atol=2e-4):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=atol), ours, theirs)
 
 
+@pytest.mark.slow_cases("*-llama3-rope-biases", "*-gpt2")
 @pytest.mark.parametrize("name", every_family(["llama3-rope-biases", "olmo2", "bloom", "gpt2"]))
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
 def test_sharded_logits_equal_those_of_transformers_and_peft(tmp_path, name, backend):
@@ -84,9 +85,8 @@ def test_generate_and_score_inside_a_callers_jit_on_their_mesh(checkpoint, kind,
     assert of_weight.sharding.is_equivalent_to(weight.sharding, 2)
 
 
-@pytest.mark.parametrize(
-    "name", ["olmo2", *(pytest.param(n, marks=pytest.mark.slow) for n in families.DIFFERENTIATED)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["olmo2", *families.DIFFERENTIATED])
 def test_gradients_where_parts_are_repeated_and_padded(tmp_path, name):
     def gradient(mesh):
         model, params, _ = jaxllm.load(folder, mesh=mesh)

@@ -37,6 +37,7 @@ def batch_logits(model, params, own, chosen, family):
     return np.reshape(run(variables, np.int32(chosen)), (len(chosen), len(places), -1))
 
 
+@pytest.mark.slow_cases("t5-*")
 @pytest.mark.parametrize(("name", "backend"), CASES)
 def test_logits_equal_pefts_beside_the_plain_model(tmp_path, name, backend):
     family = adapters.SETTINGS[name][0]

@@ -37,6 +37,7 @@ def every_backend():
         yield pytest.param(name, "pallas-interpret", marks=mark)
 
 
+@pytest.mark.slow_cases("*-xla", but=["gemma2-*", "lfm2-*", "qwen3_moe-*", "qwen3_5-*"])
 @pytest.mark.parametrize(("name", "backend"), list(every_backend()))
 def test_logits_equal_transformers(tmp_path, name, backend):
     """In chunks that end inside blocks, and far past every window and original RoPE range."""
@@ -46,6 +47,7 @@ def test_logits_equal_transformers(tmp_path, name, backend):
     np.testing.assert_allclose(logits[families.positions(name)], expected_logits(name), atol=2e-4)
 
 
+@pytest.mark.slow_cases("*-opt-350m", "*-qwen3_moe")
 @pytest.mark.parametrize("name", every_family(DISTINCT))
 @pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
 def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backend):
@@ -67,6 +69,7 @@ def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backen
     np.testing.assert_allclose(scores[places + 1], logprobs, atol=3e-4)
 
 
+@pytest.mark.slow_cases("*", but=["llama", "gemma2", "mixtral", "lfm2*", "qwen3_5*"])
 @pytest.mark.parametrize("name", [name for name in families.CONFIGS if "t5" not in name])
 def test_unread_tokens_change_neither_the_others_nor_the_cache(tmp_path, name):
     model, params = load(families.write_checkpoint(tmp_path, name))
@@ -113,6 +116,7 @@ def test_saving_gives_back_the_checkpoints_tensors(tmp_path, name):
     jaxllm.load(tmp_path / "second", backend="xla")
 
 
+@pytest.mark.slow_cases("gemma2", "qwen3_moe", "flan-t5")
 @pytest.mark.parametrize("name", families.DIFFERENTIATED)
 def test_gradients_equal_those_of_torch(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name))

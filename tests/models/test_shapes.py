@@ -29,6 +29,7 @@ def programs(model, sizes):
     return Programs(model, params, sizes)
 
 
+@pytest.mark.slow_cases("*", but=["Llama 2 7B-cpu", "Mixtral*-xla"])
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
@@ -43,6 +44,7 @@ def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
     assert step.head(model.backend.policy.heads[-1], 256).lower().out_info[1].shape == (256, 2)
 
 
+@pytest.mark.slow_cases("t5-xla")
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize("name", ["lfm2", "t5"])
 def test_other_state_is_updated_in_place_too(name, backend):

@@ -18,6 +18,7 @@ def assert_rows(actual, expected, live, tolerance=1e-5):
     assert np.isfinite(actual).all()
 
 
+@pytest.mark.slow_cases("xla-*-float16", "xla-*-float32", but=["xla-13-*"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "live", "features", "outs"),

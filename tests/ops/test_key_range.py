@@ -15,6 +15,7 @@ from tests.ops.test_dense import normal
 BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 
 
+@pytest.mark.slow_cases("xla-int8-*")
 @pytest.mark.parametrize(
     ("spans", "key_range", "biases"),
     [

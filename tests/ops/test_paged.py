@@ -20,6 +20,7 @@ from tests.ops.conftest import BACKENDS
 every_backend = pytest.mark.parametrize("backend", [*BACKENDS, INTERPRETED], indirect=True)
 
 
+@pytest.mark.slow_cases("*-xla", "*-avx2", "*-portable", but=["9q3kv-64-*", "3q*", "*24-*int8*"])
 @every_backend
 @pytest.mark.parametrize("shape", conformance.SHAPES, ids=conformance.name)
 def test_attention(backend, shape):
@@ -95,6 +96,7 @@ def test_padding_writes_to_no_block_but_the_null_one(backend):
     assert np.asarray(problem.blocks)[1:].tobytes() == before[1:].tobytes()
 
 
+@pytest.mark.slow_cases("float8*-xla", "bfloat16-xla")
 @every_backend
 @pytest.mark.parametrize("cache", ["bfloat16", E5M2, "int8"])
 def test_copied_blocks_attend_like_their_sources(backend, cache):
@@ -109,6 +111,7 @@ def test_copied_blocks_attend_like_their_sources(backend, cache):
     assert np.asarray(old).tobytes() == snapshot, "an undonated cache must not change"
 
 
+@pytest.mark.slow_cases("float*")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", E4M3, "int8"])
 def test_xla_does_the_same_work_whatever_the_size_of_the_pool(dtype):
     backend = select_backend("xla")

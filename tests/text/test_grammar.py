@@ -75,6 +75,7 @@ def tools(schemas, *options, strict=False):
     return ToolUse.parse([{"function": function} for function in functions], *options)
 
 
+@pytest.mark.slow_cases("special-*", but=["*-<tool_call>"])
 @pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
 def test_every_required_call_parses_and_has_valid_arguments(walker, calls):
     form, rng = ReplyForm("never", tools(OBJECTS, "required"), calls), random.Random(0)
@@ -88,6 +89,7 @@ def test_every_required_call_parses_and_has_valid_arguments(walker, calls):
     assert 1 in counts
 
 
+@pytest.mark.slow_cases("special-*", but=["*-<tool_call>"])
 @pytest.mark.parametrize("calls", VARIANTS, ids=lambda calls: calls.sign or calls.marker)
 @pytest.mark.parametrize(
     ("mode", "parallel", "answer", "expected"),
