@@ -13,9 +13,9 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: $(READY)
 	"$(BIN)/jaxllm" serve "$(MODEL)" $(ARGS)
 
-# ARGS goes to pytest.
+# ARGS goes to pytest. The files run in order, so that the tests of a folder share its fixtures.
 test: $(READY)
-	"$(BIN)/pytest" -n 2 --dist loadfile --quick-compile $(ARGS)
+	"$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder --quick-compile $(ARGS)
 
 # mypy and import-linter see the package as it is installed, with its folders in their places.
 lint: $(READY)
@@ -30,7 +30,7 @@ lint: $(READY)
 export LINT_IMPORTS = import sys; sys.path.append(sys.argv[1]); from importlinter import cli; \
 	sys.exit(cli.lint_imports("../../pyproject.toml", no_cache=True))
 
-# Every family in the engine, on `xla` too, and on the interpreted GPU kernels.
+# The repeats that `test` leaves out: more families, backends, types and meshes.
 test-slow: $(READY)
 	"$(BIN)/pytest" -n 2 -m slow $(ARGS)
 
@@ -50,7 +50,7 @@ notebooks: $(READY)
 
 # Interprets the GPU kernels, and compiles them to machine code. Needs no GPU.
 check-gpu: $(READY) .venv-gpu/ready
-	"$(BIN)/pytest" -n 2 --quick-compile -m interpreted
+	"$(BIN)/pytest" -n 2 --quick-compile -m interpreted $(ARGS)
 	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
 
 # Every quantized format at every choice of tiles, for each card.
@@ -75,7 +75,8 @@ check-metal: $(READY) .venv-metal/ready .venv-mps/ready
 
 # Every family in the engine on `metal`, and the kernels built by gcc and for macOS.
 check-metal-slow: $(READY) .venv-metal/ready .venv-mps/ready
-	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 tests/metal -m 'slow and not new_jax' $(ARGS)
+	JAXLLM_TEST_METAL=1 .venv-metal/bin/pytest -n 2 $(CONFORMANCE) tests/metal \
+		-m 'slow and not new_jax and not interpreted' $(ARGS)
 	.venv-mps/bin/pytest -n 2 tests/metal -m 'slow and new_jax' $(ARGS)
 	"$(BIN)/pip" install --quiet --no-compile ziglang
 	"$(BIN)/pytest" tests/arm -m slow $(ARGS)
@@ -104,14 +105,14 @@ $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*
 	"$(BIN)/pip" install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
-# The GPU checks use none of the C++ kernels.
-.venv-gpu/ready: pyproject.toml
-	test -x .venv-gpu/bin/pip || { python=$$(.ci/newer-python) && "$$python" -m venv .venv-gpu; }
-	.venv-gpu/bin/pip install --quiet --no-compile -C wheel.cmake=false --editable ".[check-gpu]"
-	touch $@
-
-# uv can override the jax that Linux asks for, and fetch a Mac's wheel.
+# uv is quicker than pip. It can also override the jax that Linux asks for, and fetch a Mac's wheel.
 UV := UV_NATIVE_TLS=1 "$(BIN)/uv" --quiet
+
+# The GPU checks use none of the C++ kernels.
+.venv-gpu/ready: pyproject.toml | $(READY)
+	python=$$(.ci/newer-python) && $(UV) venv --clear --python "$$python" .venv-gpu
+	$(UV) pip install --python .venv-gpu -C wheel.cmake=false --editable ".[check-gpu]"
+	touch $@
 
 # jax-metal's versions, without the plugin, and with the kernels that were built for .venv.
 .venv-metal/ready: $(READY)
