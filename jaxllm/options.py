@@ -37,7 +37,7 @@ class EngineOptions:
     block_size: int = 16
     """Tokens in a cache block; a multiple of 8."""
     num_blocks: int | None = None
-    """Blocks in the cache. By default, what max-num-seqs full contexts need, or what fits."""
+    """Cache blocks for each layer. By default, what max-num-seqs contexts need, or what fits."""
     gpu_memory_utilization: float = 0.9
     """The share of the GPU's memory (on a CPU or a Mac, of the available RAM) that may be used."""
     swap_space: float = 0
@@ -45,8 +45,8 @@ class EngineOptions:
     async_scheduling: bool = True
     """Prepare and launch each step while the last one runs."""
     speculative_tokens: int | None = None
-    """The most tokens that a step guesses from a sequence's own text. By default, 8 on the cpu
-    backend and otherwise 0."""
+    """For speculative decoding: the most tokens that a step drafts from a sequence's own text. By
+    default, 8 on the cpu backend and otherwise 0."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None

@@ -136,7 +136,7 @@ class BackgroundEngine:
 
     def _run(self) -> None:
         try:
-            while self._obey():
+            while self._run_commands():
                 try:
                     self.engine.launch()
                     deltas = self.engine.collect()
@@ -151,7 +151,7 @@ class BackgroundEngine:
             message = f"the engine has stopped: {first_line(error)}"
             self._loop.call_soon_threadsafe(self.fail, EngineError(message))
 
-    def _obey(self) -> bool:
+    def _run_commands(self) -> bool:
         """Carries out the commands, sleeping while there is no work. False when told to stop."""
         while not self.engine.busy or not self._commands.empty():
             command = self._next_command()

@@ -35,13 +35,13 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         run_ahead: bool,
-        forms: Params | None = None,
+        weight_specs: Params | None = None,
     ) -> None:
         """With `run_ahead`, each step is launched before the results of the last are read.
 
-        `forms` are those of the runner's weights, if they are not all of the model's type.
+        `weight_specs` describe the runner's weights, if they are not all of the model's type.
         """
-        self._forms = forms or choose_weight_specs(runner.model)
+        self._weight_specs = weight_specs or choose_weight_specs(runner.model)
         self.requests = requests
         self.scheduler = scheduler
         self.runner = runner
@@ -92,13 +92,13 @@ class Engine:
 
     def update_params(self, params: Params) -> None:
         """Only between requests. What the old weights computed is no longer reused."""
-        self.runner.set_params(adopt_params(self.runner.model, self._forms, params))
+        self.runner.set_params(adopt_params(self.runner.model, self._weight_specs, params))
         self.scheduler.cache.clear_prefix_cache()
 
     def launch(self) -> None:
         """Gives the device all the steps that it can have now."""
         steps = self._pending
-        if steps and steps[0].pieces is None:
+        if steps and steps[0].outputs is None:
             self._draw(steps[0])
         while not steps or (self.run_ahead and len(steps) < 2 and not steps[0].is_awaited):
             self._masks.hold(self.scheduler.running, steps)
@@ -118,7 +118,7 @@ class Engine:
                 return
 
     def wait(self) -> None:
-        """Until `collect` has no need to."""
+        """Waits for the oldest pending step, so that `collect` will not block."""
         if self._pending:
             self._pending[0].wait()
 
@@ -127,7 +127,7 @@ class Engine:
         if not self._pending:
             self._masks.wait()
             return []
-        pending, outputs, guided = self._pending[0], self._outputs, self._masks.guided
+        pending, outputs, constrained = self._pending[0], self._outputs, self._masks.constrained
         failed, tokens, logprobs, tops, rejected = pending.read()
         self.scheduler.finish(pending.step, failed)
         deltas = self._fail_owners(failed, NAN_MESSAGE) if failed else []
@@ -145,7 +145,7 @@ class Engine:
                 elif top_logprobs and position < len(request.prompt):
                     request.score(token, logprob, top_logprobs)
                 else:
-                    account = guided.get(request)
+                    account = constrained.get(request)
                     start = time.thread_time() if account else 0
                     deltas += request.accept(self, output, position, token, logprob, top_logprobs)
                     if account:
@@ -198,18 +198,18 @@ class Engine:
         Either way it is computed while the forward pass runs.
         """
         masks = {}
-        if self._masks.guided:
-            guided = {
+        if self._masks.constrained:
+            constrained = {
                 row: output
                 for row, sequence in enumerate(pending.sequences)
                 if (output := self._outputs.get(sequence))
-                and output.guide
+                and output.constraint
                 and pending.positions[row] >= len(output.request.prompt)
             }
-            if guided and pending is not self._pending[0]:
+            if constrained and pending is not self._pending[0]:
                 return
-            masks = self._masks.compute(guided, pending.positions)
-            pending.unmasked = guided.keys() - masks.keys()
+            masks = self._masks.compute(constrained, pending.positions)
+            pending.unmasked = constrained.keys() - masks.keys()
             for row in pending.unmasked:
                 self.scheduler.restart(pending.sequences[row])
         self.runner.draw(pending, masks)

@@ -1,9 +1,9 @@
-"""Computes the guides' masks, in such a way that a slow guide delays only its own outputs.
+"""Computes constraints' token masks, so that a slow grammar delays only its own outputs.
 
 A mask is normally computed on the engine's thread, while the forward pass runs. Once a tenant's
-guides have proved slow, its sequences sit out steps until a second thread has their masks ready.
-That thread takes a core from the kernels, and `advance` still runs on the engine's. So while other
-sequences run, all slow guides together get only a small share of the time.
+constraints have proved slow, its sequences sit out steps until a second thread has their masks
+ready. That thread takes a core from the kernels, and `advance` still runs on the engine's. So while
+other sequences run, all slow constraints together get only a small share of the time.
 """
 
 import time
@@ -19,17 +19,17 @@ from jaxllm.request.request import Request
 from jaxllm.runner.pending import PendingStep
 from jaxllm.scheduler.sequence import Sequence
 
-# Times are in seconds of the thread's own CPU time, so a busy machine makes no guide look slow.
+# Times are in seconds of the thread's own CPU time, so a busy machine makes none look slow.
 FREE = 0.001  # for each mask and each advance; a JSON schema's take about a twentieth of it
 GRACE = 0.05  # by which a tenant may overrun that before it counts as slow
-SHARE = 0.03  # of the time, for all slow guides together
+SHARE = 0.03  # of the time, for all slow constraints together
 SLICE = 0.1  # of one tenant's masks in a step, or of all the masks that the thread takes at once
 POLL = 0.01  # after which an engine that only waits for masks looks for new requests
 
 
 @dataclass(eq=False)
 class Account:
-    """What one tenant's guides have cost."""
+    """What one tenant's constraints have cost."""
 
     debt: float = 0
     mask_seconds: float = 0  # the latest
@@ -46,48 +46,48 @@ class Masks:
     """Only the engine's thread calls it."""
 
     def __init__(self) -> None:
-        self.guided: dict[Request, Account] = {}  # the requests that have a guide
+        self.constrained: dict[Request, Account] = {}  # the requests that have a constraint
         self._accounts = WeakValueDictionary[Hashable, Account]()  # by tenant
         self._slow: set[Account] = set()
         self._held: list[Sequence] = []
         self._due: dict[Output, float] = {}  # slow outputs take turns in the order of these times
         self._ready: dict[Output, Mask] = {}
-        self._working: list[Output] = []  # whose guides the thread has
+        self._working: list[Output] = []  # whose constraints the thread has
         self._work: futures.Future[list[Mask]] | None = None
         self._thread = futures.ThreadPoolExecutor(1, "jaxllm-masks")
         self._rests_until = 0.0
 
     def add(self, request: Request, tenant: Hashable) -> None:
-        if request not in self.guided and any(output.guide for output in request.outputs):
+        if request not in self.constrained and any(output.constraint for output in request.outputs):
             key = request if tenant is None else tenant
-            self.guided[request] = self._accounts.setdefault(key, Account())
+            self.constrained[request] = self._accounts.setdefault(key, Account())
 
     def end(self, output: Output) -> None:
         self._ready.pop(output, None)
         self._due.pop(output, None)
         if not output.request.outputs:
-            self.guided.pop(output.request, None)
+            self.constrained.pop(output.request, None)
 
     def compute(self, outputs: Mapping[int, Output], positions: list[int]) -> dict[int, bytes]:
         """The masks of a step's rows. A tenant that runs out of time gets none for the rest."""
         masks: dict[int, bytes] = {}
         spent: dict[Account, float] = {}
         for row, output in outputs.items():
-            account = self.guided[output.request]
+            account = self.constrained[output.request]
             ready = self._ready.pop(output, None)
             if ready and ready.position == positions[row]:
                 masks[row] = ready.bits
             elif account not in self._slow or spent.get(account, 0) < SLICE:
-                assert output.guide
+                assert output.constraint
                 start = time.thread_time()
-                masks[row] = output.guide.mask(output.request.stop_ids)
+                masks[row] = output.constraint.mask(output.request.stop_ids)
                 account.mask_seconds = seconds = time.thread_time() - start
                 spent[account] = spent.get(account, 0) + seconds
                 self._charge(account, seconds)
         return masks
 
     def advanced(self, account: Account, seconds: float) -> None:
-        """Takes the time in which a guided request accepted a token."""
+        """Takes the time in which a constrained request accepted a token."""
         account.advance_seconds = seconds
         self._charge(account, seconds)
 
@@ -96,8 +96,8 @@ class Masks:
         if not (self._slow or self._held or self._work):
             return
         self._take_results()
-        self._slow.intersection_update(self.guided.values())
-        slow = [o for r, a in self.guided.items() if a in self._slow for o in r.outputs]
+        self._slow.intersection_update(self.constrained.values())
+        slow = [o for r, a in self.constrained.items() if a in self._slow for o in r.outputs]
         for sequence in self._held:
             sequence.held = False
         lacking = [output for output in slow if not self._is_ready(output)]
@@ -133,7 +133,7 @@ class Masks:
     def _start(self, outputs: list[Output]) -> None:
         """Gives the thread those whose turn it is. The more a tenant asks, the later it is due."""
         now, total, jobs = time.monotonic(), 0.0, []
-        accounts = [self.guided[output.request] for output in outputs]
+        accounts = [self.constrained[output.request] for output in outputs]
         asked: dict[Account, float] = {}
         for output, account in zip(outputs, accounts, strict=True):
             asked[account] = asked.get(account, 0) + _turn_seconds(account)
@@ -141,11 +141,13 @@ class Masks:
         for output in sorted(outputs, key=self._due.__getitem__):
             if total >= SLICE:
                 break
-            total += _turn_seconds(self.guided[output.request])
-            assert output.guide
+            total += _turn_seconds(self.constrained[output.request])
+            assert output.constraint
             # A beam that was preempted may be forked before it has run again.
-            guide = output.guide if output.sequence.max_len else output.guide.fork()
-            jobs.append((len(output.sequence.tokens), partial(guide.mask, output.request.stop_ids)))
+            constraint = output.constraint if output.sequence.max_len else output.constraint.fork()
+            jobs.append(
+                (len(output.sequence.tokens), partial(constraint.mask, output.request.stop_ids))
+            )
             self._working.append(output)
             del self._due[output]
         if jobs:
@@ -158,7 +160,7 @@ class Masks:
                 self._slow.clear()
                 return
             for output, mask in zip(outputs, work.result(), strict=False):
-                if account := self.guided.get(output.request):
+                if account := self.constrained.get(output.request):
                     account.mask_seconds = mask.seconds
                     if output in output.request.outputs:
                         self._ready[output] = mask
@@ -166,7 +168,7 @@ class Masks:
 
 
 def _needs_mask(sequence: Sequence, drawing: Collection[Sequence]) -> bool:
-    """One whose last token is being drawn has yet to advance its guide."""
+    """One whose last token is being drawn has yet to advance its constraint."""
     return sequence.queue is not None and not sequence.awaits_siblings and sequence not in drawing
 
 

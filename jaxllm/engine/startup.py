@@ -65,18 +65,20 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
     if cluster:
         cluster.agree(ranks.description(found.model))
 
-    def find_params(model: Decoder, forms: Params) -> Load:
+    def find_params(model: Decoder, weight_specs: Params) -> Load:
         parameters = found.parameters()
         if cluster:
             cluster.agree({"their weights": ranks.checksum(ranks.sample(parameters))})
-        return partial(_load, model, parameters, forms)
+        return partial(_load, model, parameters, weight_specs)
 
-    find_forms = partial(found.weight_specs, quantization=options.quantization)
+    find_weight_specs = partial(found.weight_specs, quantization=options.quantization)
     model, defaults = found.model, {}
     if options.generation_config == "auto":
         generation = Settings.read(FolderSource("", model.origin())).generation
         defaults = sampling_defaults(generation, model.config.vocab_size)
-    return _start(model, find_forms, find_params, found.tokenizer, options, defaults, 0, cluster)
+    return _start(
+        model, find_weight_specs, find_params, found.tokenizer, options, defaults, 0, cluster
+    )
 
 
 def start_loaded_engine(
@@ -95,33 +97,35 @@ def start_loaded_engine(
         options = replace(options, tensor_parallel_size=model.num_shards)
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
-    forms = weight_specs_of(model, params, options.quantization, keep_types)
+    weight_specs = weight_specs_of(model, params, options.quantization, keep_types)
 
-    def find_params(model: Decoder, forms: Params) -> Load:
-        return lambda make_runner: make_runner(adopt_params(model, forms, params))
+    def find_params(model: Decoder, weight_specs: Params) -> Load:
+        return lambda make_runner: make_runner(adopt_params(model, weight_specs, params))
 
-    resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, forms)))
+    resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, weight_specs)))
     resident *= options.tensor_parallel_size == model.num_shards
-    return _start(model, lambda _: forms, find_params, tokenizer, options, {}, resident)
+    return _start(model, lambda _: weight_specs, find_params, tokenizer, options, {}, resident)
 
 
 def _load(
-    model: Decoder, parameters: weights.Parameters, forms: Params, make_runner: MakeRunner
+    model: Decoder, parameters: weights.Parameters, weight_specs: Params, make_runner: MakeRunner
 ) -> Runner:
-    preparer, placement = Preparer(model), model.placement(forms) if model.mesh else None
+    preparer, placement = Preparer(model), model.placement(weight_specs) if model.mesh else None
     groups = model.weight_groups()
     if preparer.host_packer is None:
-        return make_runner(weights.load_params(parameters, forms, groups, preparer, placement))
+        return make_runner(
+            weights.load_params(parameters, weight_specs, groups, preparer, placement)
+        )
     # Tracing holds the GIL, and reading and packing do not, so they go on side by side.
-    with weights.loading_params(parameters, forms, groups, preparer) as loaded:
-        runner = make_runner(jax.eval_shape(partial(prepare, model), forms))
+    with weights.loading_params(parameters, weight_specs, groups, preparer) as loaded:
+        runner = make_runner(jax.eval_shape(partial(prepare, model), weight_specs))
         runner.set_params(loaded())
     return runner
 
 
-def _shared_bytes(weight: Any, form: Any) -> int:
+def _shared_bytes(weight: Any, spec: Any) -> int:
     """On an accelerator, the engine reads the caller's own arrays if they have the right form."""
-    own, wanted = jax.tree.leaves(weight), jax.tree.leaves(form)
+    own, wanted = jax.tree.leaves(weight), jax.tree.leaves(spec)
     same = [x.dtype for x in own] == [x.dtype for x in wanted]
     arrays = (x for x in own if same and isinstance(x, jax.Array))
     return sum(x.addressable_shards[0].data.nbytes for x in arrays)
@@ -129,7 +133,7 @@ def _shared_bytes(weight: Any, form: Any) -> int:
 
 def _start(
     model: Decoder,
-    find_forms: Callable[[Decoder], Params],
+    find_weight_specs: Callable[[Decoder], Params],
     find_params: Callable[[Decoder, Params], Load],
     tokenizer: Tokenizer,
     options: EngineOptions,
@@ -160,20 +164,20 @@ def _start(
                 reserved=reserved,
                 resident=resident_bytes,
             )
-            forms = find_forms(model)
+            weight_specs = find_weight_specs(model)
             shapes = stack_shapes(model, [file.shapes for file in files])
             plan = plan_memory(
-                model, options, usable, forms, shapes, cluster.least if cluster else int
+                model, options, usable, weight_specs, shapes, cluster.least if cluster else int
             )
-            load = find_params(model, forms)
+            load = find_params(model, weight_specs)
             adapters = stack_adapters(model, [file.read() for file in files])
             if cluster:
                 cluster.agree({"their adapters": ranks.checksum([adapters])})
             log.info("Backend: %s", model.backend.describe())
             if model.mesh:
-                adapters = model.placement(forms).put_adapters(adapters)
+                adapters = model.placement(weight_specs).put_adapters(adapters)
                 log.info("Devices: %d. The bytes below are each one's.", size)
-            _log_plan(plan, describe_weight_specs(forms))
+            _log_plan(plan, describe_weight_specs(weight_specs))
             if files:
                 names = ", ".join(options.adapters)
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
@@ -197,7 +201,7 @@ def _start(
         adapters=tuple(options.adapters),
         rope=RopeLengths.of(model.config.ropes),
     )
-    return Engine(requests, scheduler, runner, options.async_scheduling, forms)
+    return Engine(requests, scheduler, runner, options.async_scheduling, weight_specs)
 
 
 def _own_mesh(model: Decoder, size: int) -> Mesh | None:

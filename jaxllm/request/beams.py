@@ -25,8 +25,10 @@ class Candidate(NamedTuple):
 
 
 class BeamRequest(Request):
-    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Constraint | None) -> None:
-        super().begin(sequence, detokenizer, guide)
+    def begin(
+        self, sequence: Sequence, detokenizer: Detokenizer, constraint: Constraint | None
+    ) -> None:
+        super().begin(sequence, detokenizer, constraint)
         self._width = self.params.best_of or 1
         self._reports: dict[Output, list[tuple[int, float]]] = {}
         self._finished: list[tuple[float, Output]] = []  # with their scores, the best first
@@ -114,7 +116,7 @@ class BeamRequest(Request):
         for parent in parents:
             if heir := heirs.get(parent):
                 parent.sequence.tokens.append(heir.sequence.tokens[-1])
-                parent.detokenizer, parent.guide = heir.detokenizer, heir.guide
+                parent.detokenizer, parent.constraint = heir.detokenizer, heir.constraint
                 parent.logprob, parent.held = heir.logprob, heir.held
             else:
                 roster.end(parent)

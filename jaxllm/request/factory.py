@@ -74,7 +74,7 @@ class _Shared(NamedTuple):
     bans: Bans | None
     pieces: Mapping[int, bytes]
     hidden: frozenset[int]
-    guide: Callable[[bool], structured_output.GrammarMatcher | None]
+    matcher: Callable[[bool], structured_output.GrammarMatcher | None]
     adapter: int
     salt: bytes
 
@@ -183,7 +183,9 @@ class RequestFactory:
             form,
             *self._biases_and_bans(params, form),
             *self._pieces(params, form),
-            guide=functools.cache(functools.partial(self._guide, params.structured_outputs, form)),
+            matcher=functools.cache(
+                functools.partial(self._grammar_matcher, params.structured_outputs, form)
+            ),
             adapter=self._adapter_index(adapter),
             salt=salt,
         )
@@ -200,10 +202,14 @@ class RequestFactory:
         stop_ids = _stop_ids(frozenset() if params.ignore_eos else self.eos_ids, own)
 
         beams = params.use_beam_search and room > 0
-        detail = self._detail(params, shared.biases, beams, range(len(tokens), min_len), stop_ids)
-        if detail:
-            detail = detail._replace(first_penalized=encoded)
-        sequence = Sequence(tokens.copy(), self._sampler(params, detail), 0 if beams else max_len)
+        logits_params = self._logits_params(
+            params, shared.biases, beams, range(len(tokens), min_len), stop_ids
+        )
+        if logits_params:
+            logits_params = logits_params._replace(first_penalized=encoded)
+        sequence = Sequence(
+            tokens.copy(), self._sampler(params, logits_params), 0 if beams else max_len
+        )
         sequence.num_encoded, sequence.adapter = encoded, shared.adapter
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
@@ -258,8 +264,8 @@ class RequestFactory:
         self, shared: _Shared, seen: list[int], room: int, opens: bool
     ) -> Constraint | None:
         """`seen` has the prompt, less an encoder's part, and `room` is the most tokens after it."""
-        params, thinking, guide = shared.params, shared.form.thinking, shared.guide(opens)
-        found: list[Constraint] = [guide.fork()] if guide else []
+        params, thinking, matcher = shared.params, shared.form.thinking, shared.matcher(opens)
+        found: list[Constraint] = [matcher.fork()] if matcher else []
         budget = params.thinking_token_budget
         if budget is not None and 0 <= budget < room and thinking != "never":
             pieces = self.tokenizer.pieces(skip_special_tokens=False)
@@ -278,7 +284,7 @@ class RequestFactory:
             raise RequestError(f"there is no adapter {name!r}; lora_modules has {known}", "adapter")
         return self.adapters.index(name)
 
-    def _guide(
+    def _grammar_matcher(
         self, wanted: StructuredOutputsParams | None, form: ReplyForm, opens: bool
     ) -> structured_output.GrammarMatcher | None:
         """An output that `opens` a text starts with a space, which the detokenizer drops."""
@@ -333,26 +339,26 @@ class RequestFactory:
         missing = {name: v for name, v in defaults.items() if getattr(params, name) is None}
         return replace(params, **missing)
 
-    def _sampler(self, params: Any, detail: LogitsParams | None) -> Sampler:
+    def _sampler(self, params: Any, logits_params: LogitsParams | None) -> Sampler:
         if params.use_beam_search:
-            return Sampler(detail=detail)
+            return Sampler(logits_params=logits_params)
         # The sampler works in float32.
         return Sampler(
             temperature=min(params.temperature, 1e30) if params.temperature > 1e-30 else 0,
             top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
             top_p=params.top_p,
             seed=secrets.randbits(64) if params.seed in (None, -1) else int(params.seed) % 2**64,
-            detail=detail,
+            logits_params=logits_params,
         )
 
-    def _detail(
+    def _logits_params(
         self, params: Any, biases: Biases, is_beam: bool, too_soon: range, stop_ids: Iterable[int]
     ) -> LogitsParams | None:
         """None if the plain head will do. `too_soon` has the positions at which nothing stops."""
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         window = self.max_model_len if params.repeat_last_n < 0 else params.repeat_last_n
         banned = [token for token in stop_ids if 0 <= token < self.vocab_size][: 2 * MAX_STOPS]
-        detail = LogitsParams(
+        logits_params = LogitsParams(
             too_soon.start,
             min_p=params.min_p if params.temperature > 1e-30 and not is_beam else 0,
             repetition=min(max(params.repetition_penalty, 1e-20), 1e20),
@@ -365,4 +371,8 @@ class RequestFactory:
             is_beam=is_beam,
             reports=params.logprobs is not None or params.scores_prompt or is_beam,
         )
-        return detail if detail.reports or detail.adjusts or detail.min_p else None
+        return (
+            logits_params
+            if logits_params.reports or logits_params.adjusts or logits_params.min_p
+            else None
+        )

@@ -45,12 +45,12 @@ class Output:
     index: int
     sequence: Sequence
     detokenizer: Detokenizer
-    guide: Constraint | None
+    constraint: Constraint | None
     logprob: float = 0
     held: list[Delta] = field(default_factory=list)  # while it may yet lose to another
 
     def __post_init__(self) -> None:
-        if self.guide:  # whose mask for a row would depend on the row before
+        if self.constraint:  # whose mask for a row would depend on the row before
             self.sequence.proposer = None
 
     def append(self, position: int, token: int, logprob: float, ranked: Ranked | None) -> Delta:
@@ -63,7 +63,7 @@ class Output:
         self.logprob += logprob
         delta = Delta(request, self.index, token, logprob, "", ranked)
         stops = token in request.stop_ids
-        complete = self.guide is not None and self.guide.advance(token, stops)
+        complete = self.constraint is not None and self.constraint.advance(token, stops)
         if stops:
             delta.finish_reason, delta.stop_reason = "stop", request.stop_ids[token]
             if request.params.include_stop_str_in_output:
@@ -87,5 +87,5 @@ class Output:
         sequence = Sequence(own.tokens[:length], sampler, own.max_len)
         sequence.adapter, sequence.salt = own.adapter, own.salt
         sequence.planned, sequence.num_encoded = own.planned, own.num_encoded
-        followers = copy.copy(self.detokenizer), self.guide and self.guide.fork()
+        followers = copy.copy(self.detokenizer), self.constraint and self.constraint.fork()
         return Output(self.request, index, sequence, *followers, self.logprob, self.held.copy())

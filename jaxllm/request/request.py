@@ -54,8 +54,10 @@ class Request:
     _streams: bool = True
     _switch_position: int | None = None
 
-    def begin(self, sequence: Sequence, detokenizer: Detokenizer, guide: Constraint | None) -> None:
-        self.outputs.append(Output(self, 0, sequence, detokenizer, guide))
+    def begin(
+        self, sequence: Sequence, detokenizer: Detokenizer, constraint: Constraint | None
+    ) -> None:
+        self.outputs.append(Output(self, 0, sequence, detokenizer, constraint))
         self._streams = self.params.best_of == self.params.n
         self._switch_position = self.rope.switch_position(len(self.prompt))
         self._plan(sequence)

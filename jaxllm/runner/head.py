@@ -54,7 +54,7 @@ class Edits(NamedTuple):
 
 def record(row: int, sampler: Sampler) -> tuple[float, ...]:
     """A sequence's record, with the fields that change from step to step left open."""
-    d = sampler.detail or LogitsParams(0)
+    d = sampler.logits_params or LogitsParams(0)
     return (
         *(0, row, 0, DRAW, 1),
         *(sampler.temperature, sampler.top_p, *divmod(sampler.seed, 2**32), sampler.top_k),
@@ -66,14 +66,14 @@ def record(row: int, sampler: Sampler) -> tuple[float, ...]:
 
 def least_head(sampler: Sampler) -> HeadName:
     """The simplest head that can serve a sequence."""
-    if sampler.detail is not None:
-        return "detailed" if sampler.detail.reports else "adjusting"
+    if sampler.logits_params is not None:
+        return "detailed" if sampler.logits_params.reports else "adjusting"
     return "plain" if sampler.temperature else "greedy"
 
 
-def edits(detail: LogitsParams) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+def edits(logits_params: LogitsParams) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     pairs = np.zeros((MAX_EDITS, 2))
-    listed = [*detail.biases, *((token, -np.inf) for token in detail.banned)]
+    listed = [*logits_params.biases, *((token, -np.inf) for token in logits_params.banned)]
     pairs[: len(listed)] = np.reshape(listed, (-1, 2))
     return pairs[:, 0].astype(np.int32), pairs[:, 1].astype(np.float32)
 

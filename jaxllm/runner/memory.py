@@ -65,28 +65,31 @@ def plan_memory(
     model: Decoder,
     options: EngineOptions,
     usable: int,
-    forms: Params | None = None,
+    weight_specs: Params | None = None,
     adapters: Params | None = None,
     least: Callable[[int], int] = int,
 ) -> MemoryPlan:
     """Divides the `usable` bytes. Call it before the weights are loaded.
 
-    `forms` are the weights' specs, by default those that `options` give, and `adapters` has the
+    `weight_specs` are by default those that `options` give, and `adapters` has the
     shapes of their stacks. On a mesh, bytes are each device's, and `least` gives the smallest of
     all processes' numbers.
     """
-    forms, memory = forms or choose_weight_specs(model, options.quantization), model.backend.memory
+    weight_specs, memory = (
+        weight_specs or choose_weight_specs(model, options.quantization),
+        model.backend.memory,
+    )
     sizes, shapes = _step_sizes(model, options), model.param_shapes()
     layout, swap_bytes = sizes.layout, _swap(model, options)
     block_bytes = bytes_per_block(model.backend, layout)
     pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens)
-    shared = jax.eval_shape(model.share, {"params": forms, "adapters": adapters or {}})
+    shared = jax.eval_shape(model.share, {"params": weight_specs, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
 
     def measure_step() -> int | None:
         if weight_bytes + adapter_bytes >= usable:  # the start will fail, so nothing is compiled
             return None
-        params = jax.eval_shape(functools.partial(prepare, model), forms)
+        params = jax.eval_shape(functools.partial(prepare, model), weight_specs)
         smallest = replace(sizes, num_blocks=layout.pool_sizes(1, 1))
         return Programs(model, params, smallest, adapters).working_bytes()
 

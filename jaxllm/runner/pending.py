@@ -48,12 +48,12 @@ class PendingStep:
     is_awaited: bool  # the host has to choose among beams or judge drafts before the next step
     drafts: dict[int, int]  # by row, the draft token that it must draw for the next row to count
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
-    pieces: list[tuple[jax.Array, int]] | None = None
+    outputs: list[tuple[jax.Array, int]] | None = None
     unmasked: set[int] = field(default_factory=set)  # rows whose masks there was no time for
 
     def wait(self) -> None:
         """Ctrl-C can interrupt this, and nothing is lost if it does."""
-        (self.pieces or self.finite)[-1][0].block_until_ready()
+        (self.outputs or self.finite)[-1][0].block_until_ready()
 
     def read(self) -> Results:
         results = Results(
@@ -66,7 +66,7 @@ class PendingStep:
         for flags, chunks in self.finite:
             for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
                 results.failed.append(self.step.chunks[chunks[place]].sequence)
-        for piece, count in self.pieces or ():
+        for piece, count in self.outputs or ():
             rows = np.asarray(piece)[:count]
             results.tokens.extend(rows[:, 0].tolist())
             results.logprobs.extend(rows[:, 1].view(np.float32).tolist())

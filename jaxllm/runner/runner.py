@@ -183,11 +183,11 @@ class Runner:
         """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
         records = pending.records
         size = self.programs.heads[self._head_for(records)][-1]
-        pending.pieces = []
+        pending.outputs = []
         for first in range(0, len(records), size):
             piece = records[first : first + size]
             own = {row - first: masks[row] for row in masks if first <= row < first + size}
-            pending.pieces.append((self._head(piece, own), len(piece)))
+            pending.outputs.append((self._head(piece, own), len(piece)))
 
     def _on_device(self) -> Any:
         return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
@@ -237,16 +237,16 @@ class Runner:
     def _fill_row(self, chunk: Chunk) -> None:
         """Fills in a sequence's new row with what no step of its own will write there."""
         sequence, state = chunk.sequence, self.state
-        row, detail = sequence.row, sequence.sampler.detail
+        row, logits_params = sequence.row, sequence.sampler.logits_params
         self._records[row] = head.record(sequence.row, sequence.sampler)
         self._least_heads[row] = head.HEADS.index(head.least_head(sequence.sampler))
         self._planned[row], self._adapter_ids[row] = sequence.planned, sequence.adapter
         if chunk.start:
             pairs = zip(chunk.tables, state.tables, strict=False)  # recurrent groups have none
             self._set_table(row, *(padded(own, table.shape[1]) for own, table in pairs))
-        if detail and detail.adjusts:
+        if logits_params and logits_params.adjusts:
             history = padded(sequence.tokens[: chunk.start], state.history.shape[1])
-            self._set_details(row, history, *head.edits(detail))
+            self._set_details(row, history, *head.edits(logits_params))
 
     @mirrored
     def _set_table(self, row: int, *blocks: NDArray[np.int32]) -> None:

@@ -17,7 +17,7 @@ class Sampler(NamedTuple):
     top_k: int = 0
     top_p: float = 1
     seed: int = 0  # unsigned, 64 bits
-    detail: "LogitsParams | None" = None
+    logits_params: "LogitsParams | None" = None
 
 
 class LogitsParams(NamedTuple):

@@ -1,12 +1,21 @@
 """What is particular to each kind of cache group, in the engine."""
 
+from functools import partial
+
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
 import jaxllm
 from jaxllm import LLM, JaxllmError, SamplingParams
+from jaxllm.cache.specs import SharedWith
+from jaxllm.models import Decoder, Layer, Linear, Norm
+from jaxllm.models.families import build_model
+from jaxllm.ops.select import select_backend
+from jaxllm.runner.programs import Programs
 from tests import families, tiny
-from tests.helpers import padded, reschedule
+from tests.helpers import all_logits, padded, reschedule, sizes_of
 
 
 def greedy(max_tokens, **settings):
@@ -27,6 +36,65 @@ def test_blocks_behind_every_layers_window_are_freed(tmp_path, caching):
     (again,) = llm.generate(tokens[:290], greedy(10))
     assert again.outputs[0].token_ids == tokens[290:]
     assert again.num_cached_tokens == 288 * caching, "though its first blocks are long gone"
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_groups_that_share_an_array_update_it_in_place(backend):
+    config = families.CONFIGS["gemma2"] | {"num_hidden_layers": 4}
+    model = build_model(config, select_backend(backend))
+    params = jax.eval_shape(partial(jaxllm.prepare, model), model.param_shapes())
+    programs = Programs(
+        model, params, sizes_of(model.cache_layout(16, "float32"), 4000, 256, 4, 16)
+    )
+    first, second = programs.state.cache.layers
+    temporaries = programs.forward(16).lower().compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < (first.size + second.size) * 4 / 10
+
+
+class Borrower(Layer):
+    """It attends over the first layer's keys and values."""
+
+    @nn.compact
+    def __call__(self, x, state, step):
+        c, y = self.config, Norm(self.config, name="input_layernorm")(x, step)
+        q = Linear(c.hidden_size, c.qkv_sizes["q_proj"], name="q_proj")(y, step)
+        q = q.reshape(len(x), -1, c.head_size)
+        q, _ = step.backend.apply_rope(q, q, *step.angles, step.live)
+        y, state = step.context.attend(q, None, None, state, self.kind.attention)
+        y = Linear(c.qkv_sizes["q_proj"], c.hidden_size, name="o_proj")(y.reshape(len(x), -1), step)
+        x = step.add(x, y)
+        y = self.feed_forward()(Norm(c, name="post_attention_layernorm")(x, step), step)
+        return step.add(x, y), state
+
+    @nn.nowrap
+    def keeps(self):
+        return SharedWith(0)
+
+
+class Borrowing(Decoder):
+    @nn.nowrap
+    def layers(self):
+        return [super().layers()[0], Borrower(self.config, self.config.kind(1), parent=None)]
+
+
+def test_a_layer_can_read_anothers_cache(tmp_path):
+    """It equals a Llama whose first layer adds nothing, and whose second makes the same keys."""
+    llama, params, _ = jaxllm.load(tiny.write_checkpoint(tmp_path), dtype="float32")
+    first, second = params["layers_0"], params["layers_1"]
+    for silent in (first["self_attn"]["o_proj"], first["mlp"]["down_proj"]):
+        silent["weight"] *= 0
+    second["input_layernorm"] = first["input_layernorm"]
+    second["self_attn"] |= {name: first["self_attn"][name] for name in ("k_proj", "v_proj")}
+    ids, lengths = padded([tiny.TOKENS[:40]])
+    expected = jaxllm.score(llama, params, ids, lengths)
+
+    attention = second.pop("self_attn")
+    second |= {name: attention[name] for name in ("q_proj", "o_proj")}
+    model = Borrowing(llama.config, llama.backend, folder=llama.folder)
+    assert len(model.new_cache(2).layers) == 1
+    np.testing.assert_allclose(jaxllm.score(model, params, ids, lengths), expected, atol=1e-4)
+    logprobs = jax.nn.log_softmax(all_logits(model, params, tiny.TOKENS[:40], step=16))
+    np.testing.assert_allclose(logprobs[np.arange(39), ids[0, 1:]], expected[0, 1:], atol=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -76,7 +76,7 @@ def test_a_mixed_batch_gives_each_its_solo_bits_also_when_preempted(llm):
     assert [result.outputs for result in llm.generate(prompts, params)] == alone
     assert scheduler.num_preemptions
     assert_empty(scheduler)
-    assert not llm._engine._masks.guided
+    assert not llm._engine._masks.constrained
 
 
 def test_logprobs_are_the_models_own(llm):

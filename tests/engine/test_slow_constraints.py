@@ -16,19 +16,19 @@ LETTERS = StructuredOutputsParams(regex="[a-h]{40}")
 class Costly:
     """A real guide, whose calls take the given seconds on a clock that only they move."""
 
-    def __init__(self, guide, spend, seconds):
-        self.guide, self.spend, self.seconds = guide, spend, seconds
+    def __init__(self, constraint, spend, seconds):
+        self.constraint, self.spend, self.seconds = constraint, spend, seconds
 
     def mask(self, stop_ids):
         self.spend(self.seconds.get("mask", 0))
-        return self.guide.mask(stop_ids)
+        return self.constraint.mask(stop_ids)
 
     def advance(self, token, stops):
         self.spend(self.seconds.get("advance", 0))
-        return self.guide.advance(token, stops)
+        return self.constraint.advance(token, stops)
 
     def fork(self):
-        return Costly(self.guide.fork(), self.spend, self.seconds)
+        return Costly(self.constraint.fork(), self.spend, self.seconds)
 
 
 class Clock(threading.local):
@@ -50,7 +50,7 @@ def clock(monkeypatch):
 def start(llm, params, spend=None, **seconds):
     request = llm._engine.requests.create("a", params)
     if spend:
-        request.outputs[0].guide = Costly(request.outputs[0].guide, spend, seconds)
+        request.outputs[0].constraint = Costly(request.outputs[0].constraint, spend, seconds)
     llm._engine.add(request, object())
     return request
 
@@ -84,7 +84,7 @@ def test_masks_that_turn_slow_at_once_stall_one_step_for_only_a_few(llm, clock):
     while len(deltas) < 30:
         engine.launch()
         deltas += engine.collect()
-    request.outputs[0].guide.seconds["mask"] = 1
+    request.outputs[0].constraint.seconds["mask"] = 1
     deltas += run_until_ended(engine, request)
     assert clock.seconds == 1
     assert [[d.token for d in deltas if d.index == i] for i in range(12)] == expected
