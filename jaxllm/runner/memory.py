@@ -101,8 +101,8 @@ def plan_memory(
         extra = f" with {gigabytes(adapter_bytes)} of adapters" if adapters else ""
         extra += " on each device" if model.mesh else ""
         raise JaxllmError(
-            f"the model needs {gigabytes(fixed)} in {describe_weight_specs(forms)}{extra} before "
-            f"any cache, and {gigabytes(usable)} is available at --gpu-memory-utilization "
+            f"the model needs {gigabytes(fixed)} in {describe_weight_specs(weight_specs)}{extra} "
+            f"before any cache, and {gigabytes(usable)} is available at --gpu-memory-utilization "
             f"{options.gpu_memory_utilization}; free some, or use a smaller model, --dtype, "
             "--quantization or --tensor-parallel-size"
         )

@@ -103,15 +103,38 @@ GEMMA_3_27B = {
     "head_dim": 128,
     "sliding_window": 1024,
 }
+QWEN_3_5_27B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_value_heads": 48,
+    "max_position_embeddings": 262_144,
+}
 
 
 @pytest.mark.parametrize(
     ("config", "needed"),
     [
         (GEMMA_3_27B, (10 * 32_768 + 52 * 1024) * 16 * 128 * 2 * 2),
+        (QWEN_3_5_27B, 16 * 32_768 * 4 * 256 * 2 * 2 + 48 * (48 * 128 * 128 + 3 * 10_240) * 4),
     ],
 )
 def test_a_hybrid_model_plans_little_more_than_its_layers_need(config, needed):
     model = build_model(config, XlaBackend()).clone(dtype="bfloat16")
     plan = plan_memory(model, EngineOptions(max_model_len=32_768, max_num_seqs=1), 200 * GB)
     assert needed < plan.cache_bytes < 1.25 * needed
+    print(f"{plan.cache_bytes:,} bytes for {needed:,}")
+
+
+def test_where_memory_is_short_states_and_blocks_share_it_and_the_slots_limit_the_batch():
+    model = build_model(QWEN_3_5_27B, XlaBackend()).clone(dtype="bfloat16")
+    plan = plan_memory(model, EngineOptions(max_model_len=32_768), 72 * GB)
+    blocks, states = (n * b for n, b in zip(plan.num_blocks, plan.pools.block_bytes, strict=True))
+    assert 0.6 < states / blocks < 1
+    assert 13 * GB < plan.cache_bytes < 72 * GB - plan.weight_bytes
+    assert plan.max_num_seqs == plan.num_blocks[1] < 256
