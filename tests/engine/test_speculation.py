@@ -1,4 +1,4 @@
-"""Guessed tokens change the number of steps, and no bit of any result."""
+"""Draft tokens change the number of steps, and no bit of any result."""
 
 import logging
 
@@ -26,7 +26,7 @@ def outputs(llm, prompts, params):
     return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
-def guess_from(monkeypatch, prompts, results):
+def draft_from(monkeypatch, prompts, results):
     """Has the lookup know the answers, with every seventh token wrong."""
     pairs = zip(prompts, results, strict=True)
     answers = [prompt + output.token_ids for prompt, (own, _) in pairs for output in own]
@@ -36,29 +36,29 @@ def guess_from(monkeypatch, prompts, results):
         spoilt = [token ^ (at % 7 == 0) for at, token in enumerate([*answer, 5, 6, 7])]
         return spoilt[known + skipped :][:most]
 
-    monkeypatch.setattr(NgramProposer, "draft", draft)
+    monkeypatch.setattr(NgramProposer, "propose", draft)
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize(
     "load", [{}, {"run_ahead": False, "seqs": 1}, {"blocks": 6, "swap": 9}, {"budget": 8}], ids=str
 )
-def test_right_and_wrong_guesses_give_the_plain_results(llm, monkeypatch, settings, load):
+def test_right_and_wrong_drafts_give_the_plain_results(llm, monkeypatch, settings, load):
     params = SamplingParams(seed=3, max_tokens=45, **SETTINGS[settings])
     reschedule(llm, speculation=Speculation())
     plain = outputs(llm, PROMPTS, params)
-    guess_from(monkeypatch, PROMPTS, plain)
+    draft_from(monkeypatch, PROMPTS, plain)
     scheduler = reschedule(llm, speculation=Speculation(8, 64), **load)
     assert outputs(llm, PROMPTS, params) == plain
     assert 0 < scheduler.speculation.num_accepted < scheduler.speculation.num_drafted
 
 
-def test_guesses_in_a_step_whose_last_layer_skips_tokens(checkpoint, monkeypatch):
+def test_drafts_in_a_step_whose_last_layer_skips_tokens(checkpoint, monkeypatch):
     llm = LLM(checkpoint, max_num_seqs=16, max_num_batched_tokens=128)
     params = SamplingParams(seed=3, max_tokens=45, n=5)
     reschedule(llm, speculation=Speculation())
     plain = outputs(llm, PROMPTS, params)
-    guess_from(monkeypatch, PROMPTS, plain)
+    draft_from(monkeypatch, PROMPTS, plain)
     reschedule(llm, speculation=Speculation(8, 512))
     assert outputs(llm, PROMPTS, params) == plain
 
@@ -80,7 +80,7 @@ def test_by_default_repeated_text_takes_few_steps(llm):
     ],
     ids=["beams", "grammar"],
 )
-def test_what_depends_on_the_host_is_not_guessed(llm, settings):
+def test_what_depends_on_the_host_is_not_drafted(llm, settings):
     llm.generate([7] * 20, SamplingParams(max_tokens=20, **settings))
     assert llm._engine.scheduler.speculation.num_drafted == 0
 
@@ -104,19 +104,19 @@ def test_other_models_and_backends_give_transformers_tokens(tmp_path, monkeypatc
         spoilt = [token ^ (at % 7 == 0) for at, token in enumerate(expected)]
         return spoilt[known + skipped - first :][:most]
 
-    monkeypatch.setattr(NgramProposer, "draft", draft)
+    monkeypatch.setattr(NgramProposer, "propose", draft)
     params = SamplingParams(temperature=0, max_tokens=len(expected), ignore_eos=True)
     assert llm.generate(prompt, params)[0].outputs[0].token_ids == expected
     assert llm._engine.scheduler.speculation.num_accepted > len(expected) / 2
 
 
-def test_a_hybrid_model_guesses_nothing(tmp_path, caplog):
+def test_a_hybrid_model_drafts_nothing(tmp_path, caplog):
     folder = families.write_checkpoint(tmp_path, "lfm2")
     with caplog.at_level(logging.WARNING):
         llm = LLM(folder, speculative_tokens=4, max_num_seqs=1, max_num_batched_tokens=4)
     llm.generate([7] * 20, SamplingParams(max_tokens=20, logit_bias={7: 100}))
     assert llm._engine.scheduler.speculation.num_drafted == 0
-    assert "--speculative-tokens is off" in caplog.text
+    assert "Speculative decoding is off" in caplog.text
 
 
 @pytest.mark.parametrize("count", [-1, 65, 1.5])
