@@ -21,6 +21,7 @@ T5 |= {"num_layers": 2, "decoder_start_token_id": 0}
 QWEN35 = BASE | {"model_type": "qwen3_5_text", "head_dim": 32, "linear_conv_kernel_dim": 4}
 QWEN35 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 12}
 QWEN35 |= {"linear_num_value_heads": 6, "linear_value_head_dim": 20}
+QWEN35 |= {"rms_norm_eps": 1e-3}  # or the norm of a head that reads next to nothing magnifies noise
 FACTORS = {"short_factor": [1, 1.1, 1.5, 1.2, 2, 1.3], "long_factor": [1.2, 2, 3, 5, 7, 8]}
 CONFIGS = {
     **tiny.CONFIGS,
@@ -128,9 +129,14 @@ def positions(name):
 def weights(shapes):
     """Norms and biases are as random as the rest."""
     rng, tensors = np.random.RandomState(0), {}
+    is_qwen35 = any(name.endswith("A_log") for name in shapes)
     for name, shape in sorted(shapes.items()):
         is_gain = len(shape) == 1 and name.endswith("weight")
+        if is_qwen35 and "linear_attn" not in name:  # these norms add 1 to what they store
+            is_gain = False
         size = 0.05 if name.endswith(".q.weight") else 0.2  # T5 does not scale its scores
+        if "linear_attn" in name and "proj" in name:  # four layers of these magnify any rounding
+            size = 0.1
         tensors[name] = (size * rng.standard_normal(shape) + is_gain).astype(np.float32)
         if name.endswith("A_log"):  # heads that remember from a thousand tokens down to one
             tensors[name] += np.linspace(-7, 0, shape[0], dtype=np.float32)

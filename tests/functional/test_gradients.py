@@ -91,6 +91,7 @@ def narrow_sums(jaxpr):
     [
         slow("gpt2", GPU, {"data": 2, "model": 2}),
         *(slow(name, GPU, None) for name in ["opt-350m", "gptj", "bloom", "lfm2", "gemma2", "t5"]),
+        slow("qwen3_5_text", GPU, None),
         slow("mixtral", METAL, None),
     ],
 )

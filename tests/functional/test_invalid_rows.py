@@ -154,7 +154,7 @@ def test_own_loop(checkpoint, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
-@pytest.mark.parametrize("name", ["lfm2", "t5", "mixtral"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", "t5", "mixtral"])
 def test_own_loop_with_other_kinds_of_state(tmp_path, name, backend):
     run = two_steps(*load(families.write_checkpoint(tmp_path, name), backend))
     expected = run()

@@ -19,6 +19,7 @@ def write_wide(folder, name, **changes):
     config |= {key: 96 for key in ("hidden_size", "n_embd", "n_embed") if key in config}
     config |= {key: 2 for key in ["num_key_value_heads"] if key in config}
     config |= {key: config[key] + 2 for key in config if key.endswith("intermediate_size")}
+    config |= {key: 2 * config[key] for key in config if key.startswith("linear_num_")}
     model, shapes = build_model(config | changes, XlaBackend()), {}
     for path, leaf in flatten_dict(model.param_shapes()).items():
         stored = model.stored(path)

@@ -38,8 +38,8 @@ def on_one_device(folder, prompts, adapter=None, **options):
     return jaxllm.generate(model, params, ids, lengths, max_tokens=12, stop_ids=(), adapter=lora)
 
 
-@pytest.mark.slow_cases("*-qwen3_moe", "*-flan-t5")
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow_cases("*-qwen3_moe", "*-flan-t5", "*-qwen3_5_text")
+@pytest.mark.parametrize("name", [*KINDS, "qwen3_5_text"])
 @pytest.mark.parametrize("size", [pytest.param(2, marks=slow), 4])
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=slow)])
 def test_replies_equal_those_of_one_device(tmp_path, name, size, backend):

@@ -119,7 +119,7 @@ def test_a_gguf_file_whose_blocks_straddle_devices(tmp_path, kind):
     assert_alike(jaxllm.score(*two, IDS, LENGTHS), jaxllm.score(*one, IDS, LENGTHS), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["bloom", "gpt2", "phi3", "mixtral", "lfm2"])
+@pytest.mark.parametrize("name", ["bloom", "gpt2", "phi3", "mixtral", "lfm2", "qwen3_5_text"])
 def test_parts_of_fused_stacked_and_transposed_tensors_make_up_the_whole(tmp_path, name):
     folder = families.write_checkpoint(tmp_path / "first", name)
     jaxllm.save(*jaxllm.load(folder, backend="xla", mesh=mesh_of(model=2))[:2], tmp_path / "second")

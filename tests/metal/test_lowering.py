@@ -137,7 +137,7 @@ def test_without_loops_generate_says_what_works_instead_and_score_needs_none(bac
 
 @pytest.mark.new_jax
 @pytest.mark.parametrize("platform", ["tpu", "rocm"])
-@pytest.mark.parametrize("name", ["gemma3", "bloom", "mixtral", "lfm2", "t5"])
+@pytest.mark.parametrize("name", ["gemma3", "bloom", "mixtral", "lfm2", "qwen3_5", "t5"])
 def test_the_portable_step_lowers_for_other_accelerators(platform, name):
     programs = lowering.step_programs(lowering.model_of(name, XlaBackend(platform), "bfloat16"))
     for key, program in programs.items():

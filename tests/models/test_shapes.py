@@ -46,7 +46,7 @@ def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
 
 @pytest.mark.slow_cases("t5-xla")
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
-@pytest.mark.parametrize("name", ["lfm2", "t5"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "t5"])
 def test_other_state_is_updated_in_place_too(name, backend):
     model = build_model(families.CONFIGS[name], select_backend(backend))
     blocks = 10**6

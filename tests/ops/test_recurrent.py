@@ -146,10 +146,11 @@ def test_the_cpu_kernels_refuse_a_slot_outside_the_pool(backend, case):
             np.asarray(case.operation(backend)(*arguments(case, [chunk], pool(case)))[0])
 
 
-@every_case
-def test_the_portable_form_does_not_copy_the_pool(case):
+@pytest.mark.parametrize("case", [Convolution(64, 3, True, False), CASES["delta rule"]])
+@pytest.mark.parametrize(("tokens", "seqs"), [(1, 1), (TOKENS, SEQS)])
+def test_the_portable_form_does_not_copy_the_pool(case, tokens, seqs):
     states = jax.ShapeDtypeStruct((50_000, *case.state_shape), jnp.float32)
-    inputs = arguments(case, [], states)
+    inputs = *case.inputs([x[:tokens] for x in case.rows]), states, *lay_out([], tokens, seqs)
     operation = jax.jit(case.operation(XlaBackend()), donate_argnums=len(inputs) - 3)
     usage = operation.lower(*inputs).compile().memory_analysis()
     assert usage.temp_size_in_bytes < states.size * 4 / 10

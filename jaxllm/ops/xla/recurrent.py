@@ -32,7 +32,10 @@ def causal_conv(
     *,
     silu: bool,
 ) -> tuple[Array, Array]:
-    """It has no loop and no index out of range, so that a Metal plugin can run it."""
+    """It has no loop and no index out of range, so that a Metal plugin can run it.
+
+    XLA updates the pool in place, except with two taps in a step that has room for only one token.
+    """
     x, states, query_starts = map(jnp.asarray, (x, states, query_starts))
     kept, tokens = len(taps) - 1, jnp.arange(len(x))
     seq, live = arrays.owners(query_starts[1:], len(x))[:, None], tokens < query_starts[-1]
@@ -119,10 +122,8 @@ def _decode(
         places = index * size + jnp.arange(size)
         seqs, real = order[places], places < count
         rows = jnp.where(real, starts[seqs], tokens)
-        y, new = _step(
-            _Tokens.take(inputs, rows, real), _read(states, jnp.asarray(slots.reads)[seqs])
-        )
-        targets = jnp.where(real, jnp.asarray(slots.writes)[starts[seqs]], 0)
+        y, new = _step(_Tokens.take(inputs, rows, real), _read(states, slots.reads[seqs]))
+        targets = jnp.where(real, slots.writes[starts[seqs]], 0)
         return out.at[rows].set(y.astype(out.dtype), mode="drop"), states.at[targets].set(new)
 
     result: tuple[Array, Array] = lax.fori_loop(0, -(-count // size), step_group, carry)
@@ -136,11 +137,11 @@ def _prefill(
 
     After a chunk with no write, the null slot carries the state over to the next chunk.
     """
-    tokens, reads, writes = len(inputs.values), *map(jnp.asarray, slots)
+    tokens, (reads, writes) = len(inputs.values), slots
     index, size = jnp.arange(tokens), min(CHUNK, tokens)
     owners = arrays.owners(starts[1:], tokens)
     is_prefill = (jnp.diff(starts)[owners] > 1) & (index < starts[-1])
-    ends_chunk = (writes > 0) | (index + 1 == starts[owners + 1])
+    ends_chunk = jnp.logical_or(writes > 0, index + 1 == starts[owners + 1])
 
     def first_from(start: Array | int, flags: Array) -> Array:
         return jnp.where(flags & (index >= start), index, tokens).min()
@@ -186,11 +187,17 @@ def gated_delta_rule_rows(inputs: DeltaInputs, width: int) -> Array:
 
 
 def _step(token: _Tokens, states: Array) -> tuple[Array, Array]:
-    """One token of each sequence, with their states [seqs, heads, key_dim, value_dim]."""
-    keys, states = token.keys[..., None], states * jnp.exp(token.log_decay)[..., None, None]
-    update = token.beta[..., None] * (token.values - (keys * states).sum(axis=2))
-    states += keys * update[:, :, None]
-    return (token.queries[..., None] * states).sum(axis=2), states
+    """One token of each sequence, with their states [seqs, heads, key_dim, value_dim].
+
+    One matmul reads the old state for both the key and the query. With plain sums in its place, XLA
+    would fuse the read of a lone state into its write, and then copy the whole pool to be safe.
+    """
+    queries, keys, values, log_decay, beta = token
+    decay = jnp.exp(log_decay)[..., None]
+    reads = matmul("shnk,shkv->shnv", jnp.stack([keys, queries], axis=2), states)
+    update = beta[..., None] * (values - decay * reads[:, :, 0])
+    y = decay * reads[:, :, 1] + (queries * keys).sum(axis=-1, keepdims=True) * update
+    return y, decay[..., None] * states + keys[..., None] * update[:, :, None]
 
 
 def _chunk(tokens: _Tokens, state: Array) -> tuple[Array, Array]:
