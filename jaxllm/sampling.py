@@ -72,7 +72,7 @@ def sample(
 def uniform(seeds: Column, positions: Column) -> jax.Array:
     """A row's random number depends on its seed and position alone.
 
-    So its neighbours do not change it, nor a preemption on the way, nor guessed tokens.
+    So its neighbours do not change it, nor a preemption on the way, nor draft tokens.
     """
     return jax.vmap(_uniform)(seeds, positions)
 

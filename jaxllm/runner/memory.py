@@ -180,13 +180,27 @@ def _fit_pools(
         capacity = pools.longest_context(fitting * unit, trained, counts)
         context = _context(options.max_model_len, trained, capacity)
     else:
-        available = fitting if options.max_model_len else memory.stable_blocks(fitting)
-        capacity = pools.longest_context(available * unit, trained)
-        context = _context(options.max_model_len, trained, capacity)
+        stable = memory.stable_blocks(fitting) * unit
         useful = int(min(seqs, model.backend.policy.pool_sequences))
-        counts = pools.divide(memory.default_blocks(fitting) * unit, context, useful)
-    seqs = min([seqs, *(counts[i] // layout.groups_by_pool[i] for i in layout.recurrent_pools)])
-    return replace(sizes, num_blocks=counts, max_model_len=context, max_num_seqs=seqs)
+        reserve = pools.slot_reserve(stable - pools.cost(pools.one_sequence(1)), useful)
+        available = fitting * unit if options.max_model_len else stable - reserve
+        context = _context(
+            options.max_model_len, trained, pools.longest_context(available, trained)
+        )
+        least = min(pools.cost(pools.one_sequence(context)) + reserve, stable)
+        budget = max(memory.default_blocks(fitting) * unit, least)
+        counts = pools.divide(budget, context, useful, reserve)
+    slots = min(
+        (counts[i] // layout.groups_by_pool[i] for i in layout.recurrent_pools), default=seqs
+    )
+    if slots < seqs:
+        log.warning(
+            "--max-num-seqs is lowered from %d to %d, the number of recurrent states that fit; a "
+            "lower --max-model-len leaves room for more",
+            seqs,
+            slots,
+        )
+    return replace(sizes, num_blocks=counts, max_model_len=context, max_num_seqs=min(seqs, slots))
 
 
 def _given_pools(pools: PoolPlanner, blocks: int, budget: int, seqs: int) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from jaxllm.scheduler.kv.manager import SMALL_CHUNK, make_groups
 # The recurrent slots that a sequence can use: its own, and checkpoints after its prompt and reply.
 SLOTS_A_SEQUENCE = 3
 CHECKPOINT_SHARE = 1 / 8  # regular checkpoints take this much beside the blocks of their tokens
+RESERVED_SHARE = 1 / 3  # of the budget, which a default context leaves to the slots at most
 
 Counts = tuple[int, ...]  # of blocks, for each pool
 
@@ -53,10 +54,15 @@ class PoolPlanner:
 
         return bisect.bisect_left(range(1, limit + 1), True, key=too_long)
 
-    def divide(self, budget: int, context: int, seqs: int) -> Counts:
+    def slot_reserve(self, budget: int, seqs: int) -> int:
+        """The bytes that a default context leaves for further slots, so that requests can batch."""
+        wanted = self.cost(self.layout.pool_sizes(0, SLOTS_A_SEQUENCE * seqs - 1))
+        return max(min(wanted, int(budget * RESERVED_SHARE)), 0)
+
+    def divide(self, budget: int, context: int, seqs: int, reserve: int) -> Counts:
         """Pools that hold one full context, and no more than `seqs` of them can use.
 
-        Where memory is short, blocks and recurrent slots each get half of what is left over.
+        Where memory is short, recurrent slots get their `reserve`, or half of what is left over.
         """
         least = self.one_sequence(context)
         most = self.with_slots([count * seqs for count in least], budget, seqs)
@@ -64,7 +70,7 @@ class PoolPlanner:
         more = [high - low for high, low in zip(most, least, strict=True)]
         for_slots = self.cost([n * is_state for n, is_state in zip(more, recurrent, strict=True)])
         for_blocks, spare = self.cost(more) - for_slots, max(budget - self.cost(least), 0)
-        to_slots = min(for_slots, max(spare // 2, spare - for_blocks))
+        to_slots = min(for_slots, spare, max(reserve, spare // 2, spare - for_blocks))
         to_blocks = min(for_blocks, spare - to_slots)
         return tuple(
             low + (n and (n * to_slots // for_slots if is_state else n * to_blocks // for_blocks))

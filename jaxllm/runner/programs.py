@@ -32,8 +32,8 @@ from jaxllm.scheduler.sequence import PLACEHOLDER
 from jaxllm.scheduler.speculation import Speculation
 from jaxllm.scheduler.step import Chunk
 
-# One call copies or swaps this many blocks, or fewer if its temporaries would be larger than that.
-COPIED, SWAPPED, MOVED_BYTES = 64, 8, 128 << 20
+COPIED, SWAPPED = 64, 8  # how many blocks one call copies or swaps, padding included
+MOVED_STATE_BYTES = 4 << 20  # recurrent states are large, so a call moves only about this much
 
 Key = tuple[str, Hashable]  # a program's name, and its bucket or its pool
 
@@ -160,7 +160,7 @@ class Programs:
         programs: dict[Key, Program] = {
             **{("forward", bucket): self.forward(bucket) for bucket in self.planner.buckets},
             **{(name, rows): self.head(name, rows) for name, rows in heads},
-            **{(make.__name__, 0): make() for make in (self.set_table, self.set_details)},
+            **{(make.__name__, 0): make() for make in (self.set_table, self.set_logits_params)},
             **{(make.__name__, pool): make(pool) for make in moves for pool in pools},
         }
         donate = self._model.backend.memory.donate
@@ -192,7 +192,7 @@ class Programs:
     def set_table(self) -> Program:
         return self._program(*_row_setter(self.state.tables))
 
-    def set_details(self) -> Program:
+    def set_logits_params(self) -> Program:
         return self._program(*_row_setter((self.state.history, *self.state.edits)))
 
     def copy_blocks(self, pool: int) -> Program:
@@ -230,7 +230,9 @@ class Programs:
 
 def blocks_per_call(backend: Backend, layout: CacheLayout, pool: int) -> tuple[int, int]:
     """How many of the pool's blocks one call copies, and how many one call swaps."""
-    most = max(MOVED_BYTES // bytes_per_block(backend, layout)[pool], 1)
+    if pool not in layout.recurrent_pools:
+        return COPIED, SWAPPED
+    most = max(MOVED_STATE_BYTES // bytes_per_block(backend, layout)[pool], 1)
     return min(COPIED, most), min(SWAPPED, most)
 
 

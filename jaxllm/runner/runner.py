@@ -70,7 +70,7 @@ class Runner:
         self._known: dict[Any, Any] = {}  # every program so far, by its key and arguments' shapes
         first_blocks = sizes.first_blocks or sizes.num_blocks
         self._pool_sizers = list(map(model.backend.memory.pool_sizer, first_blocks))
-        # The pool is allocated last, because XLA needs the GPU's memory to tune matrix products.
+        # The pool is allocated last, because XLA needs the GPU's memory to tune its matmuls.
         self._compile_for(first_blocks)
         # For each of head.HEADS, the cheapest head that is compiled and can do its work.
         self._serving_heads = [
@@ -246,7 +246,7 @@ class Runner:
             self._set_table(row, *(padded(own, table.shape[1]) for own, table in pairs))
         if logits_params and logits_params.adjusts:
             history = padded(sequence.tokens[: chunk.start], state.history.shape[1])
-            self._set_details(row, history, *head.edits(logits_params))
+            self._set_logits_params(row, history, *head.edits(logits_params))
 
     @mirrored
     def _set_table(self, row: int, *blocks: NDArray[np.int32]) -> None:
@@ -254,9 +254,9 @@ class Runner:
         self.state = self.state._replace(tables=tables)
 
     @mirrored
-    def _set_details(self, row: int, *rows: NDArray[Any]) -> None:
+    def _set_logits_params(self, row: int, *rows: NDArray[Any]) -> None:
         tables = self.state.history, *self.state.edits
-        history, *edits = self.compiled["set_details", 0](tables, np.int32(row), rows)
+        history, *edits = self.compiled["set_logits_params", 0](tables, np.int32(row), rows)
         self.state = self.state._replace(history=history, edits=head.Edits(*edits))
 
     def _forward_step(self, step: Step) -> tuple[ForwardInputs, FiniteFlags]:

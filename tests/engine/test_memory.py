@@ -131,6 +131,17 @@ def test_a_hybrid_model_plans_little_more_than_its_layers_need(config, needed):
     print(f"{plan.cache_bytes:,} bytes for {needed:,}")
 
 
+@pytest.mark.parametrize(("plugin", "usable"), [(None, 72), ("jax-mps", 120), ("jax-graft", 120)])
+def test_the_default_context_leaves_slots_for_a_batch(plugin, usable, caplog):
+    backend = MetalBackend("mps", plugin=PLUGINS[plugin]) if plugin else XlaBackend()
+    model = build_model(QWEN_3_5_27B, backend).clone(dtype="bfloat16")
+    plan = plan_memory(model, EngineOptions(), usable * GB)
+    assert plan.max_num_seqs >= 8
+    assert plan.max_model_len >= 32_768
+    assert plan.cache_bytes < usable * GB - plan.weight_bytes
+    assert f"--max-num-seqs is lowered from 256 to {plan.max_num_seqs}" in caplog.text
+
+
 def test_where_memory_is_short_states_and_blocks_share_it_and_the_slots_limit_the_batch():
     model = build_model(QWEN_3_5_27B, XlaBackend()).clone(dtype="bfloat16")
     plan = plan_memory(model, EngineOptions(max_model_len=32_768), 72 * GB)

@@ -80,7 +80,9 @@ def test_so_do_the_samplers_and_the_programs_that_move_blocks(backend, cache):
     model = lowering.model_of("lfm2", backend, dtype_for(backend))
     model = model.clone(config=dataclasses.replace(model.config, vocab_size=50_000))
     programs = lowering.step_programs(model, cache)
-    assert {"plain", "detailed", "write_blocks", "set_details"} < {name for name, _ in programs}
+    assert {"plain", "detailed", "write_blocks", "set_logits_params"} < {
+        name for name, _ in programs
+    }
     assert any(program.donated for program in programs.values()) == backend.plugin.in_place
     assert_fine(backend, programs)
 

@@ -13,9 +13,11 @@ GEMMA = [sliding(1024)] * 5 + [FULL]
 QWEN = [RECURRENT] * 3 + [FULL]
 
 
-def run(scheduler, prompt, more=1, forks=0):
+def run(scheduler, prompt, more=1, forks=0, scored=False):
     """Generates zeros. Returns the sequence, the prefix that it hit, and the peak of each pool."""
-    sequence = Sequence(list(prompt), Sampler(), len(prompt) + more, forks)
+    sequence = Sequence(
+        list(prompt), Sampler(), len(prompt) + more, forks, range((len(prompt) - 1) * scored)
+    )
     scheduler.add(sequence)
     starts, peaks = [], [0] * len(scheduler.cache.pools)
     while sequence.num_computed + 1 < sequence.max_len:
@@ -63,6 +65,17 @@ def test_a_chats_next_turn_hits_the_prefix_cache(layers, pools, kept):
     assert hit(scheduler, [*history, *range(50)]) >= len(history) - 32
 
 
+def test_a_prompt_does_not_start_without_room_for_a_window_and_a_chunk():
+    scheduler = Scheduler(manager(1130, layers=GEMMA, block_size=16, prefix_caching=False), 4, 512)
+    older, _, _ = run(scheduler, range(2000), more=2)
+    older.max_len = 3000
+    scheduler.add(Sequence(list(range(5000)), Sampler(), 5001))
+    for _ in range(100):
+        scheduler.finish(scheduler.schedule())
+        older.tokens[-1] = 0
+    assert not scheduler.num_preemptions
+
+
 def test_a_recurrent_sequence_holds_one_slot():
     scheduler = Scheduler(manager(400, 50, layers=QWEN, block_size=16), 4, 512)
     assert run(scheduler, range(3000), more=500)[2] == [219, 1]
@@ -88,11 +101,13 @@ def test_blocks_behind_a_window_do_not_push_other_prefixes_out():
 
 
 @pytest.mark.parametrize("caching", [False, True])
-def test_a_sample_goes_on_from_near_the_end_of_its_prompt(caching):
+@pytest.mark.parametrize("scored", [False, True])
+def test_a_sample_goes_on_from_near_the_end_of_its_prompt(caching, scored):
     layers = [sliding(32), RECURRENT, FULL]
     cache = manager(400, 9, layers=layers, block_size=16, prefix_caching=caching)
     scheduler = Scheduler(cache, 4, 512)
-    parent, _, _ = run(scheduler, range(1000), more=2, forks=1)
+    parent, _, (blocks, _) = run(scheduler, range(1000), more=2, forks=1, scored=scored)
+    assert blocks < 63 + 8
     child = Sequence(list(range(1000)), Sampler(), 1002)
     scheduler.fork(parent, child)
     assert child.num_computed == 992

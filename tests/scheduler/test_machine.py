@@ -273,7 +273,9 @@ class Machine(RuleBasedStateMachine):
             return
         scheduler = self.scheduler
         oldest = next((s for s in [*scheduler.running, *scheduler.waiting]), None)
+        preemptions = scheduler.num_preemptions
         oldest, step = scheduler._goes_first or oldest, scheduler.schedule()
+        assert len(self.owners) > 1 or scheduler.num_preemptions == preemptions, "one always fits"
         assert step.num_tokens == sum(len(chunk.tokens) for chunk in step.chunks)
         assert step.num_tokens <= scheduler.max_num_batched_tokens
         rows = [chunk.sequence.row for chunk in step.chunks]

@@ -28,7 +28,7 @@ class FullGroup(CacheGroup):
         first = self._first_needed(position)
         return [0] * first + table[first : self._blocks_for(position)]
 
-    def blocks_to_start(self, table: Table, sequence: Sequence, end: int) -> int:
+    def blocks_to_start(self, table: Table, sequence: Sequence, start: int, end: int) -> int:
         swapped = sum(block < 0 for block in table)
         return self.pool.count_evictable(table) + swapped + self._missing(table, sequence, end)
 

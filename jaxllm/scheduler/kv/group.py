@@ -46,8 +46,8 @@ class CacheGroup(ABC):
         """The part of a table, with `computed` tokens in it, that goes on from this position."""
 
     @abstractmethod
-    def blocks_to_start(self, table: Table, sequence: Sequence, end: int) -> int:
-        """How many available blocks it takes to adopt this table, and to compute up to `end`."""
+    def blocks_to_start(self, table: Table, sequence: Sequence, start: int, end: int) -> int:
+        """How many available blocks it takes to adopt this table and go on in chunks like this."""
 
     @abstractmethod
     def blocks_to_advance(self, table: Table, sequence: Sequence, end: int) -> int:

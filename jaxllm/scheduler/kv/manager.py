@@ -195,6 +195,7 @@ class CacheManager:
 
     def begin_step(self, is_empty: bool) -> Step:
         """While it `is_empty` of running sequences, a pool that has grown may shrink."""
+        self._advanced.clear()
         for pool in self.pools if is_empty else ():
             pool.shrink()
         return Step([Moves([], [], []) for _ in self.pools])
@@ -219,7 +220,6 @@ class CacheManager:
                 allocation.tables, self._refused = tables, None
         for group, own in zip(self.groups, borrowed, strict=True) if self._advanced else ():
             group.pool.release(own)
-        self._advanced.clear()
         step.extents = tuple(pool.extent for pool in self.pools)
 
     def finish(self, step: Step, failed: Collection[Sequence]) -> None:
@@ -255,10 +255,13 @@ class CacheManager:
                 swapped = group.cut(saved.tables[group.index], sequence.num_computed, position)
                 table = [a or b for a, b in itertools.zip_longest(table, swapped, fillvalue=0)]
             allocation.tables.append(table)
-        allocation.num_cached, allocation.tail = hit, max(most + 1 - TAIL_TOKENS, 0) // size
+        allocation.num_cached, allocation.tail = (
+            hit,
+            max(len(sequence.tokens) - TAIL_TOKENS, 0) // size,
+        )
         allocation.branch_points = frozenset({hit, seen, allocation.tail})
         tables, end = allocation.tables, self._first_end(sequence, position)
-        if self._fits(lambda group: group.blocks_to_start(tables[group.index], sequence, end)):
+        if self._fits(lambda g: g.blocks_to_start(tables[g.index], sequence, position, end)):
             return allocation, position
         self._refused = sequence
         return None

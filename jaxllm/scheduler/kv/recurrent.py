@@ -39,7 +39,7 @@ class RecurrentGroup(CacheGroup):
     def cut(self, table: Table, computed: int, position: int) -> Table:
         return table.copy() if 0 < position == computed else []
 
-    def blocks_to_start(self, table: Table, sequence: Sequence, end: int) -> int:
+    def blocks_to_start(self, table: Table, sequence: Sequence, start: int, end: int) -> int:
         return 1
 
     def blocks_to_advance(self, table: Table, sequence: Sequence, end: int) -> int:

@@ -36,6 +36,11 @@ class SlidingGroup(FullGroup):
         needed = allocation.tables[self.index][self._first_needed(position) :]
         return position if all(needed[:1]) else 0
 
+    def blocks_to_start(self, table: Table, sequence: Sequence, start: int, end: int) -> int:
+        """Later chunks need a whole window before them, or the prompt could start but not end."""
+        steady = min(len(sequence.tokens), self.window + end - start + self.block_size)
+        return super().blocks_to_start(table, sequence, start, max(end, steady))
+
     def free_unneeded(self, allocation: Allocation, position: int) -> Table:
         table, size = allocation.tables[self.index], self.block_size
         first = end = min(self._first_needed(position), len(table))
