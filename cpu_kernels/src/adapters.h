@@ -7,10 +7,10 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kAdaptedRows = kParts > 2 ? 2 : 4;  // neighbours that share the reading of an adapter
-constexpr int kRanks = kParts > 1 ? 1 : 4;        // that share the reading of a row
+constexpr int kAdaptedRows = kParts > 2 ? 2 : 4;  // rows that share one read of an adapter
+constexpr int kRanks = kParts > 1 ? 1 : 4;        // ranks that share one read of a row
 
-// A row's sums have one order, whatever rows are beside it.
+// A row's terms are added in the same order, whatever rows are beside it.
 template <int Rows>
 void add_lora_rows(const Adapters& args, int64_t first) {
   const int64_t rank = args.rank, ins = args.in_features, outs = args.out_features;

@@ -8,7 +8,7 @@ namespace jaxllm {
 namespace {
 
 constexpr int kTaskRows = 96;       // rows that share each span while it is in the L2 cache
-constexpr int kMostSplitRows = 16;  // tasks this small are bound by memory, and split by span
+constexpr int kMostSplitRows = 16;  // tasks this small are bound by memory, and use split-K
 
 // Some query rows of one sequence and one KV head, against the tokens from `first_key`, where a
 // span starts, to `end_key`. A sequence's row i is query head i % group of its token i / group.
@@ -135,7 +135,7 @@ class PagedAttention {
 
     Span<T> span, next;
     locate(next, task, task.first_key);
-    // A thread's first task, and those that it steals, come unannounced.
+    // Nothing has been prefetched for a thread's first task, or for a task that it steals.
     static thread_local const Task* expected;
     const bool announced = expected == &task;
     expected = &task + 1;

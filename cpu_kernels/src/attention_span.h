@@ -77,7 +77,7 @@ class Lookahead {
 
  private:
   static constexpr int kStep = kPassSize / kStreams;
-  // In groups. Zen 4 gains from a whole span. Zen 3 prefetches into its L1 cache, which holds less.
+  // The distance counts groups. Zen 4 gains from a whole span; Zen 3 prefetches into its small L1.
   static constexpr int kLead = kWidth == 16 ? 2 * kSpan / kDepth : 24;
 
   // Appends a span's groups, kStreams at a time. A block of the default size has two.
@@ -207,7 +207,7 @@ INLINE void mix_values(const float* weights, const Span<T>& span, int first, int
   for (; d + Columns * kLanes <= out.width; d += Columns * kLanes) {
     Tile<Rows, Columns> tile;
     const auto add_group = [&](int token, int from, int depth) INLINE_LAMBDA {
-      // Of four turns to prefetch, the softmax has had one.
+      // The softmax has already made one of the four calls that prefetch.
       UNROLL for (int c = 0; c < Columns - (Columns == 4 && Rows > 1); ++c) ahead.advance();
       const T* panels = opaque(span.keys[token / kDepth] + to_values + d * kDepth);
       const auto values = [&](int k, int c, int part) INLINE_LAMBDA {

@@ -36,7 +36,7 @@ Dtype dtype_of(const Any& buffer) {
 template <class Buffer>
 int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
 
-// Of a stack of `count`, the first.
+// Describes a packed weight. For a stack of `count` matrices, it describes the first.
 Weight weight_of(const Any& panels, int64_t in_features, int64_t out_features, int64_t count = 1) {
   const Dtype dtype = dtype_of(panels);
   const int64_t slab_bytes = dtype == Dtype::kInt8 ? panels.dimensions().back() : 0;

@@ -1,6 +1,8 @@
 // What the kernels take, and the table through which one instruction set's build is called.
 //
 // Activations are row-major float32. `rows` counts the live rows; the caller zeroes the padding.
+// Every kernel is batch invariant: a row's bits depend neither on the other rows of the step, nor
+// on the number of threads.
 #pragma once
 
 #include <cstdint>
@@ -75,7 +77,7 @@ struct Attention {
   int64_t window;       // how many keys a query sees, its own included
   float soft_cap;       // 0 for none
   const float* slopes;  // [heads] for ALiBi, or null
-  // Each of these may be null. The KeyRange of ops/backend.py says what they mean.
+  // Each of these may be null. KeyRange and AttentionParams in ops/backend.py explain them.
   const int32_t *firsts, *ends;  // [seqs]
   const float* biases;           // [heads, 2 * farthest + 1]
   int64_t farthest;
@@ -164,20 +166,20 @@ struct QuantizedKernels {
   decltype(Kernels::embed) embed;
 };
 
-// Those for one type of weights, or of cache.
+// The kernels that have a build of their own for one type of weights or of cache.
 struct Products {
   decltype(Kernels::linear) linear;
   decltype(Kernels::paged_attention) paged_attention;
 };
 
-// The build in use: the best that this processor runs, unless jaxllm_use_isa chose another.
+// These return the best build that this processor runs, unless jaxllm_use_isa chose another.
 const Kernels& kernels();
 const QuantizedKernels& quantized_kernels();
 
-// `linear` for weights of any types and formats.
+// Calls the `linear` that suits each weight's type and format.
 void project(const float* x, int64_t rows, const Projection* projections, int count);
 
-// `paged_attention`, in the best build for the cache's type.
+// Calls the `paged_attention` that suits the cache's type.
 void attend(const Attention& args);
 
 }  // namespace jaxllm

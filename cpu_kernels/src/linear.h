@@ -47,7 +47,7 @@ void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
     const int64_t row = tiles.start(first + t);
     with_rows(tiles.length(first + t), [&](auto rows) {
       constexpr int kColumns = tile_columns(rows, kStreams);
-      // A lone tile is bound by memory and looks a little ahead, the less the more runs it reads.
+      // A lone tile is bound by memory. The more runs it reads, the less far it prefetches in each.
       constexpr int kPasses = kFarther * (kColumns == 1 ? 8 : kStreams / kColumns);
       const Prefetch prefetch = count == 1 ? Prefetch{kPasses * kPassSize, 0}
                                            : Prefetch::share(t, count, panel, kPassSize);

@@ -29,7 +29,7 @@ struct Rounded {
   float minus_total;  // of the activations, for the floors
 };
 
-// The sizes of `x`. With `Paired`, neighbours of one sign count together.
+// Returns the magnitudes of `x`. With `Paired`, neighbours that have one sign are added up.
 template <bool Paired>
 INLINE Vec sizes(const Vec& x) {
   using Longs = uint64_t __attribute__((vector_size(sizeof(Floats))));
@@ -145,7 +145,7 @@ NOINLINE void multiply_slabs(const Rounded<Format>* x, int rows, const Projectio
   for (int64_t g = 0; g < groups; ++g, x += rows) {
     const char* later = typename Format::Group(panels, g).bytes + kLookAhead;
     for (int first = 0; first < kStreams * kParts; first += kHeld) {
-      // A few lines at a time, and in order: a burst or a jump loses a third of the bandwidth.
+      // Prefetch a few lines at a time, in order: bursts or jumps lose a third of the bandwidth.
       constexpr int kLines = ceil_div(Format::kHeadBytes + Format::kGroupBytes, kCacheLine);
       constexpr int kShare = ceil_div(kLines * kHeld, kStreams * kParts);
       UNROLL for (int line = 0; line < kShare; ++line) {

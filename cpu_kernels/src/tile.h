@@ -1,7 +1,7 @@
 // The register tile behind every matrix product: linear layers and both halves of attention.
 //
 // Each output is one chain of multiply-adds in the order of k. So the tile's shape, which follows
-// the batch, never changes a bit of the result.
+// the batch, never changes a bit of the result. This is what makes matmuls batch invariant.
 #pragma once
 
 #include "panel.h"
@@ -20,7 +20,7 @@ INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
-// Into the L2 cache, which can have more reads under way than the L1 cache can.
+// Prefetches into the L2 cache, which can have more reads under way than the L1 cache can.
 INLINE void prefetch_line(const void* at) { __builtin_prefetch(at, 0, 2); }
 
 template <size_t Count, class T>
