@@ -81,6 +81,8 @@ class Batch:
     # These two are the backend's: the static room for its attention, and what `plan` worked out.
     tiling: Any = field(default=None, metadata={"static": True})
     plans: Any = None
+    # Its maker promises that each sequence has one token, and that none is an encoder's.
+    only_decodes: bool = field(default=False, metadata={"static": True})
     # [seqs] The engine's: how many tokens, from each sequence's first, need no hidden states.
     unread: Ints | None = None
     # Its maker has checked every id, position and block, so the model need not.

@@ -106,7 +106,7 @@ class Paged:
             places,
             scratch_blocks,
             state,
-            only_decodes=batch.tiling is not None and batch.tiling.queries == 1,
+            only_decodes=batch.only_decodes,
         )
 
     def _scratch(self, batch: Batch, counts: Array) -> tuple[Batch, int]:

@@ -30,6 +30,7 @@ class PassShape(NamedTuple):
     tokens: int
     seqs: int
     tiling: Any = None  # for `Batch.tiling`
+    only_decodes: bool = False  # for `Batch.only_decodes`
 
 
 class Pass(NamedTuple):

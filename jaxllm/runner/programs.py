@@ -134,7 +134,7 @@ class Programs:
 
         The head reads each chunk's last hidden state, and all those of the chunks in `whole`.
         """
-        tokens, seqs, tiling = self.planner.buckets[bucket]
+        tokens, seqs, tiling, only_decodes = self.planner.buckets[bucket]
         batch, rows, _ = forward_inputs(
             chunks,
             layout=self._sizes.layout,
@@ -143,8 +143,8 @@ class Programs:
             planned=planned,
             adapted=bool(self._variables["adapters"]),
         )
-        if tiling is not None:
-            batch = replace(batch, tiling=tiling)
+        if tiling is not None or only_decodes:
+            batch = replace(batch, tiling=tiling, only_decodes=only_decodes)
         if tokens > self._policy.skip_unread_above:
             unread = padded([len(chunk.tokens) - 1 for chunk in chunks], seqs)
             unread[list(whole)] = 0

@@ -47,7 +47,12 @@ class PassPlanner:
         for tokens in _ladder(WIDE, min(limits.max_tokens, pool)):
             self._add_rooms(WIDE, tokens, useful_tasks=MOST_TASKS[WIDE])
         self.buckets = {
-            room: PassShape(room.tokens, min(room.tokens, limits.max_seqs), room.tiling)
+            room: PassShape(
+                room.tokens,
+                min(room.tokens, limits.max_seqs),
+                room.tiling,
+                room.tiling.queries == NARROW,
+            )
             for room in self._rooms[NARROW] + self._rooms[WIDE]
         }
 
