@@ -138,6 +138,7 @@ def test_a_port_in_use_gets_one_line(checkpoint):
         ({}, ["--max-num-queued-reqs", "0"], "--max-num-queued-reqs is 0"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Cyclopts application invoked without tokens")
 def test_a_bad_start_gets_one_line(tmp_path, run_here, config, flags, message):
     tiny.write_checkpoint(tmp_path, tiny.BASE | config, tiny.weights(tiny.BASE))
     assert_one_line(run_here("serve", tmp_path, "--port", 0, *flags), message)
