@@ -9,13 +9,20 @@ import pytest
 
 import jaxllm
 from jaxllm import LLM, JaxllmError, SamplingParams
+from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.specs import SharedWith
 from jaxllm.models import Decoder, Layer, Linear, Norm
 from jaxllm.models.families import build_model
+from jaxllm.ops.planning import Pass
 from jaxllm.ops.select import select_backend
+from jaxllm.runner.inputs import cut_chunks, forward_inputs
 from jaxllm.runner.programs import Programs
+from jaxllm.scheduler.sampler import Sampler
+from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.step import Chunk
 from tests import families, tiny
 from tests.helpers import all_logits, padded, reschedule, sizes_of
+from tests.scheduler.helpers import FULL, RECURRENT
 
 
 def greedy(max_tokens, **settings):
@@ -142,3 +149,17 @@ def test_a_prompt_that_needs_a_whole_step_does_not_wait_for_others_to_end(t5):
 def test_a_prompt_that_the_encoder_cannot_take_in_one_step_is_refused(t5):
     with pytest.raises(JaxllmError, match=r"141 tokens.*--max-num-batched-tokens is 140"):
         t5[2].generate(tiny.TOKENS[:141])
+
+
+def test_a_pass_that_ends_at_a_checkpoint_hands_its_state_on_through_that_slot():
+    layout = CacheLayout.of([FULL, RECURRENT], 16, None, shared=True)
+    checkpoints = {(1, 16): 7, (1, 32): 8}
+    chunk = Chunk(
+        Sequence([], Sampler(), 0, row=0), [0] * 40, 0, [[1, 2, 3], [5]], True, checkpoints
+    )
+    sizes = {"layout": layout, "tokens": 24, "seqs": 1, "planned": np.zeros(1, np.int32)}
+    passes = cut_chunks([chunk], [Pass(0, 16), Pass(0, 20), Pass(0, 4)])
+    slots = [forward_inputs(parts, **sizes).batch.groups[1] for _, parts in passes]
+    assert [reads[0] for reads, _ in slots] == [0, 7, 5]
+    written = [{at: slot for at, slot in enumerate(writes) if slot} for _, writes in slots]
+    assert written == [{15: 7}, {15: 8, 19: 5}, {3: 5}]
