@@ -41,8 +41,9 @@ class PoolPlanner:
         """The least that the pools must have for a sequence of this length."""
         layout, counts = self.layout, [0] * self.layout.num_pools
         groups = make_groups(layout, [BlockPool(1)] * len(counts), 1)
+        chunk = max(self.small_chunk, *(group.most_at_once(length) for group in groups))
         for group, (_, pool) in zip(groups, layout.groups, strict=True):
-            counts[pool] += group.most_blocks(length, self.small_chunk)
+            counts[pool] += group.most_blocks(length, chunk)
         return tuple(counts)
 
     def longest_context(self, budget: int, limit: int, counts: Counts | None = None) -> int:

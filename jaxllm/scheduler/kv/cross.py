@@ -16,5 +16,8 @@ class CrossAttentionGroup(FullGroup):
     def resumable(self, allocation: Allocation, computed: int, position: int) -> int:
         return position if position >= allocation.num_encoded else 0
 
+    def most_at_once(self, length: int) -> int:
+        return length
+
     def smallest_chunk(self, sequence: Sequence) -> int:
         return max(sequence.num_encoded - sequence.num_computed, 1)

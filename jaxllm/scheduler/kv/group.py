@@ -66,6 +66,10 @@ class CacheGroup(ABC):
         Any that it takes from the pool for the purpose are added to `borrowed`.
         """
 
+    def most_at_once(self, length: int) -> int:
+        """The largest that `smallest_chunk` can be for a sequence of this length."""
+        return 1
+
     def smallest_chunk(self, sequence: Sequence) -> int:
         return 1
 
