@@ -15,7 +15,11 @@ from tests.helpers import reschedule
 
 pytest_plugins = ["tests.selection"]
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# The phase that explains a failure traces every line, and takes minutes on the state machine.
+PHASES = set(hypothesis.Phase) - {hypothesis.Phase.explain}
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=PHASES
+)
 hypothesis.settings.load_profile("seeded")
 # Tracing makes millions of objects that live on, and by default the collector keeps visiting them.
 gc.set_threshold(50_000, 20, 100)

@@ -94,7 +94,7 @@ def script(server, monkeypatch, tmp_path):
 
     def dictate(text):
         matcher = factory.grammars.compile(PLAIN, structured_output.from_choice([text]))
-        monkeypatch.setitem(vars(factory), "_guide", lambda *_: matcher)
+        monkeypatch.setattr(type(factory), "_grammar_matcher", lambda *_: matcher)
 
     return dictate
 

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 import jaxllm
-from jaxllm.models.decoder import Decoder
+from jaxllm.cache.paged import PagedKVCache
 from tests import tiny
 from tests.fixtures import cases
 from tests.helpers import all_logits, padded
@@ -68,13 +68,13 @@ def test_logprobs_and_activations_of_samples_equal_those_of_score(loaded):
 
 
 def test_samples_share_their_prompts_blocks(cpu, monkeypatch):
-    sizes, new_cache = [], Decoder.new_cache
+    sizes, create = [], PagedKVCache.create
 
-    def spy(model, blocks, **options):
-        sizes.append(blocks)
-        return new_cache(model, blocks, **options)
+    def spy(backend, layout, blocks):
+        sizes.extend(blocks)
+        return create(backend, layout, blocks)
 
-    monkeypatch.setattr(Decoder, "new_cache", spy)
+    monkeypatch.setattr(PagedKVCache, "create", spy)
     jax.eval_shape(lambda: jaxllm.generate(*cpu, np.ones((1, 320), int), [320], n=10))
     assert sizes[-1] == 1 + 20 + 10 * 2
 

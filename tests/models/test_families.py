@@ -96,8 +96,13 @@ def assert_same_bits_under_load(llm):
     reschedule(llm, caching=False)
     alone = [llm.generate(*request)[0].outputs for request in work]
     small = None if llm._engine.requests.marker is not None else 7
-    for options in ({"blocks": 10}, {"blocks": 10, "swap": 40, "budget": small}):
-        scheduler = reschedule(llm, **options)
+    sizes = llm._engine.runner.sizes
+    for options in ({}, {"swap": 40, "budget": small}):
+        # The pool holds the longest sequence and no more, which with a window is fewer blocks.
+        budget = options.get("budget") or sizes.max_num_batched_tokens
+        least = replace(sizes.pools, token_budget=budget).one_sequence(131 + 20)[0]
+        blocks = -(-least // sizes.layout.groups_by_pool[0])
+        scheduler = reschedule(llm, blocks=blocks, **options)
         assert [result.outputs for result in llm.generate(*zip(*work, strict=True))] == alone
         assert scheduler.num_swap_outs if "swap" in options else scheduler.num_preemptions
         assert_empty(scheduler)
