@@ -98,7 +98,7 @@ check-install: $(READY)
 check-all: lint test test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-metal \
 	check-metal-slow check-clients check-install soak
 
-$(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/*)
+$(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/* cpu_kernels/src/*/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
 	@echo "Installing into .venv and compiling the kernels, which takes a few minutes"
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv

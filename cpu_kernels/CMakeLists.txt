@@ -20,7 +20,8 @@ if(NOT XLA_INCLUDE_DIR)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(jaxllm_kernels MODULE src/ffi.cc src/dispatch.cc src/pack.cc src/thread_pool.cc)
+add_library(jaxllm_kernels MODULE src/ffi.cc src/dispatch.cc src/pack.cc src/placement.cc
+            src/self_check.cc src/thread_pool.cc)
 target_include_directories(jaxllm_kernels SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_link_libraries(jaxllm_kernels PRIVATE Threads::Threads)
 set_target_properties(jaxllm_kernels PROPERTIES PREFIX "lib" SUFFIX ".so")
@@ -36,7 +37,7 @@ function(add_isa name base sources)
   target_link_libraries(jaxllm_kernels PRIVATE ${name})
 endfunction()
 
-# Adds a build for a dot-product instruction, if the compiler and its assembler know it.
+# Adds a build for a dot-product or matrix instruction, if the compiler and its assembler know it.
 function(add_dot_product name base source instruction)
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" COMPILES_${name})
@@ -62,6 +63,9 @@ if(FOR_X86_64)
                   -mavx512vnni ${avx512})
   add_dot_product(avx512_bf16 avx512 bfloat16.cc "vdpbf16ps %zmm0, %zmm0, %zmm0"
                   -mavx512bf16 ${avx512})
+  add_dot_product(avx512_amx avx512 amx/kernels.cc "tdpbf16ps %tmm0, %tmm1, %tmm2"
+                  -mamx-tile -mamx-bf16 -mamx-int8 -mavx512bf16 -mavx512dq -mavx512vnni ${avx512})
+  add_isa(amx_twin portable src/amx/kernels.cc)
 elseif(FOR_AARCH64)
   add_isa(neon neon "${all_kernels}")
   check_cxx_symbol_exists(__ARM_FEATURE_DOTPROD "" ASSUMES_DOTPROD)  # as on a Mac
@@ -69,6 +73,8 @@ elseif(FOR_AARCH64)
     set(dotprod -march=armv8.2-a+dotprod)
   endif()
   add_dot_product(neon_dotprod neon quantized.cc "sdot v0.4s, v0.16b, v0.16b" ${dotprod})
+  add_dot_product(neon_mmla neon mmla/kernels.cc "smmla v0.4s, v0.16b, v0.16b"
+                  -march=armv8.2-a+dotprod+i8mm+bf16)
 endif()
 
 install(TARGETS jaxllm_kernels LIBRARY DESTINATION jaxllm/cpu_kernels)

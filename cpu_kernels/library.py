@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -15,6 +16,9 @@ HANDLERS = (
     *("add", "allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "causal_conv"),
     *("gated_delta_rule", "adjust", "sample"),
 )
+# These round the other side of a matmul to bfloat16: with a bfloat16 cache, or bfloat16 weights.
+BFLOAT16_ATTENTION_ISAS = ("avx512_amx", "avx512_bf16", "amx_twin")
+BFLOAT16_ISAS = (*BFLOAT16_ATTENTION_ISAS, "neon_bf16")
 
 
 class KernelsUnavailableError(Exception):
@@ -35,11 +39,25 @@ class Library:
         self.pack = library.jaxllm_pack
         self.pack.argtypes = ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p
         self.pack.restype = None
+        #: Asks for huge pages, and for interleaving over the NUMA nodes, at an address.
+        self.place = library.jaxllm_place
+        self.place.argtypes, self.place.restype = (ctypes.c_void_p, ctypes.c_size_t), None
 
     def configure(self, isa: str, num_threads: int) -> None:
         self._library.jaxllm_use_isa(self.isas.index(isa))
         self._library.jaxllm_set_num_threads(num_threads)
         self.isa, self.num_threads = isa, num_threads
+
+    def use_numa_nodes(self, nodes: Iterable[int]) -> None:
+        """Interleaves later weights and caches over these nodes. With none, Linux chooses."""
+        self._library.jaxllm_use_numa_nodes(ctypes.c_uint64(sum(1 << node for node in nodes)))
+
+    def self_check(self) -> dict[str, float]:
+        """Returns the relative error of each kernel that an instruction set may replace."""
+        names = "linear", "quantized linear", "paged_attention"
+        errors = (ctypes.c_float * len(names))()
+        self._library.jaxllm_self_check(errors)
+        return dict(zip(names, errors, strict=True))
 
 
 @functools.cache

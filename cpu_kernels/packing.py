@@ -40,7 +40,7 @@ def pack(weight: jax.Array) -> PackedWeight:
     pair = 2 if weight.dtype == jnp.bfloat16 else 1
     # As integers, because XLA would move 16-bit floats by way of a float32 copy.
     bits = weight.view(f"uint{8 * weight.dtype.itemsize}")
-    padding = [(0, 0)] * len(stack) + [(0, -rows % (LANES * STREAMS)), (0, -columns % DEPTH)]
+    padding = [(0, 0)] * len(stack) + [(0, -rows % (LANES * STREAMS)), (0, -columns % GROUP)]
     bits = jnp.pad(bits, padding)
     panels = bits.reshape(-1, LANES, bits.shape[-1] // pair, pair).swapaxes(1, 2)
     panels = panels.reshape(*stack, bits.shape[-2] // LANES, -1)
@@ -50,7 +50,7 @@ def pack(weight: jax.Array) -> PackedWeight:
 def pack_into(weight: NDArray[Any], zeros: Callable[..., NDArray[Any]]) -> PackedWeight:
     """Like `pack`, in one pass and with nothing to compile. `zeros` gives the panels' memory."""
     *stack, rows, columns = weight.shape
-    count, depth = rows + -rows % (LANES * STREAMS), columns + -columns % DEPTH
+    count, depth = rows + -rows % (LANES * STREAMS), columns + -columns % GROUP
     panels = zeros((*stack, count // LANES, depth * LANES), weight.dtype)
     size, word = weight.itemsize, 2 if weight.dtype == np.float16 else 4
     sizes = rows, columns * size, word, depth * LANES * size

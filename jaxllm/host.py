@@ -13,6 +13,7 @@ import psutil
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
 MOUNT = Path("/sys/fs/cgroup")
+CPUS = Path("/sys/devices/system/cpu")
 LOW_PRIORITY = 10  # a niceness; beside a thread that has 0, it gets a tenth of the core
 # What a ulimit counts although it takes no RAM: the stacks of threads that are yet to start, the
 # heap that glibc reserves for each (up to eight for each CPU), and regions that stay part empty.
@@ -40,6 +41,13 @@ def available_cores() -> int:
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def numa_nodes() -> set[int]:
+    """The NUMA nodes of the cores in the affinity mask. Only Linux names any."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    links = (link for cpu in cpus for link in (CPUS / f"cpu{cpu}").glob("node[0-9]*"))
+    return {int(link.name.removeprefix("node")) for link in links}
 
 
 def lower_priority(thread_id: int) -> None:

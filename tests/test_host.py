@@ -46,6 +46,14 @@ def test_v1_limits_apply_where_a_container_sees_only_its_own_group(cgroups):
     assert (host.available_memory(), host.available_cores()) == (8400, 1)
 
 
+def test_only_the_numa_nodes_of_the_allowed_cores_count(tmp_path, monkeypatch):
+    for cpu, node in enumerate([0, 0, 1, 12]):
+        (tmp_path / f"cpu{cpu}" / f"node{node}").mkdir(parents=True)
+    monkeypatch.setattr(host, "CPUS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 3, 9}, raising=False)
+    assert host.numa_nodes() == {0, 12}
+
+
 def test_without_cgroups_the_machine_is_the_limit(cgroups):
     assert host.available_memory() > 2**20
 

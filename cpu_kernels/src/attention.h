@@ -1,14 +1,14 @@
 // Ragged paged attention: cuts a step into tasks, and walks each task over its spans.
 #pragma once
 
-#include "attention_span.h"
+#include "span.h"
 #include "thread_pool.h"
 
 namespace jaxllm {
 namespace {
 
-constexpr int kTaskRows = 96;       // rows that share each span while it is in the L2 cache
 constexpr int kMostSplitRows = 16;  // tasks this small are bound by memory, and use split-K
+constexpr int kLeastTaskRows = 32;
 
 // Some query rows of one sequence and one KV head, against the tokens from `first_key`, where a
 // span starts, to `end_key`. A sequence's row i is query head i % group of its token i / group.
@@ -18,7 +18,8 @@ struct Task {
   int64_t parts;     // in the first of a head's split tasks, how many there are; else 0
 };
 
-template <class T>
+// `SpanKernel` does the arithmetic: VectorAttention, or TileAttention with AMX.
+template <class T, class SpanKernel>
 class PagedAttention {
  public:
   explicit PagedAttention(const Attention& args)
@@ -39,7 +40,7 @@ class PagedAttention {
       if (task.parts == 0) return;
       const Partial sums = shared_[task.partials];
       for (int64_t part = 1; part < task.parts; ++part) {
-        for (int r = 0; r < task.rows; ++r) sums[r].merge(sums[part * task.rows + r]);
+        sums.merge(sums[part * task.rows], task.rows);
       }
       finish(task, sums);
     });
@@ -49,6 +50,11 @@ class PagedAttention {
   // Calls `emit` for each task, and returns how many rows of shared partials they need.
   template <class Emit>
   int64_t plan(Emit emit) const {
+    // A task's rows share the reading of each span. They are fewer if threads would be left idle.
+    const int64_t share =
+        args_.query_starts[args_.seqs] * args_.heads / (kTasksPerThread * num_threads());
+    const int64_t task_rows =
+        lesser<int64_t>(round_up(share + 1, kLeastTaskRows), SpanKernel::kTaskRows);
     int64_t split_rows = 0;
     for (int64_t seq = 0; seq < args_.seqs; ++seq) {
       const int64_t all_rows = (args_.query_starts[seq + 1] - args_.query_starts[seq]) * group_;
@@ -67,8 +73,8 @@ class PagedAttention {
         continue;
       }
       for (int64_t head = 0; head < cache_.kv_heads; ++head) {
-        for (int64_t row = 0; row < all_rows; row += kTaskRows) {
-          const int64_t rows = lesser<int64_t>(kTaskRows, all_rows - row);
+        for (int64_t row = 0; row < all_rows; row += task_rows) {
+          const int64_t rows = lesser(task_rows, all_rows - row);
           emit(Task{seq, head, row, rows, first_key(seq, row) / kSpan * kSpan,
                     end_key(seq, row + rows - 1), -1, 0});
         }
@@ -114,24 +120,16 @@ class PagedAttention {
   }
 
   void attend(const Task& task, bool has_next) const {
-    const int64_t width = cache_.width;
-    float* queries = scratch<float>(
-        Scratch::kTask, kTaskRows * width + (kTaskRows + kTileRows) * Partial::size(width));
-    const Partial local{queries + kTaskRows * width, width};
-    const Partial sums = task.partials < 0 ? local : shared_[task.partials];
-    const Partial latest = local[kTaskRows];
+    SpanKernel kernel(cache_, task.rows, args_.soft_cap);
+    const int64_t width = cache_.width, height = kernel.height, room = round_up(task.rows, height);
+    const Partial local{scratch<float>(Scratch::kTask, (room + height) * Partial::size(width)),
+                        width};
+    const Partial sums = task.partials < 0 ? local : shared_[task.partials], latest = local[room];
 
-    const Split tiles = Split::at_most(task.rows, kMostRows<T>);
-    Sight sights[kTaskRows];
-    for (int64_t t = 0; t < tiles.parts; ++t) {
-      const int64_t first = tiles.start(t);
-      for (int r = 0, rows = tiles.length(t); r < rows; ++r) {
-        sights[first + r] = sight(task, task.first_row + first + r);
-        pack_row(args_.queries + offset(task, first + r), args_.cache.head_dim, width, args_.scale,
-                 r, rows, queries + first * width);
-      }
-    }
-    pair_up(queries, task.rows * width);
+    Sight sights[SpanKernel::kTaskRows];
+    for (int64_t r = 0; r < task.rows; ++r) sights[r] = sight(task, task.first_row + r);
+    kernel.set_queries([&](int64_t r) { return args_.queries + offset(task, r); },
+                       args_.cache.head_dim, args_.scale);
 
     Span<T> span, next;
     locate(next, task, task.first_key);
@@ -150,18 +148,16 @@ class PagedAttention {
       const bool opens = key == task.first_key;
       typename Lookahead<T>::Order order;
       Lookahead<T> ahead(order, cache_, span, next, announced || !opens);
-      for (int64_t t = 0; t < tiles.parts; ++t) {
-        const int64_t first = tiles.start(t);
-        const int count = tiles.length(t);
+      kernel.open(span, greater(sights[0].first, 0), lesser(sights[task.rows - 1].end, kSpan),
+                  ahead);
+      for (int64_t first = 0; first < task.rows; first += height) {
+        const int count = static_cast<int>(lesser(height, task.rows - first));
         if (sights[first].first >= kSpan || sights[first + count - 1].end <= 0) {
           for (int r = 0; r < count && opens; ++r) sums[first + r].clear();
           continue;
         }
-        with_rows<kMostRows<T>>(count, [&](auto rows) {
-          attend_span<rows>(queries + first * width, sights + first, args_.soft_cap, cache_, span,
-                            ahead, opens ? sums[first] : latest);
-        });
-        for (int r = 0; r < count && !opens; ++r) sums[first + r].merge(latest[r]);
+        kernel.attend(first, count, sights + first, span, ahead, opens ? sums[first] : latest);
+        if (!opens) sums[first].merge(latest, count);
       }
       ahead.finish();
       for (Sight* s = sights; s < sights + task.rows; ++s) {
@@ -187,13 +183,6 @@ class PagedAttention {
   const int64_t group_;  // query heads per KV head
   Partial shared_{};
 };
-
-template <class T>
-void attention_as(const Attention& args) { PagedAttention<T>(args).run(); }
-
-inline void paged_attention(const Attention& args) {
-  with_cache_type(args.cache.dtype, [&](auto type) { attention_as<decltype(type)>(args); });
-}
 
 }  // namespace
 }  // namespace jaxllm

@@ -6,17 +6,25 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace jaxllm {
 
+namespace avx512_amx { extern const Products bfloat16; extern const Linear many_quantized_rows; }
+namespace amx_twin { extern const Products bfloat16; extern const Linear many_quantized_rows; }
 namespace avx512_bf16 { extern const Products bfloat16; }
 namespace avx512_vnni { extern const QuantizedKernels quantized; }
 namespace avx512 { extern const Kernels table; extern const QuantizedKernels quantized; }
 namespace avx2_vnni { extern const QuantizedKernels quantized; }
 namespace avx2 { extern const Kernels table; extern const QuantizedKernels quantized; }
+namespace neon_mmla { extern const Linear bfloat16_linear, many_quantized_rows; }
 namespace neon_dotprod { extern const QuantizedKernels quantized; }
 namespace neon { extern const Kernels table; extern const QuantizedKernels quantized; }
 namespace portable { extern const Kernels table; extern const QuantizedKernels quantized; }
@@ -28,6 +36,9 @@ struct Isa {
   const Kernels* table;
   const QuantizedKernels* quantized;
   Products bfloat16 = {table->linear, table->paged_attention};
+  // This gives the same bits as quantized->linear, and replaces it from `many_rows` on.
+  Linear many_quantized_rows = quantized->linear;
+  int64_t many_rows = 10;
 };
 
 #ifdef JAXLLM_HAS_AVX2
@@ -40,14 +51,55 @@ enum Extension { kAvxVnni = 4, kAvx512Bf16 = 5 };
 }
 #endif
 
-#ifdef JAXLLM_HAS_NEON_DOTPROD
-bool has_dotprod() {
-#if defined(__APPLE__)
-  return true;  // since the M1
-#elif defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#ifdef JAXLLM_HAS_AVX512_AMX
+// Linux lends the tiles only to a process that asks for them.
+bool has_amx() {
+#ifdef __linux__
+  constexpr unsigned kBfloat16 = 1 << 22, kTiles = 1 << 24, kInt8 = 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && !(~d & (kBfloat16 | kTiles | kInt8)) &&
+         has(kAvx512Bf16) && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
+#endif
+}
+#endif
+
+#ifdef JAXLLM_HAS_NEON_DOTPROD
+// An extension of Arm's, as macOS and Linux name it.
+struct Extension {
+  const char* sysctl_name;
+  int word, bit;
+};
+[[maybe_unused]] constexpr Extension kDotProduct{"hw.optional.arm.FEAT_DotProd", 1, 20},
+    kI8mm{"hw.optional.arm.FEAT_I8MM", 2, 13}, kBf16{"hw.optional.arm.FEAT_BF16", 2, 14};
+
+bool has([[maybe_unused]] Extension extension) {
+#if defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname(extension.sysctl_name, &present, &size, nullptr, 0) == 0 && present;
+#elif defined(__linux__)
+  return getauxval(extension.word == 1 ? AT_HWCAP : AT_HWCAP2) >> extension.bit & 1;
+#else
+  return false;
+#endif
+}
+#endif
+
+#ifdef JAXLLM_HAS_NEON_MMLA
+void add_arm_matrix_isas(std::vector<Isa>& found) {
+  if (!has(kDotProduct) || !has(kI8mm)) return;
+  Isa isa{"neon_i8mm", &neon::table, &neon_dotprod::quantized};
+  isa.many_quantized_rows = neon_mmla::many_quantized_rows, isa.many_rows = 4;
+  found.push_back(isa);
+  if (!has(kBf16)) return;
+  isa.name = "neon_bf16", isa.bfloat16.linear = neon_mmla::bfloat16_linear;
+#ifdef __APPLE__
+  found.push_back(isa);  // it costs a rounding, and is known to pay only on Arm's own cores
+#else
+  found.insert(found.begin(), isa);
 #endif
 }
 #endif
@@ -62,6 +114,12 @@ std::vector<Isa> find_supported() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
 #ifdef JAXLLM_HAS_AVX512_VNNI
       if (__builtin_cpu_supports("avx512vnni")) {
+#ifdef JAXLLM_HAS_AVX512_AMX
+        if (has_amx()) {
+          found.push_back({"avx512_amx", &avx512::table, &avx512_vnni::quantized,
+                           avx512_amx::bfloat16, avx512_amx::many_quantized_rows});
+        }
+#endif
 #ifdef JAXLLM_HAS_AVX512_BF16
         // It costs a rounding, and only on AMD's cores has it been measured to pay.
         if (has(kAvx512Bf16) && __builtin_cpu_is("amd")) {
@@ -80,13 +138,20 @@ std::vector<Isa> find_supported() {
     found.push_back({"avx2", &avx2::table, &avx2::quantized});
   }
 #endif
+#ifdef JAXLLM_HAS_NEON_MMLA
+  add_arm_matrix_isas(found);
+#endif
 #ifdef JAXLLM_HAS_NEON_DOTPROD
-  if (has_dotprod()) found.push_back({"neon_dotprod", &neon::table, &neon_dotprod::quantized});
+  if (has(kDotProduct)) found.push_back({"neon_dotprod", &neon::table, &neon_dotprod::quantized});
 #endif
 #ifdef JAXLLM_HAS_NEON
   found.push_back({"neon", &neon::table, &neon::quantized});
 #endif
   found.push_back({"portable", &portable::table, &portable::quantized});
+#ifdef JAXLLM_HAS_AMX_TWIN
+  found.push_back({"amx_twin", &portable::table, &portable::quantized, amx_twin::bfloat16,
+                   amx_twin::many_quantized_rows});
+#endif
   return found;
 }
 
@@ -109,9 +174,10 @@ void project(const float* x, int64_t rows, const Projection* projections, int co
       return other.dtype == weight.dtype && other.slab_bytes == weight.slab_bytes;
     };
     while (end < count && alike(projections[end].weight)) ++end;
-    const auto linear = weight.slab_bytes                  ? isa.quantized->linear
-                        : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16.linear
-                                                           : isa.table->linear;
+    const Linear quantized = rows < isa.many_rows ? isa.quantized->linear : isa.many_quantized_rows;
+    const Linear linear = weight.slab_bytes                  ? quantized
+                          : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16.linear
+                                                             : isa.table->linear;
     linear(x, rows, projections + first, end - first);
   }
 }

@@ -52,7 +52,7 @@ INLINE Ints fetch_quad(const int8_t* values) {
 //   kPairsSaturate   whether two neighbouring products must add up within 16 bits
 //   Sum<Bits>        whose add<Q> adds to its `total`; called for four quads or all eight
 
-#if defined(JAXLLM_AVX512_VNNI) || defined(JAXLLM_AVX2_VNNI)
+#if defined(JAXLLM_AVX512_VNNI) || defined(JAXLLM_AVX512_AMX) || defined(JAXLLM_AVX2_VNNI)
 
 constexpr bool kSignedCodes = false, kPairsSaturate = false;
 
@@ -62,7 +62,7 @@ struct Sum {
 
   template <int Q>
   INLINE void add(Ints codes, Ints quad) {
-#ifdef JAXLLM_AVX512_VNNI
+#ifdef JAXLLM_AVX512
     total = (Ints)_mm512_dpbusd_epi32((__m512i)total, (__m512i)codes, (__m512i)quad);
 #else
     total = (Ints)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)codes, (__m256i)quad);

@@ -2,14 +2,13 @@
 //
 // Python has checked shapes and types while tracing. What only the data can tell, such as an
 // index out of range, is checked here. Rows past the live count are zeroed.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <string>
 #include <vector>
 
 #include "kernels.h"
+#include "placement.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxllm {
@@ -81,20 +80,13 @@ Cache cache_of(const Any& blocks, int64_t head_dim) {
 }
 
 // Leaves its result untouched, so that the system backs a page only when it is first written.
-Error Allocate([[maybe_unused]] Result<Any> out) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(out->untyped_data());
-  const uintptr_t first = round_up(start, kHugePage), end = start + out->size_bytes();
-  if (first + kHugePage <= end) {
-    madvise(reinterpret_cast<void*>(first), (end - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
+Error Allocate(Result<Any> out) {
+  jaxllm_place(out->untyped_data(), out->size_bytes());
   return Error::Success();
 }
 
 // The operands are each weight and then its bias.
-Error Linear(S32 live, F32 x, ffi::RemainingArgs operands, ffi::RemainingRets outs) {
+Error Project(S32 live, F32 x, ffi::RemainingArgs operands, ffi::RemainingRets outs) {
   std::vector<Projection> projections;
   int64_t rows = 0;
   for (size_t i = 0; i < outs.size(); ++i) {
@@ -181,7 +173,8 @@ Error Add(S32 live, F32 x, F32 y, Result<F32> out) {
 Error ReshapeAndCache(Any, S32 live, F32 keys, F32 values, S32 slots, Result<Any> blocks) {
   const Cache cache = cache_of(*blocks, dim(keys, 2));
   const int64_t rows = std::clamp<int64_t>(scalar(live), 0, dim(keys, 0));
-  RETURN_IF_ERROR(check_range("slot", slots.typed_data(), rows, dim(*blocks, 0) * cache.block_size));
+  RETURN_IF_ERROR(
+      check_range("slot", slots.typed_data(), rows, dim(*blocks, 0) * cache.block_size));
   kernels().reshape_and_cache(keys.typed_data(), values.typed_data(), slots.typed_data(), rows,
                               cache);
   return Error::Success();
@@ -211,7 +204,8 @@ Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens
                        optional(firsts),          optional(ends),
                        optional(biases),          dim(biases, 1) / 2,
                        out->typed_data()};
-  RETURN_IF_ERROR(check_range("query start", args.query_starts, args.seqs + 1, dim(queries, 0) + 1));
+  RETURN_IF_ERROR(
+      check_range("query start", args.query_starts, args.seqs + 1, dim(queries, 0) + 1));
   for (int64_t seq = 0; seq < args.seqs; ++seq) {
     const int64_t count = args.query_starts[seq + 1] - args.query_starts[seq];
     if (count == 0) continue;
@@ -312,7 +306,7 @@ Error Sample(S32 live, F32 logits, F32 temperature, S32 top_k, F32 top_p, F32 un
   }
 
 HANDLER(allocate, Allocate, .Ret<Any>())
-HANDLER(linear, Linear, .Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets())
+HANDLER(linear, Project, .Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets())
 HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").Ret<F32>())
 HANDLER(experts, Mix,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Attr<int64_t>("inner")

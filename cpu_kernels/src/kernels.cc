@@ -6,12 +6,12 @@
 
 #include "adapters.h"
 #include "adjust.h"
-#include "attention.h"
 #include "cache.h"
 #include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "vector_attention.h"
 
 namespace jaxllm::JAXLLM_ISA {
 

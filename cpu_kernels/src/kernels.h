@@ -21,8 +21,10 @@ constexpr int kGroup = 32;   // quantized weights, or activations, that share a 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// A weight matrix as panels (see panel.h and slab.h) of kLanes output features. Zeros pad
-// the input features to a multiple of kDepth, or to whole slabs, and the panels to one of kStreams.
+constexpr int64_t padded_depth(int64_t in_features) { return round_up(in_features, kGroup); }
+
+// A weight matrix as panels (see panel.h and slab.h) of kLanes output features. Zeros pad the input
+// features to their padded_depth, or to whole slabs, and the panels to a multiple of kStreams.
 struct Weight {
   const void* panels;
   Dtype dtype;
@@ -139,8 +141,11 @@ struct Sampling {
   float* logprobs;
 };
 
+// Projects the same `x` through `count` weights.
+using Linear = void (*)(const float* x, int64_t rows, const Projection* projections, int count);
+
 struct Kernels {
-  void (*linear)(const float* x, int64_t rows, const Projection* projections, int count);
+  Linear linear;
   void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
   void (*experts)(const Experts& args);
   void (*add_lora)(const Adapters& args);
@@ -162,13 +167,13 @@ struct Kernels {
 };
 
 struct QuantizedKernels {
-  decltype(Kernels::linear) linear;
+  Linear linear;
   decltype(Kernels::embed) embed;
 };
 
 // The kernels that have a build of their own for one type of weights or of cache.
 struct Products {
-  decltype(Kernels::linear) linear;
+  Linear linear;
   decltype(Kernels::paged_attention) paged_attention;
 };
 

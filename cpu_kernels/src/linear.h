@@ -13,7 +13,7 @@ template <int Rows, int Columns, class T>
 NOINLINE void multiply_panels(const float* x, const Projection& projection, int64_t first,
                               int64_t spacing, Prefetch prefetch, float* out) {
   const Weight& weight = projection.weight;
-  const int64_t depth = round_up(weight.in_features, kDepth);
+  const int64_t depth = padded_depth(weight.in_features);
   const T* panels[Columns];
   UNROLL for (int c = 0; c < Columns; ++c) {
     panels[c] = static_cast<const T*>(weight.panels) + (first + c * spacing) * depth * kLanes;
@@ -42,20 +42,25 @@ template <class T>
 void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
                     const Projection& projection, Strip strip) {
   const Weight& weight = projection.weight;
-  const int64_t depth = round_up(weight.in_features, kDepth), panel = depth * kLanes;
+  const int64_t depth = padded_depth(weight.in_features), panel = depth * kLanes;
   for (int t = 0; t < count; ++t) {
     const int64_t row = tiles.start(first + t);
-    with_rows(tiles.length(first + t), [&](auto rows) {
-      constexpr int kColumns = tile_columns(rows, kStreams);
+    const auto multiply = [&](auto rows, auto columns) INLINE_LAMBDA {
       // A lone tile is bound by memory. The more runs it reads, the less far it prefetches in each.
-      constexpr int kPasses = kFarther * (kColumns == 1 ? 8 : kStreams / kColumns);
+      constexpr int kPasses = kFarther * (columns == 1 ? 8 : kStreams / columns);
       const Prefetch prefetch = count == 1 ? Prefetch{kPasses * kPassSize, 0}
                                            : Prefetch::share(t, count, panel, kPassSize);
-      for (int i = 0; i < strip.count; i += kColumns) {
-        multiply_panels<rows, kColumns, T>(packed + row * depth, projection,
-                                           strip.first + i * strip.spacing, strip.spacing, prefetch,
-                                           projection.out + row * weight.out_features);
+      for (int i = 0; i < strip.count; i += columns) {
+        multiply_panels<rows, columns, T>(packed + row * depth, projection,
+                                          strip.first + i * strip.spacing, strip.spacing, prefetch,
+                                          projection.out + row * weight.out_features);
       }
+    };
+    with_rows(tiles.length(first + t), [&](auto rows) {
+      if constexpr (rows == 1) {
+        if (strip.count == 1) return multiply(rows, rows);
+      }
+      multiply(rows, std::integral_constant<int, tile_columns(rows, kStreams)>{});
     });
   }
 }
@@ -66,7 +71,7 @@ template <class T>
 void linear_as(const float* x, int64_t rows, const Projection* projections, int count) {
   if (rows == 0) return;
   const int64_t features = projections[0].weight.in_features;
-  const int64_t depth = round_up(features, kDepth);
+  const int64_t depth = padded_depth(features);
   const Split tiles = Split::at_most(rows, kTileRows);
 
   float* packed = scratch<float>(Scratch::kShared, rows * depth);
@@ -82,7 +87,8 @@ void linear_as(const float* x, int64_t rows, const Projection* projections, int 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     multiply_strip<T>(packed, tiles, first, length, projection, strip);
   };
-  for_each_strip<kTileRows>(projections, count, tiles, tile_columns(tiles.length(0), kStreams),
+  const int columns = tile_columns(tiles.length(0), kStreams);
+  for_each_strip<kTileRows>(projections, count, tiles, columns, rows == 1 ? 1 : columns,
                             depth * sizeof(float), multiply);
 }
 
@@ -98,7 +104,7 @@ inline void embed(const int32_t* ids, int64_t rows, const Weight& table, float* 
     using T = decltype(type);
     parallel_rows(rows, width * kLanes, [&](int64_t row) {
       const T* panel = static_cast<const T*>(table.panels) +
-                       ids[row] / kLanes * round_up(width, kDepth) * kLanes;
+                       ids[row] / kLanes * padded_depth(width) * kLanes;
       for (int64_t k = 0; k < width; ++k) {
         out[row * width + k] = widen(panel[panel_index<T, kLanes>(k, ids[row] % kLanes)]);
       }

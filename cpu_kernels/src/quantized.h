@@ -5,89 +5,14 @@
 // number of threads changes a bit of the result.
 #pragma once
 
-#include "slab.h"
+#include "rounding.h"
 #include "strips.h"
 
 namespace jaxllm {
 namespace {
 
-constexpr int kDotRows = 48;       // that share one unpacking of a group's codes
-constexpr int kRoundedAtOnce = 8;  // groups of a tile, in one task
+constexpr int kDotRows = 48;  // that share one unpacking of a group's codes
 constexpr int kLookAhead = kWidth == 16 ? 2048 : 1024;  // bytes, in each panel
-
-// From here to 2^22 either way, floats are whole numbers, and their bits count like an integer's.
-constexpr float kMagic = 0x1.8p23f;
-
-// One group of one row's activations. A tile's lie as [groups, rows].
-template <class Format>
-struct Rounded {
-  int8_t values[kGroup];
-  float scale;  // not finite if an activation is not
-  // What each run's integer sum starts from: kMagic, less what the codes' zero will add. So the
-  // sum ends as a float, with no conversion.
-  float starts[Format::kRuns];
-  float minus_total;  // of the activations, for the floors
-};
-
-// Returns the magnitudes of `x`. With `Paired`, neighbours that have one sign are added up.
-template <bool Paired>
-INLINE Vec sizes(const Vec& x) {
-  using Longs = uint64_t __attribute__((vector_size(sizeof(Floats))));
-  const auto size = [](Floats y) { return (Floats)((Words)y & 0x7fffffff); };
-  const auto pair = [](Floats y) { return y + (Floats)((Longs)y << 32); };
-  return Paired ? max(each(size, x), each(size, each(pair, x))) : each(size, x);
-}
-
-// The largest size becomes 127. Where pairs saturate, 8-bit codes need the same of each pair: then
-// its two products stay within 255 * 128. That costs a third of a bit, and saves a quarter of the
-// instructions that keeping the signs apart would take.
-template <class Format>
-INLINE void round_group(const float* x, Rounded<Format>& out) {
-  constexpr bool kPaired = kPairsSaturate && Format::kBits == 8;
-  const Vec halves[] = {load(x), load(x + kLanes)}, rounder = splat(kMagic);
-  const float top = max_lanes(max(sizes<kPaired>(halves[0]), sizes<kPaired>(halves[1])));
-  const float scale = greater(top * (1 / 127.f), __FLT_MIN__);
-  Vec rounded[2];
-  UNROLL for (int h = 0; h < 2; ++h) {
-    const Vec biased = halves[h] * splat(1 / scale) + rounder;  // the integer is in the lowest bits
-    store_low_bytes(out.values + h * kLanes, biased);
-    rounded[h] = biased - rounder;
-  }
-  if (Format::kRuns == 1) rounded[0] = rounded[0] + rounded[1];
-  float total = 0;
-  UNROLL for (int run = 0; run < Format::kRuns; ++run) {
-    const float sum = sum_lanes(rounded[run]);
-    out.starts[run] = kMagic - Format::kZero * sum;
-    total += sum;
-  }
-  out.scale = total == total ? scale : total;
-  out.minus_total = -total * scale;
-}
-
-// Rounds some groups of a tile's rows.
-template <class Format>
-void round_groups(const float* x, int rows, int64_t features, int64_t first, Rounded<Format>* out) {
-  for (int r = 0; r < rows; ++r) {
-    for (int64_t g = first; g < first + kRoundedAtOnce && g * kGroup < features; ++g) {
-      const float* from = x + r * features + g * kGroup;
-      float padded[kGroup];
-      if (const int64_t left = features - g * kGroup; left < kGroup) {
-        for (int i = 0; i < kGroup; ++i) padded[i] = i < left ? from[i] : 0;
-        from = padded;
-      }
-      round_group(from, out[g * rows + r]);
-    }
-  }
-}
-
-// (sum - kMagic) * scale. kMagic times a scale is exact, so one fused instruction does it.
-INLINE Floats scaled(Ints sum, Floats scale) {
-#ifdef JAXLLM_PORTABLE
-  return ((Floats)sum - kMagic) * scale;
-#else
-  return fused((Floats)sum, scale, scale * -kMagic);
-#endif
-}
 
 // Adds a group's products to the totals of kHeld registers of output features, in every row. The
 // codes are unpacked once and stay in registers, while the rows and their totals pass by.
@@ -168,14 +93,7 @@ template <class Format>
 void linear_in(const float* x, int64_t rows, const Projection* projections, int count) {
   const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
   const Split tiles = Split::at_most(rows, kDotRows);
-
-  auto* rounded = scratch<Rounded<Format>>(Scratch::kShared, rows * groups);
-  const int64_t pieces = ceil_div(groups, kRoundedAtOnce);
-  parallel_rows(tiles.parts * pieces, tiles.length(0) * kRoundedAtOnce * kGroup, [&](int64_t task) {
-    const int64_t t = task / pieces, row = tiles.start(t), first = task % pieces * kRoundedAtOnce;
-    round_groups(x + row * features, tiles.length(t), features, first, rounded + row * groups);
-  });
-
+  const Rounded<Format>* rounded = round_rows<Format>(x, tiles, features);
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     for (int64_t t = first; t < first + length; ++t) {
       const int64_t row = tiles.start(t);
@@ -183,7 +101,8 @@ void linear_in(const float* x, int64_t rows, const Projection* projections, int 
                      projection.out + row * projection.weight.out_features);
     }
   };
-  for_each_strip<kDotRows>(projections, count, tiles, kStreams, groups * sizeof *rounded, multiply);
+  for_each_strip<kDotRows>(projections, count, tiles, kStreams, kStreams,
+                           groups * sizeof *rounded, multiply);
 }
 
 // Projects the same `x` through several weights of one format, rounding it and waking the threads

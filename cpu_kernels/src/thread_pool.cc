@@ -3,6 +3,9 @@
 // Each thread starts on a run of consecutive tasks, which keeps its memory reads in one stream,
 // and then steals from the ends of the others' runs. A job is done when its tasks are, so a worker
 // that is asleep or off its core delays nothing but the one task that it may hold.
+//
+// The threads form teams, so that no counter is written by more than a few of them. A thread steals
+// from its team, and then from the one thread that has its seat in each other team.
 #include "thread_pool.h"
 
 #include <algorithm>
@@ -28,7 +31,7 @@ namespace {
 
 using std::chrono::microseconds;
 
-constexpr int kMostThreads = 256;
+constexpr int kMostThreads = 256, kTeamSize = 8;
 // Long enough to bridge the gaps between a step's kernels; an idle server sleeps.
 constexpr microseconds kWorkerSpin{300};
 // A task that takes longer has probably lost its core. Sleeping offers it the caller's.
@@ -99,7 +102,9 @@ class Signal {
 // The tasks left of one thread's share. Both ends are in one word, so one swap claims a task.
 class alignas(128) Run {
  public:
-  void reset(uint64_t first, uint64_t end) { ends_.store(end << 32 | first, std::memory_order_release); }
+  void reset(uint64_t first, uint64_t end) {
+    ends_.store(end << 32 | first, std::memory_order_release);
+  }
 
   // The task claimed, or -1.
   int64_t take(bool from_front) {
@@ -115,6 +120,12 @@ class alignas(128) Run {
 
  private:
   std::atomic<uint64_t> ends_{0};
+};
+
+// The runs of kTeamSize threads.
+struct Team {
+  Run runs[kTeamSize];
+  alignas(128) std::atomic<int64_t> unfinished{0};
 };
 
 class Pool {
@@ -134,14 +145,30 @@ class Pool {
     if (!lock || threads == 1) return false;
     task_ = task;
     context_ = context;
-    unfinished_ = count;
+    const auto start = [=](int thread) {
+      return ceil_div(count * std::min(thread, threads), threads);
+    };
+    const auto share = [=](int team) {
+      return start((team + 1) * kTeamSize) - start(team * kTeamSize);
+    };
+    const int teams = ceil_div(threads, kTeamSize);
+    int busy = 0;
+    for (int team = 0; team < teams; ++team) {
+      teams_[team].unfinished.store(share(team), std::memory_order_relaxed);
+      busy += share(team) > 0;
+    }
+    busy_teams_.store(busy, std::memory_order_relaxed);
     for (int t = 0; t < threads; ++t) {
-      runs_[t].reset((count * t + threads - 1) / threads, (count * (t + 1) + threads - 1) / threads);
+      teams_[t / kTeamSize].runs[t % kTeamSize].reset(start(t), start(t + 1));
     }
     ++jobs_;
     posted_.notify();
     work(0);
-    finished_.wait(kCallerSpin, [&] { return unfinished_ == 0; });
+    // All who would take a run may be asleep, so the caller leaves no task unclaimed.
+    for (int team = 1; team < teams; ++team) {
+      if (teams_[team].unfinished > 0) take_runs(team, 1, kTeamSize - 1, false);
+    }
+    finished_.wait(kCallerSpin, [&] { return busy_teams_ == 0; });
     return true;
   }
 
@@ -160,25 +187,33 @@ class Pool {
     }
   }
 
-  // task_ is read only after a claim: the job cannot end before that task is reported.
   void work(int self) {
-    const int threads = size_;
+    const int teams = ceil_div(size_, kTeamSize), own = self / kTeamSize, seat = self % kTeamSize;
+    take_runs(own, seat, kTeamSize, true);
+    for (int i = 1; i < teams; ++i) take_runs((own + i) % teams, seat, 1, false);
+  }
+
+  // Does what is left of `count` of a team's runs, from `seat` on. task_ is read only after a
+  // claim: the job cannot end before that task is reported.
+  void take_runs(int index, int seat, int count, bool owns_first) {
+    Team& team = teams_[index];
     int64_t done = 0;
-    for (int i = 0; i < threads; ++i) {
-      Run& run = runs_[(self + i) % threads];
-      for (int64_t task; (task = run.take(i == 0)) >= 0; ++done) task_(context_, task);
+    for (int i = 0; i < count; ++i) {
+      Run& run = team.runs[(seat + i) % kTeamSize];
+      for (int64_t task; (task = run.take(owns_first && i == 0)) >= 0; ++done)
+        task_(context_, task);
     }
-    if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
+    if (done > 0 && (team.unfinished -= done) == 0 && --busy_teams_ == 0) finished_.notify();
   }
 
   std::mutex in_use_;
   int started_ = 1;
-  Run runs_[kMostThreads];
+  Team teams_[kMostThreads / kTeamSize];
   alignas(128) std::atomic<uint64_t> jobs_{0};
   std::atomic<int> size_{1};
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
-  alignas(128) std::atomic<int64_t> unfinished_{0};
+  alignas(128) std::atomic<int> busy_teams_{0};
   alignas(128) Signal posted_, finished_;
 };
 
@@ -201,7 +236,7 @@ void* scratch_bytes(Scratch kind, size_t bytes) {
     std::unique_ptr<Line[]> lines;
     size_t size = 0;
   };
-  thread_local Buffer buffers[4];
+  thread_local Buffer buffers[static_cast<int>(Scratch::kCount)];
   Buffer& buffer = buffers[static_cast<int>(kind)];
   if (buffer.size < bytes) {
     buffer.size = std::max(bytes, 2 * buffer.size);

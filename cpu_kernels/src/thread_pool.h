@@ -6,6 +6,8 @@
 
 namespace jaxllm {
 
+constexpr int kTasksPerThread = 4;  // that a job needs, for its threads to finish together
+
 int num_threads();
 
 // Runs task(context, i) for each i below `count`, and returns when all are done. The caller
@@ -14,7 +16,8 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
 
 template <class F>
 void parallel_for(int64_t count, const F& f) {
-  run_tasks(count, [](const void* context, int64_t i) { (*static_cast<const F*>(context))(i); }, &f);
+  run_tasks(
+      count, [](const void* context, int64_t i) { (*static_cast<const F*>(context))(i); }, &f);
 }
 
 // parallel_for over rows of about `width` floats, in tasks large enough to be worth a thread.
@@ -26,9 +29,9 @@ void parallel_rows(int64_t rows, int64_t width, const F& f) {
   });
 }
 
-// A kernel's caller fills kPlan and kShared for all tasks; a task uses kTask. kExperts outlasts
-// the linear layers inside a mixture of experts.
-enum class Scratch { kPlan, kShared, kTask, kExperts };
+// A kernel's caller fills kPlan, kShared and kRepacked for all tasks; a task uses kTask and
+// kOperands. kPlan and kExperts outlast the linear layers inside a mixture of experts.
+enum class Scratch { kPlan, kShared, kRepacked, kTask, kOperands, kExperts, kCount };
 
 // This thread's buffer of that kind, aligned to a cache line. It lasts until the next request.
 void* scratch_bytes(Scratch kind, size_t bytes);

@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.arm.toolchain import SYSROOT, tool
 
-PLAIN, WITH_DOT_PRODUCTS = "cortex-a72", "neoverse-n1"
+PLAIN, WITH_DOT_PRODUCTS, WITH_MATRICES = "cortex-a72", "neoverse-n1", "max"
 HANDLER, NUMBER, TEXT = range(3)  # the requests of runner.cc
 DTYPES = {  # XLA_FFI_DataType
     "bool": 1,

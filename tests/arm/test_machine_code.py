@@ -37,3 +37,15 @@ def test_the_tiles_keep_their_sums_in_registers(compiler, flags, floats):
         else:
             found.append(max(runs.values()))
     assert (sorted(found), quantized) == (sorted(8 * sums for sums in floats), 3)
+
+
+@pytest.mark.parametrize("compiler", [toolchain.gcc, toolchain.clang], ids=["gcc", "clang"])
+def test_the_matrix_instructions_keep_their_blocks_in_registers(compiler):
+    """There are six heights of bfloat16 tile, and six quantized formats."""
+    source = toolchain.SOURCES / "src/mmla/kernels.cc"
+    flags = *FLAGS, "-march=armv8.2-a+i8mm+bf16", "-DJAXLLM_ISA=neon_mmla"
+    runs = LABEL_OR_BRANCH.split(toolchain.run(*compiler(), *flags, "-S", source, "-o", "-"))
+    for instruction in "bfmmla", "smmla":
+        passes = [run for run in runs if instruction in run]
+        assert len(passes) >= 6
+        assert not [line for run in passes for line in SPILL.findall(run)]

@@ -1,8 +1,8 @@
 // The tiles that need the most registers, for test_machine_code.py. Compiling all the kernels
 // would take many times as long.
-#include "attention_span.h"
 #include "linear.h"
 #include "quantized.h"
+#include "vector_attention.h"
 
 namespace jaxllm {
 

@@ -4,7 +4,7 @@ from jaxllm.cpu_kernels import library
 from jaxllm.ops.select import select_backend
 from tests.helpers import ON_CARD, ON_METAL
 
-# Those with an underscore add only dot-product instructions to another.
+# Those with an underscore add only dot-product or matrix instructions to another.
 ISAS = [] if ON_CARD else [isa for isa in library.load().isas if "_" not in isa]
 BACKENDS = ["xla", "pallas"] if ON_CARD else ["xla", *ISAS]
 if ON_METAL:

@@ -13,9 +13,11 @@ from jaxllm.cpu_kernels import library, packing
 from jaxllm.ops.cpu.backend import CpuBackend
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.self_check.problem import AttentionProblem
-from tests.ops import conformance
+from tests.ops import conformance, test_experts, test_key_range
 from tests.ops.conformance import shape
 from tests.ops.test_dense import assert_rows, normal
+
+ROUNDING_ISAS = [isa for isa in library.load().isas if isa in library.BFLOAT16_ISAS]
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def cpu(kernels):
 def test_only_bfloat16_dot_products_round_activations(cpu, kernels, isa, features):
     kernels.configure(isa, 2)
     x, bias = normal(26, features), normal(150)
-    rounded = x.astype(jnp.bfloat16) if isa == "avx512_bf16" else x
+    rounded = x.astype(jnp.bfloat16) if isa in library.BFLOAT16_ISAS else x
     weights = [normal(150, features, dtype=dtype) for dtype in (jnp.bfloat16, jnp.float16)]
     linear = jax.jit(lambda live: cpu.linear(x, weights, live, [bias, None]))
     for live in range(27):
@@ -49,12 +51,43 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_zeroes_padding(cpu, k
         assert not part[live:].any()
 
 
+@pytest.mark.parametrize("isa", ROUNDING_ISAS)
+@pytest.mark.parametrize("rows", [17, 32, 33, 49, 300])
+def test_long_bfloat16_rows_are_right_and_have_the_same_bits_alone(cpu, kernels, isa, rows):
+    """The rows are taken in several passes and blocks, and no size is a whole number of tiles."""
+    kernels.configure(isa, 3)
+    x = normal(rows, 4200).astype(jnp.bfloat16).astype(np.float32)
+    weights = [(normal(count, 4200) / 4200**0.5).astype(jnp.bfloat16) for count in (70, 41)]
+    bias = normal(70)
+    linear = jax.jit(lambda x, live: cpu.linear(x, weights, live, [bias, None]))
+    together, alone = linear(x, np.int32(rows)), linear(x[::-1], np.int32(1))
+    assert_rows(together[0], x.astype(float) @ weights[0].astype(float).T + bias, rows)
+    assert_rows(together[1], x.astype(float) @ weights[1].astype(float).T, rows)
+    for many, one in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(many[-1], one[0])
+
+
+@pytest.mark.parametrize("isa", ROUNDING_ISAS)
 @pytest.mark.parametrize(
     "case", [s for s in conformance.SHAPES if s.block.dtype == jnp.bfloat16], ids=conformance.name
 )
-def test_the_best_attention_on_bfloat16_rounds_only_its_queries_and_weights(cpu, kernels, case):
-    kernels.configure(kernels.isas[0], 3)
+def test_attention_on_bfloat16_rounds_only_its_queries_and_weights(cpu, kernels, isa, case):
+    kernels.configure(isa, 3)
     conformance.check_attention(cpu, case)
+
+
+@pytest.mark.parametrize("isa", ROUNDING_ISAS)
+@test_key_range.every_key_range
+def test_attention_on_bfloat16_keeps_to_its_key_range(cpu, kernels, isa, spans, key_range, biases):
+    kernels.configure(isa, 3)
+    check = test_key_range.test_queries_see_their_reach_and_nothing_else
+    check(cpu, spans, key_range, biases, "bfloat16")
+
+
+@pytest.mark.parametrize("isa", ROUNDING_ISAS)
+def test_experts_use_the_bfloat16_products(cpu, kernels, isa):
+    kernels.configure(isa, 3)
+    test_experts.test_each_row_mixes_its_best_experts(cpu, 70, 67, 5, 2, True, "bfloat16")
 
 
 @pytest.mark.parametrize("isa", library.load().isas)
@@ -84,6 +117,24 @@ def test_the_loader_packs_like_the_traced_function(cpu, shape, dtype):
     packed, expected = packing.pack_into(weight, np.zeros), packing.pack(weight)
     assert jax.tree.structure(packed) == jax.tree.structure(expected)
     np.testing.assert_array_equal(packed.panels, expected.panels, strict=True)
+
+
+@pytest.mark.parametrize("isa", library.load().isas)
+def test_the_self_check_sees_the_rounding_to_bfloat16_and_nothing_more(kernels, isa):
+    kernels.configure(isa, 2)
+    errors = kernels.self_check()
+    rounding = {"linear": library.BFLOAT16_ISAS, "paged_attention": library.BFLOAT16_ATTENTION_ISAS}
+    for name, error in errors.items():
+        assert 1e-4 < error < 5e-3 if isa in rounding.get(name, ()) else error == 0
+
+
+def test_an_instruction_set_that_fails_its_self_check_gives_way(kernels, monkeypatch, caplog):
+    best, second = kernels.isas[:2]
+    monkeypatch.delenv("JAXLLM_CPU_ISA", raising=False)
+    monkeypatch.setattr(kernels, "self_check", lambda: {"linear": 0.5 * (kernels.isa == best)})
+    CpuBackend.load.__wrapped__(CpuBackend)
+    assert kernels.isa == second
+    assert f"{best}: in its self-check, linear was off by 0.5" in caplog.text
 
 
 def test_many_threads_may_call_the_kernels_at_once(cpu, kernels):

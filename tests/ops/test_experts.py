@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
+from jaxllm.cpu_kernels import library
 from jaxllm.ops.backend import Routing
 from tests.helpers import INTERPRETED
 from tests.ops.conftest import BACKENDS
@@ -44,6 +45,8 @@ def test_each_row_mixes_its_best_experts(backend, rows, live, count, chosen, res
     gates, ups = (np.einsum("ri,eoi->reo", x, weight) for weight in (gate, up))
     expected = np.einsum("re,rei,eoi->ro", shares, gates * expit(gates) * ups, down)
     rounds = dtype != "float32" and backend.name != "cpu"  # the inputs of its products
+    if backend.name == "cpu" and dtype == "bfloat16":
+        rounds = library.load().isa in library.BFLOAT16_ISAS
     result = run(backend, x, logits, weights, Routing(chosen, rescale, "silu"), live)
     assert_rows(result, expected, live, 2e-2 if rounds else 1e-5)
 

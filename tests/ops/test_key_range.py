@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -15,8 +16,7 @@ from tests.ops.test_dense import normal
 BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
 
 
-@pytest.mark.slow_cases("xla-int8-*")
-@pytest.mark.parametrize(
+every_key_range = pytest.mark.parametrize(
     ("spans", "key_range", "biases"),
     [
         ([(0, 0, 261), (1, 0, 5), (2, 0, 1)], KeyRange(ends=BOUNDS), BIASES),
@@ -25,6 +25,10 @@ BOUNDS, BIASES = np.int32([261, 5, 1, 0]), normal(4, 2 * 20 + 1)
     ],
     ids=["encoder", "decoder", "across"],
 )
+
+
+@pytest.mark.slow_cases("xla-int8-*")
+@every_key_range
 @pytest.mark.parametrize("cache", ["float32", "int8"])
 def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, biases, cache):
     problem = AttentionProblem(backend, shape(4, 2, 24, 16, "float32", cache), [600, 40, 2])
@@ -46,4 +50,7 @@ def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, bia
     attend = jax.jit(backend.paged_attention, static_argnums=2)
     batch = problem.batch(spans, seqs=4)
     result = attend(queries, problem.blocks, cache, batch, params, key_range)
-    np.testing.assert_allclose(result, np.concatenate(expected), atol=1e-5)
+    # Where the weights are rounded, each moves the result by at most that share of a value.
+    rounding = 0 if problem.precision == np.float32 else float(jnp.finfo(problem.precision).eps) / 2
+    tolerance = 1e-5 + rounding * abs(problem.v[0]).max()
+    np.testing.assert_allclose(result, np.concatenate(expected), atol=tolerance)

@@ -5,6 +5,7 @@ or the number of threads, so a sequence gets the same bits under any load.
 """
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,10 @@ from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla.defaults import Defaults
 from jaxllm.quantized import QuantizedWeight
 
+log = logging.getLogger(__name__)
+
+# In the self-check, rounding to bfloat16 explains up to about a third of this.
+TOLERANCE = 0.01
 # The kernels have batch invariance and skip padding, and a branch costs a CPU nothing. Steps of up
 # to 64 tokens are mostly decodes, whose tokens are all read.
 POLICY = replace(HOST, draft_tokens=8, heads=("adjusting",), skip_unread_above=64)
@@ -49,7 +54,7 @@ class CpuBackend(Defaults):
     @classmethod
     @functools.cache
     def load(cls) -> Self:
-        """Registers the kernels with JAX and starts their threads."""
+        """Registers the kernels with JAX, and chooses the best build that passes its self-check."""
         kernels = library.load()
         threads = os.environ.get("JAXLLM_NUM_THREADS") or str(host.available_cores())
         if not threads.isdecimal() or int(threads) < 1:
@@ -58,8 +63,17 @@ class CpuBackend(Defaults):
         if isa not in kernels.isas:
             choices = ", ".join(kernels.isas)
             raise JaxllmError(f"JAXLLM_CPU_ISA is {isa!r}; this processor runs {choices}")
-        kernels.configure(isa, int(threads))
-        return cls()
+        if len(nodes := host.numa_nodes()) > 1:
+            kernels.use_numa_nodes(nodes)
+        for candidate in kernels.isas[kernels.isas.index(isa) :]:
+            kernels.configure(candidate, int(threads))
+            errors = kernels.self_check()
+            worst = max(errors, key=errors.__getitem__)
+            if errors[worst] <= TOLERANCE:
+                return cls()
+            reason = f"in its self-check, {worst} was off by {errors[worst]:.2g}"
+            log.warning("Not using the instruction set %s: %s", candidate, reason)
+        raise library.KernelsUnavailableError("the C++ kernels failed their self-check")
 
     @property
     def policy(self) -> EnginePolicy:
@@ -75,8 +89,8 @@ class CpuBackend(Defaults):
         return "float16"  # the activations are float32, whatever the weights' type
 
     def attention_dtype(self, weight_dtype: DTypeLike, cache_dtype: DTypeLike) -> DTypeLike:
-        rounds = library.load().isa == "avx512_bf16" and cache_dtype == jnp.bfloat16
-        return "bfloat16" if rounds else "float32"
+        rounds = library.load().isa in library.BFLOAT16_ATTENTION_ISAS
+        return "bfloat16" if rounds and cache_dtype == jnp.bfloat16 else "float32"
 
     def describe(self) -> str:
         kernels = library.load()

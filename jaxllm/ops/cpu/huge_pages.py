@@ -1,4 +1,4 @@
-"""Keeps weights in huge pages on a CPU.
+"""Keeps weights in huge pages on a CPU, interleaved over its NUMA nodes.
 
 A decode step reads every weight once. From ordinary pages, it spends much of that time
 translating addresses. Most tensors are too small for a huge page of their own, so they share.
@@ -7,6 +7,7 @@ translating addresses. Most tensors are too small for a huge page of their own, 
 import contextlib
 import math
 import mmap
+import sys
 from typing import Any
 
 import jax
@@ -14,14 +15,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
+from jaxllm.cpu_kernels import library
+
 ALIGNMENT = 64  # JAX uses host memory without copying it, if it is aligned like this
 REGION_BYTES = 256 << 20  # only the part that is written costs memory
-ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)  # only Linux has it; 0 is the usual advice
 
 
 class HugePages:
     def __init__(self, platform: str) -> None:
-        self._helps = platform == "cpu" and ADVICE != 0
+        self._helps = platform == "cpu" and sys.platform == "linux"
         self._rest = np.empty(0, np.uint8)
 
     def adopt(self, tree: Any) -> Any:
@@ -34,9 +36,9 @@ class HugePages:
         size = count + -count % ALIGNMENT
         if size > len(self._rest):
             region = mmap.mmap(-1, max(size, REGION_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # Linux may be built without huge pages
-                region.madvise(ADVICE)
             self._rest = np.frombuffer(region, np.uint8)
+            with contextlib.suppress(library.KernelsUnavailableError):
+                library.load().place(self._rest.ctypes.data, len(self._rest))
         home, self._rest = self._rest[:count], self._rest[size:]
         return np.ndarray(shape, dtype, home)
 

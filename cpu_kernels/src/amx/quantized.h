@@ -1,0 +1,119 @@
+// Linear layers on quantized weights, on tiles.
+//
+// A group's integer sums are exact, and they are scaled and added as in ../quantized.h. So both
+// give the same bits, and that kernel can serve the steps that have too few rows for a tile.
+#pragma once
+
+#include "../rounding.h"
+#include "../strips.h"
+#include "tiles.h"
+
+namespace jaxllm {
+namespace {
+
+// One group of one panel, as signed bytes and float32 factors.
+template <class Format>
+struct Unpacked {
+  int8_t codes[kQuads][kRowBytes];
+  float scales[Format::kRuns][kLanes];
+  float floors[kLanes];
+};
+
+template <class Format>
+INLINE void unpack(const char* panel, int64_t groups, Unpacked<Format>* out) {
+  using Codes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+  for (int64_t g = 0; g < groups; ++g, ++out) {
+    const typename Format::Group group(panel, g);
+    const auto put = [](void* to, auto value)
+                         INLINE_LAMBDA { std::memcpy(to, &value, sizeof value); };
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      each_index<kQuads>([&](auto q) INLINE_LAMBDA {
+        put(out->codes[q] + part * sizeof(Ints),
+            (Codes)group.template codes<q>(part) - uint8_t{Format::kZero});
+      });
+      UNROLL for (int run = 0; run < Format::kRuns; ++run) {
+        put(out->scales[run] + part * kWidth, group.scale(run, part));
+      }
+      if constexpr (Format::kFloors) put(out->floors + part * kWidth, group.floor(part));
+    }
+  }
+}
+
+// Multiplies a band of `rows` with a panel. The totals stay in vector registers. Each run of each
+// group is a step, and the tiles work some steps ahead of the scaling of their sums.
+template <class Format>
+NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpacked<Format>* panel,
+                                int64_t groups, Prefetcher& prefetcher, float* out) {
+  constexpr int kRuns = Format::kRuns, kRunBytes = kGroup / kRuns;
+  const int64_t steps = groups * kRuns;
+  alignas(kCacheLine) int32_t sums[kSumTiles][kTileHeight][kLanes];
+  Vec totals[kTileHeight];
+  UNROLL for (Vec& total : totals) total = splat(0);
+
+  for (int64_t round = 0; round < steps + kSumTiles; round += kSumTiles) {
+    each_index<kSumTiles>([&](auto tile) INLINE_LAMBDA {
+      constexpr int kStored = (tile + 3) % kSumTiles, kScaled = (tile + 1) % kSumTiles;
+      if (const int64_t step = round + tile; step < steps) {
+        zero_tile<tile>();
+        load_tile<kLeft + tile % 2>(x[step / kRuns * rows].values + tile % kRuns * kRunBytes,
+                                    sizeof *x);
+        load_tile<kRight + tile % 2>(panel[step / kRuns].codes[tile % kRuns * kRunBytes / 4],
+                                     kRowBytes);
+        multiply_int8<tile, kLeft + tile % 2, kRight + tile % 2>();
+      }
+      store_tile<kStored>(sums[kStored], kRowBytes);
+      prefetcher.advance();
+      const int64_t step = round + tile - 3;
+      if (step < 0 || step >= steps) return;
+      const Rounded<Format>* group = x + step / kRuns * rows;
+      const Vec scales = load(panel[step / kRuns].scales[kScaled % kRuns]);
+      const Vec floors = Format::kFloors ? load(panel[step / kRuns].floors) : splat(0);
+      UNROLL for (int r = 0; r < kTileHeight; ++r) {
+        Vec sum;
+        UNROLL for (int i = 0; i < kParts; ++i) {
+          sum.part[i] = __builtin_convertvector(read<Ints>(sums[kScaled][r] + i * kWidth), Floats);
+        }
+        if (Format::kFloors) totals[r] = fma(splat(group[r].minus_total), floors, totals[r]);
+        totals[r] = fma(sum * scales, splat(group[r].scale), totals[r]);
+      }
+    });
+  }
+  UNROLL for (int r = 0; r < kTileHeight; ++r) store(out + r * kLanes, totals[r]);
+}
+
+template <class Format>
+void tile_linear_in(const float* x, int64_t rows, const Projection* projections, int count) {
+  const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
+  const int64_t panel_bytes = Format::panel_bytes(features);
+  const Split bands = Split::at_most(rows, kTileHeight);
+  const Rounded<Format>* rounded = round_rows<Format>(x, bands, features);
+
+  const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
+    const UsingTiles tiles(kTileHeight, kGroup / Format::kRuns);
+    auto* unpacked = scratch<Unpacked<Format>>(Scratch::kOperands, groups);
+    for (int i = 0; i < strip.count; ++i) {
+      const int64_t index = strip.first + i * strip.spacing;
+      const char* panel = static_cast<const char*>(projection.weight.panels) + index * panel_bytes;
+      unpack(panel, groups, unpacked);
+      const char* next =
+          panel + (i + 1 < strip.count ? strip.spacing : 1 - i * strip.spacing) * panel_bytes;
+      Prefetcher prefetcher(next, panel_bytes, length * groups * Format::kRuns);
+      for (int64_t band = first; band < first + length; ++band) {
+        const int64_t row = bands.start(band);
+        alignas(kCacheLine) float totals[kTileHeight * kLanes];
+        multiply_unpacked(rounded + row * groups, bands.length(band), unpacked, groups, prefetcher,
+                          totals);
+        write_sums(totals, kLanes, bands.length(band), projection, row, index * kLanes, true);
+      }
+    }
+  };
+  for_each_strip<kTileHeight>(projections, count, bands, 1, 1, groups * sizeof *rounded, multiply);
+}
+
+void tile_quantized_linear(const float* x, int64_t rows, const Projection* projections, int count) {
+  with_format(projections[0].weight,
+              [&](auto format) { tile_linear_in<decltype(format)>(x, rows, projections, count); });
+}
+
+}  // namespace
+}  // namespace jaxllm

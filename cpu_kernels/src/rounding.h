@@ -1,0 +1,100 @@
+// Rounds activations to bytes, a group at a time, for the products with quantized weights.
+#pragma once
+
+#include "slab.h"
+#include "thread_pool.h"
+#include "tile.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kRoundedAtOnce = 8;  // groups of a tile, in one task
+
+// From here to 2^22 either way, floats are whole numbers, and their bits count like an integer's.
+constexpr float kMagic = 0x1.8p23f;
+
+// (sum - kMagic) * scale. kMagic times a scale is exact, so one fused instruction does it.
+INLINE Floats scaled(Ints sum, Floats scale) {
+#ifdef JAXLLM_PORTABLE
+  return ((Floats)sum - kMagic) * scale;
+#else
+  return fused((Floats)sum, scale, scale * -kMagic);
+#endif
+}
+
+// One group of one row's activations. A tile's lie as [groups, rows].
+template <class Format>
+struct Rounded {
+  int8_t values[kGroup];
+  float scale;  // not finite if an activation is not
+  // What each run's integer sum starts from: kMagic, less what the codes' zero will add. So the
+  // sum ends as a float, with no conversion.
+  float starts[Format::kRuns];
+  float minus_total;  // of the activations, for the floors
+};
+
+// Returns the magnitudes of `x`. With `Paired`, neighbours that have one sign are added up.
+template <bool Paired>
+INLINE Vec sizes(const Vec& x) {
+  using Longs = uint64_t __attribute__((vector_size(sizeof(Floats))));
+  const auto size = [](Floats y) { return (Floats)((Words)y & 0x7fffffff); };
+  const auto pair = [](Floats y) { return y + (Floats)((Longs)y << 32); };
+  return Paired ? max(each(size, x), each(size, each(pair, x))) : each(size, x);
+}
+
+// The largest size becomes 127. Where pairs saturate, 8-bit codes need the same of each pair: then
+// its two products stay within 255 * 128. That costs a third of a bit, and saves a quarter of the
+// instructions that keeping the signs apart would take.
+template <class Format>
+INLINE void round_group(const float* x, Rounded<Format>& out) {
+  constexpr bool kPaired = kPairsSaturate && Format::kBits == 8;
+  const Vec halves[] = {load(x), load(x + kLanes)}, rounder = splat(kMagic);
+  const float top = max_lanes(max(sizes<kPaired>(halves[0]), sizes<kPaired>(halves[1])));
+  const float scale = greater(top * (1 / 127.f), __FLT_MIN__);
+  Vec rounded[2];
+  UNROLL for (int h = 0; h < 2; ++h) {
+    const Vec biased = halves[h] * splat(1 / scale) + rounder;  // the integer is in the lowest bits
+    store_low_bytes(out.values + h * kLanes, biased);
+    rounded[h] = biased - rounder;
+  }
+  if (Format::kRuns == 1) rounded[0] = rounded[0] + rounded[1];
+  float total = 0;
+  UNROLL for (int run = 0; run < Format::kRuns; ++run) {
+    const float sum = sum_lanes(rounded[run]);
+    out.starts[run] = kMagic - Format::kZero * sum;
+    total += sum;
+  }
+  out.scale = total == total ? scale : total;
+  out.minus_total = -total * scale;
+}
+
+// Rounds some groups of a tile's rows.
+template <class Format>
+void round_groups(const float* x, int rows, int64_t features, int64_t first, Rounded<Format>* out) {
+  for (int r = 0; r < rows; ++r) {
+    for (int64_t g = first; g < first + kRoundedAtOnce && g * kGroup < features; ++g) {
+      const float* from = x + r * features + g * kGroup;
+      float padded[kGroup];
+      if (const int64_t left = features - g * kGroup; left < kGroup) {
+        for (int i = 0; i < kGroup; ++i) padded[i] = i < left ? from[i] : 0;
+        from = padded;
+      }
+      round_group(from, out[g * rows + r]);
+    }
+  }
+}
+
+// Rounds all rows, tile after tile. A kernel may read up to kLanes entries beyond the last.
+template <class Format>
+const Rounded<Format>* round_rows(const float* x, Split tiles, int64_t features) {
+  const int64_t groups = ceil_div(features, kGroup), pieces = ceil_div(groups, kRoundedAtOnce);
+  auto* rounded = scratch<Rounded<Format>>(Scratch::kShared, tiles.total * groups + kLanes);
+  parallel_rows(tiles.parts * pieces, tiles.length(0) * kRoundedAtOnce * kGroup, [&](int64_t task) {
+    const int64_t t = task / pieces, row = tiles.start(t), first = task % pieces * kRoundedAtOnce;
+    round_groups(x + row * features, tiles.length(t), features, first, rounded + row * groups);
+  });
+  return rounded;
+}
+
+}  // namespace
+}  // namespace jaxllm
