@@ -1,6 +1,6 @@
 """Sends hostile requests to a server of its own, and measures what they cost well-behaved clients.
 
-    python benchmarks/hostile.py [MODEL] [--rounds 3] [FLAGS FOR THE SERVER]
+    python benchmarks/hostile.py [MODEL] [--rounds 6] [FLAGS FOR THE SERVER]
 
 Two well-behaved streams run through every phase, and /health is asked on new connections. Any
 request is entitled to rows in the batch, and on a CPU those slow every step. So there are two
@@ -182,6 +182,9 @@ class Soak:
         answers, after = self.attacker.answers, [count / 1e6 for count in self.memory]
         served, extra = answers["the crowd", "200"], self.watch.peak_bytes - min(self.memory)
         wrong = sum(count for (_, status), count in answers.items() if status[0] not in "24")
+        # A leak raises the floor. glibc's heaps each keep some tens of MB in one round and not in
+        # the next, which says nothing.
+        half = len(after) // 2
         return checks | {
             f"/health takes at most {slowest:.2f} s ({phase})": slowest < HEALTH_SECONDS,
             f"beside every row, a newcomer's first token takes {max(self.newcomers):.2f} s": (
@@ -191,7 +194,7 @@ class Soak:
             f"{wrong} requests were reset, or got a 5xx": not wrong,
             f"{self.kept} abandoned connections were kept": not self.kept,
             f"memory after each round: {', '.join(f'{size:.0f}' for size in after)} MB": (
-                after[-1] < after[-2] * (1 + MOST_GROWTH)
+                min(after[-half:]) < min(after[:half]) * (1 + MOST_GROWTH)
             ),
             f"at its peak it is {extra / 1e6:.0f} MB over the least": extra < MOST_EXTRA_BYTES,
         }
@@ -212,7 +215,7 @@ def count_mended(arguments: tuple[str, ...]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="N")
+    parser.add_argument("--rounds", type=int, default=6, choices=range(2, 100), metavar="N")
     options, flags = parser.parse_known_args()
     arguments = options.model, *FLAGS, "--timeout-client", str(CLIENT_TIMEOUT), *flags
     raise_file_limit()
