@@ -26,7 +26,7 @@ def multiply(
     depth = DEPTH_BYTES // weight.dtype.itemsize
     dot = functools.partial(triton.dot, interpret=interpret)
 
-    def expert_product(
+    def expert_matmul(
         count_ref: Any, owners_ref: Any, tiles_ref: Any, weight_ref: Any, out_ref: Any
     ) -> None:
         tile, row = pl.program_id(0), jnp.arange(rows, dtype=jnp.int32)[:, None]
@@ -48,7 +48,7 @@ def multiply(
             triton.store(out_ref, (tile, row, column[None]), sums, (column < outs) & (row >= 0))
 
     return triton.launch(
-        expert_product,
+        expert_matmul,
         (total, pl.cdiv(outs, COLUMNS)),  # tiles of one expert run together, and share its reads
         (count.reshape(1), owners, tiles, weight),
         results=[jax.ShapeDtypeStruct((total, rows, outs), tiles.dtype)],

@@ -20,7 +20,7 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 LAUNCHES = "*thunk_sequence.txt"
 OURS = re.compile(
     r"\.entry \w*(paged_attention|merge_parts|write_slots|copy_pairs|sample_row|"
-    r"expert_product|quantized_product)"
+    r"expert_matmul|quantized_matmul)"
 )
 
 
