@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -54,6 +55,15 @@ def _two_buckets(pytestconfig, monkeypatch):
     if pytestconfig.getoption("quick_compile"):
         for backend in (CpuBackend, XlaBackend):
             monkeypatch.setattr(backend, "buckets", lambda _, largest: sorted({1, largest}))
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """JAX keeps what it compiles, and XLA aborts at Linux's limit of 65,530 memory mappings."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)
