@@ -110,9 +110,15 @@ def test_unread_replies_share_a_limit_on_their_bytes(llm, monkeypatch):
 def test_large_bodies_past_a_limit_get_429_and_smaller_ones_are_served(server, monkeypatch):
     monkeypatch.setattr(lanes, "MOST_HELD_BYTES", 3 << 20)
     large = {"user": "x" * (2 << 20)}
-    with connect(server, head(9 << 20) + b" " * (2 << 20)):
-        wait_until(lambda: status(server, **large) == 429)
-        assert status(server) == status(server, user="x" * 100_000) == 200
+
+    def is_refused_beside_an_upload():
+        """The two are read together, so the upload may be the one that passes the limit."""
+        with connect(server, head(9 << 20) + b" " * (2 << 20)):
+            refused = status(server, **large) == 429
+            assert status(server) == status(server, user="x" * 100_000) == 200
+        return refused
+
+    wait_until(is_refused_beside_an_upload)
     wait_until(lambda: status(server, **large) == 200)
 
 
