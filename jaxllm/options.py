@@ -63,6 +63,9 @@ class EngineOptions:
     backend: str = "auto"
     """cpu (C++ kernels), pallas (NVIDIA), pallas-interpret, metal (Apple), xla (plain JAX), or one
     that a package has registered. auto takes the fastest."""
+    batch_invariant: bool = False
+    """On a GPU, give each request the same bits under any load, as the cpu backend always does.
+    VLLM_BATCH_INVARIANT=1 sets it too."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -25,34 +25,30 @@ class AttentionParams(Protocol):
     def soft_cap(self) -> float | None: ...
     @property
     def slopes(self) -> Any: ...
+    @property
+    def biases(self) -> Any: ...
 
 
-def score(
-    products: Array, positions: Array, keys: Array, slopes: Array | None, params: AttentionParams
-) -> Array:
-    """Returns scores [rows, keys] in bits, and minus infinity for keys that a row does not see.
-
-    The rows' `positions` and those of the `keys` may count from anywhere, but from the same place.
-    """
+def score(products: Array, params: AttentionParams) -> Array:
+    """Returns the scores in bits, before any bias."""
     if params.soft_cap is None:
-        scores = products * (params.scale * LOG2_E)
-    else:
-        capped = jnp.tanh(products * (params.scale / params.soft_cap))
-        scores = capped * (params.soft_cap * LOG2_E)
-    if slopes is not None:
-        scores -= across(slopes * LOG2_E, scores) * (positions - keys).astype(jnp.float32)
-    seen = keys <= positions
-    if params.window is not None:
-        seen &= keys > positions - params.window
-    return jnp.where(seen, scores, -jnp.inf)
+        return products * (params.scale * LOG2_E)
+    return jnp.tanh(products * (params.scale / params.soft_cap)) * (params.soft_cap * LOG2_E)
 
 
 def weigh(
-    scores: Array, top: Array, total: Array, exp2: Callable[[Array], Array] = jnp.exp2
+    scores: Array,
+    top: Array,
+    total: Array,
+    exp2: Callable[[Array], Array] = jnp.exp2,
+    scale: float = 1,
 ) -> tuple[Array, Array, Array, Array]:
-    """Returns the weights, the factor that earlier ones shrink by, and the new top and total."""
-    new_top = jnp.maximum(top, scores.max(axis=1))
-    weights, decay = exp2(scores - across(new_top, scores)), exp2(top - new_top)
+    """Returns the weights, the factor that earlier ones shrink by, and the new top and total.
+
+    The scores are in bits once they are multiplied by `scale`, which here costs no instruction.
+    """
+    new_top = jnp.maximum(top, scores.max(axis=1) * scale)
+    weights, decay = exp2(scores * scale - across(new_top, scores)), exp2(top - new_top)
     return weights, decay, new_top, total * decay + weights.sum(axis=1)
 
 

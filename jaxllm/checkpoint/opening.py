@@ -1,6 +1,7 @@
 """Opens a hub id, a folder or a GGUF file as a model and its tokenizer, and chooses a backend."""
 
 import logging
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,6 +103,7 @@ def with_backend(
     any_dtype: bool,
     block_size: int = BLOCK_SIZE,
     cache_dtype: Callable[[str], str] = lambda weights: weights,
+    batch_invariant: bool = False,
 ) -> Decoder:
     """Returns the model on the backend that `--backend name` selects.
 
@@ -111,7 +113,9 @@ def with_backend(
     def shapes(dtype: str) -> Collection[AttentionShape]:
         return model.clone(dtype=dtype).attention_shapes(block_size, cache_dtype(dtype))
 
+    batch_invariant |= os.environ.get("VLLM_BATCH_INVARIANT", "0").lower() in ("1", "true")
     if not any_dtype:
-        return model.clone(backend=select_backend(name, shapes(model.dtype)))
-    backend, dtype = select_with_dtype(name, model.dtype, model.config.FITS_FLOAT16, shapes)
+        return model.clone(backend=select_backend(name, shapes(model.dtype), batch_invariant))
+    fits = model.config.FITS_FLOAT16
+    backend, dtype = select_with_dtype(name, model.dtype, fits, shapes, batch_invariant)
     return model.clone(backend=backend, dtype=dtype)

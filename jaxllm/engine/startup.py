@@ -91,8 +91,10 @@ def start_loaded_engine(
     check_params(model, params)
     keep_types = options.dtype == "auto"
     dtype: Any = weight_dtype(model, params) if keep_types else options.dtype
-    backend = model.backend.name if options.backend == "auto" else options.backend
-    model, options = model.clone(dtype=dtype), replace(options, dtype=dtype, backend=backend)
+    model, options = model.clone(dtype=dtype), replace(options, dtype=dtype)
+    if options.backend == "auto":
+        invariant = options.batch_invariant or model.backend.batch_invariant
+        options = replace(options, backend=model.backend.name, batch_invariant=invariant)
     if options.tensor_parallel_size == 1:
         options = replace(options, tensor_parallel_size=model.num_shards)
     if tokenizer is None or options.chat_template:
@@ -148,8 +150,8 @@ def _start(
     tokenizer.chat_template.check()
     files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
-        cache = options.block_size, options.cache_dtype
-        model = with_backend(model, options.backend, options.dtype == "auto", *cache)
+        needs = options.block_size, options.cache_dtype, options.batch_invariant
+        model = with_backend(model, options.backend, options.dtype == "auto", *needs)
         if cluster:
             cluster.agree({"their backends": model.backend.name})
         if size > 1:

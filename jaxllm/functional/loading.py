@@ -24,6 +24,7 @@ def load(
     *,
     dtype: str = "auto",
     backend: str = "auto",
+    batch_invariant: bool = False,
     quantization: Quantization | None = None,
     mesh: Mesh | None = None,
     revision: str | None = None,
@@ -44,7 +45,8 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}; it must be auto or one of {', '.join(DTYPES)}")
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
-    model = with_backend(checkpoint.model.with_mesh(checks.mesh(mesh)), backend, dtype == "auto")
+    model = checkpoint.model.with_mesh(checks.mesh(mesh))
+    model = with_backend(model, backend, dtype == "auto", batch_invariant=batch_invariant)
     specs = checkpoint.weight_specs(model, quantization)
     if mesh:
         model.backend.check_mesh(mesh)

@@ -41,14 +41,14 @@ class SelfAttention(nn.Module):
         q, k, v, *gate = project(x, step, *inputs)
         if c.QK_NORM in ("whole", "heads"):
             q, k = self._normalise(q, k, step)
-        if step.angles:
-            q, k = step.backend.apply_rope(
-                self._halves(q), self._halves(k), *step.angles, step.live
-            )
+        if angles := step.angles:
+            q, k = self._halves(q), self._halves(k)
         if c.QK_NORM == "rotated heads":
+            if angles:
+                (q, k), angles = step.backend.apply_rope(q, k, *angles, step.live), None
             q, k = self._normalise(q.reshape(len(x), -1), k.reshape(len(x), -1), step)
         q, k, v = (y.reshape(len(x), -1, c.head_size) for y in (q, k, v))
-        mixed, state = step.context.attend(q, k, v, state, self._attention_params(step))
+        mixed, state = step.context.attend(q, k, v, state, self._attention_params(step), angles)
         mixed = mixed.reshape(len(x), -1)
         if gate:
             mixed = step.backend.activate("sigmoid", gate[0], mixed, step.live)

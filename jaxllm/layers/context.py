@@ -12,6 +12,7 @@ from jaxllm.distributed.sharding import TensorParallel
 from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
+Angles = tuple[jax.Array, jax.Array]  # the cosines and sines of a RoPE, [tokens, half]
 
 
 class Context(Protocol):
@@ -24,8 +25,12 @@ class Context(Protocol):
         values: Any,
         state: State,
         attention: AttentionParams,
+        angles: Angles | None = None,
     ) -> tuple[jax.Array, State]:
-        """A layer that is `SharedWith` another gives None for its keys and values."""
+        """With `angles`, it first applies RoPE to the queries and the keys.
+
+        A layer that is `SharedWith` another gives None for its keys and values.
+        """
 
     def store(self, keys: jax.Array, values: jax.Array, state: State) -> State:
         """Only for Halves.across, whose `attend` does not do it."""
@@ -79,12 +84,14 @@ class Step:
     backend: Backend = field(metadata={"static": True})
     live: jax.Array  # [] tokens that are not padding
     context: Context = None  # type: ignore[assignment]  # only a layer needs it
-    angles: tuple[jax.Array, jax.Array] | None = None  # the cosines and sines of the layer's RoPE
+    angles: Angles | None = None  # of the layer's RoPE
     memory: Memory | None = None
     adapters: jax.Array | None = None  # [tokens] like Batch.adapters
     split: TensorParallel = field(default_factory=TensorParallel, metadata={"static": True})
     invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
     relative_biases: jax.Array | None = None  # AttentionParams.biases, if all layers share them
+    # The widest type of the layer's matrices. It is None if a caller may change what a norm reads.
+    weight_dtype: Any = field(default=None, metadata={"static": True})
 
     def mark_invalid(self, x: jax.Array) -> jax.Array:
         """NaN for invalid tokens. From the embeddings it reaches the cache, and so later steps."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Ints
-from jaxllm.layers.context import Half, Halves, State
+from jaxllm.layers.context import Angles, Half, Halves, State
 from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange
 from jaxllm.ops.gradients import Reused
 from jaxllm.ops.xla.attention import adjust_scores, matmul
@@ -29,8 +29,16 @@ class Dense:
     key_range: KeyRange = field(default_factory=KeyRange)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, state: State, attention: AttentionParams
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        state: State,
+        attention: AttentionParams,
+        angles: Angles | None = None,
     ) -> tuple[Array, State]:
+        if angles:
+            queries, keys = self.backend.apply_rope(queries, keys, *angles, jnp.int32(len(keys)))
         if state is not None:  # a later layer shares these keys and values, or this one does
             keys, values = state = state or (keys, values)
         _, kv_heads, head_dim = keys.shape

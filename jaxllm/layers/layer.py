@@ -22,10 +22,10 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y = Norm(self.config, name="input_layernorm")(x, step)
+        y = Norm(self.config, name="input_layernorm")(x, step, terms=[x])
         y, state = self.mixer()(y, state, step)
-        x = step.add(x, y)
-        y = Norm(self.config, name="post_attention_layernorm")(x, step)
+        x, terms = step.add(x, y), [x, y]
+        y = Norm(self.config, name="post_attention_layernorm")(x, step, terms)
         return step.add(x, self.feed_forward()(y, step)), state
 
     @nn.nowrap

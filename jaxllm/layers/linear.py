@@ -12,7 +12,7 @@ from jaxllm.batch import Ints
 from jaxllm.distributed.sharding import RULES, Axes
 from jaxllm.errors import ArgumentError
 from jaxllm.layers.context import Step
-from jaxllm.ops.backend import Weight
+from jaxllm.ops.backend import Activation, Weight
 from jaxllm.ops.gradients import take
 
 # A weight's role decides whether it is quantized, and whether a LoRA adapter may target it.
@@ -131,11 +131,25 @@ def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
 
     A backend may fuse their weights, so these layers must always be applied together.
     """
-    group = _group(layers) if layers[0].is_initializing() else ()
-    weights, biases = zip(*(layer.weights("projection", group) for layer in layers), strict=True)
+    weights, biases = _weights(layers)
     outputs = step.backend.linear(x, weights, step.live, biases)
     pairs = zip(outputs, (layer.stacks() for layer in layers), strict=True)
     return [step.add_lora(x, y, stacks) if stacks else y for y, stacks in pairs]
+
+
+def project_gated(x: jax.Array, step: Step, kind: Activation, *layers: Linear) -> jax.Array:
+    """The activation of the first of two projections, times the second."""
+    if any(layer.stacks() for layer in layers):  # an adapter comes before the activation
+        gate, up = project(x, step, *layers)
+        return step.backend.activate(kind, gate, up, step.live)
+    weights, biases = _weights(layers)
+    return step.backend.gated_linear(x, weights, step.live, biases, kind)
+
+
+def _weights(layers: Sequence[Linear]) -> tuple[Sequence[Weight], Sequence[jax.Array | None]]:
+    group = _group(layers) if layers[0].is_initializing() else ()
+    weights, biases = zip(*(layer.weights("projection", group) for layer in layers), strict=True)
+    return weights, biases
 
 
 def _group(layers: Sequence[Linear]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import jax
 
 from jaxllm.layers.config import Config
 from jaxllm.layers.context import Step
-from jaxllm.layers.linear import Linear, project
+from jaxllm.layers.linear import Linear, project, project_gated
 
 
 class MLP(nn.Module):
@@ -17,6 +17,8 @@ class MLP(nn.Module):
         names = ["gate_proj", "up_proj"] if c.gated else ["up_proj"]
         sizes, bias = (c.hidden_size, c.inner_size), c.mlp_bias
         inputs = [Linear(*sizes, bias, ("mlp", "embed"), name=name) for name in names]
-        first, *up = project(x, step, *inputs)
-        y = step.backend.activate(c.activation, first, up[0] if up else None, step.live)
+        if c.gated:
+            y = project_gated(x, step, c.activation, *inputs)
+        else:
+            y = step.backend.activate(c.activation, project(x, step, *inputs)[0], None, step.live)
         return Linear(*sizes[::-1], bias, ("embed", "mlp"), name="down_proj")(y, step)

@@ -1,5 +1,7 @@
 """RMSNorm and LayerNorm."""
 
+from collections.abc import Sequence
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,10 +21,14 @@ class Norm(nn.Module):
     width: int | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, step: Step) -> jax.Array:
+    def __call__(self, x: jax.Array, step: Step, terms: Sequence[jax.Array] = ()) -> jax.Array:
+        """A norm that only projections read can be faster if it gets the `terms` that x adds up."""
         c, shape = self.config, (self.width or x.shape[1],)
         gain = parameter(self, "weight", nn.initializers.ones, shape)
         bias = parameter(self, "bias", nn.initializers.zeros, shape) if c.NORM == "layer" else None
         if c.NORM == "rms+1":
             gain = 1 + gain.astype(jnp.float32)
-        return step.backend.norm(x, gain, bias, c.rms_norm_eps, step.live)
+        settings = gain, bias, c.rms_norm_eps, step.live
+        if terms and step.weight_dtype is not None:
+            return step.backend.branch_norm(x, terms, *settings, step.weight_dtype)
+        return step.backend.norm(x, *settings)

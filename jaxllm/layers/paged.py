@@ -11,7 +11,7 @@ from jaxllm.arrays import running_total
 from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.cache.specs import Recurrent, SlidingWindow
-from jaxllm.layers.context import Half, Halves, State
+from jaxllm.layers.context import Angles, Half, Halves, State
 from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange
 
 Array = jax.Array
@@ -41,12 +41,22 @@ class Paged:
         return cls(backend, cache.dtype, backend.plan(batch, {window}))
 
     def attend(
-        self, queries: Array, keys: Any, values: Any, state: State, attention: AttentionParams
+        self,
+        queries: Array,
+        keys: Any,
+        values: Any,
+        state: State,
+        attention: AttentionParams,
+        angles: Angles | None = None,
     ) -> tuple[Array, State]:
         """Writes the step's keys and values to the layer's blocks, then attends over the blocks."""
-        blocks = state if self.written or keys is None else self.store(keys, values, state)
+        if angles:
+            inputs = (queries, keys, values), angles, self.batch.slots, self.batch.num_tokens
+            queries, state = self.backend.rope_and_cache(state, self.dtype, *inputs)
+        elif keys is not None and not self.written:
+            state = self.store(keys, values, state)
         settings = self.dtype, self.batch, attention, self.key_range
-        return self.backend.paged_attention(queries, blocks, *settings), blocks
+        return self.backend.paged_attention(queries, state, *settings), state
 
     def store(self, keys: Array, values: Array, state: State) -> State:
         new, dtype = self.written or self.batch, self.dtype

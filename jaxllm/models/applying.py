@@ -1,11 +1,13 @@
 """Applies a layer under a jit of its own, with the variables that its model has for it."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
@@ -26,8 +28,15 @@ def apply_layer(
     if interceptors.active():  # a new function each time, so that JAX reuses no trace
         run = functools.partial(layer.apply)
         run = jax.checkpoint(run) if remat else run
+    else:
+        step = replace(step, weight_dtype=_widest_dtype(params))
     x, state = run(variables, x, state, step)
     return x, state
+
+
+def _widest_dtype(params: Any) -> Any:
+    matrices = (weight for weight in flatten_dict(params).values() if len(weight.shape) > 1)
+    return jnp.result_type(*{weight.dtype for weight in matrices} or [jnp.float32])
 
 
 def apply_last_layer(

@@ -168,6 +168,16 @@ class Backend(Device, Protocol):
     ) -> list[jax.Array]:
         """x @ weight.T + bias for each. Projections that share an input are one operation."""
 
+    def gated_linear(
+        self,
+        x: jax.Array,
+        weights: Sequence[Weight],
+        live: jax.Array,
+        biases: Sequence[jax.Array | None] | None,
+        kind: Activation,
+    ) -> jax.Array:
+        """`activate` of what `linear` gives for a gate and an up projection, in one operation."""
+
     def logits(
         self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None = None
     ) -> jax.Array:
@@ -210,6 +220,22 @@ class Backend(Device, Protocol):
         With a `gain` shorter than a row, each part of that length is normalised by itself.
         """
 
+    def branch_norm(
+        self,
+        x: jax.Array,
+        terms: Sequence[jax.Array],
+        gain: jax.Array,
+        bias: jax.Array | None,
+        eps: float,
+        live: jax.Array,
+        weight_dtype: DTypeLike,
+    ) -> jax.Array:
+        """Like `norm`, for a result that only matmuls with weights of this type will read.
+
+        So it may come in the `activation_dtype`. x is the sum of the `terms`, which a backend can
+        add itself, so that the sum is never stored.
+        """
+
     def apply_rope(
         self, queries: jax.Array, keys: jax.Array, cos: jax.Array, sin: jax.Array, live: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -247,6 +273,20 @@ class Backend(Device, Protocol):
         """Writes keys and values [rows, kv_heads, head_dim] to their slots of `blocks`.
 
         They are rounded to `dtype`, the BlockSpec's. An 8-bit type stops at its largest number.
+        """
+
+    def rope_and_cache(
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        projections: tuple[jax.Array, jax.Array, jax.Array],
+        angles: tuple[jax.Array, jax.Array],
+        slots: Ints,
+        live: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """`apply_rope` and then `reshape_and_cache`, for the queries, the keys and the values.
+
+        Returns the queries and the blocks.
         """
 
     def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:

@@ -27,6 +27,10 @@ class Device(Protocol):
         """JAX's name for the kind of device that it runs on."""
 
     @property
+    def batch_invariant(self) -> bool:
+        """Whether a row's results have the same bits whatever else is in its step."""
+
+    @property
     def policy(self) -> EnginePolicy:
         """The defaults and sizes that suit the device."""
 

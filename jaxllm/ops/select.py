@@ -1,12 +1,11 @@
 """Chooses the backend for this machine and this model, and says why when it is not the best."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import jax
 
@@ -17,14 +16,13 @@ from jaxllm.ops.cpu.backend import CpuBackend
 from jaxllm.ops.metal import select as apple
 from jaxllm.ops.self_check.check import find_fault
 from jaxllm.ops.xla import XlaBackend
-from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 log = logging.getLogger(__name__)
 
 NAMES = ("auto", "cpu", "pallas", "pallas-interpret", "metal", "xla")
 GROUP = "jaxllm.backends"  # each entry point maps a JAX device to a Backend, or to None
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
-CUDA_HINT = 'jax has no CUDA plugin; install one with: pip install "jax[cuda13]<0.12.2"'
+CUDA_HINT = 'jax has no CUDA plugin; install one with: pip install "jax[cuda13]"'
 REASONS = {
     "cpu": "no accelerator is in use",
     "pallas": "the device is an NVIDIA GPU, and the kernels passed their self-check",
@@ -33,32 +31,39 @@ REASONS = {
 }
 
 
-def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) -> Backend:
+def select_backend(
+    name: str = "auto", shapes: Collection[AttentionShape] = (), batch_invariant: bool = False
+) -> Backend:
     """Returns the backend called `name`, or for "auto" the fastest on JAX's default device.
 
     An accelerator's backend must first have kernels for `shapes`, and pass its self-check on them.
+    If it does not, "auto" goes on to the next, and any other name is refused.
     """
     names = [*NAMES, *(entry.name for entry in entry_points(group=GROUP))]
     if name not in names:
         raise JaxllmError(f"--backend is {name!r}; it must be one of {', '.join(names)}")
-    if metal := apple.start_metal(name, shapes):
-        return metal
-    if name in ("cpu", "metal"):
-        return _on_cpu(required=name == "cpu")
+    backend = apple.start_metal(name, shapes) or _first_working(name, shapes, batch_invariant)
+    if batch_invariant and not backend.batch_invariant:
+        raise JaxllmError(f"--batch-invariant needs cpu or pallas, not {backend.describe()}")
+    return backend
+
+
+def _first_working(name: str, shapes: Collection[AttentionShape], batch_invariant: bool) -> Backend:
+    if name == "cpu":
+        return _on_cpu(required=True)
     device = jax.local_devices()[0]
     if device.platform in apple.PLATFORMS:  # only `metal` may use such a device
         device = jax.local_devices(backend="cpu")[0]
     if name == "xla" and device.platform == "cpu":
         return XlaBackend()
 
-    for backend in _candidates(name, device):
-        reasons = (
-            backend.unsupported_reason(shape) or find_fault(backend, shape) for shape in shapes
-        )
-        reason = next(filter(None, reasons), "")
-        if not reason:
+    for backend, fault in _candidates(name, device, shapes, batch_invariant):
+        if not fault:
             return backend
-        log.warning("Not using the backend %s: %s", backend.describe(), reason)
+        if name != "auto" or batch_invariant:
+            option = "--batch-invariant" if name == "auto" else f"--backend {name}"
+            raise JaxllmError(f"{option} is unavailable: {fault}")
+        log.warning("Not using the backend %s: %s", backend.describe(), fault)
     if device.platform != "cpu":
         log.warning("No backend works on the %s, so the model runs on the CPU", device.device_kind)
     elif _has_nvidia_driver() and _lacks_cuda_plugin():
@@ -67,7 +72,11 @@ def select_backend(name: str = "auto", shapes: Collection[AttentionShape] = ()) 
 
 
 def select_with_dtype(
-    name: str, dtype: str, fits_float16: bool, shapes: Callable[[str], Collection[AttentionShape]]
+    name: str,
+    dtype: str,
+    fits_float16: bool,
+    shapes: Callable[[str], Collection[AttentionShape]],
+    batch_invariant: bool = False,
 ) -> tuple[Backend, str]:
     """Like `select_backend`, but also replaces a type that the device lacks or the model overflows.
 
@@ -76,11 +85,11 @@ def select_with_dtype(
     plugin = apple.expected_plugin(name)
     if plugin and not plugin.bfloat16 and dtype != "float32":
         substitute = "float16" if fits_float16 else "float32"
-        backend = select_backend(name, shapes(substitute))
+        backend = select_backend(name, shapes(substitute), batch_invariant)
         return backend, substitute if backend.name == "metal" else dtype
-    backend = select_backend(name, shapes(dtype))
+    backend = select_backend(name, shapes(dtype), batch_invariant)
     if dtype == "float16" and not fits_float16 and (wide := backend.wide_range_dtype()) != dtype:
-        return select_backend(name, shapes(wide)), wide
+        return select_backend(name, shapes(wide), batch_invariant), wide
     return backend, dtype
 
 
@@ -91,8 +100,15 @@ def why_selected(backend: Backend, name: str) -> str:
     return REASONS.get(backend.name, "its package offers it")
 
 
-def _candidates(name: str, device: Any) -> Iterator[Backend]:
-    """Yields the backends that may serve if they pass the self-check, the best first."""
+def _candidates(
+    name: str, device: Any, shapes: Collection[AttentionShape], batch_invariant: bool
+) -> Iterator[tuple[Backend, str | None]]:
+    """Yields the backends for the device, the best first, each with the reason against it."""
+
+    def checked(backend: Backend) -> tuple[Backend, str | None]:
+        reasons = (backend.unsupported_reason(one) or find_fault(backend, one) for one in shapes)
+        return backend, next(filter(None, reasons), None)
+
     if name == "pallas" and not _is_nvidia(device):
         way_out = CUDA_HINT if _lacks_cuda_plugin() else "pallas-interpret needs none"
         raise JaxllmError(
@@ -100,13 +116,13 @@ def _candidates(name: str, device: Any) -> Iterator[Backend]:
         )
     for entry in entry_points(group=GROUP):
         if name in ("auto", entry.name):
-            yield from _registered(entry, device, required=name != "auto")
-    if name == "pallas-interpret":
-        yield from _pallas_backends(None)
-    elif name != "xla" and _is_nvidia(device):
-        yield from _pallas_backends(device)
+            yield from map(checked, _registered(entry, device, required=name != "auto"))
+    if name == "pallas-interpret" or (name != "xla" and _is_nvidia(device)):
+        from jaxllm.ops.gpu.select import select_kernels  # a CPU need not import Pallas
+
+        yield select_kernels(None if name == "pallas-interpret" else device, shapes, batch_invariant)
     if device.platform != "cpu":
-        yield XlaBackend(device.platform)
+        yield checked(XlaBackend(device.platform))
 
 
 def _registered(entry: EntryPoint, device: Any, required: bool) -> list[Backend]:
@@ -137,22 +153,6 @@ def _on_cpu(required: bool) -> Backend:
             raise JaxllmError(f"--backend cpu is unavailable: {error}") from None
         log.warning("Using the much slower xla backend: %s", error)
         return XlaBackend()
-
-
-def _pallas_backends(device: Any) -> list[XlaBackend]:
-    """Returns one for each dialect, the preferred first. With no device, they are interpreted."""
-    from jaxllm.ops.gpu.backend import Dialect, PallasBackend  # a CPU need not import Pallas
-
-    dialects = get_args(Dialect)
-    first = os.environ.get("JAXLLM_GPU_KERNEL") or dialects[0]
-    if first not in dialects:
-        raise JaxllmError(f"JAXLLM_GPU_KERNEL is {first!r}; it must be {' or '.join(dialects)}")
-    platform, gpu = "cpu", GpuInfo(90, 8)  # so few cores that short inputs take every path
-    if device is not None:
-        platform = device.platform
-        gpu = GpuInfo(int(device.compute_capability.replace(".", "")), device.core_count)
-    ordered = sorted(dialects, key=lambda dialect: dialect != first)
-    return [PallasBackend(platform, gpu=gpu, dialect=dialect) for dialect in ordered]
 
 
 def _is_nvidia(device: Any) -> bool:

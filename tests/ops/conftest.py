@@ -2,22 +2,25 @@ import pytest
 
 from jaxllm.cpu_kernels import library
 from jaxllm.ops.select import select_backend
+from tests.gpu.dialects import DIALECTS, with_dialect
 from tests.helpers import ON_CARD, ON_METAL
 
 # Those with an underscore add only dot-product or matrix instructions to another.
 ISAS = [] if ON_CARD else [isa for isa in library.load().isas if "_" not in isa]
-BACKENDS = ["xla", "pallas"] if ON_CARD else ["xla", *ISAS]
+BACKENDS = DIALECTS if ON_CARD else ["xla", *ISAS]
 if ON_METAL:
     BACKENDS = ["metal"]
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    """`xla`, then `pallas` on a card, or `cpu` with each instruction set there is."""
+    """On a card each dialect of `pallas`. Elsewhere `xla`, and `cpu` with each instruction set."""
     return named_backend(request)
 
 
 def named_backend(request):
+    if request.param in DIALECTS:
+        return with_dialect(request.param)
     if request.param not in ISAS:
         return select_backend(request.param)
     request.getfixturevalue("kernels").configure(request.param, 3)

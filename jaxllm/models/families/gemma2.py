@@ -54,9 +54,10 @@ class GemmaLayer(Layer):
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         c = self.config
-        y, state = self.mixer()(Norm(c, name="input_layernorm")(x, step), state, step)
-        x = step.add(x, Norm(c, name="post_attention_layernorm")(y, step))
-        y = self.feed_forward()(Norm(c, name="pre_feedforward_layernorm")(x, step), step)
+        y, state = self.mixer()(Norm(c, name="input_layernorm")(x, step, terms=[x]), state, step)
+        y = Norm(c, name="post_attention_layernorm")(y, step)
+        x, terms = step.add(x, y), [x, y]
+        y = self.feed_forward()(Norm(c, name="pre_feedforward_layernorm")(x, step, terms), step)
         return step.add(x, Norm(c, name="post_feedforward_layernorm")(y, step)), state
 
 

@@ -33,7 +33,7 @@ class GptJConfig(ClassicConfig):
 class GptJLayer(Layer):
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y = Norm(self.config, name="input_layernorm")(x, step)
+        y = Norm(self.config, name="input_layernorm")(x, step, terms=[x])
         mixed, state = self.mixer()(y, state, step)
         return step.add(step.add(x, mixed), self.feed_forward()(y, step)), state
 

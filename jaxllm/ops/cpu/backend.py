@@ -76,6 +76,10 @@ class CpuBackend(Defaults):
         raise library.KernelsUnavailableError("the C++ kernels failed their self-check")
 
     @property
+    def batch_invariant(self) -> bool:
+        return True
+
+    @property
     def policy(self) -> EnginePolicy:
         return POLICY
 

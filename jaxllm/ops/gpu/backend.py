@@ -1,41 +1,82 @@
-"""The `pallas` backend: the `xla` backend, with GPU kernels where XLA's own code would be slow."""
+"""The `pallas` backend, which hands each operation to the dialect that was chosen for it."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from jaxllm.batch import Batch, Ints
-from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec, KeyRange, Weight
+from jaxllm.ops.backend import Weight
+from jaxllm.ops.gpu.dialect import Dialect
 from jaxllm.ops.planning import powers
 from jaxllm.ops.policy import ACCELERATOR, HOST, EnginePolicy
-from jaxllm.ops.xla import XlaBackend
-from jaxllm.ops.xla import attention as xla_attention
-from jaxllm.ops.xla import experts as xla_experts
-from jaxllm.pallas_kernels import attention, experts, mosaic, quantized, sample, tuning
-from jaxllm.pallas_kernels import blocks as block_kernels
-from jaxllm.pallas_kernels.gpu_info import GpuInfo
-from jaxllm.pallas_kernels.tuning import Tuning
 from jaxllm.quantized import QuantizedWeight
 
-Dialect = Literal["triton", "mosaic"]
+DialectName = Literal["mosaic", "triton", "xla"]
 # The interpreter compiles slowly, and copies the pool in every step.
 INTERPRETED = replace(HOST, token_budget=32, encoder_token_budget=32, pool_sequences=1)
+LEAST_BUCKET = 16  # the narrowest tile of a matmul
+
+
+class Kernels(NamedTuple):
+    """The dialect of each operation that has kernels of our own."""
+
+    attention: DialectName = "xla"
+    cache: DialectName = "xla"  # writing slots, with RoPE or without, and copying blocks
+    matmul: DialectName = "xla"
+    quantized_matmul: DialectName = "xla"
+    experts: DialectName = "xla"
+    norm: DialectName = "xla"
+    delta_rule: DialectName = "xla"
+    sample: DialectName = "xla"
+
+    def describe(self) -> str:
+        by_dialect: dict[str, list[str]] = {}
+        for operation, dialect in sorted(self._asdict().items(), key=lambda pair: pair[1]):
+            by_dialect.setdefault(dialect, []).append(operation)
+        return "; ".join(f"{dialect}: {', '.join(own)}" for dialect, own in by_dialect.items())
+
+
+def _by(operation: str, method: str) -> Callable[..., Any]:
+    def run(self: "PallasBackend", *arguments: Any, **named: Any) -> Any:
+        return getattr(self.dialect(getattr(self.kernels, operation)), method)(*arguments, **named)
+
+    return run
+
+
+def _by_weights(method: str) -> Callable[..., Any]:
+    def run(self: "PallasBackend", x: jax.Array, weights: Weight, *rest: Any, **named: Any) -> Any:
+        own = weights if isinstance(weights, list | tuple) else [weights]
+        is_quantized = any(isinstance(weight, QuantizedWeight) for weight in own)
+        operation = "quantized_matmul" if is_quantized else "matmul"
+        return _by(operation, method)(self, x, weights, *rest, **named)
+
+    return run
 
 
 @dataclass(frozen=True, kw_only=True)
-class PallasBackend(XlaBackend):
-    """On the platform "cpu" the kernels are interpreted, as if for `gpu`."""
+class PallasBackend(Dialect):
+    kernels: Kernels
 
-    gpu: GpuInfo
-    dialect: Dialect = "triton"  # Mosaic has only attention, and leaves the rest to XLA
-    tuning: Tuning | None = None  # overrides the tile shapes that suit the GPU
+    paged_attention = _by("attention", "paged_attention")
+    reshape_and_cache = _by("cache", "reshape_and_cache")
+    rope_and_cache = _by("cache", "rope_and_cache")
+    copy_blocks = _by("cache", "copy_blocks")
+    linear = _by_weights("linear")
+    gated_linear = _by_weights("gated_linear")
+    logits = _by_weights("logits")
+    add_lora = _by("matmul", "add_lora")
+    expert_linear = _by("experts", "expert_linear")
+    expert_gated_linear = _by("experts", "expert_gated_linear")
+    norm = _by("norm", "norm")
+    branch_norm = _by("norm", "branch_norm")
+    gated_delta_rule = _by("delta_rule", "gated_delta_rule")
+    sample = _by("sample", "sample")
 
-    @property
-    def interpret(self) -> bool:
-        return self.platform == "cpu"
+    def dialect(self, name: DialectName) -> Dialect:
+        kind = _dialect_type(name)
+        return kind(self.platform, gpu=self.gpu, batch_invariant=self.batch_invariant)
 
     @property
     def name(self) -> str:
@@ -43,103 +84,33 @@ class PallasBackend(XlaBackend):
 
     @property
     def policy(self) -> EnginePolicy:
-        return INTERPRETED if self.interpret else ACCELERATOR
+        if self.interpret:
+            return INTERPRETED
+        return replace(ACCELERATOR, detailed_rows=(LEAST_BUCKET, 128), compile_threads=16)
 
     def describe(self) -> str:
-        return f"{self.name} ({self.dialect}, {jax.devices(self.platform)[0].device_kind})"
-
-    def unsupported_reason(self, shape: AttentionShape) -> str | None:
-        spec = shape.block
-        if self.dialect == "mosaic":
-            dtypes = shape.weight_dtype, spec.dtype
-            return mosaic.unsupported_reason(self.gpu, spec.head_dim, spec.block_size, *dtypes)
-        return attention.unsupported_reason(self.gpu, spec.head_dim)
+        device = jax.devices(self.platform)[0].device_kind
+        invariance = ", batch-invariant" if self.batch_invariant else ""
+        return f"{self.name} ({device}{invariance}; {self.kernels.describe()})"
 
     def buckets(self, largest: int) -> list[int]:
-        # An interpreted program takes far longer to compile than to run.
-        return powers(32, largest) if self.interpret else super().buckets(largest)
+        if self.interpret:  # such a program takes far longer to compile than to run
+            return powers(32, largest)
+        sizes = super().buckets(largest)
+        if self.kernels.matmul == "mosaic":  # which skips tiles of padding
+            sizes = [size for size in powers(2, largest) if size != 2 * LEAST_BUCKET]
+        return sorted({size for size in sizes if size >= LEAST_BUCKET} | {largest})
 
-    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
-        return weight_dtype
 
-    def quantized_matmul(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
-        if self.dialect == "mosaic" or not quantized.can_index(weight):
-            return super().quantized_matmul(x, weight)
-        return quantized.multiply(x, weight, gpu=self.gpu, interpret=self.interpret)
+@functools.cache
+def _dialect_type(name: DialectName) -> type[Dialect]:
+    """A dialect is imported only when it is needed, since not every jax can import Mosaic's."""
+    if name == "mosaic":
+        from jaxllm.ops.gpu.mosaic import MosaicOps
 
-    def expert_linear(
-        self, tiles: jax.Array, weight: Weight, layout: xla_experts.ExpertTiles
-    ) -> jax.Array:
-        is_quantized = isinstance(weight, QuantizedWeight)
-        if self.dialect == "mosaic" or (is_quantized and not quantized.can_index(weight)):
-            return super().expert_linear(tiles, weight, layout)
-        operands = tiles.astype(weight.dtype), weight, layout.owners, layout.used
-        if is_quantized:
-            return quantized.multiply_experts(*operands, gpu=self.gpu, interpret=self.interpret)
-        return experts.multiply(*operands, interpret=self.interpret)
+        return MosaicOps
+    if name == "triton":
+        from jaxllm.ops.gpu.triton import TritonOps
 
-    def reshape_and_cache(
-        self,
-        blocks: jax.Array,
-        dtype: DTypeLike,
-        keys: jax.Array,
-        values: jax.Array,
-        slots: Ints,
-        live: jax.Array,
-    ) -> jax.Array:
-        if self.dialect == "mosaic":
-            return super().reshape_and_cache(blocks, dtype, keys, values, slots, live)
-        rows = xla_attention.encode(keys, values, dtype).view(blocks.dtype)
-        indices = jnp.asarray(slots), jnp.asarray(live)
-        return block_kernels.reshape_and_cache(blocks, rows, *indices, interpret=self.interpret)
-
-    def copy_blocks(self, blocks: jax.Array, sources: Ints, targets: Ints) -> jax.Array:
-        if self.dialect == "mosaic":
-            return super().copy_blocks(blocks, sources, targets)
-        pairs = jnp.asarray(sources), jnp.asarray(targets)
-        return block_kernels.copy_blocks(blocks, *pairs, interpret=self.interpret)
-
-    def sample(
-        self,
-        logits: jax.Array,
-        temperature: jax.Array,
-        top_k: jax.Array,
-        top_p: jax.Array,
-        uniform: jax.Array,
-        live: jax.Array,
-        allowed: jax.Array | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
-        settings = temperature, top_k, top_p, uniform
-        if self.dialect == "mosaic":
-            return super().sample(logits, *settings, live, allowed)
-        return sample.sample(logits, *settings, allowed, interpret=self.interpret)
-
-    def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
-        return xla_attention.block_layout(spec)
-
-    def paged_attention(
-        self,
-        queries: jax.Array,
-        blocks: jax.Array,
-        dtype: DTypeLike,
-        batch: Batch,
-        params: AttentionParams,
-        key_range: KeyRange | None = None,
-    ) -> jax.Array:
-        if key_range is not None or params.biases is not None:  # the kernels have neither
-            return super().paged_attention(queries, blocks, dtype, batch, params, key_range)
-        tables = map(jnp.asarray, (batch.query_starts, batch.context_lens, batch.block_tables))
-        if self.dialect == "mosaic":
-            return mosaic.paged_attention(
-                queries, blocks, *tables, params=params, gpu=self.gpu, interpret=self.interpret
-            )
-        return attention.paged_attention(
-            queries,
-            blocks,
-            *tables,
-            kv_dtype=dtype,
-            params=params,
-            gpu=self.gpu,
-            tuning=self.tuning or tuning.choose(self.gpu, queries.shape[2], queries.dtype, dtype),
-            interpret=self.interpret,
-        )
+        return TritonOps
+    return Dialect

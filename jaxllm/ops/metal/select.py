@@ -50,9 +50,13 @@ def start_metal(name: str, shapes: Collection[AttentionShape]) -> MetalBackend |
     if mac is None:
         log.warning("This is no Mac, so the metal backend runs on the CPU, which is slow")
     backend = MetalBackend(plugin.platform if mac else "cpu", plugin=plugin)
-    if fault := next(filter(None, map(backend.unsupported_reason, shapes)), None):
+    reason = next(filter(None, map(backend.unsupported_reason, shapes)), None)
+    fault = reason or _find_fault(backend, frozenset(shapes))
+    if fault and name == "metal":
+        raise JaxllmError(f"--backend metal is unavailable: {fault}")
+    if reason:
         log.warning("Not using the backend %s: %s. It runs on the CPU", backend.describe(), fault)
-    elif fault := _find_fault(backend, frozenset(shapes)):
+    elif fault:
         log.warning(
             "NOT USING THE GPU. The backend %s does not work here: %s. The model runs on the CPU; "
             "`jaxllm doctor` prints what a bug report needs",

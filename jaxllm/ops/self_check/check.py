@@ -22,10 +22,13 @@ DONE = "done "
 
 
 def find_fault(
-    backend: Backend, shape: AttentionShape, announce: Callable[[str], None] = lambda _: None
+    backend: Backend,
+    shape: AttentionShape,
+    announce: Callable[[str], None] = lambda _: None,
+    only: str | None = None,
 ) -> str | None:
-    """Says what went wrong, if anything. `announce` gets each operation's name before it runs."""
-    for name, run, error_of in trials(backend, shape):
+    """Says what went wrong, if anything. `announce` gets each trial's name before it runs."""
+    for name, run, error_of in trials(backend, shape, only):
         announce(name)
         try:
             result = run()

@@ -66,6 +66,26 @@ class AttentionProblem:
         self.blocks = _jit(self.backend, "copy_blocks")(self.blocks, *pairs)
         self.k[target], self.v[target] = self.k[source], self.v[source]
 
+    def rotate(self, seq: int) -> None:
+        """Writes a sequence again by `rope_and_cache`, with quarter turns, which round nothing."""
+        q, k, v = self.q[seq], self.k[seq], self.v[seq]
+        half = k.shape[2] // 2
+        turns = np.arange(len(k) * half).reshape(len(k), half) % 4
+        cos, sin = (np.array(row, np.float32)[turns] for row in ([1, 0, -1, 0], [0, 1, 0, -1]))
+        where = self.batch([(seq, 0, len(k))]).slots, np.int32(len(k))
+        operation, dtype = _jit(self.backend, "rope_and_cache", 1), self.shape.block.dtype
+
+        def turn_back(x: Floats) -> Floats:
+            a, b, rest = np.split(x.astype(np.float32), [half, 2 * half], axis=2)
+            c, s = cos[:, None], sin[:, None]
+            return np.concatenate([a * c + b * s, b * c - a * s, rest], axis=2).astype(x.dtype)
+
+        self.v[seq] = v[::-1]
+        inputs = turn_back(q), turn_back(k), self.v[seq]
+        queries, self.blocks = operation(self.blocks, dtype, inputs, (cos, sin), *where)
+        if not np.array_equal(queries, q):
+            raise ArithmeticError("it turned the queries wrongly")
+
     def batch(self, spans: Sequence[Span], tokens: int = 0, seqs: int = 0) -> Batch:
         """Blocks behind the window are replaced by the null block, as if they had been freed."""
         size, window = self.shape.block.block_size, self.shape.params.window

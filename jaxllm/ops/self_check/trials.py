@@ -1,8 +1,9 @@
 """Tries each operation of a backend alone, on small inputs whose answers are known in float64."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxllm.ops.self_check.recurrent import recurrent_cases
 from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 
 ROWS, WIDTH = 24, 128
+LIVE: Any = np.int32(ROWS)
 
 
 class Trial(NamedTuple):
@@ -26,18 +28,30 @@ class Trial(NamedTuple):
     error: Callable[[Any], float] | None
 
 
-def trials(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
-    """Run each trial before taking the next. Making one does not use the device."""
-    yield from _cache(backend, shape)
-    yield from _sampler(backend)
-    yield from _dense(backend, shape.weight_dtype)
-    if backend.name.startswith("pallas"):  # the other accelerators have no kernel for it
-        yield _quantized(backend, shape.weight_dtype)
-    if shape.has_experts:
-        yield _experts(backend, shape.weight_dtype)
-    for case in recurrent_cases(backend, shape.recurrent_ops):
-        yield _trial(*case)
-    yield from _between_kernels()
+def trials(backend: Backend, shape: AttentionShape, only: str | None = None) -> Iterator[Trial]:
+    """Run each trial before taking the next. Making one does not use the device.
+
+    `only` names the operation whose trials are wanted, or is "others" for those of all the rest.
+    """
+    dtype = shape.weight_dtype
+    recurrent = {
+        name: (_trial(*case) for case in recurrent_cases(backend, own))
+        for name in ("causal_conv", "gated_delta_rule")
+        for own in [tuple(op for op in shape.recurrent_ops if op == name)]
+    }
+    groups: dict[str, Iterable[Trial]] = {
+        "attention": _attention(backend, shape),
+        "cache": _cache(backend, shape),
+        "sample": _sampler(backend),
+        "matmul": _matmuls(backend, dtype),
+        # The other accelerators have no kernel for it.
+        "quantized_matmul": _quantized(backend, dtype) if "pallas" in backend.name else (),
+        "experts": _experts(backend, dtype) if shape.has_experts else (),
+        "norm": _norms(backend),
+        "delta_rule": recurrent["gated_delta_rule"],
+        "others": itertools.chain(_rowwise(backend, dtype), recurrent["causal_conv"], _glue(backend)),
+    }
+    return itertools.chain(*(groups.values() if only is None else [groups[only]]))
 
 
 def _trial(name: str, function: Callable[..., Any], inputs: Any, *expected: Any) -> Trial:
@@ -50,11 +64,10 @@ def _trial(name: str, function: Callable[..., Any], inputs: Any, *expected: Any)
     return Trial(name, lambda: list(map(np.asarray, jax.tree.leaves(call(*placed())))), error)
 
 
-def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
+def _attention(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
     """One batch takes every path that a kernel has."""
     prefill = min(8192 // shape.heads, 512) + 3  # enough rows for a large GPU's wide tiles
     mixed = [(0, 1200, 1201), (1, 30, 30 + prefill), (2, 0, 1), (3, 7, 12), (4, 11, 12)]
-    padded = prefill + 16, len(mixed) + 1
     problem = functools.cache(
         lambda: AttentionProblem(backend, shape, [end for _, _, end in mixed])
     )
@@ -66,21 +79,29 @@ def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
             lambda result: problem().error_of(result, spans),
         )
 
-    def write() -> Any:
-        slots = problem().batch(mixed[3:4]).slots
-        problem().write(problem().k[3][7:], problem().v[3][7:], slots, len(slots))
-        return np.asarray(problem().blocks)
-
-    def copy() -> Any:
-        problem().copy(3, 4)
-        return np.asarray(problem().blocks)
-
-    yield Trial("reshape_and_cache", write, None)
+    yield Trial("reshape_and_cache", lambda: np.asarray(problem().blocks), None)
+    padded = prefill + 16, len(mixed) + 1
     yield attention("paged_attention over what reshape_and_cache wrote", mixed, *padded)
     if backend.name == "metal":  # there these are other programs
         yield attention("paged_attention for decodes", [mixed[0], mixed[2], mixed[4]])
         yield attention("paged_attention for one decode", mixed[:1])
-    yield Trial("copy_blocks", copy, lambda _: problem().error(mixed[3:], *padded))
+
+
+def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
+    """Attention shows what the other operations left in the blocks."""
+    problem = functools.cache(lambda: AttentionProblem(backend, shape, [12, 12]))
+    spans = [(0, 7, 12), (1, 11, 12)]
+
+    def trial(name: str, change: Callable[[], None]) -> Trial:
+        def run() -> Any:
+            change()
+            return np.asarray(problem().blocks)
+
+        return Trial(name, run, lambda _: problem().error(spans))
+
+    yield trial("reshape_and_cache alone", lambda: None)
+    yield trial("copy_blocks", lambda: problem().copy(0, 1))
+    yield trial("rope_and_cache", lambda: problem().rotate(0))
 
 
 def _sampler(backend: Backend) -> Iterator[Trial]:
@@ -101,36 +122,40 @@ def _sampler(backend: Backend) -> Iterator[Trial]:
     best = [1, 1, 1, 1, 2]
     masked = logits, np.int32(5), allowed
     yield _trial("greedy", backend.greedy, masked, places[best], np.log(probs[best]))
-    distinct = np.random.default_rng(0).permutation(logits.size).reshape(logits.shape)
-    order = np.argsort(-distinct)[:, :20]
-    highest = np.take_along_axis(distinct, order, axis=1)
-    twenty = functools.partial(backend.top_k, count=20)
-    yield _trial("top_k", twenty, [distinct.astype(np.float32)], highest, order)
 
 
-def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
-    """Matmuls get small integers, which every type multiplies exactly."""
+def _matmuls(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
+    """They get small integers, which every type multiplies exactly."""
     rng = np.random.default_rng(0)
-    live: Any = np.int32(ROWS)
-    signs, ids = rng.integers(-1, 2, (ROWS, WIDTH)), rng.integers(96, size=ROWS, dtype=np.int32)
-    table = rng.integers(-1, 2, (96, WIDTH))
-    weight, x = table.astype(dtype), signs.astype(np.float32)
-    yield _trial("embed", backend.embed, (weight, ids, live), table[ids])
-    yield _trial("linear", backend.linear, (x, [weight], live), signs @ table.T)
+    signs, (gate, up) = rng.integers(-1, 2, (ROWS, WIDTH)), rng.integers(-1, 2, (2, 96, WIDTH))
+    signs[:, 16:] *= rng.random((ROWS, WIDTH - 16)) < 0.1
+    inputs = signs.astype(np.float32), [gate.astype(dtype), up.astype(dtype)], LIVE
+    yield _trial("linear", backend.linear, inputs, signs @ gate.T, signs @ up.T)
+    gated = functools.partial(backend.gated_linear, biases=None, kind="relu")
+    yield _trial("gated_linear", gated, inputs, np.maximum(signs @ gate.T, 0) * (signs @ up.T))
     terms = np.ones((ROWS, 4096), np.float32)
     terms[:, :2] = 4096, 2  # a sum in 16 bits would lose the ones that follow
-    yield _trial("logits", backend.logits, (terms, np.ones((96, 4096), dtype), live), 8192)
+    yield _trial("logits", backend.logits, (terms, np.ones((96, 4096), dtype), LIVE), 8192)
+
+
+def _norms(backend: Backend) -> Iterator[Trial]:
+    x, y = np.random.default_rng(0).standard_normal((2, ROWS, 3 * WIDTH), np.float32)
+    for name, width, is_centred in (("RMSNorm", 3 * WIDTH, False), ("LayerNorm", WIDTH, True)):
+        wide, (gain, bias) = x.astype(float).reshape(-1, width), y[:2, :width]
+        wide -= is_centred * wide.mean(axis=1, keepdims=True)
+        scaled = wide / np.sqrt((wide**2).mean(axis=1, keepdims=True) + 1e-5) * gain
+        norm = functools.partial(backend.norm, eps=1e-5, live=LIVE)
+        inputs = x, gain, bias if is_centred else None
+        yield _trial(name, norm, inputs, (scaled + is_centred * bias).reshape(x.shape))
+
+
+def _rowwise(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
+    rng, live = np.random.default_rng(0), LIVE
+    table, ids = rng.integers(-1, 2, (96, WIDTH)), rng.integers(96, size=ROWS, dtype=np.int32)
+    yield _trial("embed", backend.embed, (table.astype(dtype), ids, live), table[ids])
 
     x, y = rng.standard_normal((2, ROWS, WIDTH), np.float32)
-    wide, (gain, bias) = x.astype(float), y[:2]
-    for name, centred, shift in (
-        ("RMSNorm", wide, None),
-        ("LayerNorm", wide - wide.mean(1)[:, None], bias),
-    ):
-        scaled = centred / np.sqrt((centred**2).mean(1)[:, None] + 1e-5) * gain
-        norm = functools.partial(backend.norm, eps=1e-5, live=live)
-        yield _trial(name, norm, (x, gain, shift), scaled if shift is None else scaled + shift)
-
+    wide = x.astype(float)
     angles, heads = y[:, : WIDTH // 2], x[:, None]
     turned = (wide[:, : WIDTH // 2] + 1j * wide[:, WIDTH // 2 :]) * np.exp(1j * angles)
     rotated = np.hstack([turned.real, turned.imag])[:, None]
@@ -149,7 +174,7 @@ def _dense(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     yield _trial("soft_cap", soft_cap, [x], 2 * np.tanh(wide / 2))
 
 
-def _quantized(backend: Backend, dtype: DTypeLike) -> Trial:
+def _quantized(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     """The format has two planes and factors, and the rows are long enough for split-K."""
     rng, format, shape = np.random.default_rng(0), FORMATS["Q6_K"], (96, 1024)
     x, codes = rng.integers(-1, 2, (ROWS, shape[1])), rng.integers(64, size=shape, dtype=np.uint8)
@@ -158,10 +183,10 @@ def _quantized(backend: Backend, dtype: DTypeLike) -> Trial:
     arrays = to_planes(codes, format), scales.astype(np.float16), factors, None, None
     weight = QuantizedWeight(*arrays, format, shape[1], jnp.dtype(dtype))
     inputs = x.astype(np.float32), weight, np.int32(ROWS)
-    return _trial("a quantized matmul", backend.logits, inputs, x @ matrix.T)
+    yield _trial("a quantized matmul", backend.logits, inputs, x @ matrix.T)
 
 
-def _experts(backend: Backend, dtype: DTypeLike) -> Trial:
+def _experts(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     """One expert gets most of the rows, and so several tiles."""
     rng = np.random.default_rng(0)
     x, logits = rng.integers(-1, 2, (100, 128)), rng.random((100, 4)) + np.array([0, 0.5, 0, 0])
@@ -171,11 +196,16 @@ def _experts(backend: Backend, dtype: DTypeLike) -> Trial:
     live: Any = np.int32(len(x))
     call = functools.partial(backend.experts, routing=Routing(1, True, "relu"), live=live)
     inputs = x.astype(np.float32), logits.astype(np.float32), list(weights.astype(dtype))
-    return _trial("experts", call, inputs, (down @ inner)[..., 0])
+    yield _trial("experts", call, inputs, (down @ inner)[..., 0])
 
 
-def _between_kernels() -> Iterator[Trial]:
-    """Tries the operations that the engine takes from JAX itself, not from the backend."""
+def _glue(backend: Backend) -> Iterator[Trial]:
+    """Tries the operations that the engine mostly takes from JAX itself."""
+    distinct = np.random.default_rng(0).permutation(100_000).reshape(5, -1)
+    order = np.argsort(-distinct)[:, :20]
+    highest = np.take_along_axis(distinct, order, axis=1)
+    twenty = functools.partial(backend.top_k, count=20)
+    yield _trial("top_k", twenty, [distinct.astype(np.float32)], highest, order)
 
     def index(table: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
         table = table.at[rows, columns // 2].set(rows).at[rows, columns % 2].add(columns)

@@ -116,9 +116,8 @@ class XlaBackend(Defaults):
         gate, up, down = map(self.prepare, weights)
         layout = xla_experts.ExpertTiles.make(logits, routing, live, self.top_k, self.cumsum_rows)
         tiles = jnp.asarray(x)[layout.sources]
-        gates, ups = (self.expert_linear(tiles, weight, layout) for weight in (gate, up))
-        outs = self.expert_linear(self.activate(routing.activation, gates, ups, live), down, layout)
-        return layout.mix(outs)
+        inner = self.expert_gated_linear(tiles, [gate, up], layout, routing.activation)
+        return layout.mix(self.expert_linear(inner, down, layout))
 
     def cumsum_rows(self, flags: jax.Array) -> jax.Array:
         return jnp.cumsum(flags, axis=0, dtype=jnp.int32)
@@ -130,6 +129,16 @@ class XlaBackend(Defaults):
         dtype = self.activation_dtype(weight.dtype)
         tiles = tiles.astype(dtype if isinstance(weight, QuantizedWeight) else weight.dtype)
         return xla_experts.multiply(tiles, weight, layout.owners, layout.used).astype(dtype)
+
+    def expert_gated_linear(
+        self,
+        tiles: jax.Array,
+        weights: Sequence[Weight],
+        layout: xla_experts.ExpertTiles,
+        kind: Activation,
+    ) -> jax.Array:
+        gates, ups = (self.expert_linear(tiles, weight, layout) for weight in weights)
+        return self.activate(kind, gates, ups, layout.used)
 
     def norm(
         self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.batch import Batch
-from jaxllm.ops.backend import AttentionShape, Weight
-from jaxllm.ops.xla import penalties
-from jaxllm.ops.xla.attention import matmul
+from jaxllm.batch import Batch, Ints
+from jaxllm.ops.backend import Activation, AttentionShape, Weight
+from jaxllm.ops.xla import lora, penalties
 from jaxllm.ops.xla.device import XlaDevice
 from jaxllm.quantized import QuantizedWeight
 
@@ -56,22 +55,45 @@ class Defaults(XlaDevice):
         ids: jax.Array,
         live: jax.Array,
     ) -> jax.Array:
-        """A few rows gather their adapters. More rows go through all of them, joined by rank."""
-        (count, rank, _), rows = down.shape, len(x)
-        down, up, x = jnp.asarray(down), jnp.asarray(up), x.astype(down.dtype)
-        own = jnp.clip(ids, 0, count - 1)
-        if rows < count:
-            low = matmul("ti,tri->tr", x, down[own])
-            change = matmul("tr,tro->to", low.astype(up.dtype), up[own])
-        else:
-            low = matmul("ti,ri->tr", x, down.reshape(count * rank, -1))
-            low = jnp.where(own[:, None] == jnp.arange(count * rank) // rank, low, 0)
-            finite = jnp.isfinite(up)  # or the zeros of other adapters' rows would turn NaN
-            safe = jnp.where(finite, up, 0).reshape(count * rank, -1)
-            change = matmul("tr,ro->to", low.astype(up.dtype), safe)
-            change = jnp.where(finite.all(axis=1)[own], change, jnp.nan)
-        adapted = (ids == own) & (jnp.arange(rows) < live)
-        return jnp.where(adapted[:, None], (y + change).astype(y.dtype), y)
+        change = (lora.gathered if len(x) < len(down) else lora.joined)(x, down, up, ids)
+        return lora.add(y, change, ids, len(down), live)
+
+    def gated_linear(
+        self: Any,
+        x: jax.Array,
+        weights: Sequence[Weight],
+        live: jax.Array,
+        biases: Sequence[jax.Array | None] | None,
+        kind: Activation,
+    ) -> jax.Array:
+        gated: jax.Array = self.activate(kind, *self.linear(x, weights, live, biases), live)
+        return gated
+
+    def branch_norm(
+        self: Any,
+        x: jax.Array,
+        terms: Sequence[jax.Array],
+        gain: jax.Array,
+        bias: jax.Array | None,
+        eps: float,
+        live: jax.Array,
+        weight_dtype: DTypeLike,
+    ) -> jax.Array:
+        normed: jax.Array = self.norm(x, gain, bias, eps, live)
+        return normed
+
+    def rope_and_cache(
+        self: Any,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        projections: tuple[jax.Array, jax.Array, jax.Array],
+        angles: tuple[jax.Array, jax.Array],
+        slots: Ints,
+        live: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        queries, keys, values = projections
+        queries, keys = self.apply_rope(queries, keys, *angles, live)
+        return queries, self.reshape_and_cache(blocks, dtype, keys, values, slots, live)
 
     adjust = staticmethod(penalties.adjust)
 

@@ -18,6 +18,7 @@ from jaxllm.ops.policy import ACCELERATOR, HOST, EnginePolicy
 
 class XlaDevice:
     platform: str
+    batch_invariant = False
 
     @property
     def policy(self) -> EnginePolicy:

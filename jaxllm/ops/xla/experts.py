@@ -40,7 +40,7 @@ class ExpertTiles(NamedTuple):
         tiles = min(pairs // tile + experts, pairs)
         real = (jnp.arange(rows) < live)[:, None]
         best, choices = top_k(logits, routing.chosen)
-        total = jax.nn.logsumexp(best if routing.rescale else logits, axis=1, keepdims=True)
+        total = _ordered_sum(jnp.exp((best if routing.rescale else logits) - best[:, :1]))[:, None]
 
         # A counting sort, in which each expert starts a new tile.
         wanted = ((choices[..., None] == jnp.arange(experts)) & real[..., None]).any(axis=1)
@@ -50,14 +50,23 @@ class ExpertTiles(NamedTuple):
         places = (ends - own)[choices] * tile + ranks[jnp.arange(rows)[:, None], choices] - 1
         places = jnp.where(real, places, tiles * tile)  # padding goes to a spare place
         sources = jnp.zeros(tiles * tile + 1, jnp.int32).at[places].set(jnp.arange(rows)[:, None])
-        shares, places = jnp.where(real, jnp.exp(best - total), 0), jnp.where(real, places, 0)
+        shares = jnp.where(real, jnp.exp(best - best[:, :1]) / total, 0)
+        places = jnp.where(real, places, 0)
         owners = arrays.owners(ends, tiles)
         return cls(sources[:-1].reshape(tiles, tile), owners, ends[-1], places, shares)
 
     def mix(self, outs: jax.Array) -> jax.Array:
         """Mixes the tiles' results into [rows, width]. Those of unused tiles may be anything."""
         shares, own = self.shares[..., None], outs.reshape(-1, outs.shape[2])[self.places]
-        return (jnp.where(shares == 0, 0, own) * shares).sum(axis=1).astype(outs.dtype)
+        return _ordered_sum(jnp.where(shares == 0, 0, own) * shares).astype(outs.dtype)
+
+
+def _ordered_sum(x: jax.Array) -> jax.Array:
+    """Sums along axis 1 by halves. A compiler would choose its order by the number of rows."""
+    while (count := x.shape[1]) > 1:
+        half = count // 2
+        x = jnp.concatenate([x[:, :half] + x[:, half : 2 * half], x[:, 2 * half :]], axis=1)
+    return x[:, 0]
 
 
 @jax.custom_vjp

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxllm.pallas_kernels import triton
+from jaxllm.pallas_kernels.triton import language
 
 Array = jax.Array
 COLUMNS = 64  # output features of a program
@@ -24,7 +24,7 @@ def multiply(
     """
     (total, rows, features), outs = tiles.shape, weight.shape[1]
     depth = DEPTH_BYTES // weight.dtype.itemsize
-    dot = functools.partial(triton.dot, interpret=interpret)
+    dot = functools.partial(language.dot, interpret=interpret)
 
     def expert_matmul(
         count_ref: Any, owners_ref: Any, tiles_ref: Any, weight_ref: Any, out_ref: Any
@@ -38,16 +38,16 @@ def multiply(
 
             def add_pass(index: Array, sums: Array) -> Array:
                 terms = (index * depth + jnp.arange(depth, dtype=jnp.int32))[None]
-                x = triton.load(tiles_ref, (tile, row, terms), (terms < features) & (row >= 0))
+                x = language.load(tiles_ref, (tile, row, terms), (terms < features) & (row >= 0))
                 inside = (terms < features) & (column[:, None] < outs)
-                w = triton.load(weight_ref, (expert, column[:, None], terms), inside)
+                w = language.load(weight_ref, (expert, column[:, None], terms), inside)
                 return sums + dot(x, w.T)
 
             zeros = jnp.zeros((rows, COLUMNS), jnp.float32)
             sums = lax.fori_loop(0, pl.cdiv(features, depth), add_pass, zeros)
-            triton.store(out_ref, (tile, row, column[None]), sums, (column < outs) & (row >= 0))
+            language.store(out_ref, (tile, row, column[None]), sums, (column < outs) & (row >= 0))
 
-    return triton.launch(
+    return language.launch(
         expert_matmul,
         (total, pl.cdiv(outs, COLUMNS)),  # tiles of one expert run together, and share its reads
         (count.reshape(1), owners, tiles, weight),

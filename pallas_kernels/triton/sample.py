@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxllm.pallas_kernels import triton
+from jaxllm.pallas_kernels.triton import language
 
 Array = jax.Array
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def sample(
         else:  # a row that allows everything pays for one look at its mask
             count = allowed_ref.shape[1]
             words = jnp.arange(max(pl.next_power_of_2(count), 2), dtype=jnp.int32)
-            closed = triton.load(allowed_ref, (index, words), words < count, -1) != -1
+            closed = language.load(allowed_ref, (index, words), words < count, -1) != -1
             narrow = min(piece, PIECE // 2)  # the mask's words need registers too
             token = lax.cond(
                 closed.astype(jnp.int32).max() > 0,
@@ -63,7 +63,7 @@ def sample(
         tokens_ref[index] = token
         logprobs_ref[index] = logits_ref[index, token] - whole.top - jnp.log(total)
 
-    tokens, logprobs = triton.launch(
+    tokens, logprobs = language.launch(
         sample_row,
         (rows,),
         (logits, (temperature, top_k, top_p, uniform), allowed),
@@ -158,9 +158,9 @@ class _Row:
         tokens = piece * len(self._lanes) + self._lanes
         wanted = tokens < self._vocab
         if self._allowed_ref is not None:
-            words = triton.load(self._allowed_ref, (self._index, tokens >> 5), wanted, 0)
+            words = language.load(self._allowed_ref, (self._index, tokens >> 5), wanted, 0)
             wanted = ((words >> (tokens & 31)) & 1) > 0
-        return triton.load(self._ref, (self._index, tokens), wanted, -jnp.inf)
+        return language.load(self._ref, (self._index, tokens), wanted, -jnp.inf)
 
     def _gaps(self, piece: Array) -> Array:
         return jnp.abs(self.top - self._logits(piece))  # never -0, whose bits are negative

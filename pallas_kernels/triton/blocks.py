@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxllm.pallas_kernels import triton
+from jaxllm.pallas_kernels.triton import language
 
 Array = jax.Array
 PIECE = 2048  # the most elements that a program of four warps moves
@@ -50,7 +50,7 @@ def _in_place(
     pool = blocks.reshape(-1, width)
     grid = rows, pl.cdiv(width, PIECE)
     warps = max(_piece(width) * 4 // PIECE, 1)
-    (pool,) = triton.launch(
+    (pool,) = language.launch(
         kernel, grid, operands, updates=[pool], warps=warps, interpret=interpret
     )
     return pool.reshape(blocks.shape)
@@ -66,6 +66,6 @@ def _columns(width: int) -> Array:
 
 def _move(from_ref: Any, source: Array, to_ref: Any, target: Array, columns: Array) -> None:
     inside = columns < to_ref.shape[1]
-    triton.store(
-        to_ref, (target, columns), triton.load(from_ref, (source, columns), inside), inside
+    language.store(
+        to_ref, (target, columns), language.load(from_ref, (source, columns), inside), inside
     )

@@ -17,33 +17,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxllm.pallas_kernels import plan, slots, softmax, triton
+from jaxllm.pallas_kernels import plan, slots, softmax
+from jaxllm.pallas_kernels.triton import keys, language
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from jaxllm.pallas_kernels.plan import Tasks, Tiles
 from jaxllm.pallas_kernels.softmax import AttentionParams
-from jaxllm.pallas_kernels.triton import arange
-from jaxllm.pallas_kernels.tuning import AttentionTiling, Tuning, matmul_dtype
+from jaxllm.pallas_kernels.triton.language import arange
+from jaxllm.pallas_kernels.triton.tuning import AttentionTiling, Tuning, matmul_dtype
 
 Array = jax.Array
 MERGED = 32  # partial results that the merge reads at once
 
 
-def unsupported_reason(gpu: GpuInfo, head_dim: int) -> str | None:
-    """Why the kernel cannot be used, if it cannot."""
-    if gpu.capability < 80:
-        return f"it needs compute capability 8.0, and this GPU has {gpu.capability / 10}"
-    if head_dim > 256:
-        return f"it takes heads of up to 256, not {head_dim}"
-    try:
-        triton.api()
-    except ImportError:
-        return f"jax {jax.__version__} has no Triton backend; the last with one is 0.12.1"
-    return None
-
-
 def paged_attention(
     queries: Array,  # [tokens, heads, head_dim]
-    blocks: Array,  # [blocks, block_size, 2 * kv_heads, head_dim]; see slots.py for 8-bit types
+    blocks: Array,  # [blocks, block_size, 2 * kv_heads, head_dim]; see ../slots.py for 8-bit types
     query_starts: Array,
     context_lens: Array,
     block_tables: Array,
@@ -106,8 +94,8 @@ def _attend(
     kv_heads, block_size = heads // group, blocks.shape[1]
     width = max(pl.next_power_of_2(head_dim), 16)  # a shape that Triton can multiply
     dtype, scaled = matmul_dtype(queries.dtype, kv_dtype), kv_dtype == jnp.int8
-    dot = functools.partial(triton.dot, interpret=interpret)
-    exp2 = jnp.exp2 if interpret else triton.exp2
+    dot = functools.partial(language.dot, interpret=interpret)
+    exp2 = jnp.exp2 if interpret else language.exp2
 
     def paged_attention(*refs: Any) -> None:
         task, kv_head = _divmod(pl.program_id(0), kv_heads)
@@ -130,7 +118,7 @@ def _attend(
         head, position = kv_head * group + member, token + tasks.shift[task]
         place = token[:, None], head[:, None], feature
         real = (row < tasks.num_rows[task])[:, None] & (feature < head_dim)
-        q = triton.load(out_ref, place, real).astype(dtype)
+        q = language.load(out_ref, place, real).astype(dtype)
         row_slopes = None if slopes_ref is None else slopes_ref[head]
 
         def add_pass(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -140,19 +128,26 @@ def _attend(
             # Other slots may hold NaN, which a zero weight would not cancel: they read as zero.
             wanted = (key >= first_key) & (key < end_key)
             column, offset = _divmod(key, block_size)
-            slot = triton.load(tables_ref, (seq, column), wanted) * block_size + offset
+            slot = language.load(tables_ref, (seq, column), wanted) * block_size + offset
             mask = wanted[:, None] & (feature < head_dim)
             if scaled:
-                k, v = slots.read_codes(pool_ref, slot[:, None], kv_head * head_dim + feature, mask)
+                k, v = keys.read_codes(pool_ref, slot[:, None], kv_head * head_dim + feature, mask)
                 sizes = kv_heads * head_dim + 2 * kv_head
-                key_sizes, value_sizes = slots.read_sizes(pool_ref, slot, sizes, wanted)
+                key_sizes, value_sizes = keys.read_sizes(pool_ref, slot, sizes, wanted)
             else:
-                k, v = slots.read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, gpu)
+                k, v = keys.read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, gpu)
             products = dot(q, k.astype(dtype).T)
             if scaled:
                 products *= (key_sizes * slots.STEP)[None]
-            relative = (position - start)[:, None], arange(tiling.keys)[None]
-            scores = softmax.score(products, *relative, row_slopes, params)
+            scores = softmax.score(products, params)
+            own, others = (position - start)[:, None], arange(tiling.keys)[None]
+            if row_slopes is not None:
+                distances = (own - others).astype(jnp.float32)
+                scores -= (row_slopes * softmax.LOG2_E)[:, None] * distances
+            seen = others <= own
+            if params.window is not None:
+                seen &= others > own - params.window
+            scores = jnp.where(seen, scores, -jnp.inf)
             weights, decay, top, total = softmax.weigh(scores, top, total, exp2)
             if scaled:  # the step comes last, or small weights would underflow in float16
                 weights *= value_sizes[None]
@@ -165,18 +160,18 @@ def _attend(
         mean, log = softmax.finish(mixed * slots.STEP if scaled else mixed, top, total)
 
         if not partial_refs:
-            return triton.store(out_ref, place, mean, real)
+            return language.store(out_ref, place, mean, real)
         partial, (means_ref, logs_ref) = tasks.partial[task], partial_refs
-        pl.when(partial < 0)(lambda: triton.store(out_ref, place, mean, real))
+        pl.when(partial < 0)(lambda: language.store(out_ref, place, mean, real))
 
         @pl.when(partial >= 0)
         def store_partial() -> None:
-            triton.store(means_ref, (partial, kv_head, row[:, None], feature), mean, real)
-            triton.store(logs_ref, (partial, kv_head, row), log, row < tasks.num_rows[task])
+            language.store(means_ref, (partial, kv_head, row[:, None], feature), mean, real)
+            language.store(logs_ref, (partial, kv_head, row), log, row < tasks.num_rows[task])
 
     shape = num_partials, kv_heads, tiling.rows
     partials = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((*shape, head_dim), shape)]
-    return triton.launch(
+    return language.launch(
         paged_attention,
         (len(tasks.seq) * kv_heads,),
         (tasks, block_tables, slopes, blocks.reshape(-1, *blocks.shape[2:])),
@@ -212,11 +207,11 @@ def _merge(
         def add_parts(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, mixed = state
             part = index * MERGED + arange(MERGED)
-            log = triton.load(logs_ref, (first + part, kv_head, row), part < count, -jnp.inf)
+            log = language.load(logs_ref, (first + part, kv_head, row), part < count, -jnp.inf)
             mask = (part < count)[:, None] & (feature < head_dim)[None]
             place = (first + part)[:, None], kv_head, row, feature[None]
             weights, decay, top, total = softmax.weigh(log[None], top, total)
-            added = (weights.T * triton.load(means_ref, place, mask)).sum(axis=0, keepdims=True)
+            added = (weights.T * language.load(means_ref, place, mask)).sum(axis=0, keepdims=True)
             return top, total, mixed * decay[:, None] + added
 
         @pl.when(row < num_rows)
@@ -229,11 +224,11 @@ def _merge(
             token, member = _divmod(first_row + row, group)
             place = token, kv_head * group + member, feature[None]
             mean, _ = softmax.finish(mixed, top, total)
-            triton.store(out_ref, place, mean, feature[None] < head_dim)
+            language.store(out_ref, place, mean, feature[None] < head_dim)
 
     grid = most, kv_heads, min(rows, len(out) * group)
     operands = splits, means, logs
-    return triton.launch(merge_parts, grid, operands, updates=[out], interpret=interpret)[0]
+    return language.launch(merge_parts, grid, operands, updates=[out], interpret=interpret)[0]
 
 
 def _divmod(x: Array, y: int) -> tuple[Array, Array]:

@@ -19,9 +19,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxllm.pallas_kernels import triton, tuning
+from jaxllm.pallas_kernels.triton import language, tuning
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
-from jaxllm.pallas_kernels.triton import arange
+from jaxllm.pallas_kernels.triton.language import arange
 from jaxllm.quantized import GROUP, QuantizedWeight
 
 Array = jax.Array
@@ -96,20 +96,20 @@ def _multiply(
                     split * passes + index, jnp.int32(pl.cdiv(features_per_element, tiling.depth))
                 )
                 element = (first * count + arange(count))[None]
-                return triton.load(ref, (own, element), real & (element < ref.shape[1]))
+                return language.load(ref, (own, element), real & (element < ref.shape[1]))
 
             place, run = arange(tiling.depth // parts)[None], GROUP // parts
             first_terms = start + lax.div(place, run) * GROUP + lax.rem(place, run)
             for part, weights in enumerate(_dequantize(refs, load, parts)):
                 terms = first_terms + part * run
-                inputs = triton.load(x_ref, (row, terms), (row < len(x)) & (terms < features))
-                sums += triton.dot(weights.astype(x.dtype), inputs.T, interpret=interpret)
+                inputs = language.load(x_ref, (row, terms), (row < len(x)) & (terms < features))
+                sums += language.dot(weights.astype(x.dtype), inputs.T, interpret=interpret)
             return sums
 
         sums = lax.fori_loop(0, passes, add_pass, jnp.zeros((tiling.columns, rows), jnp.float32))
-        triton.store(out_ref, (split, row, column[None]), sums.T, (row < len(x)) & real.T)
+        language.store(out_ref, (split, row, column[None]), sums.T, (row < len(x)) & real.T)
 
-    (partials,) = triton.launch(
+    (partials,) = language.launch(
         quantized_matmul,
         (*grid, splits),  # the tiles that read the same weights run together
         (routes, x, jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), weight)),

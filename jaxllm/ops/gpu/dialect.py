@@ -1,0 +1,39 @@
+"""A dialect is one language's set of GPU kernels. This one has none, so XLA does all its work."""
+
+from dataclasses import dataclass
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxllm.ops.backend import AttentionShape, BlockSpec
+from jaxllm.ops.xla import XlaBackend
+from jaxllm.ops.xla import attention as xla_attention
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
+
+WIDEST_HEAD = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect(XlaBackend):
+    """On the platform "cpu" the kernels are interpreted, as if for `gpu`."""
+
+    gpu: GpuInfo
+    batch_invariant: bool = False
+
+    @property
+    def interpret(self) -> bool:
+        return self.platform == "cpu"
+
+    def lacks(self, operation: str, shape: AttentionShape | None) -> str | None:
+        """Why there is no kernel for one of the fields of `Kernels`, if there is none."""
+        if self.gpu.capability < 80:
+            return f"it needs compute capability 8.0, and this GPU has {self.gpu.capability / 10}"
+        if operation == "attention" and shape and shape.block.head_dim > WIDEST_HEAD:
+            return f"it takes heads of up to {WIDEST_HEAD}, not {shape.block.head_dim}"
+        return None
+
+    def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:
+        return weight_dtype
+
+    def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
+        return xla_attention.block_layout(spec)

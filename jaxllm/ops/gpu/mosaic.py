@@ -1,0 +1,227 @@
+"""The operations that have a Mosaic kernel, with the `xla` backend's for what those do not cover."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.batch import Batch, Ints, StateSlots
+from jaxllm.ops.backend import (
+    Activation,
+    AttentionParams,
+    AttentionShape,
+    DeltaInputs,
+    KeyRange,
+    Weight,
+)
+from jaxllm.ops.gpu.dialect import WIDEST_HEAD, Dialect
+from jaxllm.ops.xla import lora
+from jaxllm.ops.xla.backend import ACTIVATIONS
+from jaxllm.ops.xla.experts import ExpertTiles
+from jaxllm.pallas_kernels import slots as slot_layouts
+from jaxllm.pallas_kernels.mosaic import attention, matmul, recurrent, rowwise, sample, tuning
+from jaxllm.pallas_kernels.mosaic.keys import Cache
+from jaxllm.pallas_kernels.mosaic.launch import Target
+from jaxllm.pallas_kernels.mosaic.schedule import Sequences
+from jaxllm.pallas_kernels.mosaic.weights import Reader, reader_type
+from jaxllm.quantized import format_of
+
+Array = jax.Array
+Biases = Sequence[Array | None] | None
+GATES = {kind: ACTIVATIONS[kind] for kind in ("silu", "gelu_tanh", "relu")}  # that it has maths for
+
+
+@dataclass(frozen=True, kw_only=True)
+class MosaicOps(Dialect):
+    @property
+    def target(self) -> Target:
+        return Target(self.gpu, self.interpret)
+
+    def lacks(self, operation: str, shape: AttentionShape | None) -> str | None:
+        if (reason := super().lacks(operation, shape)) or operation != "attention" or not shape:
+            return reason
+        spec, types = shape.block, map(jnp.dtype, (shape.block.dtype, shape.weight_dtype))
+        cache = Cache(spec.block_size, spec.kv_heads, spec.head_dim, *types)
+        if tuning.choose_attention(self.target, cache) is None:
+            return f"{cache.matmul_dtype} heads of {spec.head_dim} overflow this GPU's shared memory"
+        return None
+
+    def linear(
+        self, x: Array, weights: Sequence[Weight], live: Array, biases: Biases = None
+    ) -> list[Array]:
+        """Each run of weights that are read alike is one launch."""
+        pairs, results = zip(weights, biases or [None] * len(weights), strict=True), []
+        for _, run in itertools.groupby(pairs, lambda pair: _kind(pair[0])):
+            own, own_biases = zip(*run, strict=True)
+            if self._covers(own[0]):
+                results += self._multiply(x, own, own_biases, live, own[0].dtype)
+            else:
+                results += super().linear(x, own, live, own_biases)
+        return results
+
+    def gated_linear(
+        self, x: Array, weights: Sequence[Weight], live: Array, biases: Biases, kind: Activation
+    ) -> Array:
+        gate, up = weights
+        if kind not in GATES or _kind(gate) != _kind(up) or not self._covers(gate):
+            return super().gated_linear(x, weights, live, biases, kind)
+        return self._multiply(x, weights, biases or [None] * 2, live, gate.dtype, GATES[kind])[0]
+
+    def logits(self, x: Array, weight: Weight, live: Array, bias: Array | None = None) -> Array:
+        if not self._covers(weight):
+            return super().logits(x, weight, live, bias)
+        return self._multiply(x, [weight], [bias], live, jnp.float32)[0]
+
+    def add_lora(self, x: Array, y: Array, down: Array, up: Array, ids: Array, live: Array) -> Array:
+        if not self.batch_invariant:
+            return super().add_lora(x, y, down, up, ids, live)
+        change = lora.joined(x, down, up, ids, lambda x, weight: self.logits(x, weight, live))
+        return lora.add(y, change, ids, len(down), live)
+
+    def expert_linear(self, tiles: Array, weight: Weight, layout: ExpertTiles) -> Array:
+        return self._multiply_experts(tiles, [weight], layout)
+
+    def expert_gated_linear(
+        self, tiles: Array, weights: Sequence[Weight], layout: ExpertTiles, kind: Activation
+    ) -> Array:
+        if kind not in GATES or _kind(weights[0]) != _kind(weights[1]):
+            return super().expert_gated_linear(tiles, weights, layout, kind)
+        return self._multiply_experts(tiles, weights, layout, GATES[kind])
+
+    def norm(self, x: Array, gain: Array, bias: Array | None, eps: float, live: Array) -> Array:
+        return self.branch_norm(x, [x], gain, bias, eps, live, x.dtype)
+
+    def branch_norm(
+        self,
+        x: Array,
+        terms: Sequence[Array],
+        gain: Array,
+        bias: Array | None,
+        eps: float,
+        live: Array,
+        weight_dtype: DTypeLike,
+    ) -> Array:
+        dtype = jnp.dtype(weight_dtype)
+        normed: Array = rowwise.norm(terms, gain, bias, target=self.target, eps=eps, dtype=dtype)
+        return normed
+
+    def reshape_and_cache(
+        self, blocks: Array, dtype: DTypeLike, keys: Array, values: Array, slots: Ints, live: Array
+    ) -> Array:
+        rows = self.encode(keys, values, dtype)
+        written: Array = rowwise.reshape_and_cache(blocks, rows, slots, live, target=self.target)
+        return written
+
+    def rope_and_cache(
+        self,
+        blocks: Array,
+        dtype: DTypeLike,
+        projections: tuple[Array, Array, Array],
+        angles: tuple[Array, Array],
+        slots: Ints,
+        live: Array,
+    ) -> tuple[Array, Array]:
+        if jnp.dtype(dtype).itemsize == 1:  # XLA does RoPE in the kernel that encodes the slots
+            return super().rope_and_cache(blocks, dtype, projections, angles, slots, live)
+        inputs = *projections, *angles, slots
+        queries, blocks = rowwise.rope_and_cache(blocks, *inputs, target=self.target)
+        return queries, blocks
+
+    def copy_blocks(self, blocks: Array, sources: Ints, targets: Ints) -> Array:
+        copied: Array = rowwise.copy_blocks(blocks, sources, targets, target=self.target)
+        return copied
+
+    def paged_attention(
+        self,
+        queries: Array,
+        blocks: Array,
+        dtype: DTypeLike,
+        batch: Batch,
+        params: AttentionParams,
+        key_range: KeyRange | None = None,
+    ) -> Array:
+        dtype, head_dim = jnp.dtype(dtype), queries.shape[2]
+        kv_heads = slot_layouts.count_heads(blocks.shape[2], head_dim, dtype)
+        cache = Cache(blocks.shape[1], kv_heads, head_dim, dtype, queries.dtype)
+        tiling = tuning.choose_attention(self.target, cache)
+        if tiling is None or head_dim > WIDEST_HEAD:  # a cache of the caller's own making
+            return super().paged_attention(queries, blocks, dtype, batch, params, key_range)
+        mixed: Array = attention.paged_attention(
+            queries,
+            blocks,
+            Sequences(batch.query_starts, batch.context_lens, *(key_range or KeyRange())),
+            batch.block_tables,
+            params.map_arrays(jnp.asarray),
+            target=self.target,
+            cache=cache,
+            tiling=tiling,
+            split=not self.batch_invariant,
+        )
+        return mixed
+
+    def gated_delta_rule(
+        self, inputs: DeltaInputs, states: Array, query_starts: Ints, slots: StateSlots
+    ) -> tuple[Array, Array]:
+        a, b, a_log, dt_bias = (x.astype(jnp.float32) for x in inputs[3:])
+        decay = jnp.exp(-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias))
+        tokens = recurrent.Tokens(*inputs[:3], decay, jax.nn.sigmoid(b), slots.writes)
+        where = query_starts, slots.reads
+        outputs, states = recurrent.gated_delta_rule(tokens, states, *where, target=self.target)
+        return outputs, states
+
+    def sample(
+        self,
+        logits: Array,
+        temperature: Array,
+        top_k: Array,
+        top_p: Array,
+        uniform: Array,
+        live: Array,
+        allowed: Array | None = None,
+    ) -> tuple[Array, Array]:
+        settings = temperature, top_k, top_p, uniform
+        tokens, logprobs = sample.sample(logits, settings, live, allowed, target=self.target)
+        return tokens, logprobs
+
+    def _covers(self, weight: Weight) -> bool:
+        """cuBLAS is faster with a weight that the kernel would have to load through registers."""
+        return self.batch_invariant or reader_type(weight) is not Reader
+
+    def _multiply(
+        self,
+        x: Array,
+        weights: Sequence[Weight],
+        biases: Sequence[Array | None],
+        live: Array,
+        dtype: DTypeLike,
+        gate: Callable[[Array], Array] | None = None,
+    ) -> list[Array]:
+        x, split = x.astype(weights[0].dtype), not self.batch_invariant
+        tiling = tuning.choose_matmul(self.target, x, weights, gated=bool(gate), split=split)
+        static = {"target": self.target, "tiling": tiling, "dtype": jnp.dtype(dtype), "gate": gate}
+        return list(matmul.multiply(x, weights, biases, live, **static))
+
+    def _multiply_experts(
+        self,
+        tiles: Array,
+        weights: Sequence[Weight],
+        layout: ExpertTiles,
+        gate: Callable[[Array], Array] | None = None,
+    ) -> Array:
+        count, height, features = tiles.shape
+        x = tiles.reshape(-1, features).astype(weights[0].dtype)
+        tiling = tuning.choose_matmul(self.target, x, weights, gated=bool(gate), expert_rows=height)
+        static = {"target": self.target, "tiling": tiling, "dtype": x.dtype, "gate": gate}
+        routes = layout.used * height, jnp.repeat(layout.owners, height // tiling.tokens)
+        (y,) = matmul.multiply(x, weights, [None] * len(weights), *routes, **static)
+        return jnp.reshape(y, (count, height, -1))
+
+
+def _kind(weight: Weight) -> tuple[Any, ...]:
+    """Weights of one kind can share a launch."""
+    reader = reader_type(weight)
+    return weight.dtype, format_of(weight), reader, reader.copies(weight)

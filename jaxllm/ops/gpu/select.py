@@ -1,0 +1,97 @@
+"""Chooses a kernel for each operation: the fastest that covers the model and passes its trials."""
+
+import logging
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxllm.errors import JaxllmError
+from jaxllm.ops.backend import AttentionShape
+from jaxllm.ops.gpu.backend import DialectName, Kernels, PallasBackend
+from jaxllm.ops.self_check.check import find_fault
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
+
+log = logging.getLogger(__name__)
+
+OLDEST_MOSAIC = (0, 11, 2)
+PRETENDED = GpuInfo(90, 8)  # for the interpreter: so few cores that short inputs take every path
+
+
+def select_kernels(
+    device: Any, shapes: Collection[AttentionShape], batch_invariant: bool
+) -> tuple[PallasBackend, str | None]:
+    """Returns the backend, and why it cannot serve if it cannot. With no device it interprets."""
+    platform, gpu = "cpu", PRETENDED
+    if device is not None:
+        platform = device.platform
+        gpu = GpuInfo(int(device.compute_capability.replace(".", "")), device.core_count)
+    backend = PallasBackend(platform, gpu=gpu, batch_invariant=batch_invariant, kernels=Kernels())
+    orders = {operation: _order(backend, operation, shapes) for operation in Kernels._fields}
+
+    # A trial is mostly compiling, so they run side by side. The interpreter takes one at a time.
+    with ThreadPoolExecutor(1 if backend.interpret else len(orders) + 1) as pool:
+        jobs = [pool.submit(_choose, backend, *pair, shapes) for pair in orders.items()]
+        faults = pool.map(lambda shape: find_fault(backend, shape, only="others"), shapes)
+        chosen, reasons = zip(*(job.result() for job in jobs), strict=True)
+        fault = next(filter(None, faults), None)
+
+    backend = replace(backend, kernels=Kernels(*(dialect or "xla" for dialect in chosen)))
+    for operation, dialect, own in zip(orders, chosen, reasons, strict=True):
+        if dialect is None:
+            fault = fault or f"no kernel for {operation} can be used: {'; '.join(own)}"
+    if backend.kernels == Kernels():
+        fault = fault or f"none of its kernels can be used: {'; '.join(reasons[0])}"
+    return backend, fault
+
+
+def _order(
+    backend: PallasBackend, operation: str, shapes: Collection[AttentionShape]
+) -> list[DialectName]:
+    """The dialects to try, the fastest first. Mosaic leads where a card has shown it to."""
+    named = os.environ.get("JAXLLM_GPU_KERNEL") or None
+    if named not in (None, "triton", "mosaic"):
+        raise JaxllmError(f"JAXLLM_GPU_KERNEL is {named!r}; it must be triton or mosaic")
+    if backend.batch_invariant:
+        return ["mosaic"]
+    if named == "mosaic" or (named is None and backend.gpu.capability == 90):
+        return ["mosaic", "triton", "xla"]
+    if operation == "matmul":  # which is cuBLAS
+        return ["xla"]
+    return ["triton", "mosaic", "xla"]
+
+
+def _choose(
+    backend: PallasBackend,
+    operation: str,
+    order: list[DialectName],
+    shapes: Collection[AttentionShape],
+) -> tuple[DialectName | None, list[str]]:
+    """Returns the first dialect that works, and the reason against each of those before it."""
+    reasons = []
+    for dialect in order:
+        reason = lack(backend, dialect, operation)
+        if reason is None:  # from here on, a user may wonder why the kernel is not used
+            alone = replace(backend, kernels=Kernels(**{operation: dialect}))
+            found = (
+                lack(backend, dialect, operation, shape) or find_fault(alone, shape, only=operation)
+                for shape in shapes
+            )
+            if (reason := next(filter(None, found), None)) is None:
+                return dialect, reasons
+            log.warning("Not using the %s kernel for %s: %s", dialect, operation, reason)
+        reasons.append(f"{dialect}: {reason}")
+    return None, reasons
+
+
+def lack(
+    backend: PallasBackend, dialect: DialectName, operation: str, shape: AttentionShape | None = None
+) -> str | None:
+    if dialect == "xla":
+        return None
+    if dialect == "mosaic" and jax.__version_info__ < OLDEST_MOSAIC:
+        return f"it needs jax {'.'.join(map(str, OLDEST_MOSAIC))} or later, not {jax.__version__}"
+    return backend.dialect(dialect).lacks(operation, shape)

@@ -1,0 +1,1 @@
+"""The kernels in Mosaic GPU, which need jax 0.11.2 or later."""

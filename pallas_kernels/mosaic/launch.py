@@ -1,0 +1,115 @@
+"""Launches a kernel on a GPU, or in the interpreter.
+
+A program is a CUDA block. Mosaic's unit of work is the warpgroup: four warps, which hold an array
+together in their registers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu
+
+from jaxllm.pallas_kernels.gpu_info import GpuInfo
+
+Array = jax.Array
+Ref = Any
+plgpu: Any = mosaic_gpu  # what it offers differs between the versions that mypy may see
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel is built for."""
+
+    gpu: GpuInfo
+    interpret: bool = False
+
+    @property
+    def is_hopper(self) -> bool:
+        """Hopper copies with TMA and multiplies with wgmma. The others use cp.async and mma."""
+        return self.gpu.capability == 90
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """With programmatic dependent launch, a kernel starts before the last one has ended."""
+        return self.is_hopper and not self.interpret
+
+
+def launch(
+    target: Target,
+    kernel: Callable[..., None],
+    inputs: Any,
+    outputs: Any = (),
+    *,
+    programs: int,
+    updates: Any = (),
+    scratch: Any = (),
+    warpgroups: int = 1,
+    cluster: int = 1,
+    approximate: bool = False,
+) -> tuple[Any, Any]:
+    """Runs kernel(inputs, outputs, updates, scratch), each of which is a pytree of references.
+
+    Returns the outputs, and the `updates`, which are changed in place. A kernel must call
+    `wait_for_inputs` before it touches any of them. `approximate` uses the hardware's exp and tanh.
+    """
+    given, input_tree = jax.tree.flatten(inputs)
+    made, output_tree = jax.tree.flatten(outputs)
+    updated = jax.tree.map(jax.new_ref, updates)
+
+    def body(*refs: Ref) -> None:
+        if target.overlaps_launches:
+            plgpu.griddepcontrol_launch_dependents()
+        own = input_tree.unflatten(refs[: len(given)]), output_tree.unflatten(refs[len(given) :])
+        pl.run_scoped(
+            lambda scratch: kernel(*own, updated, scratch), scratch, collective_axes="warpgroup"
+        )
+
+    clusters = {"cluster": (cluster,), "cluster_names": ("member",)} if cluster > 1 else {}
+    mesh = plgpu.Mesh(
+        grid=(programs,),
+        grid_names=("program",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=kernel.__name__,
+        **clusters,
+    )
+    # These kernels state their layouts, and inferring them would take most of a start's time.
+    semantics = plgpu.LoweringSemantics.Lane
+    results = pl.kernel(
+        body,
+        out_type=made,
+        mesh=mesh,
+        compiler_params=plgpu.CompilerParams(approx_math=approximate, lowering_semantics=semantics),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else False,
+        name=kernel.__name__,
+    )(*given)
+    return output_tree.unflatten(results), jax.tree.map(jax.freeze, updated)
+
+
+def wait_for_inputs(target: Target) -> None:
+    """Waits until the kernels before this one have ended."""
+    if target.overlaps_launches:
+        plgpu.griddepcontrol_wait()
+
+
+def program() -> Array:
+    return lax.axis_index("program")
+
+
+def warpgroup() -> Array:
+    return lax.axis_index("warpgroup")
+
+
+def divide(x: Any, y: Any) -> tuple[Array, Array]:
+    """Like `divmod` for numbers that are not negative, which need no correction of the rounding."""
+    x, y = jnp.asarray(x, jnp.int32), jnp.asarray(y, jnp.int32)
+    return lax.div(x, y), lax.rem(x, y)
+
+
+def like(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)

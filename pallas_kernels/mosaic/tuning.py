@@ -1,0 +1,129 @@
+"""Chooses the Mosaic kernels' tile shapes for a GPU, within its registers and shared memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxllm.pallas_kernels.mosaic import tensor_cores
+from jaxllm.pallas_kernels.mosaic.keys import Cache
+from jaxllm.pallas_kernels.mosaic.launch import Target
+from jaxllm.pallas_kernels.mosaic.weights import SLAB, DirectReader, QuantizedReader, reader_type
+
+RESERVED_BYTES = 3072  # of a program's shared memory, for its barriers and its reductions
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    """It depends on the layer alone, and never on the step."""
+
+    consumers: int
+    keys: int  # in a pass
+    stages: int
+    per_core: int = 1  # programs that share a core
+
+
+def choose_attention(target: Target, cache: Cache) -> AttentionTiling | None:
+    """Returns None if even the smallest tiles do not fit."""
+    row_bytes = 2 * cache.width * tensor_cores.count_pieces(cache.matmul_dtype)
+    if cache.matmul_dtype == jnp.float32:
+        choices = [AttentionTiling(1, 32, 2), AttentionTiling(1, 16, 2)]
+    elif target.is_hopper:
+        consumers, keys = 2 if cache.is_direct else 1, 128 if cache.width <= 128 else 64
+        choices = [AttentionTiling(consumers, keys, stages) for stages in (4, 3, 2)]
+    else:
+        keys = 64 if cache.width <= 64 else 32
+        choices = [AttentionTiling(1, keys, stages, 2) for stages in (4, 3, 2)]
+        choices.append(AttentionTiling(1, keys, 2))
+    for tiling in choices:
+        rows = 64 * tiling.consumers + 2 * tiling.stages * tiling.keys
+        if rows * row_bytes <= _shared_bytes(target, tiling.per_core):
+            return tiling
+    return None
+
+
+@dataclass(frozen=True)
+class MatmulTiling:
+    tokens: int  # rows of x in a tile
+    slabs: int  # how many times 64 rows of weights a consumer has
+    consumers: int
+    depth: int  # input features in a pass
+    stages: int = 2
+    per_core: int = 1  # programs that share a core
+    cluster: int = 1  # programs with consecutive tiles of tokens, which copy their weights once
+    splits: int = 1  # split-K: tasks that share out the input features
+    prefetched: int = 0  # passes whose weights are asked for before the inputs are ready
+
+    def staged_tokens(self, dtype: Any) -> int:
+        """How many rows of a result leave through shared memory at a time."""
+        return min(self.tokens, 128 // jnp.dtype(dtype).itemsize)
+
+
+def choose_matmul(
+    target: Target,
+    x: Any,
+    weights: Sequence[Any],
+    *,
+    gated: bool = False,
+    split: bool = True,
+    expert_rows: int | None = None,
+) -> MatmulTiling:
+    """`split` allows split-K. With `expert_rows`, each run of that many rows has its own expert."""
+    (rows, features), reader = x.shape, reader_type(weights[0])
+    outputs = sum(weight.shape[-2] for weight in weights)
+    tokens = max(pl.next_power_of_2(expert_rows or rows), 16)
+    least_slabs = 2 if gated else 1
+
+    def tasks(tiling: MatmulTiling) -> int:
+        panel = SLAB * tiling.slabs * tiling.consumers
+        return int(pl.cdiv(rows, tiling.tokens) * pl.cdiv(outputs, panel))
+
+    if x.dtype == jnp.float32 or reader not in (DirectReader, QuantizedReader):
+        depth = 1024 // weights[0].format.planes[0] if reader is QuantizedReader else 64
+        choices = [MatmulTiling(16, least_slabs, 1, depth)]
+    elif reader is QuantizedReader:
+        depth = 1024 // weights[0].format.planes[0]  # a row's codes fill a line of the ring
+        choices = [MatmulTiling(min(tokens, 32), least_slabs, 1, depth, per_core=2)]
+        if target.is_hopper and tokens > 32:
+            choices = [MatmulTiling(min(tokens, 128 // least_slabs), least_slabs, 2, depth)]
+    elif target.is_hopper:  # the largest tiles that give nearly every core a task
+        cluster = 1 if expert_rows or rows < 256 or target.interpret else 2
+        choices = [
+            MatmulTiling(min(tokens, 128), 2, 2, 64, cluster=cluster),
+            MatmulTiling(min(tokens, 128), least_slabs, 2, 64),
+            MatmulTiling(min(tokens, 128), least_slabs, 1, 64),
+            MatmulTiling(min(tokens, 64), least_slabs, 1, 128),
+            MatmulTiling(min(tokens, 32), least_slabs, 1, 128 // least_slabs, per_core=2),
+        ][4 if tokens <= 32 else 0 :]
+    else:
+        choices = [
+            MatmulTiling(min(tokens, 64), 2, 1, 64, per_core=2),
+            MatmulTiling(min(tokens, 32), least_slabs, 1, 128 // least_slabs, per_core=2),
+        ][1 if tokens <= 32 else 0 :]
+    cores = target.gpu.cores
+    tiling = next((one for one in choices if tasks(one) >= 0.7 * cores), choices[-1])
+
+    if split and not expert_rows and reader is QuantizedReader:  # which is bound by arithmetic
+        splits = min(tiling.per_core * cores // tasks(tiling), features // 512)
+        tiling = replace(tiling, splits=max(splits, 1))
+    return _with_stages(target, tiling, x.dtype, weights[0])
+
+
+def _with_stages(target: Target, tiling: MatmulTiling, dtype: Any, weight: Any) -> MatmulTiling:
+    """Makes the ring as long as fits."""
+    stage = 2 * tensor_cores.count_pieces(dtype) * tiling.tokens * tiling.depth
+    if (reader := reader_type(weight)(target, tiling.depth)).copies(weight):
+        array, columns = reader.to_copy(weight)
+        stage += tiling.consumers * tiling.slabs * SLAB * columns * array.dtype.itemsize
+    staging = tiling.consumers * SLAB * min(4 * tiling.tokens, 128)
+    stages = (_shared_bytes(target, tiling.per_core) - staging) // stage
+    if stages < 2:
+        return _with_stages(target, replace(tiling, per_core=1), dtype, weight)
+    return replace(tiling, stages=min(stages, 12))
+
+
+def _shared_bytes(target: Target, per_core: int) -> int:
+    """The driver keeps 1 KiB for each program."""
+    return (target.gpu.shared_bytes + 1024) // per_core - 1024 - RESERVED_BYTES

@@ -1,0 +1,134 @@
+"""How a matmul's weights reach the tensor cores: as they are, or by way of registers.
+
+A reader handles 64 rows of a matrix at a time, for one pass's input features.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.pallas_kernels.mosaic import tiles
+from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, divide, plgpu
+from jaxllm.pallas_kernels.mosaic.tiles import MATRIX, Tile
+from jaxllm.quantized import GROUP, QuantizedWeight
+
+Array = jax.Array
+# It calls a function with the references of the task's matrix, and returns its result.
+WithMatrix = Callable[[Callable[[Any], Any]], Any]
+SLAB = 64  # output features: the height of a wgmma
+# Converting integers is slow. From 2^23 on, a float32's low bits count in ones.
+BIAS, BIAS_BITS = 2**23, 0x4B000000
+
+
+@dataclass(frozen=True)
+class Reader:
+    target: Target
+    depth: int  # input features in a pass
+
+    @staticmethod
+    def copies(weight: Any) -> bool:
+        """Whether one of the weight's arrays goes through the ring."""
+        return False
+
+    def to_copy(self, weight: Any) -> tuple[Any, int]:
+        """Returns that array, and how many of its columns a pass takes."""
+        return weight, self.depth
+
+    def values(self, with_matrix: WithMatrix, copied: Ref, row: Array, index: Array) -> Array:
+        """Returns a MATRIX tile with the slab at `row`, for the pass of this `index`."""
+        tile = Tile(self.target, (SLAB, self.depth), MATRIX)
+        rows, columns = row + tile.iota(0), index * self.depth + tile.iota(1)
+
+        def load(ref: Ref) -> Array:
+            return tile.load(ref, rows, columns, (rows < ref.shape[0]) & (columns < ref.shape[1]))
+
+        values: Array = with_matrix(load)
+        return values
+
+
+class DirectReader(Reader):
+    """For 16-bit weights, which the tensor cores read from the ring."""
+
+    @staticmethod
+    def copies(weight: Any) -> bool:
+        return True
+
+
+class QuantizedReader(Reader):
+    """The first plane goes through the ring. The rest is small, and comes through the L1 cache."""
+
+    @staticmethod
+    def copies(weight: QuantizedWeight) -> bool:
+        return tiles.can_copy(weight.planes[0].shape, jnp.uint8)
+
+    def to_copy(self, weight: QuantizedWeight) -> tuple[Any, int]:
+        return weight.planes[0], self.depth * weight.format.planes[0] // 8
+
+    def values(self, with_matrix: WithMatrix, copied: Ref, row: Array, index: Array) -> Array:
+        small: QuantizedWeight = with_matrix(functools.partial(self._load, row, index, copied))
+        planes = list(small.planes)
+        if copied is not None:
+            planes[0] = plgpu.load(copied, layout=MATRIX)
+        format, eighth = small.format, Tile(self.target, (SLAB, 8), MATRIX)
+        biased = replace(small, format=replace(format, zero=BIAS + format.zero))
+
+        def field(plane: Array, bits: int, feature: int) -> Array:
+            """One plane's bits of eight features. A plane of one bit is loaded twice over."""
+            size, (group, place) = GROUP * bits // 8, divmod(feature, GROUP)
+            start = group * max(size, 8) + place % size
+            codes = plane[:, start : start + 8].astype(jnp.int32)
+            shifts = place // size * bits + (eighth.iota(1) >> 2 if size < 8 else 0)
+            return codes >> shifts & (1 << bits) - 1
+
+        def dequantize(feature: int) -> Array:
+            codes = field(planes[0], format.planes[0], feature) | BIAS_BITS
+            if len(planes) > 1:
+                codes |= field(planes[1], format.planes[1], feature) << format.planes[0]
+            floats = lax.bitcast_convert_type(codes, jnp.float32)
+            return biased.combine([floats], lambda x, run: eighth.repeat(x[feature // run], 1))
+
+        return jnp.concatenate([dequantize(first) for first in range(0, self.depth, 8)], axis=1)
+
+    def _load(self, row: Array, index: Array, copied: Ref, refs: QuantizedWeight) -> Any:
+        """Loads a pass's planes, and a list of float32 columns for each kind of scale."""
+        format, column = refs.format, Tile(self.target, (SLAB, 8), MATRIX).without(1)
+        last_row = refs.scales.shape[0] - 1
+        rows = jnp.minimum(row + column.iota(), last_row)
+
+        def scales(ref: Ref, run: int) -> list[Array] | None:
+            if ref is None:
+                return None
+            first, _ = divide(index * self.depth, run)
+            places = [first + offset for offset in range(max(self.depth // run, 1))]
+            loaded = (column.load(ref, rows, jnp.minimum(x, ref.shape[1] - 1)) for x in places)
+            return [x.astype(jnp.float32) for x in loaded]
+
+        def plane(ref: Ref, bits: int) -> Array:
+            size, groups = GROUP * bits // 8, self.depth // GROUP
+            tile = Tile(self.target, (SLAB, groups * max(size, 8)), MATRIX)
+            byte = tile.iota(1) if size >= 8 else (tile.iota(1) >> 3) * size + (tile.iota(1) & 3)
+            columns = jnp.minimum(index * groups * size + byte, ref.shape[1] - 2)
+            columns = columns & ~1 | byte & 1
+            return tile.load(ref, jnp.minimum(row + tile.iota(0), last_row), columns)
+
+        pairs = list(zip(refs.planes, format.planes, strict=True))
+        return replace(
+            refs,
+            planes=[None if copied is not None else plane(*pairs[0]), *(plane(*x) for x in pairs[1:])],
+            scales=scales(refs.scales, format.block),
+            factors=scales(refs.factors, format.run),
+            floor_scales=scales(refs.floor_scales, format.block),
+            floors=scales(refs.floors, format.run),
+        )
+
+
+def reader_type(weight: Any) -> type[Reader]:
+    if isinstance(weight, QuantizedWeight):
+        return QuantizedReader
+    is_direct = weight.dtype.itemsize == 2 and tiles.can_copy(weight.shape, weight.dtype)
+    return DirectReader if is_direct else Reader
