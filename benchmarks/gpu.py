@@ -1,386 +1,179 @@
-"""Checks the GPU kernels and measures them, then the engine, with Llama-3-8B's shapes.
+"""Checks and measures jaxllm on an NVIDIA card, with no download.
 
-    python benchmarks/gpu.py [--output-json FILE]
+    make benchmark-gpu
 
-It needs a card with 24 GB, and no network, checkpoint or installed jaxllm. A part that fails is
-reported, the others go on, and the exit status is 1. With --tiny it runs every part in the
-interpreter, which shows that the script works and nothing about speed.
+It checks each kernel against float64, and times it against the card's limits. It then writes a
+checkpoint of Llama-3-8B's shape with random weights, starts `jaxllm serve` on it cold and warm, and
+sends it requests over HTTP. The results go to a Markdown file. It needs 24 GB on the card and 17 GB
+in the temporary folder. With --tiny it interprets small shapes, which says nothing about speed.
 """
-# ruff: noqa: E402
 
 import argparse
-import dataclasses
-import functools
-import importlib.util
-import itertools
+import asyncio
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-if importlib.util.find_spec("jaxllm") is None:
-    sys.path.insert(0, str(ROOT))
-    importlib.import_module("jaxllm").__path__.append(str(ROOT))
-
-import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
+import servers
+from safetensors.numpy import save_file
 
-from jaxllm.batch import Batch
-from jaxllm.engine.engine import Engine
-from jaxllm.errors import JaxllmError, first_line
-from jaxllm.models.families import build_model
-from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec
-from jaxllm.ops.gpu.backend import PallasBackend
-from jaxllm.ops.memory import reserving
-from jaxllm.ops.select import select_backend
-from jaxllm.ops.self_check.check import find_fault
-from jaxllm.pallas_kernels import tuning
-from jaxllm.quantized import FORMATS, QuantizedWeight
-from jaxllm.request.factory import RequestFactory
-from jaxllm.request.params import SamplingParams
-from jaxllm.runner.programs import Sizes
-from jaxllm.runner.runner import Runner
-from jaxllm.scheduler.kv.block_pool import BlockPool
-from jaxllm.scheduler.kv.manager import CacheManager
-from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.scheduler.step import Chunk
-from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.cli.bench import client, report
+from jaxllm.cli.bench.workload import Workload
 
 Row = dict[str, Any]
-BLOCK = 16
-SECONDS = 420  # after which the sweep, which comes last, starts nothing new
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500_000.0,
+}
+TINY = LLAMA_3_8B | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64}
+TINY |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+TINY |= {"max_position_embeddings": 64}
+AT_ONCE = replace(servers.AT_ONCE, max_concurrency=512)
+WORKLOADS = {
+    "one stream": replace(AT_ONCE, input_len=128, output_len=256, num_prompts=1),
+    "prefill": replace(AT_ONCE, output_len=1, num_prompts=96),
+    "serving": replace(AT_ONCE, num_prompts=512),
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class Scale:
-    config: dict[str, Any]
-    # heads, KV heads, head size, block size, weights, cache, whether to window, cap and bias
-    checks: list[tuple[int, int, int, int, str, str, bool]]
-    attention: list[tuple[int, int, int]]  # sequences, queries of each, context of each
-    engine: list[tuple[int, int, int]]  # sequences, tokens in, tokens out
-    matmuls: list[tuple[int, int, int]]  # rows, output features, input features
-    formats: list[str]
-    budget: int  # tokens in a step
-    matrix: int  # the side of the matmul that measures the card's arithmetic
-    chain: int  # attention calls, or matmuls, in one timed program
+def layer_shapes(config: Row) -> dict[str, tuple[int, ...]]:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    outputs = {"q": width, "k": kv_width, "v": kv_width, "o": width}
+    return (
+        {f"self_attn.{name}_proj": (size, width) for name, size in outputs.items()}
+        | {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
+        | {"mlp.down_proj": (width, inner)}
+        | {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    )
 
 
-LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500_000.0}
-FULL = Scale(
-    LLAMA
-    | {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
-    | {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8},
-    [
-        (32, 8, 128, 16, "bfloat16", "bfloat16", False),
-        (21, 7, 64, 8, "bfloat16", "bfloat16", True),
-        (28, 4, 80, 32, "float16", "float16", True),
-        (16, 16, 256, 16, "bfloat16", "bfloat16", False),
-        (32, 1, 96, 16, "float32", "float32", True),
-        (32, 8, 128, 16, "bfloat16", "float8_e4m3fn", False),
-        (32, 8, 112, 16, "float16", "float8_e5m2", True),
-        (32, 8, 128, 16, "bfloat16", "int8", False),
-    ],
-    [(1, 1, 32768), (64, 1, 4096), (256, 1, 1024), (1, 2048, 2048), (8, 256, 256)],
-    [(1, 128, 128), (32, 512, 128), (8, 2048, 1)],
-    [(1, 4096, 4096), (1, 14336, 4096), (16, 4096, 14336), (2048, 14336, 4096)],
-    list(FORMATS),
-    budget=2048,
-    matrix=8192,
-    chain=16,
-)
-TINY = Scale(
-    LLAMA
-    | {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128}
-    | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1},
-    [(64, 1, 64, 32, "bfloat16", "bfloat16", True)],
-    [(2, 1, 64), (1, 160, 160)],
-    [(2, 8, 3)],
-    [(1, 64, 256)],
-    ["Q4_K"],
-    budget=2,
-    matrix=128,
-    chain=1,
-)
+def write_checkpoint(folder: Path, config: Row) -> None:
+    """The layers have equal weights, which is quicker to write and no quicker to serve."""
+    numbers = 0.02 * np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+
+    def tensor(shape: tuple[int, ...]) -> Any:
+        own = numbers if len(shape) > 1 else np.ones(1)
+        return np.resize(own.astype(ml_dtypes.bfloat16), shape)
+
+    table = tensor((config["vocab_size"], config["hidden_size"]))
+    layer = {name: tensor(shape) for name, shape in layer_shapes(config).items()}
+    shards = [{"model.embed_tokens": table, "model.norm": layer["input_layernorm"]}]
+    shards.append({"lm_head": table[::-1].copy()})
+    for index in range(config["num_hidden_layers"]):
+        shards.append({f"model.layers.{index}.{name}": array for name, array in layer.items()})
+    homes = {}
+    for index, shard in enumerate(shards):
+        tensors, file = {f"{name}.weight": x for name, x in shard.items()}, f"{index}.safetensors"
+        save_file(tensors, folder / file)
+        homes |= dict.fromkeys(tensors, file)
+    words = {f"w{index}": index for index in range(config["vocab_size"])}
+    for name, contents in {
+        "config.json": config,
+        "model.safetensors.index.json": {"weight_map": homes},
+        "tokenizer.json": {"model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"}},
+    }.items():
+        (folder / name).write_text(json.dumps(contents))
 
 
-def seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """The median time of a jitted call, from batches of calls that last about 20 ms."""
-
-    def mean_of(calls: int) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready([compiled(*arguments) for _ in range(calls)])
-        return (time.perf_counter() - start) / calls
-
-    compiled = jax.jit(function).lower(*arguments).compile()
-    mean_of(1)
-    calls = int(np.clip(0.02 / mean_of(1), 1, 8))
-    return float(np.median([mean_of(calls) for _ in range(5 if calls > 1 else 1)]))
-
-
-def normal(*shape: int, size: float = 1) -> jax.Array:
-    return _normal(jax.random.key(0), shape, size)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(key: jax.Array, shape: tuple[int, ...], size: float) -> jax.Array:
-    return size * jax.random.normal(key, shape, jnp.bfloat16)
+def measure(url: str, name: str, workload: Workload, config: Row, card: Row) -> Row:
+    summary = report.summarize(run := asyncio.run(client.measure(url, workload)))
+    sizes = f"{workload.num_prompts} x {workload.input_len} in, {workload.output_len} out"
+    row: Row = {"workload": f"{name}: {sizes}"}
+    if run.errors:
+        return row | {"failed": run.errors[0]}
+    layers, width = config["num_hidden_layers"], config["hidden_size"]
+    weights = layers * sum(map(math.prod, layer_shapes(config).values()))
+    if name == "one stream":  # which reads all weights but the embeddings for each token
+        rate = 1000 / summary["tpot_ms"]["mean"]
+        share = rate * 2 * (weights + config["vocab_size"] * width) / (card["GB/s"] * 1e9)
+    elif name == "prefill":
+        rate = summary["input_tokens_per_s"]
+        share = rate * 2 * (weights + layers * workload.input_len * width) / (card["TFLOP/s"] * 1e12)
+    else:
+        return row | {"tokens/s": summary["output_tokens_per_s"]}
+    return row | {"tokens/s": rate, "% of the limit": 100 * share}
 
 
-class Benchmark:
-    def __init__(self, scale: Scale, backend: PallasBackend, started: float) -> None:
-        self.scale, self.backend, self.started = scale, backend, started
-        self.model = build_model(scale.config, backend).clone(dtype="bfloat16")
-        (self.shape,) = self.model.attention_shapes(BLOCK, jnp.bfloat16)
-        self.dialects = [dataclasses.replace(backend, dialect=d) for d in ("triton", "mosaic")]
-        self.gb_per_s = self.tflop_per_s = float("nan")
-
-    def checks(self) -> Iterator[Row]:
-        """Every kernel against float64."""
-        for case, backend in itertools.product(self.scale.checks, self.dialects):
-            heads, kv_heads, head_dim, block_size, dtype, cache, extras = case
-            slopes = tuple(0.5 ** np.linspace(1, 8, heads))
-            params = AttentionParams(head_dim**-0.5, *((300, 20.0, slopes) if extras else ()))
-            block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache))
-            shape = AttentionShape(heads, block, jnp.dtype(dtype), params)
-            row = {"kernels": backend.dialect, "shape": " ".join(map(str, case))}
-            if unsupported_reason := backend.unsupported_reason(shape):
-                yield row | {"not covered": unsupported_reason}
-            else:
-                fault = find_fault(backend, shape)
-                yield row | ({"failed": fault} if fault else {"result": "right"})
-
-    def limits(self) -> Iterator[Row]:
-        """Reading a large array, and multiplying two large bfloat16 matrices."""
-        side = self.scale.matrix
-        data, matrix = normal(16 * side, side), normal(side, side)
-        self.gb_per_s = data.nbytes / seconds(jnp.max, data) / 1e9
-        self.tflop_per_s = 2 * side**3 / seconds(jnp.matmul, matrix, matrix) / 1e12
-        yield {"GB/s": self.gb_per_s, "TFLOP/s": self.tflop_per_s}
-
-    def attention(self) -> Iterator[Row]:
-        """Ours on shuffled blocks, beside cuDNN on contiguous keys and values."""
-        for case in self.scale.attention:
-            for backend in self.dialects:
-                if not backend.unsupported_reason(self.shape):
-                    yield self._rates(case, backend.dialect, self._paged, backend)
-            yield self._rates(case, "cuDNN", self._contiguous)
-
-    def matmuls(self) -> Iterator[Row]:
-        """Quantized weights, beside bfloat16 ones. Each call has its own, to miss the L2 cache."""
-
-        def random(like: jax.ShapeDtypeStruct) -> jax.Array:
-            return jnp.abs(normal(*like.shape, size=40)).astype(like.dtype)
-
-        def chain(x: jax.Array, weights: list[Any]) -> jax.Array:
-            for weight in weights:
-                (y,) = self.backend.linear(x, [weight], jnp.int32(len(x)))
-                x, _ = jax.lax.optimization_barrier((x + 0 * y[:, :1], y))
-            return x
-
-        for case, name in itertools.product(self.scale.matmuls, ["bfloat16", *self.scale.formats]):
-            like = jax.ShapeDtypeStruct(case[1:], jnp.bfloat16)
-            if name in FORMATS:
-                like = QuantizedWeight.abstract(FORMATS[name], like.shape, like.dtype)
-            weights = jax.tree.map(random, [like] * self.scale.chain)
-            taken = seconds(chain, normal(case[0], case[2]), weights) / self.scale.chain
-            gb = sum(array.nbytes for array in jax.tree.leaves(weights[0])) / 1e9
-            row = {"rows x outputs x inputs": "x".join(map(str, case)), "weights": name}
-            yield row | self._against_limits(gb, 2 * math.prod(case) / 1e12, taken)
-
-    def sweep(self) -> Iterator[Row]:
-        """Other tile settings for the Triton kernel. A better one belongs in tuning.py."""
-        spec = self.shape.block
-        usual = tuning.choose(self.backend.gpu, spec.head_dim, jnp.bfloat16, jnp.bfloat16)
-        narrow = [(16, 64, 3, 4), (16, 64, 5, 4), (16, 32, 7, 4), (16, 128, 3, 4), (16, 32, 5, 2)]
-        wide = [(128, 64, 3, 8), (128, 64, 5, 8), (128, 128, 3, 8), (64, 64, 3, 4), (128, 32, 5, 8)]
-        decode = self.scale.attention[0]
-        prefill = next(case for case in self.scale.attention if case[1] > 1)
-        trials = [(decode, {"programs_per_core": count}) for count in (1, 4)]
-        for small, large in zip(narrow, wide, strict=True):
-            trials += [
-                (case, {"narrow": tuning.AttentionTiling(*small)})
-                for case in self.scale.attention[:2]
-            ]
-            trials.append((prefill, {"wide": tuning.AttentionTiling(*large)}))
-        for case, change in trials[-1:] if self.backend.interpret else trials:
-            if time.monotonic() - self.started > SECONDS:
-                yield {"stopped": "out of time"}
-                return
-            backend = dataclasses.replace(self.backend, tuning=dataclasses.replace(usual, **change))
-            row = self._rates(case, str(change), self._paged, backend)
-            # Too large a tile for this card is a result, not a fault.
-            yield {"does not run" if key == "failed" else key: row[key] for key in row}
-
-    def engine(self) -> Iterator[Row]:
-        """With random weights. Its tokenizer knows one word, and spells all others as nothing."""
-        scale = self.scale
-        sizes = sorted({*(seqs for seqs, _, _ in scale.engine), scale.budget})
-
-        class Coarse(PallasBackend):
-            def buckets(self, largest: int) -> list[int]:
-                return [size for size in sizes if size <= largest]
-
-        model = self.model.clone(backend=Coarse(**vars(self.backend)))
-        params = jax.tree.map(lambda leaf: normal(*leaf.shape, size=0.02), model.param_shapes())
-        seqs, vocab = max(seqs for seqs, _, _ in scale.engine), model.config.vocab_size
-        blocks = max(n * -(-(given + made) // BLOCK) for n, given, made in scale.engine)
-        layout = model.cache_layout(BLOCK, jnp.bfloat16)
-        cache = CacheManager(layout, [BlockPool(blocks)], prefix_caching=False)
-        with tempfile.TemporaryDirectory() as folder:
-            words = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
-            Path(folder, "tokenizer.json").write_text(json.dumps({"model": words}))
-            requests = RequestFactory(Tokenizer(Path(folder)), vocab, 8192, frozenset(), {})
-        engine = Engine(
-            requests,
-            Scheduler(cache, seqs, scale.budget),
-            Runner(model, params, Sizes(layout, (blocks,), 8192, seqs, scale.budget)),
-            run_ahead=True,
-        )
-        engine.runner.warm_up()
-
-        def run(count: int, given: int, made: int, **settings: Any) -> float:
-            params = SamplingParams(max_tokens=made, **{"temperature": 0} | settings)
-            for prompt in np.random.default_rng(0).integers(vocab, size=(count, given)).tolist():
-                engine.add(requests.create(prompt, params))
-            start = time.perf_counter()
-            while engine.busy:
-                engine.launch()
-                assert not any(delta.finish_reason == "error" for delta in engine.collect())
-            return time.perf_counter() - start
-
-        sampled = {"temperature": 0.7, "top_p": 0.9}
-        for case, (name, engine.run_ahead, settings) in itertools.product(
-            scale.engine,
-            [
-                ("jaxllm", True, {}),
-                ("jaxllm, not running ahead", False, {}),
-                ("jaxllm, top-p", True, sampled),
-                ("jaxllm, top-p and a penalty", True, sampled | {"repetition_penalty": 1.1}),
-            ],
-        ):
-            if case[2] > 1 or name == "jaxllm":
-                yield throughput(name, case, min(run(*case, **settings) for _ in range(2)))
-
-    def _rates(
-        self, case: tuple[int, int, int], kernel: str, measure: Callable[..., float], *more: Any
-    ) -> Row:
-        (seqs, queries, context), spec = case, self.shape.block
-        row = {"sequences x queries x context": "x".join(map(str, case)), "kernel": kernel}
-        try:
-            taken = measure(*case, *more) / self.scale.chain
-        except Exception as error:
-            return row | {"failed": first_line(error)}
-        pairs = seqs * queries * (context - (queries - 1) / 2)
-        gb = 4 * seqs * spec.head_dim * (context * spec.kv_heads + queries * self.shape.heads) / 1e9
-        tflop = 4 * pairs * self.shape.heads * spec.head_dim / 1e12
-        return row | self._against_limits(gb, tflop, taken)
-
-    def _against_limits(self, gb: float, tflop: float, taken: float) -> Row:
-        share = max(gb / self.gb_per_s, tflop / self.tflop_per_s) / taken
-        rates = {"us": taken * 1e6, "GB/s": gb / taken, "TFLOP/s": tflop / taken}
-        return rates | {"% of the limit": 100 * share}
-
-    def _chained(self, attend: Callable[..., jax.Array], *arguments: Any) -> float:
-        """Each call's queries are the last one's output, so that launch costs are a step's."""
-
-        def chain(queries: jax.Array, *rest: Any) -> jax.Array:
-            for _ in range(self.scale.chain):
-                queries = attend(queries, *rest)
-            return queries
-
-        return seconds(chain, *arguments)
-
-    def _paged(self, seqs: int, queries: int, context: int, backend: PallasBackend) -> float:
-        shape, each = self.shape, context // BLOCK
-        tables = 1 + np.random.default_rng(0).permutation(seqs * each).reshape(seqs, each)
-        chunks = [Chunk(None, [0] * queries, context - queries, [t], True) for t in tables.tolist()]
-        batch = Batch.from_chunks(
-            chunks, block_size=BLOCK, tokens=seqs * queries, seqs=seqs, max_blocks=each
-        )
-        return self._chained(
-            lambda q, pool, batch: backend.paged_attention(q, pool, q.dtype, batch, shape.params),
-            normal(seqs * queries, shape.heads, shape.block.head_dim),
-            normal(seqs * each + 1, *backend.block_layout(shape.block).shape),
-            jax.device_put(batch),
-        )
-
-    def _contiguous(self, seqs: int, queries: int, context: int) -> float:
-        spec, implementation = self.shape.block, "xla" if self.backend.interpret else "cudnn"
-        return self._chained(
-            lambda q, k, v: jax.nn.dot_product_attention(
-                q, k, v, is_causal=queries > 1, implementation=implementation
-            ),
-            normal(seqs, queries, self.shape.heads, spec.head_dim),
-            *(normal(seqs, context, spec.kv_heads, spec.head_dim) for _ in "kv"),
-        )
+def serve(tiny: bool, card: Row) -> Iterator[tuple[str, Row]]:
+    """The compile cache is empty at the first start. The checkpoint is in the page cache."""
+    config, workloads, flags = LLAMA_3_8B, WORKLOADS, ["--backend", "pallas"]
+    starts = {"cold": [], "warm": [], "cold, batch-invariant": ["--batch-invariant"]}
+    if tiny:
+        config, starts = TINY, {"warm": []}
+        flags = ["--backend", "pallas-interpret", "--max-num-batched-tokens", "1"]
+        small = {"input_len": 2, "output_len": 2, "num_prompts": 1, "vocab_size": 256}
+        workloads = {name: replace(workload, **small) for name, workload in workloads.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), config)
+        os.environ["JAXLLM_CACHE_DIR"] = str(Path(folder, "compiled"))
+        for start, more in starts.items():
+            began = time.monotonic()
+            with servers.running(servers.jaxllm_server(folder, *flags, *more)) as (url, _):
+                yield "starts", {"start": start, "seconds": time.monotonic() - began}
+                for name, workload in {} if start == "cold" else workloads.items():
+                    row = measure(url, name, workload, config, card)
+                    yield "server", row | {"batch-invariant": "yes" if more else "no"}
 
 
-def throughput(engine: str, case: tuple[int, int, int], taken: float) -> Row:
-    seqs, given, made = case
-    kind, count = ("output", made) if made > 1 else ("prompt", given)
-    name = f"{seqs} x {given} in, {made} out"
-    return {"workload": name, "engine": engine, f"{kind} tokens/s": seqs * count / taken}
+def run_kernels(tiny: bool) -> Iterator[tuple[str, Row]]:
+    """In a process of its own, which gives the card's memory back before a server starts."""
+    command = [sys.executable, Path(__file__).with_name("gpu_kernels.py"), *["--tiny"] * tiny]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        yield from map(json.loads, process.stdout or ())
+    if process.returncode:
+        sys.exit("The kernels could not be measured. Without a card, only --tiny runs.")
 
 
-def transformers(scale: Scale, python: str, tiny: bool) -> Iterator[Row]:
-    """In a process of its own, which ends before JAX takes the card's memory."""
-    job = json.dumps([scale.config, scale.engine, "cpu" if tiny else "cuda", "bfloat16"])
-    command = [python, Path(__file__).with_name("transformers_generate.py"), job]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=150)
-    if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2]
-        yield {"not measured" if "ModuleNotFoundError" in reason else "failed": reason}
-        return
-    for case, taken in zip(scale.engine, json.loads(done.stdout.splitlines()[-1]), strict=True):
-        yield throughput("transformers", case, taken)
+def text(value: Any) -> str:
+    return f"{value:,.1f}" if isinstance(value, float) else str(value)
 
 
-def report(title: str, rows: Iterator[Row]) -> list[Row]:
-    print(f"\n{title}", flush=True)
-    kept = []
-    try:
-        for row in rows:
-            kept.append(row)
-            cells = (
-                f"{k}: {v:,.1f}" if isinstance(v, float) else f"{k}: {v}" for k, v in row.items()
-            )
-            print("  " + "  ".join(cells), flush=True)
-    except Exception as error:
-        traceback.print_exc()
-        kept.append({"failed": first_line(error)})
-    return kept
+def markdown(results: dict[str, list[Row]]) -> str:
+    lines = []
+    for part, rows in results.items():
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        cells = [[text(row.get(column, "")) for column in columns] for row in rows]
+        table = [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *cells)]
+        lines += [f"## {part.capitalize()}", "", *table, ""]
+    return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tiny", action="store_true", help="interpret tiny shapes on the CPU")
-    parser.add_argument("--peer-python", default=sys.executable, help="one that has transformers")
-    parser.add_argument("--output-json", type=Path)
-    options = parser.parse_args()
-    scale, started = TINY if options.tiny else FULL, time.monotonic()
+    parser.add_argument("--output", type=Path, default=Path("gpu-results.md"))
+    options, began = parser.parse_args(), time.monotonic()
+    results: dict[str, list[Row]] = {}
 
-    results = {"peer": report("peer", transformers(scale, options.peer_python, options.tiny))}
-    with reserving(0.9):
-        jax.devices()
-    try:
-        backend = select_backend("pallas-interpret" if options.tiny else "pallas")
-    except JaxllmError as error:
-        sys.exit(f"{error}; --tiny runs without one")
-    print(f"\njax {jax.__version__}, {backend.describe()}, {backend.gpu}")
-    benchmark = Benchmark(scale, backend, started)
-    for part in ("checks", "limits", "attention", "matmuls", "engine", "sweep"):
-        results[part] = report(part, getattr(benchmark, part)())
-        if options.output_json:
-            options.output_json.write_text(json.dumps(results, indent=1))
-    print(f"\n{time.monotonic() - started:.0f} s")
+    def record(rows: Iterator[tuple[str, Row]]) -> None:
+        for part, row in rows:
+            cells = "  ".join(f"{name}: {text(value)}" for name, value in row.items())
+            print(f"{time.monotonic() - began:4.0f} s  {cells}", flush=True)
+            results.setdefault(part, []).append(row)
+            options.output.write_text(markdown(results))
+
+    record(run_kernels(options.tiny))
+    record(serve(options.tiny, results["card"][0]))
+    print(f"The results are in {options.output}")
     sys.exit(any("failed" in row for rows in results.values() for row in rows))
 
 

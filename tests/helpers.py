@@ -22,6 +22,7 @@ from tests.fixtures import cases
 
 JAXLLM = str(Path(sys.executable).with_name("jaxllm"))
 ON_CARD = bool(os.environ.get("JAXLLM_TEST_CARD"))  # set by make check-card
+ON_MOSAIC = bool(os.environ.get("JAXLLM_TEST_MOSAIC"))  # set by make check-gpu, to interpret it
 ON_METAL = bool(os.environ.get("JAXLLM_TEST_METAL"))  # set by make check-metal
 INTERPRETED = pytest.param("pallas-interpret", marks=pytest.mark.interpreted)
 

@@ -98,13 +98,15 @@ class Preparer:
     def __init__(self, model: Decoder) -> None:
         self._backend, self._mesh = model.backend, model.mesh
         self._pages = HugePages(model.backend.platform)
-        #: If there is one, it copies every matrix, which may therefore be mapped from a file.
-        self.host_packer = None if model.mesh else model.backend.host_packer(self._pages.zeros)
+        self._host_packer = None if model.mesh else model.backend.host_packer(self._pages.zeros)
+        # If so, a matrix may be mapped from its file.
+        is_one_gpu = model.backend.platform == "gpu" and model.mesh is None
+        self.copies_matrices = is_one_gpu or self._host_packer is not None
 
     def __call__(self, weights: Sequence[Weight]) -> list[Weight]:
         """Prepares one of `Decoder.weight_groups`. On a mesh, it takes ShardedWeights."""
-        if self.host_packer:
-            weights = list(map(self.host_packer, weights))
+        if self._host_packer:
+            weights = list(map(self._host_packer, weights))
         if self._mesh is None:
             prepared = self._backend.prepare_group(weights)
         elif _are_prepared(self._backend, [sharded.weight for sharded in weights]):

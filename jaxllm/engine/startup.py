@@ -114,7 +114,7 @@ def _load(
 ) -> Runner:
     preparer, placement = Preparer(model), model.placement(weight_specs) if model.mesh else None
     groups = model.weight_groups()
-    if preparer.host_packer is None:
+    if not preparer.copies_matrices:
         return make_runner(
             weights.load_params(parameters, weight_specs, groups, preparer, placement)
         )

@@ -28,6 +28,7 @@ class MemoryPolicy:
 
     pool_copies = 1  # how many copies of the pool may exist at one time
     pool_description = "is allocated once"
+    stable_bits = 8  # the leading bits of the free memory that are the same at every start
 
     def usable_bytes(
         self, devices: Sequence[Any], utilization: float, reserved: bool = False, resident: int = 0
@@ -50,8 +51,12 @@ class MemoryPolicy:
         return (measure() or estimate) + SLACK_BYTES
 
     def stable_blocks(self, fitting: int) -> int:
-        """How many of the `fitting` blocks the next start is likely to have room for too."""
-        return fitting
+        """How many of the `fitting` blocks the next start is likely to have room for too.
+
+        A pool of a new size would miss the compile cache.
+        """
+        dropped_bits = max(fitting.bit_length() - self.stable_bits, 0)
+        return fitting >> dropped_bits << dropped_bits
 
     def default_blocks(self, fitting: int) -> int:
         """How many of the `fitting` blocks the pool takes, unless one sequence needs more."""
@@ -79,6 +84,8 @@ class MemoryPolicy:
 class HostMemory(MemoryPolicy):
     """The policy of a CPU, whose pool is in RAM."""
 
+    stable_bits = 3
+
     def usable_bytes(
         self, devices: Sequence[Any], utilization: float, reserved: bool = False, resident: int = 0
     ) -> int:
@@ -86,11 +93,6 @@ class HostMemory(MemoryPolicy):
 
     def overhead_bytes(self, swap: int, estimate: int, measure: Callable[[], int | None]) -> int:
         return swap + estimate + RUNTIME_BYTES
-
-    def stable_blocks(self, fitting: int) -> int:
-        """Free RAM differs at every start, and a pool of a new size misses the compile cache."""
-        dropped_bits = max(fitting.bit_length() - 3, 0)
-        return fitting >> dropped_bits << dropped_bits
 
     def evictable_bytes(self, usable: int) -> int:
         return int(usable * EVICTABLE_SHARE)

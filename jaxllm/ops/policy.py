@@ -35,6 +35,8 @@ class EnginePolicy:
     # The default pool holds no more sequences of the full context than this.
     pool_sequences: float = math.inf
     compile_threads: int = 4  # each holds a whole program in memory
+    # Whether to keep whole executables, so that a warm start neither traces nor lowers.
+    keeps_executables: bool = False
 
 
 ACCELERATOR = EnginePolicy()

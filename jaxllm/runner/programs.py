@@ -6,8 +6,8 @@ step. The forward pass enters its own tokens and their blocks, and the head thos
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -21,12 +21,12 @@ from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import PagedKVCache, bytes_per_block
 from jaxllm.cache.specs import Recurrent
 from jaxllm.distributed.mesh import abstract, on_each, on_mesh
-from jaxllm.models import interceptors
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.backend import Backend
 from jaxllm.ops.planning import StepLimits, StepPlanner
 from jaxllm.ops.policy import HeadName
 from jaxllm.runner import head
+from jaxllm.runner.compiling import Compiled, Program, compile_programs
 from jaxllm.runner.inputs import ForwardInputs, forward_inputs, pack, padded, unpack
 from jaxllm.scheduler.sequence import PLACEHOLDER
 from jaxllm.scheduler.speculation import Speculation
@@ -69,23 +69,13 @@ class DeviceState(NamedTuple):
     hidden: jax.Array  # [max_num_batched_tokens, hidden_size], from the forward pass to the head
 
 
-class Program(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    donated: tuple[int, ...] = ()
-
-    def lower(self, options: dict[str, Any] | None = None) -> jax.stages.Lowered:
-        jitted = jax.jit(self.function, donate_argnums=self.donated, compiler_options=options)
-        with interceptors.only():  # or the engine would keep a caller's interceptors for good
-            return jitted.lower(*self.arguments)
-
-
 class Programs:
     def __init__(
         self, model: Decoder, params: Params, sizes: Sizes, adapters: Params | None = None
     ) -> None:
         """Only the shapes of `params` matter, and those of the stacked `adapters`."""
         self._model, self._mesh, self._sizes = model.shard, model.mesh, sizes
+        self._whole_model = model
         variables = {"params": params, "adapters": adapters or {}}
         if model.mesh:
             variables = abstract(model.mesh, jax.eval_shape(model.share, variables))
@@ -212,12 +202,18 @@ class Programs:
         contents = jax.eval_shape(read.function, *read.arguments)
         return self._program(_write_blocks, (*read.arguments, contents), donated=(0,))
 
+    def compile(self, programs: Mapping[Any, Program]) -> dict[Any, Compiled]:
+        sizes = [getattr(self._sizes, own.name) for own in fields(Sizes) if own.name != "first_blocks"]
+        return compile_programs(programs, self._whole_model, sizes)
+
     def working_bytes(self) -> int | None:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""
-        heads = [self.head(name, buckets[-1]) for name, buckets in self.heads.items()]
-        options, needs = self._model.backend.compiler_options(), []
-        for program in (self.forward(list(self.planner.buckets)[-1]), *heads):
-            if (a := program.lower(options).compile().memory_analysis()) is None:
+        bucket = list(self.planner.buckets)[-1]
+        largest: dict[Key, Program] = {("forward", bucket): self.forward(bucket)}
+        largest |= {(name, own[-1]): self.head(name, own[-1]) for name, own in self.heads.items()}
+        needs = []
+        for compiled in self.compile(largest).values():
+            if (a := compiled.memory_analysis()) is None:
                 return None
             needs.append(a.temp_size_in_bytes + a.output_size_in_bytes - a.alias_size_in_bytes)
         kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state[1:]))

@@ -7,7 +7,6 @@ several hosts, each has a runner: rank 0's broadcasts what it runs, and the othe
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -15,20 +14,17 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm import host
 from jaxllm.distributed.mesh import on_each
 from jaxllm.errors import EngineError
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.ops.backend import Backend
 from jaxllm.ops.planning import fit
 from jaxllm.ops.policy import HeadName
-from jaxllm.progress import progress
 from jaxllm.runner import head
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.inputs import ForwardInputs, cut_chunks, forward_inputs, pack, padded
 from jaxllm.runner.mover import BlockMover
 from jaxllm.runner.pending import FiniteFlags, PendingStep
-from jaxllm.runner.programs import DeviceState, Key, Program, Programs, Sizes
+from jaxllm.runner.programs import DeviceState, Key, Programs, Sizes
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.step import Chunk, Move, Moves, Step
 
@@ -207,7 +203,7 @@ class Runner:
             for key, program in programs.all().items()
         }
         missing = {name: program for name, program in wanted.items() if name not in self._known}
-        self._known |= _compile(missing, self.model.backend) if missing else {}
+        self._known |= programs.compile(missing) if missing else {}
         self.programs, self._held_blocks = programs, num_blocks
         self.compiled.clear()
         self.compiled |= {name[0]: self._known[name] for name in wanted}
@@ -340,18 +336,3 @@ def _resized(array: jax.Array, like: Any) -> jax.Array:
     resized[common] = np.asarray(array)[common]
     placed: jax.Array = jax.device_put(resized)
     return placed
-
-
-def _compile(programs: dict[Any, Program], backend: Backend) -> dict[Any, Any]:
-    """Traces on this thread while others compile."""
-    wanted, options = list(programs.values()), backend.compiler_options()
-    threads = min(host.available_cores(), backend.policy.compile_threads)
-    pool, jobs = ThreadPoolExecutor(threads), list[Future[jax.stages.Compiled]]()
-    try:
-        for index in progress(range(len(wanted)), "Warming up"):
-            ahead = wanted[len(jobs) : index + threads + 1]
-            jobs += [pool.submit(program.lower(options).compile) for program in ahead]
-            jobs[index].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return {key: job.result() for key, job in zip(programs, jobs, strict=True)}

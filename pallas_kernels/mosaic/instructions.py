@@ -3,12 +3,16 @@
 The interpreter cannot run these, so their callers have a plain version for it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import state
+from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.mosaic import gpu as mosaic
+from jax.extend.core import Primitive
 from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
@@ -17,31 +21,26 @@ from jaxllm.pallas_kernels.mosaic.launch import Ref, plgpu
 Array = jax.Array
 mgpu: Any = mosaic
 ir: Any = mlir
+# It gives the pointer for one element of a register of rows and of a register of columns.
+Address = Callable[[Any, Any, int], Any]
 
 
 def gather(ref: Ref, rows: Array, columns: Array, layout: Any, run: int) -> Array:
     """ref[rows, columns]. Each `run` elements of a register are consecutive, and are one load."""
+    dtype = ref.dtype
 
-    def emit(_: Any, ref: Any, rows: Any, columns: Any) -> Any:
-        element = ref.type.element_type
+    def emit(address: Address, rows: Any, columns: Any) -> Any:
+        piece = ir.VectorType.get((run,), mgpu.utils.dtype_to_ir_type(dtype))
 
         def load(row: Any, column: Any) -> Any:
-            pieces = [
-                llvm.load(
-                    ir.VectorType.get((run,), element),
-                    _address(ref, _element(row, first), _element(column, first)),
-                    alignment=min(run * mgpu.bytewidth(element), 16),
-                )
-                for first in range(0, row.type.shape[0], run)
-            ]
-            return mgpu.utils.vector_concat(pieces)
+            places = (address(row, column, first) for first in range(0, row.type.shape[0], run))
+            alignment = min(run * dtype.itemsize, 16)
+            return mgpu.utils.vector_concat([llvm.load(piece, x, alignment=alignment) for x in places])
 
-        registers = np.frompyfunc(load, 2, 1)(rows.registers, columns.registers)
-        return _array(registers, rows.layout, dtype)
+        return _array(np.frompyfunc(load, 2, 1)(rows.registers, columns.registers), rows.layout, dtype)
 
-    dtype = ref.dtype
     result = plgpu.ShapeDtypeStruct(rows.shape, dtype, layout=layout)
-    loaded: Array = _inline(emit, [plgpu.RefType(), layout, layout], result)(ref, rows, columns)
+    loaded: Array = _on_matrix(ref, emit, [layout] * 2, result)(rows, columns)
     return loaded
 
 
@@ -49,17 +48,18 @@ def scatter(
     ref: Ref, rows: Array, columns: Array, values: Array, mask: Array, layout: Any, run: int
 ) -> None:
     """Sets ref[rows, columns] to `values` where `mask` is set, in runs like those of `gather`."""
+    alignment = min(run * ref.dtype.itemsize, 16)
 
-    def emit(_: Any, ref: Any, *arrays: Any) -> None:
-        alignment = min(run * mgpu.bytewidth(ref.type.element_type), 16)
+    def emit(address: Address, _: Any, *arrays: Any) -> None:
         for row, column, value, wanted in zip(*(x.registers.flat for x in arrays), strict=True):
             for first in range(0, row.type.shape[0], run):
                 piece = mgpu.utils.vector_slice(value, slice(first, first + run))
-                address = _address(ref, _element(row, first), _element(column, first))
+                place = address(row, column, first)
                 with mgpu.when(_element(wanted, first)):
-                    llvm.store(piece, address, alignment=alignment)
+                    llvm.store(piece, place, alignment=alignment)
 
-    _inline(emit, [plgpu.RefType(), *[layout] * 4])(ref, rows, columns, values, mask)
+    # As an argument, the reference counts as written.
+    _on_matrix(ref, emit, [plgpu.RefType(), *[layout] * 4])(ref, rows, columns, values, mask)
 
 
 def copy_async(
@@ -71,15 +71,14 @@ def copy_async(
     bytes to read. The rest of the 16 become zeros.
     """
 
-    def emit(_: Any, source: Any, target: Any, *places: Any) -> None:
+    def emit(address: Address, target: Any, *places: Any) -> None:
         base = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(target))
-        for registers in zip(*(x.registers.flat for x in places), strict=True):
-            row, column, offset, size = (_element(x, 0) for x in registers)
-            operands = [arith.addi(base, offset), _address(source, row, column), size]
+        for row, column, offset, size in zip(*(x.registers.flat for x in places), strict=True):
+            to = arith.addi(base, _element(offset, 0))
+            operands = [to, address(row, column, 0), _element(size, 0)]
             _ptx("cp.async.cg.shared.global [$0], [$1], 16, $2;", operands, "r,l,r")
 
-    types = [plgpu.RefType(), plgpu.RefType(transforms), *[layout] * 4]
-    _inline(emit, types)(source, target, *places)
+    _on_matrix(source, emit, [plgpu.RefType(transforms), *[layout] * 4])(target, *places)
 
 
 def end_copy_group() -> None:
@@ -127,9 +126,43 @@ def _element(register: Any, index: int) -> Any:
     return vector.extract(register, dynamic_position=[], static_position=[index])
 
 
-def _address(ref: Any, row: Any, column: Any) -> Any:
-    """The offset has 64 bits, since one layer's cache may have more than 2**31 elements."""
-    wide = ir.IntegerType.get_signless(64)
-    first = arith.muli(arith.extui(wide, row), mgpu.c(ref.type.shape[1], wide))
-    offset = arith.addi(first, arith.extui(wide, column))
-    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [offset], ref.type.element_type)
+def _on_matrix(ref: Ref, emit: Callable[..., Any], types: Sequence[Any], result: Any = None) -> Any:
+    """Like `_inline`, with an Address in the matrix as the first argument of `emit`."""
+    width, size = ref.shape[1], ref.dtype.itemsize
+
+    def with_address(_: Any, low: Any, high: Any, *arguments: Any) -> Any:
+        wide = ir.IntegerType.get_signless(64)  # one layer's cache may have more than 4 GiB
+        low, high = (arith.extui(wide, half.registers.item()) for half in (low, high))
+        start = arith.ori(low, arith.shli(high, mgpu.c(32, wide)))
+        base = llvm.inttoptr(llvm.PointerType.get(1), start)
+
+        def address(row: Any, column: Any, index: int) -> Any:
+            row, column = (arith.extui(wide, _element(x, index)) for x in (row, column))
+            offset = arith.addi(arith.muli(row, mgpu.c(width, wide)), column)
+            return mgpu.utils.getelementptr(base, [offset], ir.IntegerType.get_signless(8 * size))
+
+        return emit(address, *arguments)
+
+    run = _inline(with_address, [*[plgpu.Layout.WG_SPLAT(())] * 2, *types], result)
+    return functools.partial(run, *_start_p.bind(ref))
+
+
+# It gives the two halves of a reference's address. Inline code that is handed the reference itself
+# counts as writing to it, which a kernel may not do to its inputs.
+_start_p = Primitive("start")
+_start_p.multiple_results = True
+
+
+@_start_p.def_effectful_abstract_eval
+def _start_types(_: Any) -> Any:
+    return [jax.core.ShapedArray((), np.dtype(np.int32))] * 2, {state.ReadEffect(0)}
+
+
+def _lower_start(_: Any, ref: Any) -> list[Any]:
+    narrow, wide = map(ir.IntegerType.get_signless, (32, 64))
+    start = llvm.ptrtoint(wide, mgpu.utils.memref_ptr(ref))
+    halves = (arith.trunci(narrow, x) for x in (start, arith.shrui(start, mgpu.c(32, wide))))
+    return [mgpu.FragmentedArray.splat(half, (), is_signed=True) for half in halves]
+
+
+lowering.register_lowering_rule(_start_p, plgpu.LoweringSemantics.Lane)(_lower_start)

@@ -210,7 +210,10 @@ class _Row:
 
         def add_piece(index: Array, results: list[Array]) -> list[Array]:
             tokens = (first & -4) + index * length + tile.iota(1)
-            arrays = measure(self._piece(tokens, (tokens >= first) & (tokens < last)))
+            wanted = (tokens >= first) & (tokens < last)
+            if isinstance(span, int) and self._vocab % 4 == 0:  # then one test does for four
+                wanted = tokens & -4 < last
+            arrays = measure(self._piece(tokens, wanted))
             triples = zip(reductions, results, arrays, strict=True)
             return [how.pair(old, how.along(tile.cast(new), axis=1)) for how, old, new in triples]
 

@@ -12,8 +12,6 @@ from jaxllm.quantized import FORMATS
 from tests import tiny
 from tests.fixtures import cases
 from tests.helpers import assert_beams, beam_searches, load, padded
-from tests.ops import conformance
-from tests.ops.conformance import shape
 from tests.ops.test_gpu_quantized import assert_product
 from tests.ops.test_quantized import quantized
 
@@ -49,7 +47,7 @@ def test_bfloat16_decoding_stays_close_to_float32(tmp_path, monkeypatch, dialect
     monkeypatch.setenv("JAXLLM_GPU_KERNEL", dialect)
     tensors = {name: x / 8 if x.ndim == 2 else x for name, x in tiny.weights(WIDE).items()}
     model, params = load(tiny.write_checkpoint(tmp_path, WIDE, tensors), "pallas", "bfloat16")
-    assert model.backend.dialect == dialect or model.backend.gpu.capability != 90
+    assert model.backend.kernels.attention == dialect
     options = {"max_tokens": 40, "temperature": 1, "key": jax.random.key(0), "stop_ids": ()}
     out = jaxllm.generate(model, params, *padded(PROMPTS), **options)
     exact = jax.tree.map(lambda x: x.astype("float32"), params)
@@ -65,20 +63,3 @@ def test_quantized_products_at_every_choice_of_tiles(name, rows):
     weight, matrix = quantized(name, 1024, 2048, dtype="bfloat16")
     x = np.random.default_rng(0).standard_normal((rows, 2048)).astype("bfloat16")
     assert_product(jax.jit(select_backend("pallas").logits)(x, weight, rows), x, matrix)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [
-        shape(6, 2, 64, 16, "bfloat16"),
-        shape(32, 8, 128, 16, "bfloat16"),
-        shape(7, 1, 128, 32, "bfloat16", soft_cap=5.0, alibi=True),
-        shape(2, 2, 64, 8, "bfloat16", window=77),
-    ],
-    ids=conformance.name,
-)
-def test_the_mosaic_kernel(shape):
-    backend = dataclasses.replace(select_backend("pallas"), dialect="mosaic")
-    if unsupported_reason := backend.unsupported_reason(shape):
-        pytest.skip(unsupported_reason)
-    conformance.check_attention(backend, shape)

@@ -12,13 +12,14 @@ from jax.sharding import Mesh
 from jaxllm import prepare
 from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import choose_weight_specs
-from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.options import EngineOptions
 from jaxllm.runner.memory import plan_memory
-from jaxllm.runner.programs import Program, Programs
+from jaxllm.runner.compiling import Program
+from jaxllm.runner.programs import Programs
 from tests import tiny
-from tests.gpu.test_machine_code import ALL, HOPPER, check_kernels
-from tests.gpu.toolchain import build
+from tests.gpu.programs import backend_for
+from tests.gpu.test_mosaic_code import STEP, check_kernels
+from tests.gpu.toolchain import HOPPER, build
 
 LLAMA_70B = tiny.LLAMA_3_8B | {"hidden_size": 8192, "intermediate_size": 28672}
 LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64}
@@ -32,11 +33,12 @@ COLLECTIVE = re.compile(
 def engine():
     """The plan that a server would make, and its programs."""
     mesh = Mesh(HOPPER.devices(DEVICES), ("model",))
-    model = build_model(LLAMA_70B, PallasBackend("gpu", gpu=HOPPER.gpu))
+    model = build_model(LLAMA_70B, backend_for(HOPPER, "mosaic"))
     model = model.clone(dtype="bfloat16").with_mesh(mesh)
 
     def lower(program, options):
-        return mock.Mock(compile=lambda: build(HOPPER, *program, mesh=mesh).compiled)
+        compiled = build(HOPPER, *program, mesh=mesh).compiled
+        return mock.Mock(compile=lambda: compiled)
 
     with mock.patch.object(Program, "lower", lower):
         plan = plan_memory(model, EngineOptions(), int(0.9 * CARD_BYTES))
@@ -61,14 +63,14 @@ def held_bytes(program):
     return memory.argument_size_in_bytes, memory.temp_size_in_bytes + fresh
 
 
-@pytest.mark.parametrize("tokens", [1, pytest.param(2048, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tokens", [16, pytest.param(2048, marks=pytest.mark.slow)])
 def test_a_step_adds_up_twice_a_layer_gathers_only_logits_and_fits(engine, tokens):
     plan, programs, mesh = engine
     rows = min(tokens, plan.max_num_seqs)
     forward = build(HOPPER, *programs.forward(tokens), mesh=mesh)
     head = build(HOPPER, *programs.head("plain", rows), mesh=mesh)
-    check_kernels(HOPPER, forward, ALL - {"copy_pairs"})
-    check_kernels(HOPPER, head, {"sample_row"})
+    check_kernels(forward, STEP)
+    check_kernels(head, {"matmul", "sample_row"})
     # The one more is for the embeddings, which lie by vocabulary.
     assert collectives(forward) == [("all-reduce", {tokens * 8192})] * (2 * 80 + 1)
     ((kind, sizes),) = collectives(head)

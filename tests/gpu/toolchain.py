@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 from jax._src.pallas.triton import lowering as triton_lowering
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
@@ -20,7 +21,7 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 LAUNCHES = "*thunk_sequence.txt"
 OURS = re.compile(
     r"\.entry \w*(paged_attention|merge_parts|write_slots|copy_pairs|sample_row|"
-    r"expert_matmul|quantized_matmul)"
+    r"matmul|normalize|rotate_and_write|delta_rule)"
 )
 
 
@@ -29,7 +30,7 @@ class Target:
     arch: str
     name: str
     gpu: GpuInfo
-    shared_bytes: int  # the most that one program may ask for
+    shared_bytes: int  # the most that one program may ask for, from NVIDIA's programming guide
 
     @functools.cached_property
     def device(self):
@@ -63,6 +64,14 @@ TARGETS = [
     Target("sm_89", "NVIDIA GeForce RTX 4090", GpuInfo(89, 128), 101_376),
     Target("sm_90a", "NVIDIA H100 80GB HBM3", GpuInfo(90, 132), 232_448),
 ]
+BLACKWELL = [
+    Target("sm_100a", "NVIDIA B200", GpuInfo(100, 148), 232_448),
+    Target("sm_120a", "NVIDIA GeForce RTX 5090", GpuInfo(120, 170), 101_376),
+]
+HOPPER = TARGETS[-1]
+# Mosaic compiles for one architecture in a process, so `make check-gpu` starts one for each.
+ARCH = os.environ.get("JAXLLM_TEST_ARCH", HOPPER.arch)
+MOSAIC_TARGET = next(target for target in TARGETS + BLACKWELL if target.arch == ARCH)
 
 
 class Kernel:
@@ -78,17 +87,17 @@ class Kernel:
         texts = "".join(file.read_text() for file in path.parent.glob(LAUNCHES))
         pattern = rf"kernel={self.name},.* shmem_bytes=(\d+)"
         if "mosaic" in self.name:
-            texts = path.with_suffix(".after_layout_inference.txt").read_text()
+            texts = path.with_suffix(".mlir-passes.log").read_text()
             pattern = r"dynamic_shared_memory_size %c(\d+)"
         self.shared_bytes = int(re.search(pattern, texts)[1])
 
     @property
-    def loop(self):
-        """The instructions of the longest loop that multiplies matrices."""
+    def loops(self):
+        """The instructions of each loop that multiplies matrices, the shortest first."""
         jumps = re.finditer(r"BRA.*`\((\.L_\w+)\)", self.sass)
         bodies = [self.sass[self.sass.index(f"{jump[1]}:") : jump.start()] for jump in jumps]
-        body = max((body for body in bodies if "MMA" in body), key=len)
-        return re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]+)", body)
+        bodies = sorted((body for body in bodies if "MMA" in body), key=len)
+        return [re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]+)", body) for body in bodies]
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,7 @@ def build(target, function, arguments, donated=(), options=None, mesh=None):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         mock.patch.object(triton_lowering, "lower_jaxpr_to_triton_module", record),
+        mock.patch.object(mosaic_utils, "_infer_arch", lambda: divmod(target.gpu.capability, 10)),
         use_abstract_mesh(context),
     ):
         traced = jax.jit(function, donate_argnums=donated).trace(*arguments)

@@ -3,11 +3,11 @@ import pytest
 from jaxllm.cpu_kernels import library
 from jaxllm.ops.select import select_backend
 from tests.gpu.dialects import DIALECTS, with_dialect
-from tests.helpers import ON_CARD, ON_METAL
+from tests.helpers import ON_CARD, ON_METAL, ON_MOSAIC
 
 # Those with an underscore add only dot-product or matrix instructions to another.
-ISAS = [] if ON_CARD else [isa for isa in library.load().isas if "_" not in isa]
-BACKENDS = DIALECTS if ON_CARD else ["xla", *ISAS]
+ISAS = [] if ON_CARD or ON_MOSAIC else [isa for isa in library.load().isas if "_" not in isa]
+BACKENDS = DIALECTS if ON_CARD or ON_MOSAIC else ["xla", *ISAS]
 if ON_METAL:
     BACKENDS = ["metal"]
 

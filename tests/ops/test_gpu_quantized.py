@@ -8,11 +8,11 @@ import pytest
 from jaxllm.ops.xla.experts import ExpertTiles
 from jaxllm.quantized import FORMATS
 from tests.gpu.dialects import DIALECTS
-from tests.helpers import INTERPRETED, ON_CARD
+from tests.helpers import INTERPRETED, ON_CARD, ON_MOSAIC
 from tests.ops.test_dense import normal
 from tests.ops.test_quantized import quantized
 
-pytestmark = pytest.mark.parametrize("backend", DIALECTS if ON_CARD else [INTERPRETED], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", DIALECTS if ON_CARD or ON_MOSAIC else [INTERPRETED], indirect=True)
 
 
 def assert_product(result, x, matrix):

@@ -17,6 +17,9 @@ DialectName = Literal["mosaic", "triton", "xla"]
 # The interpreter compiles slowly, and copies the pool in every step.
 INTERPRETED = replace(HOST, token_budget=32, encoder_token_budget=32, pool_sequences=1)
 LEAST_BUCKET = 16  # the narrowest tile of a matmul
+COMPILED = replace(
+    ACCELERATOR, detailed_rows=(LEAST_BUCKET, 128), compile_threads=16, keeps_executables=True
+)
 
 
 class Kernels(NamedTuple):
@@ -86,7 +89,7 @@ class PallasBackend(Dialect):
     def policy(self) -> EnginePolicy:
         if self.interpret:
             return INTERPRETED
-        return replace(ACCELERATOR, detailed_rows=(LEAST_BUCKET, 128), compile_threads=16)
+        return COMPILED
 
     def describe(self) -> str:
         device = jax.devices(self.platform)[0].device_kind

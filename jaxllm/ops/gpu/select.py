@@ -17,7 +17,7 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
 log = logging.getLogger(__name__)
 
-OLDEST_MOSAIC = (0, 11, 2)
+OLDEST_MOSAIC, OLDEST_INTERPRETER = (0, 11, 2), (0, 12, 2)  # versions of jax
 PRETENDED = GpuInfo(90, 8)  # for the interpreter: so few cores that short inputs take every path
 
 
@@ -57,7 +57,9 @@ def _order(
         raise JaxllmError(f"JAXLLM_GPU_KERNEL is {named!r}; it must be triton or mosaic")
     if backend.batch_invariant:
         return ["mosaic"]
-    if named == "mosaic" or (named is None and backend.gpu.capability == 90):
+    if named:
+        return ["mosaic" if named == "mosaic" else "triton", "xla"]
+    if backend.gpu.capability == 90:
         return ["mosaic", "triton", "xla"]
     if operation == "matmul":  # which is cuBLAS
         return ["xla"]
@@ -90,8 +92,10 @@ def _choose(
 def lack(
     backend: PallasBackend, dialect: DialectName, operation: str, shape: AttentionShape | None = None
 ) -> str | None:
+    """Why the dialect has no kernel for the operation, or none for this shape, if that is so."""
     if dialect == "xla":
         return None
-    if dialect == "mosaic" and jax.__version_info__ < OLDEST_MOSAIC:
-        return f"it needs jax {'.'.join(map(str, OLDEST_MOSAIC))} or later, not {jax.__version__}"
+    oldest = OLDEST_INTERPRETER if backend.interpret else OLDEST_MOSAIC
+    if dialect == "mosaic" and jax.__version_info__ < oldest:
+        return f"it needs jax {'.'.join(map(str, oldest))} or later, not {jax.__version__}"
     return backend.dialect(dialect).lacks(operation, shape)

@@ -66,7 +66,8 @@ def _trial(name: str, function: Callable[..., Any], inputs: Any, *expected: Any)
 
 def _attention(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
     """One batch takes every path that a kernel has."""
-    prefill = min(8192 // shape.heads, 512) + 3  # enough rows for a large GPU's wide tiles
+    rows = 512 if backend.name == "pallas-interpret" else 8192  # enough for a GPU's widest tiles
+    prefill = min(rows // shape.heads, 512) + 3
     mixed = [(0, 1200, 1201), (1, 30, 30 + prefill), (2, 0, 1), (3, 7, 12), (4, 11, 12)]
     problem = functools.cache(
         lambda: AttentionProblem(backend, shape, [end for _, _, end in mixed])

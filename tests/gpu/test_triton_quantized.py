@@ -8,9 +8,8 @@ import jax
 import pytest
 
 from jaxllm.ops.backend import Routing
-from jaxllm.ops.gpu.backend import PallasBackend
 from jaxllm.quantized import FORMATS, QuantizedWeight
-from tests.gpu.test_machine_code import compile_experts
+from tests.gpu.programs import backend_for, compile_experts
 from tests.gpu.toolchain import TARGETS, build
 
 # Between them, these have every format, card, type and choice of tiles.
@@ -35,17 +34,17 @@ def every_case():
 def compile_product(target, name, rows, dtype, shape):
     x = jax.ShapeDtypeStruct((rows, shape[1]), dtype)
     weight = QuantizedWeight.abstract(FORMATS[name], shape, dtype)
-    return build(target, PallasBackend("gpu", gpu=target.gpu).quantized_matmul, (x, weight))
+    return build(target, backend_for(target).dialect("triton").quantized_matmul, (x, weight))
 
 
 def check_kernel(target, kernel):
     assert kernel.spilled_bytes == 0
     assert 0 < kernel.shared_bytes <= target.shared_bytes
     tensor_cores = "HGMMA" if target.arch == "sm_90a" else "HMMA"
-    assert tensor_cores in {op.split(".")[0] for op in kernel.loop}
+    assert tensor_cores in {op.split(".")[0] for op in kernel.loops[-1]}
     # Codes and activations are fetched ahead of their use, and at least 64 bits at a time. That
     # leaves a few loads for the scales, where one for each weight would make dozens.
-    loads = [op for op in kernel.loop if op.startswith(("LDG.", "LDGSTS."))]
+    loads = [op for op in kernel.loops[-1] if op.startswith(("LDG.", "LDGSTS."))]
     narrow = [op for op in loads if not re.fullmatch(r"LDGSTS\..*\.(64|128)", op)]
     assert len(narrow) < len(loads)
     assert len(narrow) <= 12, narrow
@@ -81,7 +80,7 @@ def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
 
 @pytest.mark.parametrize(("gibibytes", "fused"), [(2, True), (3, False), (5, True)])
 def test_a_plane_whose_offsets_would_overflow_is_left_to_xla(gibibytes, fused):
-    backend = PallasBackend("gpu", gpu=TARGETS[0].gpu)
+    backend = backend_for(TARGETS[0])
     weight = QuantizedWeight.abstract(FORMATS["Q8_0"], (gibibytes * 64, 4096, 4096), "bfloat16")
     x, logits = (jax.ShapeDtypeStruct((1, n), "float32") for n in (4096, weight.shape[0]))
     experts = jax.make_jaxpr(backend.experts, static_argnums=(3, 4))

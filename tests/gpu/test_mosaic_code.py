@@ -1,0 +1,107 @@
+"""What the compilers make of the Mosaic kernels for one card. Nothing here is run."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+from jaxllm.batch import StateSlots
+from jaxllm.ops.backend import DeltaInputs
+from jaxllm.quantized import FORMATS, QuantizedWeight
+from tests.gpu.programs import backend_for, check_step, compile_experts, compile_ops, compile_step
+from tests.gpu.toolchain import HOPPER, build
+from tests.gpu.toolchain import MOSAIC_TARGET as TARGET
+from tests.ops import conformance
+from tests.ops.conformance import E4M3, E5M2, shape
+
+Spec = jax.ShapeDtypeStruct
+STEP = {"normalize", "matmul", "rotate_and_write", "paged_attention", "merge_parts"}
+EXTRAS = {"window": 4096, "soft_cap": 30.0, "alibi": True}
+COPY, MULTIPLY = ("UTMALDG", "HGMMA") if TARGET is HOPPER else ("LDGSTS", "HMMA")
+
+
+def check_kernels(program, names, fast=True):
+    """A `fast` kernel's copies are asynchronous, and its inner loop spills no register."""
+    assert {kernel.name.removesuffix("_mosaic_gpu_kernel") for kernel in program.kernels} == names
+    for kernel in program.kernels:
+        assert kernel.shared_bytes <= TARGET.shared_bytes, kernel.name
+        if kernel.name.startswith(("paged_attention", "matmul")):
+            operations = {operation.split(".")[0] for operation in kernel.loops[0]}
+            if fast:
+                assert COPY in kernel.sass, kernel.name
+                assert operations & {MULTIPLY, "LDL", "STL"} == {MULTIPLY}, kernel.name
+
+
+@pytest.mark.slow_cases("*-256-*", "*int8*", "*e5m2*")
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shape(9, 3, 64, 8, "float16", **EXTRAS),
+        shape(16, 8, 256, 32, "bfloat16"),
+        shape(32, 8, 128, 16, "bfloat16", E4M3),
+        shape(32, 1, 112, 16, "float16", E5M2),
+        shape(32, 8, 80, 16, "bfloat16", "int8"),
+        shape(9, 3, 64, 16, "float32"),
+    ],
+    ids=conformance.name,
+)
+def test_attention_and_the_cache_fit_the_card(shape):
+    is_direct = shape.block.dtype == shape.weight_dtype != "float32"
+    names = {"write_slots", "copy_pairs", "paged_attention", "merge_parts"}
+    check_kernels(compile_ops(TARGET, shape, dialect="mosaic"), names, is_direct)
+
+
+@pytest.mark.parametrize("tokens", [16, 2048])
+def test_a_step_of_llama_3_8b(tokens):
+    forward, head, layer_bytes = compile_step(TARGET, tokens, "mosaic")
+    check_kernels(forward, STEP)
+    check_step(forward, tokens, layer_bytes)
+    check_kernels(head, {"matmul", "sample_row"})
+
+
+def test_a_llama_layer_decodes_in_ten_launches_that_a_cuda_graph_can_hold():
+    two, three = (compile_step(TARGET, 16, "mosaic", layers)[0].launches for layers in (2, 3))
+    assert 0 < len(three) - len(two) <= 10
+    kinds = {re.search(r"\d: (k\w+)", line)[1] for line in three}
+    assert kinds <= {"kCopy", "kCustomKernel", "kCustomCall", "kDynamicSliceFusion"}
+
+
+@pytest.mark.slow_cases("*", but=["16-bfloat16-Q4_K", "2048-bfloat16-Q6_K"])
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("rows", "dtype"), [(16, "bfloat16"), (2048, "bfloat16"), (64, "float32")])
+def test_a_quantized_mlp_fits_the_card_and_expands_no_weight(rows, dtype, name):
+    backend = backend_for(TARGET, "mosaic")
+
+    def mlp(x, weights, live):
+        return backend.linear(backend.gated_linear(x, weights[:2], live, None, "silu"), weights[2:], live)
+
+    weights = [QuantizedWeight.abstract(FORMATS[name], (4096, 4096), dtype)] * 3
+    program = build(TARGET, mlp, (Spec((rows, 4096), dtype), weights, Spec((), "int32")))
+    check_kernels(program, {"matmul"}, fast=dtype != "float32")
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 4096 * (2048 + 2 * rows)
+
+
+@pytest.mark.slow_cases("*Q4_0*", "16-*")
+@pytest.mark.parametrize(
+    "form", [Spec, functools.partial(QuantizedWeight.abstract, FORMATS["Q4_0"])], ids=["plain", "Q4_0"]
+)
+@pytest.mark.parametrize("tokens", [16, 2048])
+def test_experts_are_read_in_place_with_no_wait_for_the_host(tokens, form):
+    program = compile_experts(TARGET, tokens, form, "mosaic")
+    check_kernels(program, {"matmul"})
+    assert not [line for line in program.launches if "kWhile" in line or "kConditional" in line]
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 16e6 + 160_000 * tokens
+
+
+def test_the_delta_rule_updates_its_states_in_place_with_no_wait_for_the_host():
+    """With the shapes of Qwen3.5-9B."""
+    shapes = [(64, 16, 128)] * 2 + [(64, 32, 128)] + [(64, 32)] * 2 + [(32,)] * 2
+    inputs, states = DeltaInputs(*(Spec(s, "bfloat16") for s in shapes)), Spec((99, 32, 128, 128), "f4")
+    where = Spec((9,), "int32"), StateSlots(Spec((8,), "int32"), Spec((64,), "int32"))
+    rule = backend_for(TARGET, "mosaic").gated_delta_rule
+    program = build(TARGET, rule, (inputs, states, *where), donated=1)
+    check_kernels(program, {"delta_rule"})
+    assert program.kernels[0].spilled_bytes == 0
+    assert not [line for line in program.launches if "kWhile" in line or "kConditional" in line]
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 1e6
