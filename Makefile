@@ -6,7 +6,8 @@ STAGE := build/stage
 # Installs leave bytecode to be written on first use; without it, every start would take seconds more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-card \
+.PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-mosaic \
+	check-mosaic-slow with-cuda check-card benchmark-gpu \
 	check-metal check-metal-slow check-clients check-install soak check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
@@ -48,21 +49,48 @@ notebooks: $(READY)
 	"$(BIN)/pip" install --quiet --no-compile $$("$(BIN)/python" -c "$$EXTRA" notebooks)
 	PATH="$(BIN):$$PATH" jupyter execute $(ARGS) $(NOTEBOOKS)
 
-# Interprets the GPU kernels, and compiles them to machine code. Needs no GPU.
+# Interprets the Triton kernels, and compiles both dialects to machine code. Needs no GPU.
+# Mosaic takes one architecture in a process, and Hopper's is the default.
+ARCHS ?= sm_80 sm_89 sm_100a sm_120a
+MACHINE_CODE := $(addprefix tests/gpu/test_,mosaic_code.py sharded.py triton_code.py \
+	triton_quantized.py)
+define compile-kernels
+JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 $(MACHINE_CODE) $(1) $(ARGS)
+for arch in $(ARCHS); do JAXLLM_TEST_ARCH=$$arch JAX_PLATFORMS=cpu \
+	.venv-gpu/bin/pytest -n 2 tests/gpu/test_mosaic_code.py $(1) $(ARGS) || exit; done
+endef
 check-gpu: $(READY) .venv-gpu/ready
 	"$(BIN)/pytest" -n 2 --quick-compile -m interpreted $(ARGS)
-	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu $(ARGS)
+	$(call compile-kernels)
 
 # Every quantized format at every choice of tiles, for each card.
 check-gpu-slow: .venv-gpu/ready
-	JAX_PLATFORMS=cpu .venv-gpu/bin/pytest -n 2 tests/gpu -m slow $(ARGS)
+	$(call compile-kernels,-m slow)
 
-# Runs the kernels and whole models on an NVIDIA card. CUDA=cuda12 is for drivers older than 580.
+# Interprets the Mosaic kernels with race detection, on the newest jax. Needs no GPU.
+KERNELS := tests/gpu/test_mosaic.py tests/ops/test_dense.py::test_norm \
+	$(addprefix tests/ops/test_,experts.py gpu_quantized.py key_range.py paged.py recurrent.py sample.py)
+check-mosaic: .venv-newest/ready
+	JAXLLM_TEST_MOSAIC=1 .venv-newest/bin/pytest -n 2 -m 'not interpreted' $(KERNELS) \
+		tests/gpu/test_benchmark.py $(ARGS)
+
+# SmolLM2 on those kernels.
+check-mosaic-slow: .venv-newest/ready
+	.venv-newest/bin/pytest -n 2 -rP -m checkpoints tests/gpu/test_smollm2.py $(ARGS)
+
+# These two need an NVIDIA card. CUDA=cuda12 is for drivers older than 580.
 CUDA ?= cuda
-check-card: $(READY)
+with-cuda: $(READY)
 	"$(BIN)/pip" install --quiet --no-compile $$("$(BIN)/python" -c "$$EXTRA" $(CUDA))
-	JAXLLM_TEST_CARD=1 "$(BIN)/pytest" tests/card tests/models/test_families.py \
-		$(addprefix tests/ops/test_,experts.py paged.py sample.py gpu_quantized.py) $(ARGS)
+
+# Runs the kernels and whole models.
+check-card: with-cuda
+	JAXLLM_TEST_CARD=1 XLA_PYTHON_CLIENT_PREALLOCATE=false "$(BIN)/pytest" -n auto --maxprocesses 8 \
+		tests/card tests/models/test_families.py $(KERNELS) $(ARGS)
+
+# Checks and measures the kernels and a server, and writes gpu-results.md.
+benchmark-gpu: with-cuda
+	"$(BIN)/python" benchmarks/gpu.py $(ARGS)
 
 # The metal backend on the CPU and lowered for each plugin, and the NEON kernels. Needs no Mac.
 CONFORMANCE := $(addprefix tests/ops/test_,dense.py paged.py key_range.py experts.py sample.py \
@@ -95,8 +123,8 @@ soak: $(READY)
 check-install: $(READY)
 	.ci/check-install $(ARGS)
 
-check-all: lint test test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-metal \
-	check-metal-slow check-clients check-install soak
+check-all: lint test test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-mosaic \
+	check-mosaic-slow check-metal check-metal-slow check-clients check-install soak
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/* cpu_kernels/src/*/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
@@ -112,6 +140,11 @@ UV := UV_NATIVE_TLS=1 "$(BIN)/uv" --quiet
 .venv-gpu/ready: pyproject.toml | $(READY)
 	python=$$(.ci/newer-python) && $(UV) venv --clear --python "$$python" .venv-gpu
 	$(UV) pip install --python .venv-gpu -C wheel.cmake=false --editable ".[check-gpu]"
+	touch $@
+
+.venv-newest/ready: pyproject.toml | $(READY)
+	python=$$(.ci/newer-python) && $(UV) venv --clear --python "$$python" .venv-newest
+	$(UV) pip install --python .venv-newest -C wheel.cmake=false --editable ".[test]" "jax>=0.12.2"
 	touch $@
 
 # jax-metal's versions, without the plugin, and with the kernels that were built for .venv.

@@ -107,7 +107,9 @@ def measure(url: str, name: str, workload: Workload, config: Row, card: Row) -> 
         share = rate * 2 * (weights + config["vocab_size"] * width) / (card["GB/s"] * 1e9)
     elif name == "prefill":
         rate = summary["input_tokens_per_s"]
-        share = rate * 2 * (weights + layers * workload.input_len * width) / (card["TFLOP/s"] * 1e12)
+        share = (
+            rate * 2 * (weights + layers * workload.input_len * width) / (card["TFLOP/s"] * 1e12)
+        )
     else:
         return row | {"tokens/s": summary["output_tokens_per_s"]}
     return row | {"tokens/s": rate, "% of the limit": 100 * share}

@@ -86,7 +86,9 @@ def attention(seqs: int, queries: int, context: int, calls: int, cache: str = "b
     def inputs() -> list[tuple[Any, ...]]:
         tables = 1 + np.random.default_rng(0).permutation(seqs * each).reshape(seqs, each)
         chunks = [Chunk(None, [0] * queries, context - queries, [t], True) for t in tables.tolist()]
-        batch = Batch.from_chunks(chunks, block_size=BLOCK, tokens=tokens, seqs=seqs, max_blocks=each)
+        batch = Batch.from_chunks(
+            chunks, block_size=BLOCK, tokens=tokens, seqs=seqs, max_blocks=each
+        )
         pool = normal(seqs * each + 1, BLOCK, 16, 128)
         if cache != "bfloat16":  # words with two small, finite numbers
             pool = pool[:, :, :8].view(jnp.int16) & 0x3737
@@ -110,7 +112,7 @@ def mlp(rows: int, width: int, inner: int, calls: int, format: str | None = None
     def call(backend: PallasBackend, x: jax.Array, weights: Any) -> jax.Array:
         live = jnp.int32(rows)
         y = backend.gated_linear(x, weights[:2], live, None, "silu")
-        return backend.linear(y, weights[2:], live)[0]
+        return jnp.asarray(backend.output_linear(y, weights[2], live, None))
 
     return Case(
         "quantized_matmul" if format else "matmul",
@@ -124,7 +126,10 @@ def mlp(rows: int, width: int, inner: int, calls: int, format: str | None = None
 
 def experts(rows: int, count: int, width: int, inner: int, calls: int) -> Case:
     specs = [weight((count, *shape), None) for shape in [(inner, width)] * 2 + [(width, inner)]]
-    routing, logits = Routing(min(8, count), True, "silu"), np.random.default_rng(0).random((rows, count))
+    routing, logits = (
+        Routing(min(8, count), True, "silu"),
+        np.random.default_rng(0).random((rows, count)),
+    )
     used = len(np.unique(np.argsort(-logits)[:, : routing.chosen]))
 
     def inputs() -> list[tuple[Any, ...]]:
@@ -148,7 +153,9 @@ def norm(rows: int, width: int, calls: int) -> Case:
 
     def inputs() -> list[tuple[Any, ...]]:
         shape = rows, width
-        return [(normal(*shape, dtype="float32"), normal(*shape), normal(width)) for _ in range(calls)]
+        return [
+            (normal(*shape, dtype="float32"), normal(*shape), normal(width)) for _ in range(calls)
+        ]
 
     return Case("norm", f"residual and norm, {rows} rows", call, inputs, 8 * rows * width)
 
@@ -305,7 +312,10 @@ def kernels(
             least = max(case.bytes / limit["GB/s"] / 1e9, case.flops / limit["TFLOP/s"] / 1e12)
             row: Row = {"kernel": case.name}
             for dialect, taken in times.items():
-                row |= {f"{dialect} us": 1e6 * taken, f"{dialect} % of the limit": 100 * least / taken}
+                row |= {
+                    f"{dialect} us": 1e6 * taken,
+                    f"{dialect} % of the limit": 100 * least / taken,
+                }
             yield row
 
 

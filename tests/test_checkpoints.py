@@ -95,7 +95,7 @@ def test_other_families_equal_transformers_over_http(name):
 @pytest.mark.parametrize("name", cases.MODELS[:1])
 def test_the_interpreted_gpu_kernels_serve_the_same_replies(name):
     with serving(name, "--backend", "pallas-interpret", "--dtype", "float32") as (_, url, log):
-        assert "Backend: pallas-interpret (triton" in log
+        assert "triton: attention" in log
         assert replies_over_http(url, name) == cases.recorded(name)["reply_texts"]
 
 

@@ -94,9 +94,13 @@ class Linear(nn.Module):
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """If the input features are sharded (row parallelism), the devices' results are summed."""
-        if not step.split.divides(self.axes[1]):
+        is_sharded = step.split.divides(self.axes[1])
+        if not is_sharded and self.axes[0] != "embed":
             return project(x, step, self)[0]
         (weight, bias), stacks = self.weights("projection"), self.stacks()
+        if not is_sharded:
+            y = step.backend.output_linear(x, weight, step.live, bias)
+            return step.add_lora(x, y, stacks) if stacks else y
         (y,) = step.backend.linear(step.split.align(x, self.axes[1], weight), [weight], step.live)
         y = step.split.sum(step.add_lora(x, y, stacks) if stacks else y)
         return y if bias is None else (y + bias.astype(jnp.float32)).astype(y.dtype)

@@ -178,6 +178,11 @@ class Backend(Device, Protocol):
     ) -> jax.Array:
         """`activate` of what `linear` gives for a gate and an up projection, in one operation."""
 
+    def output_linear(
+        self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
+        """Like `linear`, for a result that joins the residual stream. It may stay in float32."""
+
     def logits(
         self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None = None
     ) -> jax.Array:

@@ -120,7 +120,9 @@ def _candidates(
     if name == "pallas-interpret" or (name != "xla" and _is_nvidia(device)):
         from jaxllm.ops.gpu.select import select_kernels  # a CPU need not import Pallas
 
-        yield select_kernels(None if name == "pallas-interpret" else device, shapes, batch_invariant)
+        yield select_kernels(
+            None if name == "pallas-interpret" else device, shapes, batch_invariant
+        )
     if device.platform != "cpu":
         yield checked(XlaBackend(device.platform))
 

@@ -1,7 +1,7 @@
 """Compiles the engine's programs side by side, or loads them as an earlier start left them.
 
 JAX's own cache is keyed by a program's lowered text, and lowering GPU kernels is most of a warm
-start. So for a backend that asks for it, whole executables are kept under a key that needs no trace.
+start. So if the backend asks for it, whole executables are kept under a key that needs no trace.
 """
 
 import contextlib
@@ -84,7 +84,12 @@ def _file(model: Decoder, device: Any, settings: Any, name: Any, program: Progra
     arrays, tree = jax.tree.flatten(program.arguments)
     facts = (
         (_source_hash(), jax.__version__, jaxlib.__version__, flax.__version__),
-        (device.device_kind, device.id, device.client.platform_version, os.environ.get("XLA_FLAGS")),
+        (
+            device.device_kind,
+            device.id,
+            device.client.platform_version,
+            os.environ.get("XLA_FLAGS"),
+        ),
         sorted(jax.config.values.items()),
         (type(model), model.config, model.backend, model.dtype, settings),
         (name, tree, [(x.shape, x.dtype) for x in arrays], program.donated),

@@ -203,7 +203,9 @@ class Programs:
         return self._program(_write_blocks, (*read.arguments, contents), donated=(0,))
 
     def compile(self, programs: Mapping[Any, Program]) -> dict[Any, Compiled]:
-        sizes = [getattr(self._sizes, own.name) for own in fields(Sizes) if own.name != "first_blocks"]
+        sizes = [
+            getattr(self._sizes, own.name) for own in fields(Sizes) if own.name != "first_blocks"
+        ]
         return compile_programs(programs, self._whole_model, sizes)
 
     def working_bytes(self) -> int | None:

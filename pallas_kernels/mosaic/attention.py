@@ -1,6 +1,6 @@
 """Ragged paged attention: one kernel for prefills and decodes, and one that merges split-K's parts.
 
-`plan.py` says what a task is. Each consumer has 64 of its rows, and keeps an online softmax of them.
+`plan.py` says what a task is. Each consumer keeps an online softmax for 64 of its rows.
 Passes start at multiples of their length, so without split-K a row's result has the same bits
 whichever other rows share its tile or its step.
 """
@@ -227,7 +227,9 @@ class _Work:
             first, end = (tile.repeat(column.cast(bound), 1) for bound in bounds(position))
             return jnp.where((tile.iota(1) >= first) & (tile.iota(1) < end), scores, -jnp.inf)
 
-        edges = (self._token_and_head(task, row)[0] + (own.shift - start) for row in (0, HEIGHT - 1))
+        edges = (
+            self._token_and_head(task, row)[0] + (own.shift - start) for row in (0, HEIGHT - 1)
+        )
         (_, earliest_end), (latest_first, _) = map(bounds, edges)
         sees_all = (latest_first <= 0) & (earliest_end >= self.tiling.keys)
         return lax.cond(sees_all, lambda: scores, mask), scale

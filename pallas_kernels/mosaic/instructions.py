@@ -35,9 +35,13 @@ def gather(ref: Ref, rows: Array, columns: Array, layout: Any, run: int) -> Arra
         def load(row: Any, column: Any) -> Any:
             places = (address(row, column, first) for first in range(0, row.type.shape[0], run))
             alignment = min(run * dtype.itemsize, 16)
-            return mgpu.utils.vector_concat([llvm.load(piece, x, alignment=alignment) for x in places])
+            return mgpu.utils.vector_concat(
+                [llvm.load(piece, x, alignment=alignment) for x in places]
+            )
 
-        return _array(np.frompyfunc(load, 2, 1)(rows.registers, columns.registers), rows.layout, dtype)
+        return _array(
+            np.frompyfunc(load, 2, 1)(rows.registers, columns.registers), rows.layout, dtype
+        )
 
     result = plgpu.ShapeDtypeStruct(rows.shape, dtype, layout=layout)
     loaded: Array = _on_matrix(ref, emit, [layout] * 2, result)(rows, columns)

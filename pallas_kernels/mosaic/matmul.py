@@ -74,7 +74,7 @@ def multiply(
     With a `gate` there are two, and the one result is gate(first) * second. With `owners` the
     weights are experts', and each tile of `tiling.tokens` rows has its own.
     """
-    (rows, features), sizes = x.shape, [weight.shape[-2] for weight in weights]
+    rows, sizes = len(x), [weight.shape[-2] for weight in weights]
     if tiling.splits > 1:  # the parts are added first
         parts = _launch(x, weights, [None] * len(sizes), live, owners, target, tiling, jnp.float32)
         sums = [part.reshape(tiling.splits, -1, part.shape[1]).sum(axis=0) for part in parts]
@@ -320,7 +320,9 @@ class _Work:
         target, staging = self.shape.reader.target, self.staging.at[warpgroup()]
         result, count = result.astype(staging.dtype), staging.shape[0]
         for first in range(0, result.shape[1], count):
-            part = plgpu.layout_cast(result[:, first : first + count], plgpu.Layout.WGMMA_TRANSPOSED)
+            part = plgpu.layout_cast(
+                result[:, first : first + count], plgpu.Layout.WGMMA_TRANSPOSED
+            )
             tiles.wait_for_copies_out(target)
             staging.transpose((1, 0))[...] = part
             row = task.split * self.shape.rows + task.row + first

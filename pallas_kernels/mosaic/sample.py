@@ -4,7 +4,7 @@ In plain JAX it needs conditionals, and at each of them a GPU waits for the host
 how far its logit lies below the row's best. Top-k and top-p both keep the tokens up to some gap,
 which bisection finds; the draw then inverts the cumulative weights.
 
-In each pass over the row, each warp has a span of the tokens, and the warps then share their results.
+In a pass over the row, each warp has a span of the tokens, and the warps then share their results.
 """
 
 import functools

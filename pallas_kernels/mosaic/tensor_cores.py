@@ -4,7 +4,7 @@ Both add a row's products in the order of their features, whatever the shape of 
 cores have no float32, so such an operand is the sum of three bfloat16 pieces.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, plgpu
 from jaxllm.pallas_kernels.mosaic.tiles import MATRIX, Tile
 
 Array = jax.Array
+WGMMA_DEPTH = 64  # the features in one line of a swizzled buffer
 
 
 def piece_dtype(dtype: Any) -> Any:
@@ -59,12 +60,21 @@ def multiply(
     pairs = [(left[i], right[order - i]) for order in orders for i in range(order + 1)]
     if sums is not None and len(pairs) > 1:
         return sums + multiply(target, None, left, right, transposed=transposed)
-    if target.is_hopper and left[0].shape[1] % 64 == 0:
+    if target.interpret:  # numpy chooses its order by the shapes, so it always gets the same depth
+        pairs = [part for pair in pairs for part in _by_depth(*pair, transposed)]
+    if target.is_hopper and left[0].shape[1] % WGMMA_DEPTH == 0:
         return _wgmma(sums, shape, pairs, transposed)
     sums = Tile(target, shape, MATRIX).full(0) if sums is None else sums
     for a, b in pairs:
         sums = _mma(target, sums, a, b, transposed)
     return sums
+
+
+def _by_depth(a: Any, b: Ref, transposed: bool) -> Iterator[tuple[Any, Ref]]:
+    for first in range(0, a.shape[1], WGMMA_DEPTH):
+        own = slice(first, min(first + WGMMA_DEPTH, a.shape[1]))
+        left = a[:, own] if isinstance(a, jax.Array) else a.at[:, own]
+        yield left, b.at[:, own] if transposed else b.at[own]
 
 
 def _wgmma(
@@ -86,7 +96,9 @@ def _wgmma(
 def _mma(target: Target, sums: Array, a: Array | Ref, b: Ref, transposed: bool) -> Array:
     a = a if isinstance(a, jax.Array) else plgpu.load(a, layout=MATRIX)
     if target.interpret:
-        return sums + jnp.dot(a, b[...].T if transposed else b[...], preferred_element_type="float32")
+        return sums + jnp.dot(
+            a, b[...].T if transposed else b[...], preferred_element_type="float32"
+        )
     b = plgpu.load(b.transpose((1, 0)) if transposed else b, layout=plgpu.Layout.MMA_RHS(a.dtype))
     result: Array = plgpu.mma(sums, instructions.as_mma_operand(a), b)
     return result

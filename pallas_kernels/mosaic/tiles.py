@@ -1,4 +1,4 @@
-"""Tiles in registers and in shared memory, and how they get there from a matrix in global memory."""
+"""Tiles in registers and in shared memory, and how they get there from global memory."""
 
 import math
 from collections.abc import Callable
@@ -87,7 +87,9 @@ class Tile:
         def read(window: Any, place: Any, tile: Array) -> Array:
             return lax.dynamic_update_slice(tile, ref[window][None], place)
 
-        return jnp.asarray(_each_run(ref, self.cast(rows), columns, mask, read, self.full(0, ref.dtype)))
+        return jnp.asarray(
+            _each_run(ref, self.cast(rows), columns, mask, read, self.full(0, ref.dtype))
+        )
 
     def store(
         self, ref: Ref, rows: Any, columns: Any, values: Array, mask: Any = True, *, step: int = 0

@@ -6,7 +6,7 @@ A reader handles 64 rows of a matrix at a time, for one pass's input features.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +74,8 @@ class QuantizedReader(Reader):
         planes = list(small.planes)
         if copied is not None:
             planes[0] = plgpu.load(copied, layout=MATRIX)
+            if self.target.is_hopper:  # or the copy engine could overtake these loads
+                plgpu.commit_smem()
         format, eighth = small.format, Tile(self.target, (SLAB, 8), MATRIX)
         biased = replace(small, format=replace(format, zero=BIAS + format.zero))
 
@@ -119,7 +121,10 @@ class QuantizedReader(Reader):
         pairs = list(zip(refs.planes, format.planes, strict=True))
         return replace(
             refs,
-            planes=[None if copied is not None else plane(*pairs[0]), *(plane(*x) for x in pairs[1:])],
+            planes=[
+                None if copied is not None else plane(*pairs[0]),
+                *(plane(*x) for x in pairs[1:]),
+            ],
             scales=scales(refs.scales, format.block),
             factors=scales(refs.factors, format.run),
             floor_scales=scales(refs.floor_scales, format.block),

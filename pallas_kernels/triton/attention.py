@@ -18,10 +18,10 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels import plan, slots, softmax
-from jaxllm.pallas_kernels.triton import keys, language
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
 from jaxllm.pallas_kernels.plan import Tasks, Tiles
 from jaxllm.pallas_kernels.softmax import AttentionParams
+from jaxllm.pallas_kernels.triton import keys, language
 from jaxllm.pallas_kernels.triton.language import arange
 from jaxllm.pallas_kernels.triton.tuning import AttentionTiling, Tuning, matmul_dtype
 

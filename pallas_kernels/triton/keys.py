@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.pallas_kernels import slots
-from jaxllm.pallas_kernels.triton import language
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.triton import language
 
 Array = jax.Array
 

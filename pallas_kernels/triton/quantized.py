@@ -19,8 +19,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxllm.pallas_kernels.triton import language, tuning
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.triton import language, tuning
 from jaxllm.pallas_kernels.triton.language import arange
 from jaxllm.quantized import GROUP, QuantizedWeight
 

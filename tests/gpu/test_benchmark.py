@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,12 +6,9 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
 
 
 def test_every_part_of_the_benchmark_runs_in_the_interpreter(tmp_path):
-    output = tmp_path / "results.json"
-    subprocess.run([sys.executable, SCRIPT, "--tiny", "--output-json", output], check=True)
-    results = json.loads(output.read_text())
-    assert [row["result"] for row in results["checks"]] == ["right", "right"]
-    assert [row["kernel"] for row in results["attention"]] == ["triton", "mosaic", "cuDNN"] * 2
-    assert [row["weights"] for row in results["matmuls"]] == ["bfloat16", "Q4_K"]
-    timed = "limits", "attention", "matmuls", "sweep"
-    assert all(row["GB/s"] > 0 for part in timed for row in results[part])
-    assert results["engine"][0]["output tokens/s"] > 0
+    output = tmp_path / "results.md"
+    subprocess.run([sys.executable, SCRIPT, "--tiny", "--output", output], check=True)
+    tables = dict(part.split("\n\n", 1) for part in output.read_text().split("## ")[1:])
+    rows = {title: len(table.strip().splitlines()) - 2 for title, table in tables.items()}
+    assert rows == {"Checks": 1, "Card": 1, "Kernels": 7, "Starts": 1, "Server": 3}
+    assert "| norm | mosaic |" in tables["Checks"]

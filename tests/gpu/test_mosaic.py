@@ -49,6 +49,13 @@ def test_projections_that_share_a_launch(backend, rows, live, dtype):
         assert_rounded(result, expected + (0 if bias is None else bias.astype(float)), live)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_batch_invariance_takes_weights_of_any_shape(backend, dtype):
+    x, weight = normal(19, 331, dtype=dtype), (normal(67, 331) / 18).astype(dtype)
+    result = jax.jit(replace(backend, batch_invariant=True).logits)(x, weight, np.int32(18))
+    assert_rounded(result, x.astype(float) @ weight.astype(float).T, 18)
+
+
 @pytest.mark.parametrize("format", [None, "Q4_K"])
 @pytest.mark.parametrize(("rows", "kind"), [(5, "silu"), (40, "relu"), (270, "gelu_tanh")])
 def test_a_gate_is_applied_to_the_unrounded_sums(backend, rows, kind, format):
@@ -57,7 +64,9 @@ def test_a_gate_is_applied_to_the_unrounded_sums(backend, rows, kind, format):
     if format:
         both, matrices = quantized(format, 2, 136, 1024, dtype="bfloat16")
         weights, matrices = [both[0], both[1]], matrices.astype("float32").astype("bfloat16")
-    gate, up = (x.astype(float) @ m.astype(float).T + b for m, b in zip(matrices, biases, strict=True))
+    gate, up = (
+        x.astype(float) @ m.astype(float).T + b for m, b in zip(matrices, biases, strict=True)
+    )
     gated = jax.jit(backend.gated_linear, static_argnums=4)
     result = np.asarray(gated(x, weights, np.int32(rows), biases, kind), float)
     # A card's own tanh and exp may be off by a part in a thousand, beside bfloat16's rounding.
@@ -146,7 +155,9 @@ def test_a_rows_bits_do_not_depend_on_its_batch(backend, variant):
     rng, each = np.random.default_rng(0), -(-CONTEXT // 16)
     variables = {
         "params": jax.tree.map(
-            lambda x: (rng.standard_normal(x.shape) / x.shape[-1] ** (0.5 * (x.ndim > 1))).astype(dtype),
+            lambda x: (rng.standard_normal(x.shape) / x.shape[-1] ** (0.5 * (x.ndim > 1))).astype(
+                dtype
+            ),
             model.param_shapes(),
         )
     }
@@ -177,6 +188,8 @@ def test_an_adapters_bits_do_not_depend_on_the_batch(backend):
     x, y, ids = normal(70, 192), normal(70, 72), np.arange(70, dtype=np.int32) % 3
     stacks = normal(3, 8, 192, dtype="bfloat16"), normal(3, 8, 72, dtype="bfloat16")
     together = add(x, y, *stacks, ids, np.int32(70))
-    np.testing.assert_array_equal(add(x[4:5], y[4:5], *stacks, ids[4:5], np.int32(1)), together[4:5])
+    np.testing.assert_array_equal(
+        add(x[4:5], y[4:5], *stacks, ids[4:5], np.int32(1)), together[4:5]
+    )
     low = x[4].astype("bfloat16").astype(float) @ stacks[0][1].astype(float).T
     np.testing.assert_allclose(together[4], y[4] + low @ stacks[1][1].astype(float), atol=0.5)

@@ -74,7 +74,9 @@ def test_a_quantized_mlp_fits_the_card_and_expands_no_weight(rows, dtype, name):
     backend = backend_for(TARGET, "mosaic")
 
     def mlp(x, weights, live):
-        return backend.linear(backend.gated_linear(x, weights[:2], live, None, "silu"), weights[2:], live)
+        return backend.linear(
+            backend.gated_linear(x, weights[:2], live, None, "silu"), weights[2:], live
+        )
 
     weights = [QuantizedWeight.abstract(FORMATS[name], (4096, 4096), dtype)] * 3
     program = build(TARGET, mlp, (Spec((rows, 4096), dtype), weights, Spec((), "int32")))
@@ -84,7 +86,9 @@ def test_a_quantized_mlp_fits_the_card_and_expands_no_weight(rows, dtype, name):
 
 @pytest.mark.slow_cases("*Q4_0*", "16-*")
 @pytest.mark.parametrize(
-    "form", [Spec, functools.partial(QuantizedWeight.abstract, FORMATS["Q4_0"])], ids=["plain", "Q4_0"]
+    "form",
+    [Spec, functools.partial(QuantizedWeight.abstract, FORMATS["Q4_0"])],
+    ids=["plain", "Q4_0"],
 )
 @pytest.mark.parametrize("tokens", [16, 2048])
 def test_experts_are_read_in_place_with_no_wait_for_the_host(tokens, form):
@@ -97,7 +101,10 @@ def test_experts_are_read_in_place_with_no_wait_for_the_host(tokens, form):
 def test_the_delta_rule_updates_its_states_in_place_with_no_wait_for_the_host():
     """With the shapes of Qwen3.5-9B."""
     shapes = [(64, 16, 128)] * 2 + [(64, 32, 128)] + [(64, 32)] * 2 + [(32,)] * 2
-    inputs, states = DeltaInputs(*(Spec(s, "bfloat16") for s in shapes)), Spec((99, 32, 128, 128), "f4")
+    inputs, states = (
+        DeltaInputs(*(Spec(s, "bfloat16") for s in shapes)),
+        Spec((99, 32, 128, 128), "f4"),
+    )
     where = Spec((9,), "int32"), StateSlots(Spec((8,), "int32"), Spec((64,), "int32"))
     rule = backend_for(TARGET, "mosaic").gated_delta_rule
     program = build(TARGET, rule, (inputs, states, *where), donated=1)

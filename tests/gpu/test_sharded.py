@@ -13,8 +13,8 @@ from jaxllm import prepare
 from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import choose_weight_specs
 from jaxllm.options import EngineOptions
-from jaxllm.runner.memory import plan_memory
 from jaxllm.runner.compiling import Program
+from jaxllm.runner.memory import plan_memory
 from jaxllm.runner.programs import Programs
 from tests import tiny
 from tests.gpu.programs import backend_for

@@ -124,6 +124,7 @@ def build(target, function, arguments, donated=(), options=None, mesh=None):
         arguments = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
         )
+    capability = divmod(target.gpu.capability, 10)
     modules, lower_kernel = [], triton_lowering.lower_jaxpr_to_triton_module
 
     def record(*args, **kwargs):
@@ -135,7 +136,7 @@ def build(target, function, arguments, donated=(), options=None, mesh=None):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         mock.patch.object(triton_lowering, "lower_jaxpr_to_triton_module", record),
-        mock.patch.object(mosaic_utils, "_infer_arch", lambda: divmod(target.gpu.capability, 10)),
+        mock.patch.object(mosaic_utils, "_infer_arch", return_value=capability),
         use_abstract_mesh(context),
     ):
         traced = jax.jit(function, donate_argnums=donated).trace(*arguments)

@@ -11,6 +11,7 @@ from jax.experimental import checkify
 
 import jaxllm
 from jaxllm.metal_plugin import tasks
+from jaxllm.metal_plugin.plugins import STAND_IN
 from jaxllm.ops.metal import memory, passes
 from jaxllm.ops.metal import select as apple
 from jaxllm.runner import runner
@@ -61,9 +62,12 @@ def test_a_family_gives_the_tokens_of_transformers(tmp_path, compiled, name):
     assert tokens_of(llm.generate(families.PROMPTS, GREEDY)) == families.recorded(name)["greedy"]
 
 
-def test_a_model_with_the_delta_rule_runs_on_the_cpu_and_says_why(tmp_path, caplog):
-    model, _, _ = jaxllm.load(families.write_checkpoint(tmp_path, "qwen3_5"), backend="metal")
-    assert model.backend.name == "cpu"
+def test_a_model_with_the_delta_rule_is_refused_or_left_to_the_cpu(tmp_path, monkeypatch, caplog):
+    folder = families.write_checkpoint(tmp_path, "qwen3_5")
+    with pytest.raises(jaxllm.JaxllmError, match=r"metal is unavailable.*gated delta rule"):
+        jaxllm.load(folder, backend="metal")
+    monkeypatch.setattr(apple, "expected_plugin", lambda name: STAND_IN)
+    assert jaxllm.load(folder)[0].backend.name == "cpu"
     assert "(the gated delta rule) needs loops inside a step. It runs on the CPU" in caplog.text
 
 

@@ -53,7 +53,7 @@ BATCHES = {
 def check_attention(backend, shape, batches=BATCHES):
     """All batches are padded alike, so one compiled program has to serve them.
 
-    Mosaic's interpreter is slow to write a row, so there the short ones have a program of their own.
+    Mosaic's interpreter is slow to write a row, so there the short ones have their own.
     """
     problem, errors = AttentionProblem(backend, shape, LENGTHS), {}
     for batch in batches:

@@ -12,7 +12,9 @@ from tests.helpers import INTERPRETED, ON_CARD, ON_MOSAIC
 from tests.ops.test_dense import normal
 from tests.ops.test_quantized import quantized
 
-pytestmark = pytest.mark.parametrize("backend", DIALECTS if ON_CARD or ON_MOSAIC else [INTERPRETED], indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "backend", DIALECTS if ON_CARD or ON_MOSAIC else [INTERPRETED], indirect=True
+)
 
 
 def assert_product(result, x, matrix):

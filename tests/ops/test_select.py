@@ -8,19 +8,25 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxllm
 from jaxllm import LLM, JaxllmError, SamplingParams
 from jaxllm.ops import select
-from jaxllm.ops.gpu.backend import PallasBackend
+from jaxllm.ops.gpu import select as gpu_select
+from jaxllm.ops.gpu.backend import Kernels, PallasBackend
+from jaxllm.ops.gpu.dialect import Dialect
 from jaxllm.ops.select import select_backend
 from jaxllm.ops.self_check import problem
 from jaxllm.ops.xla import XlaBackend
-from jaxllm.pallas_kernels import blocks, experts, sample, softmax
+from jaxllm.pallas_kernels import softmax
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.triton import blocks, experts, sample
 from tests import tiny
 from tests.fixtures import cases
 from tests.ops.conformance import shape
 
 SMALL = [shape(32, 1, 16, 16, "float32")]
+TRITON = Kernels("triton", "triton", "xla", "triton", "triton", "xla", "xla", "triton")
+MOSAIC = Kernels(*["mosaic"] * len(TRITON))
 
 
 @pytest.fixture
@@ -32,7 +38,7 @@ def pretend(monkeypatch):
         cpus = jax.devices()
         for name in ("devices", "local_devices"):
             monkeypatch.setattr(jax, name, lambda backend=None: cpus if backend == "cpu" else [gpu])
-        monkeypatch.setattr(PallasBackend, "interpret", True)
+        monkeypatch.setattr(Dialect, "interpret", True)
 
     problem._jit.cache_clear()
     yield pretend
@@ -42,9 +48,9 @@ def pretend(monkeypatch):
 @pytest.mark.interpreted
 def test_an_nvidia_card_gets_the_triton_kernels_once_they_pass_the_self_check(pretend, caplog):
     pretend()
-    assert select_backend("auto", SMALL) == PallasBackend(
-        "gpu", gpu=GpuInfo(89, 8), dialect="triton"
-    )
+    expected = PallasBackend("gpu", gpu=GpuInfo(89, 8), kernels=TRITON)
+    assert select_backend("auto", SMALL) == expected
+    assert "(Some Card; triton: attention, cache, quantized_matmul" in expected.describe()
     assert not caplog.text
 
 
@@ -54,32 +60,74 @@ def test_other_accelerators_get_xla(pretend, capability, platform):
     assert select_backend("auto") == XlaBackend(platform)
 
 
-def test_mosaic_can_be_asked_for(pretend, monkeypatch):
-    pretend("9.0")
-    monkeypatch.setenv("JAXLLM_GPU_KERNEL", "mosaic")
-    assert select_backend("auto").dialect == "mosaic"
+@pytest.fixture
+def kernels_for(pretend, monkeypatch):
+    """What is chosen if every trial passes, with a jax that has these dialects."""
+
+    def kernels_for(capability, dialects, name="auto", **options):
+        def lack(backend, dialect, operation, shape=None):
+            has_kernel = dialect == "mosaic" or getattr(TRITON, operation) == dialect
+            if dialect != "xla" and not (dialect in dialects and has_kernel):
+                return f"no {dialect}"
+            return None if dialect == "xla" else Dialect.lacks(backend, operation, shape)
+
+        pretend(capability)
+        monkeypatch.setattr(gpu_select, "lack", lack)
+        for module in (select, gpu_select):
+            monkeypatch.setattr(module, "find_fault", lambda *_, **__: None)
+        backend = select_backend(name, options.pop("shapes", SMALL), **options)
+        return getattr(backend, "kernels", backend.name)
+
+    return kernels_for
+
+
+def test_mosaic_leads_on_hopper_and_elsewhere_fills_in_for_triton(kernels_for):
+    both = "mosaic", "triton"
+    assert kernels_for("9.0", both) == MOSAIC
+    assert kernels_for("9.0", ["triton"]) == TRITON
+    assert kernels_for("8.0", both) == TRITON._replace(norm="mosaic", delta_rule="mosaic")
+    assert kernels_for("8.0", ["mosaic"]) == MOSAIC._replace(matmul="xla")
+
+
+def test_a_dialect_can_be_asked_for(kernels_for, monkeypatch):
+    for name, capability, expected in (("mosaic", "8.0", MOSAIC), ("triton", "9.0", TRITON)):
+        monkeypatch.setenv("JAXLLM_GPU_KERNEL", name)
+        assert kernels_for(capability, ["mosaic", "triton"]) == expected
     monkeypatch.setenv("JAXLLM_GPU_KERNEL", "cuda")
     with pytest.raises(JaxllmError, match="must be triton or mosaic"):
         select_backend("auto")
 
 
-@pytest.mark.parametrize(
-    ("capability", "head_dim", "triton", "reason"),
-    [
-        ("7.5", 64, True, "needs compute capability 8.0, and this GPU has 7.5"),
-        ("8.0", 320, True, "heads of up to 256, not 320"),
-        ("8.0", 64, False, "has no Triton backend"),
-    ],
-)
-def test_what_no_kernel_covers_falls_back_to_xla_and_says_why(
-    pretend, monkeypatch, caplog, capability, head_dim, triton, reason
-):
-    pretend(capability)
-    monkeypatch.setattr(select, "find_fault", lambda *_: None)
-    if not triton:
-        monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    assert select_backend("auto", [shape(1, 1, head_dim, 16, "bfloat16")]) == XlaBackend("gpu")
+def test_a_shape_that_no_kernel_covers_loses_only_its_own_operation(kernels_for, caplog):
+    wide = [shape(1, 1, 320, 16, "bfloat16")]
+    assert kernels_for("8.0", ["triton"], shapes=wide) == TRITON._replace(attention="xla")
+    assert "triton kernel for attention: it takes heads of up to 256, not 320" in caplog.text
+
+
+def test_a_card_with_no_kernel_gets_xla_unless_pallas_was_named(kernels_for, caplog):
+    reason = "needs compute capability 8.0, and this GPU has 7.5"
+    assert kernels_for("7.5", ["mosaic", "triton"]) == "xla"
     assert reason in caplog.text
+    with pytest.raises(JaxllmError, match=f"--backend pallas is unavailable: .*{reason}"):
+        kernels_for("7.5", ["mosaic", "triton"], "pallas")
+
+
+def test_the_interpreter_is_refused_by_a_jax_that_has_no_dialect_for_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.setattr(gpu_select, "OLDEST_INTERPRETER", (9, 0, 0))
+    with pytest.raises(JaxllmError, match=r"needs jax 9.0.0 or later.*has no Triton backend"):
+        select_backend("pallas-interpret")
+
+
+def test_batch_invariance_is_given_or_refused(kernels_for, checkpoint, monkeypatch):
+    assert select_backend("cpu", batch_invariant=True).batch_invariant
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_BATCH_INVARIANT", "1")
+        with pytest.raises(JaxllmError, match="--batch-invariant needs cpu or pallas, not xla"):
+            jaxllm.load(checkpoint, backend="xla")
+    assert kernels_for("8.0", ["mosaic", "triton"], batch_invariant=True) == MOSAIC
+    with pytest.raises(JaxllmError, match=r"--batch-invariant is unavailable: .* no mosaic"):
+        kernels_for("8.0", ["triton"], batch_invariant=True)
 
 
 def refuse(*_, **__):
@@ -88,24 +136,25 @@ def refuse(*_, **__):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize(
-    ("module", "name", "broken", "report"),
+    ("module", "name", "broken", "operation", "report"),
     [
-        (softmax, "LOG2_E", 1.44, "paged_attention over what reshape_and_cache wrote was off by"),
-        (blocks, "reshape_and_cache", lambda pool, *_, **__: pool + jnp.nan, "wrote gave NaN"),
-        (blocks, "copy_blocks", lambda pool, *_, **__: pool, "copy_blocks was off by"),
-        (sample, "_passing", lambda *_: jnp.int32(0), "sample was off by"),
-        (experts, "multiply", lambda tiles, *_, **__: tiles, "experts was off by"),
-        (blocks, "reshape_and_cache", refuse, "in reshape_and_cache: ptxas exited with 255\n"),
+        (softmax, "LOG2_E", 1.44, "attention", "what reshape_and_cache wrote was off by"),
+        (blocks, "reshape_and_cache", lambda pool, *_, **__: pool + jnp.nan, "cache", "gave NaN"),
+        (blocks, "copy_blocks", lambda pool, *_, **__: pool, "cache", "copy_blocks was off by"),
+        (sample, "_passing", lambda *_: jnp.int32(0), "sample", "sample was off by"),
+        (experts, "multiply", lambda tiles, *_, **__: tiles, "experts", "experts was off by"),
+        (blocks, "reshape_and_cache", refuse, "cache", "alone: ptxas exited with 255\n"),
     ],
 )
-def test_a_faulty_kernel_is_named_and_not_used(
-    pretend, monkeypatch, caplog, module, name, broken, report
+def test_a_faulty_kernel_is_named_and_the_others_are_kept(
+    pretend, monkeypatch, caplog, module, name, broken, operation, report
 ):
     pretend()
     monkeypatch.setattr(module, name, broken)
     jax.clear_caches()
     shapes = [dataclasses.replace(one, has_experts=module is experts) for one in SMALL]
-    assert select_backend("auto", shapes) == XlaBackend("gpu")
+    assert select_backend("auto", shapes).kernels == TRITON._replace(**{operation: "xla"})
+    assert f"Not using the triton kernel for {operation}" in caplog.text
     assert report in caplog.text
     jax.clear_caches()
 
@@ -125,7 +174,7 @@ def test_a_card_without_jaxs_plugin_gets_a_hint(monkeypatch, tmp_path, caplog):
     assert not caplog.text
     monkeypatch.setattr(select, "NVIDIA_DRIVER", tmp_path)
     assert select_backend("auto").name == "cpu"
-    assert 'pip install "jax[cuda13]<0.12.2"' in caplog.text
+    assert 'pip install "jax[cuda13]"' in caplog.text
     with pytest.raises(JaxllmError, match=r"needs an NVIDIA GPU.*jax\[cuda13\]"):
         select_backend("pallas")
 
@@ -136,8 +185,8 @@ class Outside(XlaBackend):
 
 
 class Wrong(Outside):
-    def apply_rope(self, queries, keys, *_):
-        return queries, keys
+    def soft_cap(self, x, cap, live):
+        return x
 
 
 def offer(device):
@@ -181,7 +230,9 @@ def test_a_package_can_register_a_backend(register, checkpoint):
 def test_a_registered_backend_must_pass_the_self_check(register, caplog):
     register("offer_wrong")
     assert select_backend("auto", SMALL).name == "cpu"
-    assert "apply_rope was off by" in caplog.text
+    assert "soft_cap was off by" in caplog.text
+    with pytest.raises(JaxllmError, match=r"--backend outside is unavailable: .*soft_cap was off"):
+        select_backend("outside", SMALL)
 
 
 @pytest.mark.parametrize(

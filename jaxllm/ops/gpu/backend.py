@@ -69,6 +69,7 @@ class PallasBackend(Dialect):
     linear = _by_weights("linear")
     gated_linear = _by_weights("gated_linear")
     logits = _by_weights("logits")
+    output_linear = logits  # rounding these results would add a seventh to a logprob's error
     add_lora = _by("matmul", "add_lora")
     expert_linear = _by("experts", "expert_linear")
     expert_gated_linear = _by("experts", "expert_gated_linear")

@@ -1,4 +1,4 @@
-"""The operations that have a Mosaic kernel, with the `xla` backend's for what those do not cover."""
+"""The operations that have a Mosaic kernel, and the `xla` backend's where none fits."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -47,7 +47,9 @@ class MosaicOps(Dialect):
         spec, types = shape.block, map(jnp.dtype, (shape.block.dtype, shape.weight_dtype))
         cache = Cache(spec.block_size, spec.kv_heads, spec.head_dim, *types)
         if tuning.choose_attention(self.target, cache) is None:
-            return f"{cache.matmul_dtype} heads of {spec.head_dim} overflow this GPU's shared memory"
+            return (
+                f"{cache.matmul_dtype} heads of {spec.head_dim} overflow this GPU's shared memory"
+            )
         return None
 
     def linear(
@@ -76,7 +78,9 @@ class MosaicOps(Dialect):
             return super().logits(x, weight, live, bias)
         return self._multiply(x, [weight], [bias], live, jnp.float32)[0]
 
-    def add_lora(self, x: Array, y: Array, down: Array, up: Array, ids: Array, live: Array) -> Array:
+    def add_lora(
+        self, x: Array, y: Array, down: Array, up: Array, ids: Array, live: Array
+    ) -> Array:
         if not self.batch_invariant:
             return super().add_lora(x, y, down, up, ids, live)
         change = lora.joined(x, down, up, ids, lambda x, weight: self.logits(x, weight, live))

@@ -90,7 +90,10 @@ def _choose(
 
 
 def lack(
-    backend: PallasBackend, dialect: DialectName, operation: str, shape: AttentionShape | None = None
+    backend: PallasBackend,
+    dialect: DialectName,
+    operation: str,
+    shape: AttentionShape | None = None,
 ) -> str | None:
     """Why the dialect has no kernel for the operation, or none for this shape, if that is so."""
     if dialect == "xla":

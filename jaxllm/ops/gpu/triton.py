@@ -1,4 +1,4 @@
-"""The operations that have a Triton kernel, with the `xla` backend's for what those do not cover."""
+"""The operations that have a Triton kernel, and the `xla` backend's where none fits."""
 
 from dataclasses import dataclass
 

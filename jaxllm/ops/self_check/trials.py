@@ -34,12 +34,15 @@ def trials(backend: Backend, shape: AttentionShape, only: str | None = None) -> 
     `only` names the operation whose trials are wanted, or is "others" for those of all the rest.
     """
     dtype = shape.weight_dtype
-    recurrent = {
-        name: (_trial(*case) for case in recurrent_cases(backend, own))
-        for name in ("causal_conv", "gated_delta_rule")
-        for own in [tuple(op for op in shape.recurrent_ops if op == name)]
-    }
+
+    def recurrent(name: str) -> Iterator[Trial]:
+        names = [name] if name in shape.recurrent_ops else []
+        return (_trial(*case) for case in recurrent_cases(backend, names))
+
     groups: dict[str, Iterable[Trial]] = {
+        "others": itertools.chain(
+            _rowwise(backend, dtype), recurrent("causal_conv"), _glue(backend)
+        ),
         "attention": _attention(backend, shape),
         "cache": _cache(backend, shape),
         "sample": _sampler(backend),
@@ -48,8 +51,7 @@ def trials(backend: Backend, shape: AttentionShape, only: str | None = None) -> 
         "quantized_matmul": _quantized(backend, dtype) if "pallas" in backend.name else (),
         "experts": _experts(backend, dtype) if shape.has_experts else (),
         "norm": _norms(backend),
-        "delta_rule": recurrent["gated_delta_rule"],
-        "others": itertools.chain(_rowwise(backend, dtype), recurrent["causal_conv"], _glue(backend)),
+        "delta_rule": recurrent("gated_delta_rule"),
     }
     return itertools.chain(*(groups.values() if only is None else [groups[only]]))
 

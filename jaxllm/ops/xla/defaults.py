@@ -69,6 +69,12 @@ class Defaults(XlaDevice):
         gated: jax.Array = self.activate(kind, *self.linear(x, weights, live, biases), live)
         return gated
 
+    def output_linear(
+        self: Any, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
+        y: jax.Array = self.linear(x, [weight], live, [bias])[0]
+        return y
+
     def branch_norm(
         self: Any,
         x: jax.Array,
