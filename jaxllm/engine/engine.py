@@ -142,6 +142,9 @@ class Engine:
             try:
                 if logprob != logprob:
                     deltas += self._fail(request, EngineError(NAN_MESSAGE))
+                elif position < output.plain_until and token not in request.stop_ids:  # most are
+                    deltas.append(output.append_plain(position, token, logprob))
+                    served.append(request)
                 elif top_logprobs and position < len(request.prompt):
                     request.score(token, logprob, top_logprobs)
                 else:

@@ -48,6 +48,8 @@ class Output:
     constraint: Constraint | None
     logprob: float = 0
     held: list[Delta] = field(default_factory=list)  # while it may yet lose to another
+    # Before this position, a token that is not a stop token needs no more than `append_plain`.
+    plain_until: int = 0
 
     def __post_init__(self) -> None:
         if self.constraint:  # whose mask for a row would depend on the row before
@@ -80,6 +82,16 @@ class Output:
                 return delta
         delta.text += detokenizer.flush()
         return delta
+
+    def append_plain(self, position: int, token: int, logprob: float) -> Delta:
+        """Like `append`, for a token that cannot be the last, and that only needs its text."""
+        tokens = self.sequence.tokens
+        if position < len(tokens):
+            tokens[position] = token
+        else:
+            tokens.append(token)
+        self.logprob += logprob
+        return Delta(self.request, self.index, token, logprob, self.detokenizer.push(token))
 
     def fork(self, index: int, length: int, sampler: Sampler) -> "Output":
         """A copy with the first `length` tokens, which are all that it has appended."""

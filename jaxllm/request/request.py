@@ -52,6 +52,7 @@ class Request:
     latest: float = 0
     _ended: list[Output] = field(default_factory=list)  # while the best are not yet known
     _streams: bool = True
+    _is_plain: bool = False  # whether it has no constraint, stop strings or logprobs
     _switch_position: int | None = None
 
     def begin(
@@ -59,6 +60,7 @@ class Request:
     ) -> None:
         self.outputs.append(Output(self, 0, sequence, detokenizer, constraint))
         self._streams = self.params.best_of == self.params.n
+        self._is_plain = not (constraint or self.params.stops) and self.params.logprobs is None
         self._switch_position = self.rope.switch_position(len(self.prompt))
         self._plan(sequence)
 
@@ -97,6 +99,8 @@ class Request:
         elif position == self._switch_position:
             self._switch_rope(roster, output)
         if self._streams:
+            if self._is_plain:
+                output.plain_until = output.sequence.max_len - 1
             return [delta]
         output.held.append(delta)
         if delta.finish_reason:

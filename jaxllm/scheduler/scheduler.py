@@ -117,12 +117,18 @@ class Scheduler:
         self.speculation.commit(step, self.cache)
 
     def _in_turn(self, step: Step, deferred: list[Sequence]) -> Iterator[Sequence]:
-        """The running sequences that have work, and then new ones, while there is budget."""
+        """The running sequences that have work, and then new ones, while there is budget.
+
+        Those that only decode, in a block that they have, go straight into the step.
+        """
         running, preemptions = self.running, self.num_preemptions
         # The older ones wait a step for this one, or else it would wait for them to end.
         index = running.index(self._goes_first) if self._goes_first else 0
         self._goes_first, self._admitted = None, False
-        while step.num_tokens < self.max_num_batched_tokens:
+        while True:
+            index = self.cache.allocate_decodes(running, index, self.max_num_batched_tokens, step)
+            if step.num_tokens >= self.max_num_batched_tokens:
+                return
             # A step that has preempted is too short of blocks for newcomers.
             if index >= len(running) and (
                 self.num_preemptions > preemptions or not self._admit(step, deferred)

@@ -20,6 +20,7 @@ class Detokenizer:
         "_keep_stop",
         "_opens",
         "_partial",
+        "_passes_all",
         "_pieces",
         "_starts",
         "_stops",
@@ -48,6 +49,7 @@ class Detokenizer:
         #: "never" from the answer on.
         self.thinking: Thinking | Literal["ended"] = thinking
         self._pieces, self._stops, self._keep_stop, self._hidden = pieces, stops, keep_stop, hidden
+        self._passes_all = False  # set once it is known that no whole character will be held back
         self._held = ""
         self._hidden_spans: tuple[tuple[int, int], ...] = ()  # positions in the held text
         # For each stop string, the earliest position in the held text where it could begin.
@@ -58,17 +60,21 @@ class Detokenizer:
 
     def push(self, token: int, may_stop: bool = True) -> str:
         """Returns the text that this token releases. `stopped_by` is set if that ends it."""
-        data = self._partial + self._pieces[token]
+        piece = self._pieces[token]
+        if self._passes_all and not self._partial and piece.isascii():  # as for most tokens
+            return piece.decode()
+        data = self._partial + piece
         text, used = utf_8_decode(data, "replace")
         self._partial = data[used:]
         if self._opens and text:
             text, self._opens = text.removeprefix(" "), False
         if not self._stops and self.thinking == "never" and not self._hidden:
+            self._passes_all = not self._opens
             return text
         self._held += text
         if token in self._hidden:
             end = len(self._held)
-            self._hidden_spans += ((end - len(self._pieces[token].decode()), end),)
+            self._hidden_spans += ((end - len(piece.decode()), end),)
         reasoning = self._pass_reasoning()
         return reasoning + self._pass_answer(may_stop) if self.thinking == "never" else reasoning
 

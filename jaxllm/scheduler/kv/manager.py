@@ -64,6 +64,7 @@ class CacheManager:
         self.swap_pools = [BlockPool(count) for count in swap_blocks or [0] * len(pools)]
         self.prefix_caching = prefix_caching and all(g.CACHES_PREFIXES for g in self.groups)
         self._small_chunk = small_chunk
+        self._keeps_every_token = all(group.KEEPS_EVERY_TOKEN for group in self.groups)
         self._pool_of = [group.pool for group in layout.groups]
         self._advanced: list[Chunk] = []  # those of this step that any group has work for
         self._refused: Sequence | None = None  # for lack of blocks, and nothing has changed since
@@ -110,17 +111,41 @@ class CacheManager:
         """Adds up to `count` of a running sequence's tokens to the step, if there is room."""
         allocation, start = sequence.allocation, sequence.num_computed
         assert allocation
-        if start + count < allocation.ready_until:  # as for most decodes
+        if start + count < allocation.ready_until:
             return step.add(sequence, count, allocation.tables)
-        least = min(count, max(self._small_chunk, self.smallest_chunk(sequence)))
         while not self._can_advance(sequence, allocation.tables, start + count):
-            if count == least:
+            least = max(self._small_chunk, self.smallest_chunk(sequence))
+            if count <= least:
                 return None
             count = max(count // 2, least)
         self._advance(sequence, start + count, step)
         allocation.ready_until = start + count + -(start + count) % self.block_size
         self._advanced.append(step.add(sequence, count, allocation.tables))
         return self._advanced[-1]
+
+    def allocate_decodes(self, running: list[Sequence], first: int, budget: int, step: Step) -> int:
+        """Adds the sequences from `first` on, while each has one token and room for it.
+
+        Most of a large batch is like that, and for them this does what `allocate` and `Step.add`
+        would, in half the time. Returns the index of the first sequence that it has left out.
+        """
+        chunks, before = step.chunks, len(step.chunks)
+        for index in range(first, min(first + budget - step.num_tokens, len(running))):
+            sequence = running[index]
+            tokens, start, own = sequence.tokens, sequence.num_computed, sequence.allocation
+            end = start + 1
+            if end != len(tokens) or own is None or end > own.ready_until:
+                break
+            if sequence.held or sequence.unscored or sequence.row < 0:
+                break
+            sequence.num_computed = end
+            chunks.append(Chunk(sequence, [tokens[start]], start, own.tables, True))
+            if end == own.ready_until:  # it fills its block
+                self._advanced.append(chunks[-1])
+            if end + 1 < sequence.max_len:
+                tokens.append(PLACEHOLDER)
+        step.num_tokens += len(chunks) - before
+        return first + len(chunks) - before
 
     def smallest_chunk(self, sequence: Sequence) -> int:
         return max(group.smallest_chunk(sequence) for group in self.groups)
@@ -213,11 +238,8 @@ class CacheManager:
                 if filled:
                     step.promises.append(Promise(sequence, allocation, group.index, filled))
             allocation.num_cached = sequence.num_computed // self.block_size
-            keep = min(sequence.num_computed, sequence.num_reusable)
-            keep = min(keep, allocation.tail * self.block_size) if sequence.num_forks else keep
-            tables = [group.free_unneeded(allocation, keep) for group in self.groups]
-            if any(new is not old for new, old in zip(tables, allocation.tables, strict=True)):
-                allocation.tables, self._refused = tables, None
+            if not self._keeps_every_token:
+                self._free_unneeded(sequence, allocation)
         for group, own in zip(self.groups, borrowed, strict=True) if self._advanced else ():
             group.pool.release(own)
         step.extents = tuple(pool.extent for pool in self.pools)
@@ -237,6 +259,13 @@ class CacheManager:
     def clear_prefix_cache(self) -> None:
         for pool in self.pools:
             pool.evict_all()
+
+    def _free_unneeded(self, sequence: Sequence, allocation: Allocation) -> None:
+        keep = min(sequence.num_computed, sequence.num_reusable)
+        keep = min(keep, allocation.tail * self.block_size) if sequence.num_forks else keep
+        tables = [group.free_unneeded(allocation, keep) for group in self.groups]
+        if any(new is not old for new, old in zip(tables, allocation.tables, strict=True)):
+            allocation.tables, self._refused = tables, None
 
     def _plan_start(self, sequence: Sequence) -> tuple[Allocation, int] | None:
         """What a waiting sequence would start with, and from which position. None if it is full."""
