@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import logging
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -12,9 +12,11 @@ from litestar import Response
 
 from jaxllm.api.http import access, transport
 from jaxllm.api.http.lanes import Lanes
+from jaxllm.api.http.outbox import Outbox, Outlet
 from jaxllm.api.http.transport import HttpRequest
 from jaxllm.api.jobs.bodies import B, GeneratingBody, parse
 from jaxllm.api.jobs.job import Job, Json, Reply, Submission
+from jaxllm.api.stream import ReplyStream
 from jaxllm.engine.async_engine import BackgroundEngine, Mailbox
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
@@ -31,6 +33,7 @@ class Service:
     engine: BackgroundEngine
     model_name: str
     log_requests: bool
+    outbox: Outbox = field(default_factory=Outbox)
 
     @functools.cached_property
     def lanes(self) -> Lanes:
@@ -72,7 +75,8 @@ class Service:
         mailbox = self.engine.submit(reply.submission.requests)
         close = functools.partial(self.engine.close, mailbox)
         if streams:
-            return transport.event_stream(self._stream(reply, mailbox), reply.names_events, close)
+            stream = ReplyStream(reply, Outlet.of(http.scope), self.outbox)
+            return transport.event_stream(stream.body(self.engine, mailbox), close)
         try:
             data = await transport.while_connected(http, self._whole(reply, mailbox))
         finally:
@@ -120,17 +124,3 @@ class Service:
         if params.scores_prompt or params.logprobs is not None or len(events) > FEW_TOKENS:
             return await asyncio.to_thread(lambda: transport.encode_in_pieces(reply.whole(events)))
         return msgspec.json.encode(reply.whole(events))
-
-    async def _stream(self, reply: Reply, mailbox: Mailbox) -> AsyncIterator[list[Json]]:
-        scores_prompt, started = reply.submission.requests[0].params.scores_prompt, set()
-        try:
-            async for delta in self.engine.read(mailbox):
-                event = reply.submission.event(delta)
-                if scores_prompt and event.choice not in started:
-                    started.add(event.choice)
-                    yield await asyncio.to_thread(reply.add, event)
-                else:
-                    yield reply.add(event)
-            yield reply.end()
-        except Exception as error:
-            yield reply.failure(error)

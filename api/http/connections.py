@@ -16,6 +16,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from jaxllm.api.errors import Failure
+from jaxllm.api.http.outbox import Outlet
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        Outlet(self.transport, self.flow).attach(self.scope)
         self._sending_since, self._head_bytes = time.monotonic(), 0
 
     def on_headers_complete(self) -> None:

@@ -16,17 +16,8 @@ CLIENT_LEFT = 499
 T = TypeVar("T")
 
 
-def event_stream(
-    batches: AsyncIterator[list[Any]], named: bool, on_close: Callable[[], None]
-) -> Response[Any]:
+def event_stream(events: AsyncIterator[bytes], on_close: Callable[[], None]) -> Response[Any]:
     """Streams server-sent events. Litestar's own class writes CRLF, which some clients reject."""
-
-    async def events() -> AsyncIterator[bytes]:
-        async for payloads in batches:
-            if payloads:
-                yield b"".join([_event(payload, named) for payload in payloads])
-        if not named:
-            yield b"data: [DONE]\n\n"
 
     # A stream that is cut off while it writes is dropped, not closed, so it cannot clean up.
     async def close() -> None:
@@ -34,7 +25,7 @@ def event_stream(
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return Stream(
-        events(), media_type="text/event-stream", headers=headers, background=BackgroundTask(close)
+        events, media_type="text/event-stream", headers=headers, background=BackgroundTask(close)
     )
 
 
@@ -64,8 +55,3 @@ async def while_connected(request: HttpRequest, awaited: Coroutine[Any, Any, T])
 async def _disconnect(request: HttpRequest) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-
-
-def _event(payload: Any, named: bool) -> bytes:
-    data = b"data: " + msgspec.json.encode(payload) + b"\n\n"
-    return f"event: {payload['type']}\n".encode() + data if named else data

@@ -86,6 +86,11 @@ class Submission:
     def num_cached(self) -> int:
         return sum(request.num_cached for request in self.requests)
 
+    @property
+    def is_parsed(self) -> bool:
+        """If not, each delta's text is plain text."""
+        return bool(self._parsers)
+
     def event(self, delta: Delta) -> Event:
         choice = self._first_choice[delta.request] + delta.index
         self.num_generated += delta.token is not None
@@ -99,7 +104,7 @@ class Submission:
 
 
 class Reply:
-    """Writes a submission in one protocol: by `whole`, or by `add` for each event, then `end`."""
+    """Writes a submission in one protocol: by `whole`, or by `stream` for each delta and `end`."""
 
     # Whether each server-sent event is named for its type. If so, no [DONE] ends the stream.
     names_events: ClassVar[bool] = False
@@ -109,6 +114,19 @@ class Reply:
 
     def whole(self, events: list[Event]) -> Json:
         raise NotImplementedError
+
+    def stream(self, delta: Delta) -> bytes:
+        """The server-sent events for one delta."""
+        return self.encode(self.add(self.submission.event(delta)))
+
+    def encode(self, payloads: list[Json]) -> bytes:
+        """A server-sent event for each payload."""
+        events = b""
+        for payload in payloads:
+            if self.names_events:
+                events += f"event: {payload['type']}\n".encode()
+            events += b"data: %b\n\n" % msgspec.json.encode(payload)
+        return events
 
     def add(self, event: Event) -> list[Json]:
         """The payloads for one event. None is sent before the first token: clients time it."""

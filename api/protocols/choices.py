@@ -1,5 +1,6 @@
 """What OpenAI's chats and completions share: their settings, and a reply made of choices."""
 
+import uuid
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -8,9 +9,12 @@ from jaxllm.api.jobs.bodies import GeneratingBody, TextFormat
 from jaxllm.api.jobs.job import Event, Json, Reply, Submission
 from jaxllm.api.protocols import logprobs
 from jaxllm.errors import RequestError
-from jaxllm.request.output import Ranked
+from jaxllm.request.output import Delta, Ranked
 from jaxllm.request.params import SamplingParams
 from jaxllm.request.request import Request
+from jaxllm.text.parts import Text, Thought
+
+PLACEHOLDER = uuid.uuid4().hex  # no client sees it, so none can put it in a chunk
 
 
 class StreamOptions(msgspec.Struct):
@@ -66,6 +70,13 @@ class ChoicesBody(GeneratingBody, kw_only=True):
         return self.sampling_params(default_max_tokens, wanted, **own)
 
 
+class ChunkTemplate(msgspec.Struct):
+    """The event that adds one kind of text to one choice, cut where that text goes."""
+
+    kind: type[Text | Thought]
+    pieces: tuple[bytes, ...]
+
+
 class ChoicesReply(Reply):
     """A reply made of choices. When it is streamed, it has one chunk for each token."""
 
@@ -78,6 +89,12 @@ class ChoicesReply(Reply):
         self.gives_ids = bool(body.return_token_ids)
         self._options = body.stream_options or StreamOptions()
         self._started: set[int] = set()
+        params, count = submission.requests[0].params, len(submission.requests)
+        self._templates: list[ChunkTemplate | None] = [None] * (count * params.n)  # by choice
+        self._only_template: tuple[bytes, ...] = ()  # that of a lone choice of plain text
+        self._repeats = not (  # whether chunks say nothing of their tokens but the text
+            self.gives_ids or self._options.continuous_usage_stats or params.logprobs is not None
+        )
         self._header = {
             "id": f"{self.id_prefix}-{submission.key}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -92,6 +109,25 @@ class ChoicesReply(Reply):
         choices = [self._choice(each[index], True, False) for index in sorted(each)]
         return self._header | {"choices": choices, "usage": self._usage()} | self._opening()
 
+    def stream(self, delta: Delta) -> bytes:
+        """Most chunks differ from the one before only in their text, and are made from its JSON."""
+        if self._only_template and not delta.finish_reason:  # there is nothing to parse or look up
+            self.submission.num_generated += 1
+            return msgspec.json.encode(delta.text).join(self._only_template)
+        event = self.submission.event(delta)
+        parts, template = event.parts, self._templates[event.choice]
+        only = parts[0] if len(parts) == 1 and not delta.finish_reason else None
+        if template is not None and isinstance(only, template.kind):
+            return msgspec.json.encode(only.text).join(template.pieces)
+        data = self.encode(self.add(event))
+        if self._repeats and isinstance(only, Text | Thought):
+            self._templates[event.choice] = template = self._template(event, type(only))
+            if len(self._templates) == 1 and not self.submission.is_parsed:
+                self._only_template = template.pieces
+        elif parts:  # a tool call changes how the next text is written
+            self._templates[event.choice] = None
+        return data
+
     def add(self, event: Event) -> list[Json]:
         first = event.choice not in self._started
         chunk = self._header | {"choices": [self._choice([event], first, True)]}
@@ -105,6 +141,12 @@ class ChoicesReply(Reply):
     def end(self) -> list[Json]:
         wanted = self._options.include_usage
         return [self._header | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _template(self, event: Event, kind: type[Text | Thought]) -> ChunkTemplate:
+        """Writes the event again, with a placeholder for its text."""
+        delta = msgspec.structs.replace(event.delta, text=PLACEHOLDER)
+        data = self.encode(self.add(Event(event.choice, delta, [kind(PLACEHOLDER)])))
+        return ChunkTemplate(kind, tuple(data.split(msgspec.json.encode(PLACEHOLDER))))
 
     def _choice(self, events: list[Event], first: bool, streamed: bool) -> Json:
         index, last = events[-1].choice, events[-1].delta

@@ -6,6 +6,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -21,8 +22,12 @@ MAX_UNREAD = 4096  # deltas, beyond which a reader's requests are paused until i
 LOGPROBS_A_DELTA = 4  # this many top logprobs take as much memory as a delta, and count as one
 IDLE_SECONDS = 1
 TURN = 256  # deltas, after which a reader with a backlog lets the others run
+MAX_LAG = 4  # steps that the loop may be behind the engine, and still take shortcuts
+LARGE_STEP = 64  # deltas
+QUICK_LAUNCH_SECONDS = 0.02
 
 Action = Callable[[Request], None]
+Shortcut = Callable[[Delta], bool]  # deals with a delta at once, or declines by returning False
 
 
 class Mailbox:
@@ -32,8 +37,14 @@ class Mailbox:
         self.unfinished = {request: request.params.n for request in requests}  # outputs of each
         self.unread: deque[Delta] = deque()
         self.arrival = asyncio.Event()
+        self.shortcut: Shortcut | None = None  # only while the reader waits, with nothing unread
+        self.failure: Exception | None = None  # what the shortcut raised
         logprobs = max((request.params.logprobs or 0 for request in requests), default=0)
         self.most_unread = MAX_UNREAD // (1 + logprobs // LOGPROBS_A_DELTA)
+
+    def wake(self) -> None:
+        self.shortcut = None
+        self.arrival.set()
 
 
 class BackgroundEngine:
@@ -53,6 +64,8 @@ class BackgroundEngine:
         self._mailboxes: dict[Request, Mailbox] = {}
         self._paused: set[Mailbox] = set()
         self._finished: set[Mailbox] = set()  # those with nothing to come, and some left to read
+        self._collected: list[Delta] = []  # the deltas that the thread has yet to send to the loop
+        self._num_steps = 0  # whose deltas it has sent
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
 
     def start(self) -> None:
@@ -88,11 +101,20 @@ class BackgroundEngine:
         self._add(mailbox)
         return mailbox
 
-    async def read(self, mailbox: Mailbox) -> AsyncIterator[Delta]:
-        """The deltas as they come. If one request fails, all do."""
+    async def read(
+        self, mailbox: Mailbox, shortcut: Shortcut | None = None
+    ) -> AsyncIterator[Delta]:
+        """The deltas as they come. If one request fails, all do.
+
+        Waking a task for each token costs more than all the engine's work on it. So while the
+        reader waits, each delta that does not end an output is first offered to `shortcut`. Those
+        that it takes are not yielded. The reader has by then dealt with all the earlier ones.
+        """
         count = 0
         try:
             while mailbox.unread or mailbox.unfinished:
+                if mailbox.failure:
+                    raise mailbox.failure
                 if mailbox.unread:
                     delta = mailbox.unread.popleft()
                     if delta.finish_reason == "error" and delta.request.error:
@@ -107,6 +129,7 @@ class BackgroundEngine:
                         self._paused.remove(mailbox)
                         self._add(mailbox)
                     mailbox.arrival.clear()
+                    mailbox.shortcut = shortcut
                     await mailbox.arrival.wait()
         finally:
             self.close(mailbox)
@@ -118,6 +141,7 @@ class BackgroundEngine:
             del self._mailboxes[request]
         mailbox.unfinished.clear()
         mailbox.unread.clear()
+        mailbox.shortcut = None
         self._paused.discard(mailbox)
         self._finished.discard(mailbox)
 
@@ -125,7 +149,7 @@ class BackgroundEngine:
         """Ends all requests, present and future, with this error."""
         self.failure = failure
         for mailbox in self._mailboxes.values():
-            mailbox.arrival.set()
+            mailbox.wake()
 
     def _add(self, mailbox: Mailbox) -> None:
         self._command(functools.partial(self.engine.add, tenant=mailbox), mailbox)
@@ -137,13 +161,7 @@ class BackgroundEngine:
     def _run(self) -> None:
         try:
             while self._run_commands():
-                try:
-                    self.engine.launch()
-                    deltas = self.engine.collect()
-                except Exception as error:
-                    deltas = self.engine.recover(error)
-                if deltas:
-                    self._loop.call_soon_threadsafe(self._deliver, deltas)
+                self._step()
         except EngineError as failure:
             self._loop.call_soon_threadsafe(self.fail, failure)
         except BaseException as error:  # a panic in a Rust library is no Exception
@@ -151,9 +169,36 @@ class BackgroundEngine:
             message = f"the engine has stopped: {first_line(error)}"
             self._loop.call_soon_threadsafe(self.fail, EngineError(message))
 
+    def _step(self) -> None:
+        """Launches what it can, and collects the oldest pending step.
+
+        The loop holds the GIL while it writes, which would stall the next launch halfway. So the
+        deltas of a large step wait for that launch, unless launches are slow, as where they block.
+        """
+        start = time.monotonic()
+        try:
+            self.engine.launch()
+            is_quick = time.monotonic() - start < QUICK_LAUNCH_SECONDS
+            self._hand_over()
+            self._collected = self.engine.collect()
+            if is_quick and len(self._collected) >= LARGE_STEP:
+                return
+        except Exception as error:
+            self._hand_over()
+            self._collected = self.engine.recover(error)
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        deltas, self._collected = self._collected, []
+        if deltas:
+            self._num_steps += 1
+            self._loop.call_soon_threadsafe(self._deliver, deltas, self._num_steps)
+
     def _run_commands(self) -> bool:
         """Carries out the commands, sleeping while there is no work. False when told to stop."""
         while not self.engine.busy or not self._commands.empty():
+            if not self.engine.busy:
+                self._hand_over()
             command = self._next_command()
             if command is None:
                 return False
@@ -170,16 +215,25 @@ class BackgroundEngine:
             host.trim_heap()
             return self._commands.get()
 
-    def _deliver(self, deltas: list[Delta]) -> None:
+    def _deliver(self, deltas: list[Delta], step: int) -> None:
+        # A loop that lags must leave its backlog in the mailboxes, where it is limited and is read
+        # in turns.
+        keeps_up = self._num_steps - step <= MAX_LAG
         woken: set[Mailbox] = set()
         for delta in deltas:
             request = delta.request
             mailbox = self._mailboxes.get(request)
             if mailbox is None:
                 continue
+            if (shortcut := mailbox.shortcut) and keeps_up and not delta.finish_reason:
+                try:
+                    if shortcut(delta):
+                        continue
+                except Exception as error:
+                    mailbox.failure = error
             if mailbox not in woken:  # only what earlier steps left counts as unread
                 woken.add(mailbox)
-                mailbox.arrival.set()
+                mailbox.wake()
                 if len(mailbox.unread) > mailbox.most_unread and mailbox not in self._paused:
                     self._paused.add(mailbox)
                     self._command(self.engine.pause, mailbox)
