@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import flax
 import jax
-import jaxlib
+import jaxlib.version
 from jax.experimental import serialize_executable
 
 from jaxllm import host
@@ -83,7 +83,7 @@ def _file(model: Decoder, device: Any, settings: Any, name: Any, program: Progra
         return None
     arrays, tree = jax.tree.flatten(program.arguments)
     facts = (
-        (_source_hash(), jax.__version__, jaxlib.__version__, flax.__version__),
+        (_source_hash(), jax.__version__, jaxlib.version.__version__, flax.__version__),
         (
             device.device_kind,
             device.id,
@@ -107,9 +107,9 @@ def _source_hash() -> str:
 
 def _load(file: Path, device: Any) -> Compiled | None:
     try:
-        parts = pickle.loads(file.read_bytes())
+        executable, inputs, outputs = pickle.loads(file.read_bytes())
         loaded: Compiled = serialize_executable.deserialize_and_load(
-            *parts, backend=device.client, execution_devices=[device]
+            executable, inputs, outputs, backend=device.client, execution_devices=[device]
         )
     except Exception as error:  # it is absent, or a full disk cut it short
         log.debug("The program %s is compiled anew: %s", file.name, error)

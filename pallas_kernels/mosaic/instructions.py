@@ -112,6 +112,22 @@ def as_mma_operand(x: Array) -> Array:
     return operand
 
 
+def pair_bytes(x: Array) -> Array:
+    """Widens each register of two bytes to two int32, both of which have all its 16 bits."""
+    dtype, layout = np.dtype(np.int32), plgpu.Layout.WGMMA
+
+    def widen(register: Any) -> Any:
+        narrow, wide = map(ir.IntegerType.get_signless, (16, 32))
+        word = arith.extui(wide, mgpu.utils.bitcast(register, narrow))
+        return vector.broadcast(ir.VectorType.get((2,), wide), word)
+
+    def emit(_: Any, array: Any) -> Any:
+        return _array(np.frompyfunc(widen, 1, 1)(array.registers), array.layout, dtype)
+
+    words: Array = _inline(emit, [layout], plgpu.ShapeDtypeStruct(x.shape, dtype, layout=layout))(x)
+    return words
+
+
 def _inline(emit: Callable[..., Any], types: Sequence[Any] = (), result: Any = None) -> Any:
     return plgpu.inline_mgpu(arg_types=tuple(types), return_type=result)(emit)
 
@@ -157,7 +173,6 @@ _start_p = Primitive("start")
 _start_p.multiple_results = True
 
 
-@_start_p.def_effectful_abstract_eval
 def _start_types(_: Any) -> Any:
     return [jax.core.ShapedArray((), np.dtype(np.int32))] * 2, {state.ReadEffect(0)}
 
@@ -169,4 +184,5 @@ def _lower_start(_: Any, ref: Any) -> list[Any]:
     return [mgpu.FragmentedArray.splat(half, (), is_signed=True) for half in halves]
 
 
+_start_p.def_effectful_abstract_eval(_start_types)
 lowering.register_lowering_rule(_start_p, plgpu.LoweringSemantics.Lane)(_lower_start)

@@ -4,6 +4,7 @@ A program is a CUDA block. Mosaic's unit of work is the warpgroup: four warps, w
 together in their registers.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -57,16 +58,16 @@ def launch(
     Returns the outputs, and the `updates`, which are changed in place. A kernel must call
     `wait_for_inputs` before it touches any of them. `approximate` uses the hardware's exp and tanh.
     """
-    given, input_tree = jax.tree.flatten(inputs)
-    made, output_tree = jax.tree.flatten(outputs)
+    given, (made, output_tree) = jax.tree.leaves(inputs), jax.tree.flatten(outputs)
+    both = jax.tree.structure((inputs, outputs))
     updated = jax.tree.map(jax.new_ref, updates)
 
     def body(*refs: Ref) -> None:
         if target.overlaps_launches:
             plgpu.griddepcontrol_launch_dependents()
-        own = input_tree.unflatten(refs[: len(given)]), output_tree.unflatten(refs[len(given) :])
+        own = jax.tree.unflatten(both, refs)
         pl.run_scoped(
-            lambda scratch: kernel(*own, updated, scratch), scratch, collective_axes="warpgroup"
+            functools.partial(kernel, *own, updated), scratch, collective_axes="warpgroup"
         )
 
     clusters = {"cluster": (cluster,), "cluster_names": ("member",)} if cluster > 1 else {}
@@ -88,7 +89,7 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else False,
         name=kernel.__name__,
     )(*given)
-    return output_tree.unflatten(results), jax.tree.map(jax.freeze, updated)
+    return jax.tree.unflatten(output_tree, results), jax.tree.map(jax.freeze, updated)
 
 
 def wait_for_inputs(target: Target) -> None:

@@ -37,6 +37,7 @@ from jaxllm.pallas_kernels.mosaic.weights import SLAB, DirectReader, Reader, rea
 
 Array = jax.Array
 BAND = 2048  # tokens whose inputs stay in the L2 cache while all the weights pass by
+HELD = 64  # input features whose weights are in registers at one time
 
 
 class Operands(NamedTuple):
@@ -236,7 +237,7 @@ class _Work:
 
     def fetch(self, task: Task, index: Array, stage: Array, barrier: Ref) -> None:
         shape, target = self.shape, self.shape.reader.target
-        shared = {"collective_axes": "member"} if shape.tiling.cluster > 1 else {}
+        shared: Any = {"collective_axes": "member"} if shape.tiling.cluster > 1 else {}
         if self.weight_ring is not None:
             copy = functools.partial(tiles.copy_in, target, barrier=barrier, **shared)
             self._each_copy(task, index, stage, copy)
@@ -251,20 +252,24 @@ class _Work:
 
         def add_pass(index: Array, stage: Array, sums: Array) -> Array:
             ring = None if self.weight_ring is None else self.weight_ring.at[stage, warpgroup()]
-            left = [ring]
-            if not isinstance(reader, DirectReader):
-                slabs = [
-                    reader.values(
-                        functools.partial(self._with_matrix, task, slab, self.refs.weights),
-                        None if ring is None else ring.at[pl.ds(slab * SLAB, SLAB)],
-                        task.weight_row + offset + self._slab_offset(slab),
-                        task.split * shape.passes + index,
-                    )
-                    for slab in range(tiling.slabs)
-                ]
-                left = tensor_cores.pieces(jnp.concatenate(slabs), shape.dtype)
-            right = [self.x_ring.at[stage, piece] for piece in range(self.x_ring.shape[1])]
-            return tensor_cores.multiply(reader.target, sums, left, right, transposed=True)
+            multiply = functools.partial(tensor_cores.multiply, reader.target, transposed=True)
+            inputs = [self.x_ring.at[stage, piece] for piece in range(self.x_ring.shape[1])]
+            if isinstance(reader, DirectReader):
+                return multiply(sums, [ring], inputs)
+            slabs = [
+                reader.read(
+                    functools.partial(self._with_matrix, task, slab, self.refs.weights),
+                    None if ring is None else ring.at[pl.ds(slab * SLAB, SLAB)],
+                    task.weight_row + offset + self._slab_offset(slab),
+                    task.split * shape.passes + index,
+                )
+                for slab in range(tiling.slabs)
+            ]
+            for first in range(0, tiling.depth, HELD):
+                values = jnp.concatenate([slab(first, first + HELD) for slab in slabs])
+                own = [ref.at[:, first : first + HELD] for ref in inputs]
+                sums = multiply(sums, tensor_cores.pieces(values, shape.dtype), own)
+            return sums
 
         zeros = Tile(reader.target, (tiling.slabs * SLAB, tiling.tokens), MATRIX).full(0)
         sums = loop(add_pass, zeros)

@@ -89,11 +89,11 @@ def gated_delta_rule(
             return state, following
 
         @pl.when(start < end)
-        def _() -> None:
+        def run_sequence() -> None:
             state = tile.load_own(pool_ref, *state_at(reads_ref[seq]))
             lax.fori_loop(start, end, add_token, (state, load(start)))
 
-    flat = Tokens(*(x.reshape(-1, x.shape[2]) for x in tokens[:3]), *tokens[3:])
+    flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[2]) if x.ndim == 3 else x, tokens)
     _, (out, pool) = launch(
         target,
         delta_rule,

@@ -153,7 +153,7 @@ def _move(
         row, place = rows_ref[index], places_ref[index]
 
         @pl.when(place >= 0)
-        def _() -> None:
+        def move_piece() -> None:
             columns = piece * tile.shape[1] + tile.iota(1)
             ref = pool_ref if source_ref is None else source_ref
             values = tile.load_own(ref, row, columns, columns < width)

@@ -78,7 +78,7 @@ def sample(
         results = lax.cond(program() < live_ref[0], choose, lambda: (jnp.int32(0), jnp.float32(0)))
 
         @pl.when(warpgroup() == 0)
-        def _() -> None:
+        def report() -> None:
             for ref, result in zip(outputs, results, strict=True):
                 ref[program()] = result
 
@@ -150,8 +150,8 @@ class _Row:
 
             def measure(piece: Piece) -> list[Array]:
                 gaps = _gaps(piece, top)
-                choices = (weigh(gaps), 0), (gaps, 0), (bounds[1], gaps)
-                return [jnp.where(gaps <= middle, *choice) for choice in choices]
+                choices = (weigh(gaps), 0.0), (gaps, 0.0), (bounds[1], gaps)
+                return [jnp.where(gaps <= middle, within, beyond) for within, beyond in choices]
 
             weight, below, above = self._reduce(measure, [SUM, MAX, MIN])
             enough, above = weight >= target, jnp.minimum(above, bounds[1])
@@ -185,7 +185,8 @@ class _Row:
             return start + chosen * span, span, mark - before
 
         start = jnp.int32(0), jnp.int32(whole), uniform
-        return lax.while_loop(lambda state: state[1] > 1, narrow, start)[0]
+        token: Array = lax.while_loop(lambda state: state[1] > 1, narrow, start)[0]
+        return token
 
     def _reduce(
         self, measure: Callable[[Piece], list[Array]], reductions: Sequence[Reduction]

@@ -1,6 +1,6 @@
 """Plans a step's attention for persistent programs: its tasks, and the merges that follow them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ LAP_PASSES = 6  # and beyond the first, at tasks of at least this many passes
 class Sequences(NamedTuple):
     """The step's layout, as in a Batch, and its KeyRange."""
 
-    query_starts: Array
-    context_lens: Array
+    query_starts: Any
+    context_lens: Any
     firsts: Array | None
     ends: Array | None
 

@@ -96,9 +96,8 @@ def _wgmma(
 def _mma(target: Target, sums: Array, a: Array | Ref, b: Ref, transposed: bool) -> Array:
     a = a if isinstance(a, jax.Array) else plgpu.load(a, layout=MATRIX)
     if target.interpret:
-        return sums + jnp.dot(
-            a, b[...].T if transposed else b[...], preferred_element_type="float32"
-        )
+        right: Array = b[...].T if transposed else b[...]
+        return jnp.add(sums, jnp.dot(a, right, preferred_element_type=jnp.float32))
     b = plgpu.load(b.transpose((1, 0)) if transposed else b, layout=plgpu.Layout.MMA_RHS(a.dtype))
     result: Array = plgpu.mma(sums, instructions.as_mma_operand(a), b)
     return result

@@ -95,10 +95,13 @@ class Tile:
         self, ref: Ref, rows: Any, columns: Any, values: Array, mask: Any = True, *, step: int = 0
     ) -> None:
         """Sets ref[rows, columns] where `mask` is set, with `step` as in `load`."""
-        arrays = [self.cast(x) for x in (rows, columns, values.astype(ref.dtype), mask)]
+        rows, columns, values, mask = map(
+            self.cast, (rows, columns, values.astype(ref.dtype), mask)
+        )
         if not self.target.interpret:
-            return instructions.scatter(ref, *arrays, self.layout, self._run(ref, step))
-        rows, columns, values, mask = (x.reshape(len(x), -1) for x in arrays)
+            run = self._run(ref, step)
+            return instructions.scatter(ref, rows, columns, values, mask, self.layout, run)
+        rows, columns, values, mask = (x.reshape(len(x), -1) for x in (rows, columns, values, mask))
 
         def write(window: Any, place: Any, _: None) -> None:
             ref[window] = lax.dynamic_slice(values, place, (1, window[1].size))[0]

@@ -86,7 +86,7 @@ def choose_matmul(
     elif reader is QuantizedReader:
         depth = 1024 // weights[0].format.planes[0]  # a row's codes fill a line of the ring
         choices = [MatmulTiling(min(tokens, 32), least_slabs, 1, depth, per_core=2)]
-        if target.is_hopper and tokens > 32:
+        if target.is_hopper:
             choices = [MatmulTiling(min(tokens, 128 // least_slabs), least_slabs, 2, depth)]
     elif target.is_hopper:  # the largest tiles that give nearly every core a task
         cluster = 1 if expert_rows or rows < 256 or target.interpret else 2

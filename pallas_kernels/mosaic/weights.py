@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.pallas_kernels.mosaic import tiles
+from jaxllm.pallas_kernels.mosaic import instructions, tiles
 from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, divide, plgpu
 from jaxllm.pallas_kernels.mosaic.tiles import MATRIX, Tile
 from jaxllm.quantized import GROUP, QuantizedWeight
@@ -20,9 +20,9 @@ from jaxllm.quantized import GROUP, QuantizedWeight
 Array = jax.Array
 # It calls a function with the references of the task's matrix, and returns its result.
 WithMatrix = Callable[[Callable[[Any], Any]], Any]
+# It gives the weights from one of a pass's features up to another, as a MATRIX tile.
+Slab = Callable[[int, int], Array]
 SLAB = 64  # output features: the height of a wgmma
-# Converting integers is slow. From 2^23 on, a float32's low bits count in ones.
-BIAS, BIAS_BITS = 2**23, 0x4B000000
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Reader:
         """Returns that array, and how many of its columns a pass takes."""
         return weight, self.depth
 
-    def values(self, with_matrix: WithMatrix, copied: Ref, row: Array, index: Array) -> Array:
-        """Returns a MATRIX tile with the slab at `row`, for the pass of this `index`."""
+    def read(self, with_matrix: WithMatrix, copied: Ref, row: Array, index: Array) -> Slab:
+        """Loads the slab at `row`, for the pass of this `index`."""
         tile = Tile(self.target, (SLAB, self.depth), MATRIX)
         rows, columns = row + tile.iota(0), index * self.depth + tile.iota(1)
 
@@ -48,7 +48,7 @@ class Reader:
             return tile.load(ref, rows, columns, (rows < ref.shape[0]) & (columns < ref.shape[1]))
 
         values: Array = with_matrix(load)
-        return values
+        return lambda first, end: values[:, first:end]
 
 
 class DirectReader(Reader):
@@ -69,7 +69,7 @@ class QuantizedReader(Reader):
     def to_copy(self, weight: QuantizedWeight) -> tuple[Any, int]:
         return weight.planes[0], self.depth * weight.format.planes[0] // 8
 
-    def values(self, with_matrix: WithMatrix, copied: Ref, row: Array, index: Array) -> Array:
+    def read(self, with_matrix: WithMatrix, copied: Ref, row: Array, index: Array) -> Slab:
         small: QuantizedWeight = with_matrix(functools.partial(self._load, row, index, copied))
         planes = list(small.planes)
         if copied is not None:
@@ -77,24 +77,38 @@ class QuantizedReader(Reader):
             if self.target.is_hopper:  # or the copy engine could overtake these loads
                 plgpu.commit_smem()
         format, eighth = small.format, Tile(self.target, (SLAB, 8), MATRIX)
-        biased = replace(small, format=replace(format, zero=BIAS + format.zero))
+        unbiased, column = replace(small, format=replace(format, zero=0)), eighth.iota(1)
 
-        def field(plane: Array, bits: int, feature: int) -> Array:
-            """One plane's bits of eight features. A plane of one bit is loaded twice over."""
+        # It is 127 + 23. A constant that the compiler can see costs a move for each weight.
+        ones = 150 + (row >> 31)
+
+        def field(plane: Array, bits: int, feature: int) -> tuple[Array, Array]:
+            """Words with one plane's bits of eight features, and where in them those bits lie."""
             size, (group, place) = GROUP * bits // 8, divmod(feature, GROUP)
-            start = group * max(size, 8) + place % size
-            codes = plane[:, start : start + 8].astype(jnp.int32)
-            shifts = place // size * bits + (eighth.iota(1) >> 2 if size < 8 else 0)
-            return codes >> shifts & (1 << bits) - 1
+            start = group * max(size, 8) + place % size  # a plane of one bit is loaded twice over
+            shifts = place // size * bits + (column >> 2 if size < 8 else 0)
+            return self._pairs(plane[:, start : start + 8]), shifts + 8 * (column & 1)
 
         def dequantize(feature: int) -> Array:
-            codes = field(planes[0], format.planes[0], feature) | BIAS_BITS
+            """Shifting and converting integers is slow. A code stays where it is in its word, and
+            gets the exponent with which its lowest bit counts in ones."""
+            words, shifts = field(planes[0], format.planes[0], feature)
+            exponent, mask = (ones - shifts) << 23, ((1 << format.planes[0]) - 1) << shifts
+            codes = words & mask | exponent
             if len(planes) > 1:
-                codes |= field(planes[1], format.planes[1], feature) << format.planes[0]
-            floats = lax.bitcast_convert_type(codes, jnp.float32)
-            return biased.combine([floats], lambda x, run: eighth.repeat(x[feature // run], 1))
+                words, own = field(planes[1], format.planes[1], feature)
+                codes |= (words >> own & (1 << format.planes[1]) - 1) << (shifts + format.planes[0])
+            biased, bias = (lax.bitcast_convert_type(x, jnp.float32) for x in (codes, exponent))
+            floats = biased - (bias + format.zero)
+            return unbiased.combine([floats], lambda x, run: eighth.repeat(x[feature // run], 1))
 
-        return jnp.concatenate([dequantize(first) for first in range(0, self.depth, 8)], axis=1)
+        return lambda first, end: jnp.concatenate(list(map(dequantize, range(first, end, 8))), 1)
+
+    def _pairs(self, codes: Array) -> Array:
+        """Gives each byte, as an int32, the 16 bits of the pair of columns that it belongs to."""
+        if not self.target.interpret:
+            return instructions.pair_bytes(codes)
+        return (codes[:, ::2].astype(jnp.int32) | codes[:, 1::2].astype(jnp.int32) << 8).repeat(2, 1)
 
     def _load(self, row: Array, index: Array, copied: Ref, refs: QuantizedWeight) -> Any:
         """Loads a pass's planes, and a list of float32 columns for each kind of scale."""
@@ -102,8 +116,8 @@ class QuantizedReader(Reader):
         last_row = refs.scales.shape[0] - 1
         rows = jnp.minimum(row + column.iota(), last_row)
 
-        def scales(ref: Ref, run: int) -> list[Array] | None:
-            if ref is None:
+        def scales(ref: Ref, run: int | None) -> list[Array] | None:
+            if ref is None or run is None:
                 return None
             first, _ = divide(index * self.depth, run)
             places = [first + offset for offset in range(max(self.depth // run, 1))]
@@ -118,13 +132,10 @@ class QuantizedReader(Reader):
             columns = columns & ~1 | byte & 1
             return tile.load(ref, jnp.minimum(row + tile.iota(0), last_row), columns)
 
-        pairs = list(zip(refs.planes, format.planes, strict=True))
+        pairs = enumerate(zip(refs.planes, format.planes, strict=True))
         return replace(
             refs,
-            planes=[
-                None if copied is not None else plane(*pairs[0]),
-                *(plane(*x) for x in pairs[1:]),
-            ],
+            planes=tuple(plane(*pair) if i or copied is None else None for i, pair in pairs),
             scales=scales(refs.scales, format.block),
             factors=scales(refs.factors, format.run),
             floor_scales=scales(refs.floor_scales, format.block),

@@ -50,6 +50,7 @@ class CpuBackend(Defaults):
 
     name = "cpu"
     platform = "cpu"
+    batch_invariant = True
 
     @classmethod
     @functools.cache
@@ -74,10 +75,6 @@ class CpuBackend(Defaults):
             reason = f"in its self-check, {worst} was off by {errors[worst]:.2g}"
             log.warning("Not using the instruction set %s: %s", candidate, reason)
         raise library.KernelsUnavailableError("the C++ kernels failed their self-check")
-
-    @property
-    def batch_invariant(self) -> bool:
-        return True
 
     @property
     def policy(self) -> EnginePolicy:

@@ -44,7 +44,7 @@ class MosaicOps(Dialect):
     def lacks(self, operation: str, shape: AttentionShape | None) -> str | None:
         if (reason := super().lacks(operation, shape)) or operation != "attention" or not shape:
             return reason
-        spec, types = shape.block, map(jnp.dtype, (shape.block.dtype, shape.weight_dtype))
+        spec, types = shape.block, (jnp.dtype(shape.block.dtype), jnp.dtype(shape.weight_dtype))
         cache = Cache(spec.block_size, spec.kv_heads, spec.head_dim, *types)
         if tuning.choose_attention(self.target, cache) is None:
             return (

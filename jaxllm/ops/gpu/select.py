@@ -73,7 +73,7 @@ def _choose(
     shapes: Collection[AttentionShape],
 ) -> tuple[DialectName | None, list[str]]:
     """Returns the first dialect that works, and the reason against each of those before it."""
-    reasons = []
+    reasons: list[str] = []
     for dialect in order:
         reason = lack(backend, dialect, operation)
         if reason is None:  # from here on, a user may wonder why the kernel is not used
