@@ -53,9 +53,8 @@ def compile_programs(
     backend, names = model.backend, list(programs)
     threads = min(host.available_cores(), backend.policy.compile_threads)
     pool, jobs = ThreadPoolExecutor(threads), list[Future[Compiled]]()
-    device = jax.local_devices(backend=backend.platform)[0]
-    files = {name: _file(model, device, settings, name, programs[name]) for name in names}
-    loads = {name: pool.submit(_load, file, device) for name, file in files.items() if file}
+    files = {name: _file(model, settings, name, programs[name]) for name in names}
+    loads = {name: pool.submit(_load, file, model) for name, file in files.items() if file}
 
     def start(name: Name) -> Future[Compiled]:
         load: Any = loads.get(name)
@@ -72,7 +71,7 @@ def compile_programs(
     return {name: job.result() for name, job in zip(names, jobs, strict=True)}
 
 
-def _file(model: Decoder, device: Any, settings: Any, name: Any, program: Program) -> Path | None:
+def _file(model: Decoder, settings: Any, name: Any, program: Program) -> Path | None:
     """Where the executable is kept. The key cannot cover the code of a user's own family."""
     folder = jax.config.values["jax_compilation_cache_dir"]
     is_ours = all(type(x).__module__.startswith("jaxllm.") for x in (model, model.backend))
@@ -81,6 +80,7 @@ def _file(model: Decoder, device: Any, settings: Any, name: Any, program: Progra
         return None
     if not Path(folder).is_dir():  # a bucket, which only JAX can write to
         return None
+    device = _device(model)
     arrays, tree = jax.tree.flatten(program.arguments)
     facts = (
         (_source_hash(), jax.__version__, jaxlib.version.__version__, flax.__version__),
@@ -105,7 +105,12 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _load(file: Path, device: Any) -> Compiled | None:
+def _device(model: Decoder) -> Any:
+    return jax.local_devices(backend=model.backend.platform)[0]
+
+
+def _load(file: Path, model: Decoder) -> Compiled | None:
+    device = _device(model)
     try:
         executable, inputs, outputs = pickle.loads(file.read_bytes())
         loaded: Compiled = serialize_executable.deserialize_and_load(

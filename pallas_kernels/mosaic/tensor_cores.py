@@ -95,9 +95,10 @@ def _wgmma(
 
 def _mma(target: Target, sums: Array, a: Array | Ref, b: Ref, transposed: bool) -> Array:
     a = a if isinstance(a, jax.Array) else plgpu.load(a, layout=MATRIX)
-    if target.interpret:
-        right: Array = b[...].T if transposed else b[...]
-        return jnp.add(sums, jnp.dot(a, right, preferred_element_type=jnp.float32))
+    if target.interpret:  # which has no mma, and whose dot would choose its own order
+        x, y = (z.astype(jnp.float32) for z in (a, b[...].T if transposed else b[...]))
+        total: Array = lax.fori_loop(0, len(y), lambda k, z: z + x[:, k, None] * y[k], sums)
+        return total
     b = plgpu.load(b.transpose((1, 0)) if transposed else b, layout=plgpu.Layout.MMA_RHS(a.dtype))
     result: Array = plgpu.mma(sums, instructions.as_mma_operand(a), b)
     return result

@@ -108,7 +108,9 @@ class QuantizedReader(Reader):
         """Gives each byte, as an int32, the 16 bits of the pair of columns that it belongs to."""
         if not self.target.interpret:
             return instructions.pair_bytes(codes)
-        return (codes[:, ::2].astype(jnp.int32) | codes[:, 1::2].astype(jnp.int32) << 8).repeat(2, 1)
+        return (codes[:, ::2].astype(jnp.int32) | codes[:, 1::2].astype(jnp.int32) << 8).repeat(
+            2, 1
+        )
 
     def _load(self, row: Array, index: Array, copied: Ref, refs: QuantizedWeight) -> Any:
         """Loads a pass's planes, and a list of float32 columns for each kind of scale."""

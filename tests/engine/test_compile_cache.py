@@ -2,13 +2,18 @@
 
 import errno
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+import jaxllm
+from jaxllm.ops.policy import HOST
+from jaxllm.ops.xla import XlaBackend
 from jaxllm.runner.compile_cache import persistent_compile_cache
+from jaxllm.runner.compiling import Program
 
 
 @pytest.fixture
@@ -50,3 +55,28 @@ def test_a_full_disk_gets_one_line_in_the_log_and_leaves_no_entry(start, tmp_pat
     assert [f"{tmp_path}: No space left" in line for line in caplog.messages] == [True]
     assert not list(tmp_path.iterdir())
     assert [start(), start()] == [False, True]
+
+
+def test_a_warm_start_lowers_nothing_unless_what_decides_a_program_has_changed(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(XlaBackend, "policy", replace(HOST, keeps_executables=True))
+    lowered, lower = [], Program.lower
+    monkeypatch.setattr(Program, "lower", lambda *given: lowered.append(1) or lower(*given))
+    model, params, _ = jaxllm.load(checkpoint, backend="xla")
+
+    def start(model):
+        lowered.clear()
+        llm = jaxllm.LLM(model, params, max_num_batched_tokens=1, num_blocks=4)
+        (result,) = llm.generate([5, 9], jaxllm.SamplingParams(temperature=0, logprobs=0))
+        return len(lowered), result.outputs[0].cumulative_logprob
+
+    count, logprob = start(model)
+    assert start(model) == (0, logprob)
+    file = next(tmp_path.glob("program-*"))
+    file.write_bytes(file.read_bytes()[:100])
+    assert start(model) == (1, logprob)
+    # The arrays have the same shapes.
+    other_count, other = start(model.clone(config=replace(model.config, rms_norm_eps=0.5)))
+    assert (other_count, other == logprob) == (count, False)
