@@ -25,6 +25,8 @@ class EnginePolicy:
     # The heads to compile beside "detailed", the cheapest first. "adjusting" branches on the
     # device, which makes a GPU wait for the host.
     heads: tuple[HeadName, ...] = ("plain",)
+    # The row buckets of those heads, below the largest. None means the backend's `buckets`.
+    head_rows: tuple[int, ...] | None = None
     # The detailed head works on padding too, so it takes a step's rows in pieces of these sizes.
     # Each is just large enough to pay for reading the head's weights again.
     detailed_rows: tuple[int, ...] = (1, 16, 128)

@@ -25,6 +25,7 @@ def persistent_compile_cache() -> Iterator[None]:
     settings = {
         "jax_compilation_cache_dir": folder,
         "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_traceback_in_locations_limit": 0,  # which would be in every line of a GPU kernel
     }
     before = {name: jax.config.values[name] for name in settings}
     _apply(settings)

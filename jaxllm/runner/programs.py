@@ -84,12 +84,13 @@ class Programs:
         self.mask_words = -(-model.config.vocab_size // 32)
         self.planner, self._policy = step_planner(model, sizes), model.backend.policy
         drafted = min(sizes.speculation.largest_step, sizes.max_num_batched_tokens)
-        self.row_buckets = model.backend.buckets(max(sizes.max_num_seqs, drafted))
+        rows, own = max(sizes.max_num_seqs, drafted), self._policy.head_rows
+        self.row_buckets = _up_to(own, rows) if own else model.backend.buckets(rows)
         self.state = abstract(model.mesh, jax.eval_shape(on_mesh(model.mesh, self._new_state)))
         most = min(self._policy.detailed_rows[-1], sizes.max_num_batched_tokens)
         # The row buckets of each head, the cheapest head first.
         self.heads = dict.fromkeys(self._policy.heads, self.row_buckets)
-        self.heads["detailed"] = [*(n for n in self._policy.detailed_rows if n < most), most]
+        self.heads["detailed"] = _up_to(self._policy.detailed_rows, most)
 
     def new_state(self) -> DeviceState:
         return on_each(self._mesh, self._new_state)
@@ -298,6 +299,10 @@ def _row_setter(tables: Any) -> Program:
 
     rows = jax.tree.map(lambda table: jax.ShapeDtypeStruct(table.shape[1:], table.dtype), tables)
     return Program(set_row, (tables, _ints(), rows), donated=(0,))
+
+
+def _up_to(sizes: Sequence[int], largest: int) -> list[int]:
+    return [*(size for size in sizes if size < largest), largest]
 
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 
@@ -58,18 +59,8 @@ def launch(
     Returns the outputs, and the `updates`, which are changed in place. A kernel must call
     `wait_for_inputs` before it touches any of them. `approximate` uses the hardware's exp and tanh.
     """
-    given, (made, output_tree) = jax.tree.leaves(inputs), jax.tree.flatten(outputs)
+    made, output_tree = jax.tree.flatten(outputs)
     both = jax.tree.structure((inputs, outputs))
-    updated = jax.tree.map(jax.new_ref, updates)
-
-    def body(*refs: Ref) -> None:
-        if target.overlaps_launches:
-            plgpu.griddepcontrol_launch_dependents()
-        own = jax.tree.unflatten(both, refs)
-        pl.run_scoped(
-            functools.partial(kernel, *own, updated), scratch, collective_axes="warpgroup"
-        )
-
     clusters = {"cluster": (cluster,), "cluster_names": ("member",)} if cluster > 1 else {}
     mesh = plgpu.Mesh(
         grid=(programs,),
@@ -81,15 +72,25 @@ def launch(
     )
     # These kernels state their layouts, and inferring them would take most of a start's time.
     semantics = plgpu.LoweringSemantics.Lane
-    results = pl.kernel(
-        body,
-        out_type=made,
-        mesh=mesh,
-        compiler_params=plgpu.CompilerParams(approx_math=approximate, lowering_semantics=semantics),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else False,
-        name=kernel.__name__,
-    )(*given)
-    return jax.tree.unflatten(output_tree, results), jax.tree.map(jax.freeze, updated)
+    options = plgpu.CompilerParams(approx_math=approximate, lowering_semantics=semantics)
+    interpret = plgpu.InterpretGPUParams(detect_races=True) if target.interpret else False
+
+    @sequential_vmap
+    def run(inputs: Any, updates: Any) -> tuple[Any, Any]:
+        updated = jax.tree.map(jax.new_ref, updates)
+
+        def body(*refs: Ref) -> None:
+            if target.overlaps_launches:
+                plgpu.griddepcontrol_launch_dependents()
+            own = functools.partial(kernel, *jax.tree.unflatten(both, refs), updated)
+            pl.run_scoped(own, scratch, collective_axes="warpgroup")
+
+        settings = {"compiler_params": options, "interpret": interpret, "name": kernel.__name__}
+        results = pl.kernel(body, out_type=made, mesh=mesh, **settings)(*jax.tree.leaves(inputs))
+        return jax.tree.unflatten(output_tree, results), jax.tree.map(jax.freeze, updated)
+
+    results, updated = run(inputs, updates)
+    return results, updated
 
 
 def wait_for_inputs(target: Target) -> None:

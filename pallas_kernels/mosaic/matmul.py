@@ -99,10 +99,10 @@ def _launch(
 ) -> list[Array]:
     sizes = tuple(weight.shape[-2] for weight in weights)[: 1 if gate else None]
     reader = reader_type(weights[0])(target, tiling.depth)
-    # Copies take whole groups of 8 rows and 64 columns. Parts and pieces take whole tiles.
+    # Copies take rows by eights, if there are as many. Parts and pieces take whole tiles.
     is_stacked = tiling.splits > 1 or x.dtype == jnp.float32
-    padding = -len(x) % (tiling.tokens if is_stacked else 8), -x.shape[1] % 64
-    x = jnp.pad(x, [(0, count) for count in padding])
+    multiple = tiling.tokens if is_stacked else min(len(x), 8)
+    x = jnp.pad(x, [(0, -len(x) % multiple), (0, -x.shape[1] % 64)])
     shape = _Shape(tiling, reader, len(x), x.shape[1], sizes, x.dtype, gate)
     operands = Operands(
         jnp.concatenate(tensor_cores.pieces(x, x.dtype)),
@@ -122,7 +122,7 @@ def _launch(
         pipeline.barriers(),
         tiles.buffer((stages, count, tiling.tokens, tiling.depth), operands.x.dtype),
         copied and tiles.buffer((*slabs, copied[1]), copied[0].dtype),
-        tiles.buffer((tiling.consumers, tiling.staged_tokens(dtype), SLAB), dtype),
+        tiles.buffer(tiling.staging(dtype), dtype),
     )
 
     def matmul(operands: Operands, outputs: list[Ref], _: Any, scratch: Any) -> None:
@@ -280,8 +280,7 @@ class _Work:
         ]
         if shape.gate:
             results = [shape.gate(results[0]) * results[1]]
-        for result, feature in zip(results, features, strict=False):
-            self._store(task, feature, result)
+        self._store(task, features, results)
 
     def _slab_offset(self, slab: int) -> int:
         """With a gate, the two slabs are the same rows of two matrices."""
@@ -321,15 +320,15 @@ class _Work:
 
         return sums + tile.repeat(self._with_matrix(task, slab, self.refs.biases, load), 1)
 
-    def _store(self, task: Task, feature: Array, result: Array) -> None:
-        target, staging = self.shape.reader.target, self.staging.at[warpgroup()]
-        result, count = result.astype(staging.dtype), staging.shape[0]
-        for first in range(0, result.shape[1], count):
-            part = plgpu.layout_cast(
-                result[:, first : first + count], plgpu.Layout.WGMMA_TRANSPOSED
-            )
-            tiles.wait_for_copies_out(target)
-            staging.transpose((1, 0))[...] = part
-            row = task.split * self.shape.rows + task.row + first
-            copy = functools.partial(tiles.copy_out, target, staging, row=row, column=feature)
+    def _store(self, task: Task, features: list[Array], results: list[Array]) -> None:
+        """Transposes the results in shared memory, a part at a time, while the last part leaves."""
+        target, (_, buffers, count, _) = self.shape.reader.target, self.staging.shape
+        parts = itertools.product(range(len(results)), range(0, self.shape.tiling.tokens, count))
+        for turn, (slab, first) in enumerate(parts):
+            staging = self.staging.at[warpgroup(), turn % buffers]
+            part = results[slab][:, first : first + count].astype(staging.dtype)
+            tiles.wait_for_copies_out(target, pending=min(turn, buffers - 1))
+            staging.transpose((1, 0))[...] = plgpu.layout_cast(part, plgpu.Layout.WGMMA_TRANSPOSED)
+            row, column = task.split * self.shape.rows + task.row + first, features[slab]
+            copy = functools.partial(tiles.copy_out, target, staging, row=row, column=column)
             self._with_matrix(task, 0, self.outputs, copy)

@@ -192,7 +192,7 @@ def copy_out(target: Target, source: Ref, ref: Ref, row: Array, column: Array) -
         tile.store(ref, rows, columns, plgpu.load(source, layout=tile.layout), inside)
 
 
-def wait_for_copies_out(target: Target, *, to_land: bool = False) -> None:
-    """Waits until the buffers of `copy_out` may be written again, or the matrix has their data."""
+def wait_for_copies_out(target: Target, *, pending: int = 0, to_land: bool = False) -> None:
+    """Waits until all but the `pending` latest have read their buffers, or have also written."""
     if target.is_hopper:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=not to_land)
+        plgpu.wait_smem_to_gmem(pending, wait_read_only=not to_land)

@@ -1,5 +1,6 @@
 """Chooses the Mosaic kernels' tile shapes for a GPU, within its registers and shared memory."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,9 +57,10 @@ class MatmulTiling:
     splits: int = 1  # split-K: tasks that share out the input features
     prefetched: int = 0  # passes whose weights are asked for before the inputs are ready
 
-    def staged_tokens(self, dtype: Any) -> int:
-        """How many rows of a result leave through shared memory at a time."""
-        return min(self.tokens, 128 // jnp.dtype(dtype).itemsize)
+    def staging(self, dtype: Any) -> tuple[int, ...]:
+        """The shape of the buffers through which results leave: [consumers, turns, tokens, 64]."""
+        tokens = min(self.tokens, 128 // jnp.dtype(dtype).itemsize)
+        return self.consumers, 2 if self.tokens > 64 else 1, tokens, SLAB
 
 
 def choose_matmul(
@@ -117,7 +119,7 @@ def _with_stages(target: Target, tiling: MatmulTiling, dtype: Any, weight: Any) 
     if (reader := reader_type(weight)(target, tiling.depth)).copies(weight):
         array, columns = reader.to_copy(weight)
         stage += tiling.consumers * tiling.slabs * SLAB * columns * array.dtype.itemsize
-    staging = tiling.consumers * SLAB * min(4 * tiling.tokens, 128)
+    staging = 4 * math.prod(tiling.staging(jnp.float32))
     stages = (_shared_bytes(target, tiling.per_core) - staging) // stage
     if stages < 2:
         return _with_stages(target, replace(tiling, per_core=1), dtype, weight)

@@ -6,9 +6,11 @@ import re
 import jax
 import pytest
 
-from jaxllm.batch import StateSlots
+from jaxllm.batch import Batch, StateSlots
+from jaxllm.models.families import build_model
 from jaxllm.ops.backend import DeltaInputs
 from jaxllm.quantized import FORMATS, QuantizedWeight
+from tests import tiny
 from tests.gpu.programs import backend_for, check_step, compile_experts, compile_ops, compile_step
 from tests.gpu.toolchain import HOPPER, build
 from tests.gpu.toolchain import MOSAIC_TARGET as TARGET
@@ -113,3 +115,20 @@ def test_the_delta_rule_updates_its_states_in_place_with_no_wait_for_the_host():
     assert program.kernels[0].spilled_bytes == 0
     assert not [line for line in program.launches if "kWhile" in line or "kConditional" in line]
     assert program.compiled.memory_analysis().temp_size_in_bytes < 1e6
+
+
+def test_a_model_can_be_mapped_and_its_lens_differentiated():
+    config = tiny.LLAMA_3_8B | {"num_hidden_layers": 1}
+    model = build_model(config, backend_for(TARGET, "mosaic")).clone(dtype="bfloat16")
+    variables = {"params": jax.tree.map(lambda x: Spec(x.shape, "bfloat16"), model.param_shapes())}
+
+    def loss(residual, variables):
+        return model.apply(variables, residual, method="lens").sum()
+
+    def step(tokens, variables):
+        cache = model.new_cache(9)
+        hidden, _ = model.apply(variables, Batch.start(cache, 2).extend(tokens), cache)
+        return jax.grad(loss)(hidden, variables)
+
+    traced = jax.jit(jax.vmap(step, (0, None))).trace(Spec((3, 2, 5), "int32"), variables)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -90,7 +90,9 @@ class PallasBackend(Dialect):
     def policy(self) -> EnginePolicy:
         if self.interpret:
             return INTERPRETED
-        return COMPILED
+        # Mosaic's matmul skips tiles of padding, and up to one tile is bound by the head's weights.
+        is_cheap = self.kernels.matmul == self.kernels.sample == "mosaic"
+        return replace(COMPILED, head_rows=(LEAST_BUCKET,)) if is_cheap else COMPILED
 
     def describe(self) -> str:
         device = jax.devices(self.platform)[0].device_kind

@@ -1,5 +1,6 @@
 """The operations that have a Mosaic kernel, and the `xla` backend's where none fits."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -76,7 +77,10 @@ class MosaicOps(Dialect):
     def logits(self, x: Array, weight: Weight, live: Array, bias: Array | None = None) -> Array:
         if not self._covers(weight):
             return super().logits(x, weight, live, bias)
-        return self._multiply(x, [weight], [bias], live, jnp.float32)[0]
+        return _with_gradient(
+            lambda x, weight, bias, live: self._multiply(x, [weight], [bias], live, "float32")[0],
+            lambda x, weight, bias, live: Dialect.logits(self, x, weight, live, bias),
+        )(x, weight, bias, live)
 
     def add_lora(
         self, x: Array, y: Array, down: Array, up: Array, ids: Array, live: Array
@@ -97,7 +101,10 @@ class MosaicOps(Dialect):
         return self._multiply_experts(tiles, weights, layout, GATES[kind])
 
     def norm(self, x: Array, gain: Array, bias: Array | None, eps: float, live: Array) -> Array:
-        return self.branch_norm(x, [x], gain, bias, eps, live, x.dtype)
+        return _with_gradient(
+            lambda x, gain, bias, live: self.branch_norm(x, [x], gain, bias, eps, live, x.dtype),
+            lambda x, gain, bias, live: Dialect.norm(self, x, gain, bias, eps, live),
+        )(x, gain, bias, live)
 
     def branch_norm(
         self,
@@ -223,6 +230,15 @@ class MosaicOps(Dialect):
         routes = layout.used * height, jnp.repeat(layout.owners, height // tiling.tokens)
         (y,) = matmul.multiply(x, weights, [None] * len(weights), *routes, **static)
         return jnp.reshape(y, (count, height, -1))
+
+
+def _with_gradient(
+    kernel: Callable[..., Array], plain: Callable[..., Array]
+) -> Callable[..., Array]:
+    """Gives a kernel the gradient of its version in plain JAX. A model's `lens` needs two."""
+    function = jax.custom_jvp(kernel)
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function
 
 
 def _kind(weight: Weight) -> tuple[Any, ...]:

@@ -35,10 +35,14 @@ class XlaDevice:
         return SinglePass(self.buckets, limits)
 
     def compiler_options(self) -> dict[str, Any] | None:
-        # Hosts would wait for each other to share out the tuning, and one may have it cached.
-        if self.platform == "gpu" and jax.process_count() > 1:
-            return {"xla_gpu_shard_autotuning": False}
-        return None
+        if self.platform != "gpu":
+            return None
+        # XLA would take the pool for a sign that memory is short, and compute things twice.
+        options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+        if jax.process_count() > 1:
+            # Hosts would wait for each other to share out the tuning, and one may have it cached.
+            options["xla_gpu_shard_autotuning"] = False
+        return options
 
     def warm_up(self, run_programs: Callable[[], None]) -> None:
         run_programs()
