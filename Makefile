@@ -70,9 +70,10 @@ check-gpu-slow: .venv-gpu/ready
 # Interprets the Mosaic kernels with race detection, on the newest jax. Needs no GPU.
 KERNELS := tests/gpu/test_mosaic.py tests/ops/test_dense.py::test_norm \
 	$(addprefix tests/ops/test_,experts.py gpu_quantized.py key_range.py paged.py recurrent.py sample.py)
+THOUSANDS_OF_ROWS := tests/ops/test_sample.py::test_draws_follow_the_distribution
 check-mosaic: .venv-newest/ready
 	JAXLLM_TEST_MOSAIC=1 .venv-newest/bin/pytest -n 2 -m 'not interpreted' $(KERNELS) \
-		tests/gpu/test_benchmark.py $(ARGS)
+		tests/gpu/test_benchmark.py --deselect $(THOUSANDS_OF_ROWS) $(ARGS)
 
 # SmolLM2 on those kernels.
 check-mosaic-slow: .venv-newest/ready
