@@ -51,6 +51,8 @@ def select_backend(
 def _first_working(name: str, shapes: Collection[AttentionShape], batch_invariant: bool) -> Backend:
     if name == "cpu":
         return _on_cpu(required=True)
+    if name == "pallas-interpret":
+        _gpu().prepare_to_interpret()
     device = jax.local_devices()[0]
     if device.platform in apple.PLATFORMS:  # only `metal` may use such a device
         device = jax.local_devices(backend="cpu")[0]
@@ -118,11 +120,8 @@ def _candidates(
         if name in ("auto", entry.name):
             yield from map(checked, _registered(entry, device, required=name != "auto"))
     if name == "pallas-interpret" or (name != "xla" and _is_nvidia(device)):
-        from jaxllm.ops.gpu.select import select_kernels  # a CPU need not import Pallas
-
-        yield select_kernels(
-            None if name == "pallas-interpret" else device, shapes, batch_invariant
-        )
+        own = None if name == "pallas-interpret" else device
+        yield _gpu().select_kernels(own, shapes, batch_invariant)
     if device.platform != "cpu":
         yield checked(XlaBackend(device.platform))
 
@@ -155,6 +154,12 @@ def _on_cpu(required: bool) -> Backend:
             raise JaxllmError(f"--backend cpu is unavailable: {error}") from None
         log.warning("Using the much slower xla backend: %s", error)
         return XlaBackend()
+
+
+def _gpu() -> Any:
+    from jaxllm.ops.gpu import select  # a CPU need not import Pallas
+
+    return select
 
 
 def _is_nvidia(device: Any) -> bool:

@@ -121,7 +121,7 @@ def _with_stages(target: Target, tiling: MatmulTiling, dtype: Any, weight: Any) 
         stage += tiling.consumers * tiling.slabs * SLAB * columns * array.dtype.itemsize
     staging = 4 * math.prod(tiling.staging(jnp.float32))
     stages = (_shared_bytes(target, tiling.per_core) - staging) // stage
-    if stages < 2:
+    if stages < 2 and tiling.per_core > 1:
         return _with_stages(target, replace(tiling, per_core=1), dtype, weight)
     return replace(tiling, stages=min(stages, 12))
 

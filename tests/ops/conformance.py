@@ -1,5 +1,7 @@
 """What every backend's attention must get right, as cases that its tests share."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 
 from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec
@@ -55,6 +57,8 @@ def check_attention(backend, shape, batches=BATCHES):
 
     Mosaic's interpreter is slow to write a row, so there the short ones have their own.
     """
+    if ON_MOSAIC:  # other tests have the kernel that writes, which is slow there
+        backend = replace(backend, kernels=backend.kernels._replace(cache="xla"))
     problem, errors = AttentionProblem(backend, shape, LENGTHS), {}
     for batch in batches:
         is_short = ON_MOSAIC and sum(end - start for _, start, end in BATCHES[batch]) <= 16

@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 
+from jaxllm import host
 from jaxllm.errors import JaxllmError
 from jaxllm.ops.backend import AttentionShape
 from jaxllm.ops.gpu.backend import DialectName, Kernels, PallasBackend
@@ -18,7 +20,15 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 log = logging.getLogger(__name__)
 
 OLDEST_MOSAIC, OLDEST_INTERPRETER = (0, 11, 2), (0, 12, 2)  # versions of jax
+# Of XLA's CPU threads, a kernel may block one, and so may each warpgroup that waits for another.
+INTERPRETER_THREADS = 4
 PRETENDED = GpuInfo(90, 8)  # for the interpreter: so few cores that short inputs take every path
+
+
+def prepare_to_interpret() -> None:
+    """Has JAX start with enough threads for Mosaic's interpreter, if it has yet to start."""
+    if not xla_bridge.backends_are_initialized():
+        os.environ.setdefault("PJRT_NPROC", str(max(host.available_cores(), INTERPRETER_THREADS)))
 
 
 def select_kernels(
@@ -101,4 +111,8 @@ def lack(
     oldest = OLDEST_INTERPRETER if backend.interpret else OLDEST_MOSAIC
     if dialect == "mosaic" and jax.__version_info__ < oldest:
         return f"it needs jax {'.'.join(map(str, oldest))} or later, not {jax.__version__}"
+    if dialect == "mosaic" and backend.interpret:
+        threads = int(os.environ.get("PJRT_NPROC") or host.available_cores())
+        if max(threads, jax.local_device_count("cpu")) < INTERPRETER_THREADS:
+            return f"its interpreter would hang; start with PJRT_NPROC={INTERPRETER_THREADS}"
     return backend.dialect(dialect).lacks(operation, shape)
