@@ -46,6 +46,7 @@ LLAMA_3_8B = {
 TINY = LLAMA_3_8B | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64}
 TINY |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 TINY |= {"max_position_embeddings": 64}
+FIRST = "mosaic", "cold"  # this start is only timed, since a warm one follows
 AT_ONCE = replace(servers.AT_ONCE, max_concurrency=512)
 WORKLOADS = {
     "one stream": replace(AT_ONCE, input_len=128, output_len=256, num_prompts=1),
@@ -116,24 +117,26 @@ def measure(url: str, name: str, workload: Workload, config: Row, card: Row) -> 
 
 
 def serve(tiny: bool, card: Row) -> Iterator[tuple[str, Row]]:
-    """The compile cache is empty at the first start. The checkpoint is in the page cache."""
+    """A cold start finds none of its programs compiled. The checkpoint is in the page cache."""
     config, workloads, flags = LLAMA_3_8B, WORKLOADS, ["--backend", "pallas"]
-    starts = {"cold": [], "warm": [], "cold, batch-invariant": ["--batch-invariant"]}
+    starts = [FIRST, ("mosaic", "warm"), ("mosaic, batch-invariant", "cold")]
+    starts = [one for one in (*starts, ("triton", "cold")) if one[0][:6] in card["dialects"]]
     if tiny:
-        config, starts = TINY, {"warm": []}
+        config, starts = TINY, starts[1:2]
         flags = ["--backend", "pallas-interpret", "--max-num-batched-tokens", "1"]
         small = {"input_len": 2, "output_len": 2, "num_prompts": 1, "vocab_size": 256}
         workloads = {name: replace(workload, **small) for name, workload in workloads.items()}
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), config)
         os.environ["JAXLLM_CACHE_DIR"] = str(Path(folder, "compiled"))
-        for start, more in starts.items():
-            began = time.monotonic()
-            with servers.running(servers.jaxllm_server(folder, *flags, *more)) as (url, _):
-                yield "starts", {"start": start, "seconds": time.monotonic() - began}
-                for name, workload in {} if start == "cold" else workloads.items():
-                    row = measure(url, name, workload, config, card)
-                    yield "server", row | {"batch-invariant": "yes" if more else "no"}
+        for kernels, cache in starts:
+            os.environ["JAXLLM_GPU_KERNEL"], *options = kernels.split(", ")
+            command = servers.jaxllm_server(folder, *flags, *(f"--{name}" for name in options))
+            began, row = time.monotonic(), {"kernels": kernels}
+            with servers.running(command) as (url, _):
+                yield "starts", row | {"cache": cache, "seconds": time.monotonic() - began}
+                for name, workload in () if (kernels, cache) == FIRST else workloads.items():
+                    yield "server", row | measure(url, name, workload, config, card)
 
 
 def run_kernels(tiny: bool) -> Iterator[tuple[str, Row]]:

@@ -28,6 +28,7 @@ from jaxllm.scheduler.step import Chunk
 
 Row = dict[str, Any]
 BLOCK = 16
+DIALECTS = "mosaic", "triton"
 # Heads, KV heads, head size, block size, weights, cache, and whether to window, cap and bias.
 CHECKS = [
     (32, 8, 128, 16, "bfloat16", "bfloat16", False),
@@ -275,7 +276,7 @@ def checks(backend: PallasBackend, pool: ThreadPoolExecutor) -> Iterator[Row]:
     trials += [(case, "attention") for case in CHECKS[1:]]
     if backend.interpret:
         trials = [(CHECKS[0], "norm")]
-    jobs = [pool.submit(check, backend, *one, d) for one in trials for d in ("mosaic", "triton")]
+    jobs = [pool.submit(check, backend, *one, d) for one in trials for d in DIALECTS]
     yield from filter(None, (job.result() for job in jobs))
 
 
@@ -332,7 +333,9 @@ def main() -> None:
         for row in checks(backend, pool):
             say("checks", row)
         limit = limits(128 if tiny else 8192)
-        say("card", {"name": jax.devices()[0].device_kind, "jax": jax.__version__} | limit)
+        card = {"name": jax.devices()[0].device_kind, "jax": jax.__version__}
+        dialects = [name for name in DIALECTS if not lack(backend, name, "attention")]
+        say("card", card | {"dialects": ", ".join(dialects)} | limit)
         for row in kernels(backend, tiny_cases() if tiny else all_cases(), limit, pool):
             say("kernels", row)
 

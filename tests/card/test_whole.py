@@ -20,6 +20,12 @@ PROMPTS = [tiny.TOKENS[a:b] for a, b in [(0, 50), (0, 64), (0, 290), (7, 8), (9,
 WIDE = tiny.BASE | {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
 
 
+@pytest.fixture(autouse=True, params=["mosaic", "triton"])
+def dialect(request, monkeypatch):
+    monkeypatch.setenv("JAXLLM_GPU_KERNEL", request.param)
+    return request.param
+
+
 def test_jax_runs_on_a_card():
     assert select_backend().name == "pallas"
 
@@ -42,9 +48,7 @@ def test_a_crowded_engine_and_generate_give_the_tokens_of_transformers(checkpoin
     assert penalized.outputs[0].token_ids == cases.recorded("tiny")["penalized"]
 
 
-@pytest.mark.parametrize("dialect", ["triton", "mosaic"])
-def test_bfloat16_decoding_stays_close_to_float32(tmp_path, monkeypatch, dialect):
-    monkeypatch.setenv("JAXLLM_GPU_KERNEL", dialect)
+def test_bfloat16_decoding_stays_close_to_float32(tmp_path, dialect):
     tensors = {name: x / 8 if x.ndim == 2 else x for name, x in tiny.weights(WIDE).items()}
     model, params = load(tiny.write_checkpoint(tmp_path, WIDE, tensors), "pallas", "bfloat16")
     assert model.backend.kernels.attention == dialect

@@ -16,10 +16,13 @@ def test_the_server_gives_the_greedy_tokens_of_transformers():
     with serving(NAME, "--backend", "pallas-interpret", "--dtype", "float32") as (_, url, log):
         assert "; mosaic: attention, cache, matmul" in log
         reply = openai.OpenAI(base_url=url, api_key="none", timeout=3000).chat.completions.create(
-            model=NAME, messages=cases.CHATS[0], temperature=0, max_tokens=TOKENS
+            model=NAME,
+            messages=cases.CHATS[0],
+            temperature=0,
+            max_tokens=TOKENS,
+            extra_body={"return_token_ids": True},
         )
-    assert reply.usage.completion_tokens == TOKENS
-    assert cases.recorded(NAME)["reply_texts"][0].startswith(reply.choices[0].message.content)
+    assert reply.choices[0].token_ids == cases.recorded(NAME)["replies"][0][:TOKENS]
 
 
 def test_bfloat16_logprobs_are_as_close_as_those_of_xla():

@@ -81,12 +81,11 @@ def kernels_for(pretend, monkeypatch):
     return kernels_for
 
 
-def test_mosaic_leads_on_hopper_and_elsewhere_fills_in_for_triton(kernels_for):
-    both = "mosaic", "triton"
-    assert kernels_for("9.0", both) == MOSAIC
+def test_triton_leads_and_mosaic_does_what_it_cannot(kernels_for):
     assert kernels_for("9.0", ["triton"]) == TRITON
-    assert kernels_for("8.0", both) == TRITON._replace(norm="mosaic", delta_rule="mosaic")
-    assert kernels_for("8.0", ["mosaic"]) == MOSAIC._replace(matmul="xla")
+    assert kernels_for("9.0", ["mosaic", "triton"]) == TRITON._replace(delta_rule="mosaic")
+    assert kernels_for("9.0", ["mosaic"]) == MOSAIC
+    assert kernels_for("8.0", ["mosaic"]) == MOSAIC._replace(matmul="xla", norm="xla")
 
 
 def test_a_dialect_can_be_asked_for(kernels_for, monkeypatch):

@@ -40,7 +40,7 @@ def select_kernels(
         platform = device.platform
         gpu = GpuInfo(int(device.compute_capability.replace(".", "")), device.core_count)
     backend = PallasBackend(platform, gpu=gpu, batch_invariant=batch_invariant, kernels=Kernels())
-    orders = {operation: _order(backend, operation, shapes) for operation in Kernels._fields}
+    orders = {operation: _order(backend, operation) for operation in Kernels._fields}
 
     # A trial is mostly compiling, so they run side by side. The interpreter takes one at a time.
     with ThreadPoolExecutor(1 if backend.interpret else len(orders) + 1) as pool:
@@ -58,10 +58,8 @@ def select_kernels(
     return backend, fault
 
 
-def _order(
-    backend: PallasBackend, operation: str, shapes: Collection[AttentionShape]
-) -> list[DialectName]:
-    """The dialects to try, the fastest first. Mosaic leads where a card has shown it to."""
+def _order(backend: PallasBackend, operation: str) -> list[DialectName]:
+    """The dialects to try in turn. Triton leads, since no card has shown Mosaic to be as fast."""
     named = os.environ.get("JAXLLM_GPU_KERNEL") or None
     if named not in (None, "triton", "mosaic"):
         raise JaxllmError(f"JAXLLM_GPU_KERNEL is {named!r}; it must be triton or mosaic")
@@ -69,9 +67,9 @@ def _order(
         return ["mosaic"]
     if named:
         return ["mosaic" if named == "mosaic" else "triton", "xla"]
-    if backend.gpu.capability == 90:
-        return ["mosaic", "triton", "xla"]
-    if operation == "matmul":  # which is cuBLAS
+    # XLA does these well. Mosaic's save launches if the whole layer is Mosaic's, as on a Hopper.
+    is_lean = backend.gpu.capability == 90 and lack(backend, "triton", "attention")
+    if operation in ("matmul", "norm") and not is_lean:
         return ["xla"]
     return ["triton", "mosaic", "xla"]
 
