@@ -207,7 +207,8 @@ class Programs:
         sizes = [
             getattr(self._sizes, own.name) for own in fields(Sizes) if own.name != "first_blocks"
         ]
-        return compile_programs(programs, self._whole_model, sizes)
+        tree = jax.tree.structure(self._variables)  # which `forward` does not take as an argument
+        return compile_programs(programs, self._whole_model, (sizes, tree))
 
     def working_bytes(self) -> int | None:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""

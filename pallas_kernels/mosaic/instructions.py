@@ -91,12 +91,13 @@ def end_copy_group() -> None:
 
 def wait_for_copy_groups(pending: int) -> None:
     """Waits until all four warps have at most this many groups of cp.async still running."""
+    _inline(lambda _: _ptx(f"cp.async.wait_group {pending};"))()
+    wait_for_warps()
 
-    def emit(_: Any) -> None:
-        _ptx(f"cp.async.wait_group {pending};")
-        mgpu.warpgroup_barrier()
 
-    _inline(emit)()
+def wait_for_warps() -> None:
+    """Waits until all four warps of the warpgroup have come this far."""
+    _inline(lambda _: mgpu.warpgroup_barrier())()
 
 
 def as_mma_operand(x: Array) -> Array:

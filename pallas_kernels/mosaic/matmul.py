@@ -135,7 +135,9 @@ def _launch(
         pipeline.run(work, jnp.int32(shape.tasks), barriers)
         tiles.wait_for_copies_out(target, to_land=True)
 
-    outputs = [like((tiling.splits * len(x), size + -size % SLAB), dtype) for size in sizes]
+    # TMA drops the column of a matrix that is one line wide, so nothing would be past its edge.
+    widths = [max(size + -size % SLAB, 2 * SLAB) for size in sizes]
+    outputs = [like((tiling.splits * len(x), width), dtype) for width in widths]
     results: list[Array] = launch(
         target, matmul, operands, outputs, scratch=scratch, approximate=True, **pipeline.grid
     )[0]

@@ -83,6 +83,8 @@ class Pipeline:
                     _, stage = divide(first + index, self.stages)
                     plgpu.barrier_wait(full.at[stage])
                     state = body(index, stage, state)
+                    if self.cluster > 1 and not self.target.interpret:
+                        instructions.wait_for_warps()  # one warp signals a cluster for all four
                     plgpu.barrier_arrive(free.at[stage])
                     return state
 

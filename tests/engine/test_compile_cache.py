@@ -10,10 +10,14 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.models.families import build_model
 from jaxllm.ops.policy import HOST
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.compiling import Program
+from jaxllm.runner.programs import Programs
+from tests import tiny
+from tests.helpers import sizes_of
 
 
 @pytest.fixture
@@ -80,3 +84,17 @@ def test_a_warm_start_lowers_nothing_unless_what_decides_a_program_has_changed(
     # The arrays have the same shapes.
     other_count, other = start(model.clone(config=replace(model.config, rms_norm_eps=0.5)))
     assert (other_count, other == logprob) == (count, False)
+
+
+def test_adapters_of_one_shape_on_other_modules_have_other_executables(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(XlaBackend, "policy", replace(HOST, keeps_executables=True))
+    model = build_model(tiny.BASE | {"num_hidden_layers": 1}, XlaBackend())
+    sizes = sizes_of(model.cache_layout(16, "float32"), 4, 32, 1, 1)
+    stacks = {"down": np.zeros((1, 2, 72), "f4"), "up": np.zeros((1, 2, 24), "f4")}
+    for target in ("k_proj", "v_proj"):
+        adapters = {"layers_0": {"self_attn": {target: stacks}}}
+        programs = Programs(model, model.param_shapes(), sizes, adapters)
+        with persistent_compile_cache():
+            programs.compile({"forward": programs.forward(1)})
+    assert len(list(tmp_path.glob("program-*"))) == 2

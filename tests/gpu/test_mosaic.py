@@ -40,9 +40,9 @@ def assert_rounded(result, expected, live):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("rows", "live"), [(1, 1), (24, 0), (300, 300), (520, 131)])
 def test_projections_that_share_a_launch(backend, rows, live, dtype):
-    x, sizes = normal(rows, 192, dtype=dtype), (264, 64, 8)
+    x, sizes = normal(rows, 192, dtype=dtype), (8200 if ON_CARD else 264, 64, 8)
     weights = [(normal(size, 192) / 14).astype(dtype) for size in sizes]
-    biases = [normal(264), None, normal(8, dtype=dtype)]
+    biases = [normal(sizes[0]), None, normal(8, dtype=dtype)]
     results = jax.jit(backend.linear)(x, weights, np.int32(live), biases)
     for result, weight, bias in zip(results, weights, biases, strict=True):
         expected = x.astype(float) @ weight.astype(float).T

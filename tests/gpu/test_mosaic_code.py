@@ -101,6 +101,17 @@ def test_experts_are_read_in_place_with_no_wait_for_the_host(tokens, form):
     assert program.compiled.memory_analysis().temp_size_in_bytes < 16e6 + 160_000 * tokens
 
 
+@pytest.mark.parametrize("size", [8, 64])
+def test_a_store_past_a_narrow_result_keeps_its_column_and_so_is_clipped(size):
+    """The interpreter would clip it anyway. TMA's fourth coordinate is the line of 64 columns."""
+    weights = [Spec((outputs, 512), "bfloat16") for outputs in (8192, size)]
+    arguments = Spec((512, 512), "bfloat16"), weights, Spec((), "int32")
+    (kernel,) = build(TARGET, backend_for(TARGET, "mosaic").linear, arguments).kernels
+    assert set(re.findall(r"UTMASTG\.(\w+)", kernel.sass)) == (
+        {"4D"} if TARGET is HOPPER else set()
+    )
+
+
 def test_the_delta_rule_updates_its_states_in_place_with_no_wait_for_the_host():
     """With the shapes of Qwen3.5-9B."""
     shapes = [(64, 16, 128)] * 2 + [(64, 32, 128)] + [(64, 32)] * 2 + [(32,)] * 2

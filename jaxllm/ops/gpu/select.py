@@ -1,5 +1,6 @@
 """Chooses a kernel for each operation: the fastest that covers the model and passes its trials."""
 
+import functools
 import logging
 import os
 from collections.abc import Collection
@@ -86,8 +87,10 @@ def _choose(
         reason = lack(backend, dialect, operation)
         if reason is None:  # from here on, a user may wonder why the kernel is not used
             alone = replace(backend, kernels=Kernels(**{operation: dialect}))
+            announce = functools.partial(log.debug, "Trying the %s kernel: %s", dialect)
             found = (
-                lack(backend, dialect, operation, shape) or find_fault(alone, shape, only=operation)
+                lack(backend, dialect, operation, shape)
+                or find_fault(alone, shape, announce, operation)
                 for shape in shapes
             )
             if (reason := next(filter(None, found), None)) is None:
