@@ -114,7 +114,7 @@ def test_a_card_with_no_kernel_gets_xla_unless_pallas_was_named(kernels_for, cap
 def test_the_interpreter_is_refused_by_a_jax_that_has_no_dialect_for_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     monkeypatch.setattr(gpu_select, "OLDEST_INTERPRETER", (9, 0, 0))
-    with pytest.raises(JaxllmError, match=r"needs jax 9.0.0 or later.*has no Triton backend"):
+    with pytest.raises(JaxllmError, match=r"has no Triton backend.*needs jax 9.0.0 or later"):
         select_backend("pallas-interpret")
 
 
