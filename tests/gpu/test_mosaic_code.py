@@ -63,11 +63,13 @@ def test_a_step_of_llama_3_8b(tokens):
     check_kernels(head, {"matmul", "sample_row"})
 
 
+@pytest.mark.skipif(TARGET is not HOPPER, reason="the other cards leave their matmuls to XLA")
 def test_a_llama_layer_decodes_in_ten_launches_that_a_cuda_graph_can_hold():
     two, three = (compile_step(TARGET, 16, "mosaic", layers)[0].launches for layers in (2, 3))
     assert 0 < len(three) - len(two) <= 10
     kinds = {re.search(r"\d: (k\w+)", line)[1] for line in three}
-    assert kinds <= {"kCopy", "kCustomKernel", "kCustomCall", "kDynamicSliceFusion"}
+    launches = {"kCopy", "kCustomKernel", "kCustomCall", "kDynamicSliceFusion"}
+    assert kinds <= launches | {"kAsyncStart", "kAsyncDone"}  # which only fork and join
 
 
 @pytest.mark.slow_cases("*", but=["16-bfloat16-Q4_K", "2048-bfloat16-Q6_K"])
