@@ -69,7 +69,8 @@ check-gpu-slow: .venv-gpu/ready
 
 # Interprets the Mosaic kernels with race detection, on the newest jax. Needs no GPU.
 KERNELS := tests/gpu/test_mosaic.py tests/ops/test_dense.py::test_norm \
-	$(addprefix tests/ops/test_,experts.py gpu_quantized.py key_range.py paged.py recurrent.py sample.py)
+	$(addprefix tests/ops/test_,experts.py gpu_quantized.py key_range.py paged.py recurrent.py sample.py) \
+	--deselect tests/ops/test_recurrent.py::test_the_cpu_kernels
 THOUSANDS_OF_ROWS := tests/ops/test_sample.py::test_draws_follow_the_distribution
 check-mosaic: .venv-newest/ready
 	JAXLLM_TEST_MOSAIC=1 .venv-newest/bin/pytest -n 2 -m 'not interpreted' $(KERNELS) \

@@ -1,5 +1,6 @@
 """Tiles in registers and in shared memory, and how they get there from global memory."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -115,20 +116,21 @@ class Tile:
 def _each_run(
     ref: Ref, rows: Array, columns: Array, mask: Array, visit: Callable[..., Any], state: Any
 ) -> Any:
-    """For the interpreter, which takes slices only: visits the runs of a tile that `mask` leaves.
+    """For the interpreter, which takes slices only: visits the rows of a tile that `mask` leaves.
 
-    It calls visit(the run's window in `ref`, its place in the tile, state) -> state.
+    It calls visit(the row's window in `ref`, its place in the tile, state) -> state. A row is
+    whole, or else it ends at the matrix's edge.
     """
-    (height, width), whole = mask.shape, ref.shape[1]
-    length = whole if width >= whole else math.gcd(width, whole)
+    (height, width), counts = mask.shape, mask.sum(axis=1)
 
-    def visit_run(index: Array, state: Any) -> Any:
-        row, run = divmod(index, width // length)
-        place = row, run * length
-        window = rows[place], pl.ds(columns[place], length)
-        return lax.cond(mask[place], lambda: visit(window, place, state), lambda: state)
+    def visit_row(row: Array, state: Any) -> Any:
+        for length in {min(width, ref.shape[1]), ref.shape[1] % width} - {0}:
+            window = rows[row, 0], pl.ds(columns[row, 0], length)
+            run = functools.partial(visit, window, (row, 0))
+            state = lax.cond(counts[row] == length, run, lambda state: state, state)
+        return state
 
-    return lax.fori_loop(0, height * (width // length), visit_run, state)
+    return lax.fori_loop(0, height, visit_row, state)
 
 
 def buffer(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -13,8 +13,10 @@ from unittest import mock
 import jax
 from jax._src.pallas.triton import lowering as triton_lowering
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jaxlib.mlir import ir
 
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
@@ -132,11 +134,19 @@ def build(target, function, arguments, donated=(), options=None, mesh=None):
         modules.append(str(result.module))
         return result
 
+    serialize = mosaic_core._run_serde_pass
+
+    def mark(module, **options):
+        """Mosaic would not compile again, and so not dump, a kernel that an earlier build had."""
+        module.operation.attributes["tests.build"] = ir.StringAttr.get(folder, module.context)
+        return serialize(module, **options)
+
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         mock.patch.object(triton_lowering, "lower_jaxpr_to_triton_module", record),
         mock.patch.object(mosaic_utils, "_infer_arch", return_value=capability),
+        mock.patch.object(mosaic_core, "_run_serde_pass", mark),
         use_abstract_mesh(context),
     ):
         traced = jax.jit(function, donate_argnums=donated).trace(*arguments)
