@@ -127,11 +127,8 @@ def _launch(
 
     def matmul(operands: Operands, outputs: list[Ref], _: Any, scratch: Any) -> None:
         barriers, *buffers = scratch
-        work = _Work(shape, operands, outputs, *buffers)
-        if tiling.prefetched and owners is None and copied:
-            work.prefetch()
         wait_for_inputs(target)
-        work.live = operands.live[0]
+        work = _Work(shape, operands, operands.live[0], outputs, *buffers)
         pipeline.run(work, jnp.int32(shape.tasks), barriers)
         tiles.wait_for_copies_out(target, to_land=True)
 
@@ -185,22 +182,21 @@ class _Shape:
         return int(pl.cdiv(self.features, self.tiling.depth * self.tiling.splits))
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Work:
     shape: _Shape
     refs: Operands
+    live: Array
     outputs: list[Ref]
     x_ring: Ref
     weight_ring: Ref
     staging: Ref
-    live: Any = None
 
     def describe(self, index: Array) -> Task:
         """Tasks that run together share their weights. Those of padding come last."""
         shape, tiling = self.shape, self.shape.tiling
         each, band = shape.tasks_per_tile, max(BAND // shape.tile_rows, 1)
-        live = shape.rows if self.live is None else self.live
-        live_tiles, _ = divide(live + shape.tile_rows - 1, shape.tile_rows)
+        live_tiles, _ = divide(self.live + shape.tile_rows - 1, shape.tile_rows)
         is_live, (bands, place) = index < live_tiles * each, divide(index, band * each)
         panel, tile = divide(place, jnp.clip(live_tiles - bands * band, 1, band))
         dead_tile, dead_panel = divide(index, each)
@@ -220,22 +216,6 @@ class _Work:
         )
         passes = jnp.where(is_live, shape.passes, 0)
         return Task(tile * tiling.tokens, matrix, feature, weight_row + feature, split, passes)
-
-    def prefetch(self) -> None:
-        """Has the L2 cache load the first weights, while the kernel before this one still runs."""
-        shape, tiling = self.shape, self.shape.tiling
-        task = self.describe(lax.axis_index("program"))
-
-        def prefetch_pass(index: Array) -> None:
-            def start(source: Ref, row: Array, column: Array, to: Ref) -> None:
-                window = source.at[pl.ds(row, to.shape[0]), pl.ds(column, to.shape[1])]
-                plgpu.async_prefetch(window)
-
-            self._each_copy(task, index, jnp.int32(0), start)
-
-        @pl.when(warpgroup() == tiling.consumers)
-        def _() -> None:
-            pl.loop(0, min(tiling.prefetched, shape.passes))(prefetch_pass)
 
     def fetch(self, task: Task, index: Array, stage: Array, barrier: Ref) -> None:
         shape, target = self.shape, self.shape.reader.target

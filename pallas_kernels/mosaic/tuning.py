@@ -55,7 +55,6 @@ class MatmulTiling:
     per_core: int = 1  # programs that share a core
     cluster: int = 1  # programs with consecutive tiles of tokens, which copy their weights once
     splits: int = 1  # split-K: tasks that share out the input features
-    prefetched: int = 0  # passes whose weights are asked for before the inputs are ready
 
     def staging(self, dtype: Any) -> tuple[int, ...]:
         """The shape of the buffers through which results leave: [consumers, turns, tokens, 64]."""

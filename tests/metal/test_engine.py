@@ -40,7 +40,7 @@ def compiled(monkeypatch):
 
         return run
 
-    def compile_lazily(programs, backend):
+    def compile_lazily(_, programs):
         keys.extend(programs)
         return {key: checked(program) for key, program in programs.items()}
 
