@@ -75,7 +75,6 @@ def launch(
     options = plgpu.CompilerParams(approx_math=approximate, lowering_semantics=semantics)
     interpret = plgpu.InterpretGPUParams(detect_races=True) if target.interpret else False
 
-    @sequential_vmap
     def run(inputs: Any, updates: Any) -> tuple[Any, Any]:
         updated = jax.tree.map(jax.new_ref, updates)
 
@@ -89,7 +88,7 @@ def launch(
         results = pl.kernel(body, out_type=made, mesh=mesh, **settings)(*jax.tree.leaves(inputs))
         return jax.tree.unflatten(output_tree, results), jax.tree.map(jax.freeze, updated)
 
-    results, updated = run(inputs, updates)
+    results, updated = sequential_vmap(run)(inputs, updates)
     return results, updated
 
 

@@ -85,12 +85,11 @@ def _wgmma(
             plgpu.wgmma(accumulator, a, b.transpose((1, 0)) if transposed else b)
         return accumulator[...] if sums is None else None
 
-    result: Array
     if sums is None:
         result = pl.run_scoped(add_products, plgpu.ACC(shape, jnp.float32))
     else:
         result = pl.run_state(add_products)(plgpu.ACC.init(sums))
-    return result
+    return jnp.asarray(result)
 
 
 def _mma(target: Target, sums: Array, a: Array | Ref, b: Ref, transposed: bool) -> Array:

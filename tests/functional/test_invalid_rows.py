@@ -37,7 +37,8 @@ def load(folder, backend, **options):
         model, params = load(folder, "xla")
         return model.clone(backend=MetalBackend("cpu", plugin=PLUGINS["jax-metal"])), params
     with pytest.MonkeyPatch.context() as patch:  # the self-check has tests of its own
-        patch.setattr("jaxllm.ops.select.find_fault", lambda *_: None)
+        for module in ("jaxllm.ops.select", "jaxllm.ops.gpu.select"):
+            patch.setattr(f"{module}.find_fault", lambda *_, **__: None)
         return jaxllm.load(folder, backend=backend, **options)[:2]
 
 

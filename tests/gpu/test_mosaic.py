@@ -3,6 +3,7 @@
 They also take the tests of tests/ops, which every backend shares.
 """
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -10,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm import generate
 from jaxllm.batch import Batch
 from jaxllm.models.families import build_model
+from jaxllm.models.weight_specs import choose_weight_specs
 from jaxllm.ops.self_check.problem import AttentionProblem
 from jaxllm.pallas_kernels.mosaic import matmul
 from jaxllm.pallas_kernels.mosaic.launch import Target, plgpu
@@ -136,6 +139,17 @@ if not ON_CARD:
         gpu_callbacks.reset_gpu_interpret_mode_state()
         jax._src.dispatch.runtime_tokens.clear()
         jax.clear_caches()
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_generate_lowers_for_a_card_with_this_jax(backend, quantization):
+    """The interpreter does not see the inline instructions, and the compiler's jax may be older."""
+    config = tiny.LLAMA_3_8B | {"num_hidden_layers": 1}
+    model = build_model(config, replace(backend, platform="gpu")).clone(dtype="bfloat16")
+    ids, lengths = (jax.ShapeDtypeStruct(shape, "int32") for shape in [(2, 256), (2,)])
+    run = jax.jit(functools.partial(generate, model, max_tokens=2, stop_ids=()))
+    traced = run.trace(choose_weight_specs(model, quantization), ids, lengths)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") > 10
 
 
 WIDTH, CONTEXT = (1024, 700) if ON_CARD else (128, 134)

@@ -44,7 +44,7 @@ def compiled(monkeypatch):
         keys.extend(programs)
         return {key: checked(program) for key, program in programs.items()}
 
-    monkeypatch.setattr(runner, "_compile", compile_lazily)
+    monkeypatch.setattr(runner.Programs, "compile", compile_lazily)
     monkeypatch.setattr(runner.Runner, "warm_up", lambda _: None)
     return keys
 
@@ -148,7 +148,7 @@ def test_where_donation_is_in_place_serving_compiles_nothing(checkpoint, monkeyp
     llm = jaxllm.LLM(checkpoint, backend="metal", max_num_seqs=3, max_num_batched_tokens=32)
     layers = llm._engine.runner.state.cache.layers
     addresses = [layer.unsafe_buffer_pointer() for layer in layers]
-    monkeypatch.setattr(runner, "_compile", None)
+    monkeypatch.setattr(runner.Programs, "compile", None)
     assert tokens_of(llm.generate(families.PROMPTS, GREEDY)) == families.recorded("llama")["greedy"]
     assert [x.unsafe_buffer_pointer() for x in llm._engine.runner.state.cache.layers] == addresses
 
@@ -170,5 +170,7 @@ def test_float16_stands_in_for_an_unconfirmed_bfloat16(
     assert model.dtype == params["norm"]["weight"].dtype == expected
 
     monkeypatch.setattr(apple, "_find_fault", lambda *_: "it is broken")
-    model = jaxllm.load(folder, backend="metal", dtype=asked)[0]
+    tried = apple.expected_plugin("metal")
+    monkeypatch.setattr(apple, "expected_plugin", lambda name: tried)  # as "auto" does on a Mac
+    model = jaxllm.load(folder, dtype=asked)[0]
     assert (model.backend.name, model.dtype) == ("cpu", "bfloat16")
