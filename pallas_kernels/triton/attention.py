@@ -58,7 +58,7 @@ def paged_attention(
     # Wide tiles pay when a sequence fills half of one, and there are enough to occupy the chip.
     rows, least_rows = jnp.diff(query_starts) * group, gpu.cores // 4 * wide.rows // kv_heads
     is_wide = jnp.zeros(len(rows), bool)
-    if tokens * group > least_rows:
+    if tokens * group > max(least_rows, wide.rows // 2):
         is_wide = rows > wide.rows // 2
         is_wide &= jnp.where(is_wide, rows, 0).sum() > least_rows
         most = tokens * group // wide.rows + min(seqs, tokens * group // (wide.rows // 2))

@@ -35,6 +35,14 @@ def test_a_large_card_splits_one_decode_into_more_parts_than_it_merges_at_once(t
     assert problem.error([(0, 9000 - tokens, 9000)]) < 1e-5
 
 
+@pytest.mark.interpreted
+def test_a_step_may_fill_a_small_card_and_yet_no_wide_tile():
+    problem = AttentionProblem(
+        select_backend("pallas-interpret"), shape(16, 16, 64, 16, "bfloat16"), [40]
+    )
+    assert problem.error([(0, 0, 40)]) < 1e-5
+
+
 @every_backend
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", E5M2, E4M3])
 def test_written_values_are_rounded_to_nearest_even(backend, dtype):
