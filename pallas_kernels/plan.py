@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
+
+from jaxllm.pallas_kernels.integers import quotient
 
 Array = jax.Array
 
@@ -55,10 +56,10 @@ def cut_tiles(
     first_row = query_starts[seq] * group + index * rows
     num_rows = jnp.where(real, jnp.minimum(counts[seq] - index * rows, rows), 0)
     shift = context_lens[seq] - query_starts[seq + 1]
-    end_key = jnp.where(real, divide(first_row + num_rows - 1, group) + shift + 1, 0)
+    end_key = jnp.where(real, quotient(first_row + num_rows - 1, group) + shift + 1, 0)
     first_key = jnp.zeros_like(end_key)
     if window is not None:
-        first_key = jnp.clip(divide(first_row, group) + shift + 1 - window, 0, end_key)
+        first_key = jnp.clip(quotient(first_row, group) + shift + 1 - window, 0, end_key)
     return Tiles(seq, first_row, num_rows, shift, first_key, end_key)
 
 
@@ -76,9 +77,11 @@ def split_tiles(tiles: Tiles, parts: Array, *, keys: int, max_tasks: int) -> Tas
     """Tasks meet at multiples of `keys`, so that a pass never straddles two of them."""
     tile, part, real = spread(parts, max_tasks)
     seq, first_row, num_rows, shift, first_key, end_key = (field[tile] for field in tiles)
-    first_pass = divide(first_key, keys)
+    first_pass = quotient(first_key, keys)
     passes, count = pl.cdiv(end_key, keys) - first_pass, jnp.maximum(parts[tile], 1)
-    start, stop = ((first_pass + divide(passes * edge, count)) * keys for edge in (part, part + 1))
+    start, stop = (
+        (first_pass + quotient(passes * edge, count)) * keys for edge in (part, part + 1)
+    )
     return Tasks(
         seq,
         first_row,
@@ -88,11 +91,6 @@ def split_tiles(tiles: Tiles, parts: Array, *, keys: int, max_tasks: int) -> Tas
         jnp.minimum(stop, end_key),
         jnp.where(count > 1, first_partials(parts)[tile] + part, -1),
     )
-
-
-def divide(x: Array, y: Array | int) -> Array:
-    """x // y for numbers that are not negative, which takes far less code."""
-    return lax.div(x, jnp.asarray(y, x.dtype))
 
 
 def first_partials(parts: Array) -> Array:

@@ -15,14 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxllm.pallas_kernels import softmax
+from jaxllm.pallas_kernels.integers import divide, quotient
 from jaxllm.pallas_kernels.mosaic import keys, schedule, tensor_cores, tiles
 from jaxllm.pallas_kernels.mosaic.keys import Cache, Fetcher, Span
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
-    divide,
     launch,
-    like,
     plgpu,
     program,
     wait_for_inputs,
@@ -98,8 +97,11 @@ def paged_attention(
         params.biases,
     )
     count = schedule.most_partials(programs, cache.kv_heads) * cache.kv_heads * rows
-    partials = Partials(like((count, head_dim), queries.dtype), like((count, 1), jnp.float32))
-    outputs = like(inputs.queries.shape, queries.dtype), partials if split else None
+    partials = Partials(
+        jax.ShapeDtypeStruct((count, head_dim), queries.dtype),
+        jax.ShapeDtypeStruct((count, 1), jnp.float32),
+    )
+    outputs = jax.ShapeDtypeStruct(inputs.queries.shape, queries.dtype), partials if split else None
 
     fetcher = keys.choose_fetcher(target, cache, tiling.keys)
     pipeline = Pipeline(target, programs, tiling.stages, fetcher.arrivals, tiling.consumers)
@@ -150,8 +152,8 @@ class _Work:
         """A task's KV heads run side by side, and so read whole slots between them."""
         place, kv_head = divide(index, self.fetcher.cache.kv_heads)
         own = Tasks(*(self.refs.plan.tasks[field, place] for field in range(len(Tasks._fields))))
-        first_pass, _ = divide(own.first_key, self.tiling.keys)
-        end_pass, _ = divide(own.end_key + self.tiling.keys - 1, self.tiling.keys)
+        first_pass = quotient(own.first_key, self.tiling.keys)
+        end_pass = quotient(own.end_key + self.tiling.keys - 1, self.tiling.keys)
         return Task(own, kv_head, first_pass, end_pass - first_pass)
 
     def fetch(self, task: Task, index: Array, stage: Array, barrier: Ref) -> None:
@@ -316,7 +318,7 @@ def _merge(
                 one_row.store(out_ref, row, columns, mean, wanted)
 
         wait_for_inputs(target)
-        laps, _ = divide(plan.counts[1] * kv_heads - program() + programs - 1, programs)
+        laps = quotient(plan.counts[1] * kv_heads - program() + programs - 1, programs)
         pl.loop(0, laps)(merge_row)
 
     merged: Array = launch(

@@ -14,8 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxllm.pallas_kernels import slots
+from jaxllm.pallas_kernels.integers import divide
 from jaxllm.pallas_kernels.mosaic import tensor_cores, tiles
-from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, divide, plgpu, warpgroup
+from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, plgpu, warpgroup
 from jaxllm.pallas_kernels.mosaic.tiles import ROWS, Tile
 
 Array = jax.Array

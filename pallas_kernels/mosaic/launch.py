@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental import pallas as pl
@@ -104,13 +103,3 @@ def program() -> Array:
 
 def warpgroup() -> Array:
     return lax.axis_index("warpgroup")
-
-
-def divide(x: Any, y: Any) -> tuple[Array, Array]:
-    """Like `divmod` for numbers that are not negative, which need no correction of the rounding."""
-    x, y = jnp.asarray(x, jnp.int32), jnp.asarray(y, jnp.int32)
-    return lax.div(x, y), lax.rem(x, y)
-
-
-def like(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype)

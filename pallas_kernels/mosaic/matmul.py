@@ -19,13 +19,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxllm.pallas_kernels.integers import divide, quotient
 from jaxllm.pallas_kernels.mosaic import tensor_cores, tiles
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
-    divide,
     launch,
-    like,
     plgpu,
     wait_for_inputs,
     warpgroup,
@@ -134,7 +133,7 @@ def _launch(
 
     # TMA drops the column of a matrix that is one line wide, so nothing would be past its edge.
     widths = [max(size + -size % SLAB, 2 * SLAB) for size in sizes]
-    outputs = [like((tiling.splits * len(x), width), dtype) for width in widths]
+    outputs = [jax.ShapeDtypeStruct((tiling.splits * len(x), width), dtype) for width in widths]
     results: list[Array] = launch(
         target, matmul, operands, outputs, scratch=scratch, approximate=True, **pipeline.grid
     )[0]
@@ -196,7 +195,7 @@ class _Work:
         """Tasks that run together share their weights. Those of padding come last."""
         shape, tiling = self.shape, self.shape.tiling
         each, band = shape.tasks_per_tile, max(BAND // shape.tile_rows, 1)
-        live_tiles, _ = divide(self.live + shape.tile_rows - 1, shape.tile_rows)
+        live_tiles = quotient(self.live + shape.tile_rows - 1, shape.tile_rows)
         is_live, (bands, place) = index < live_tiles * each, divide(index, band * each)
         panel, tile = divide(place, jnp.clip(live_tiles - bands * band, 1, band))
         dead_tile, dead_panel = divide(index, each)

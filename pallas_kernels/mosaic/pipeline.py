@@ -16,8 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxllm.pallas_kernels.integers import divide, quotient
 from jaxllm.pallas_kernels.mosaic import instructions
-from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, divide, plgpu, program, warpgroup
+from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, plgpu, program, warpgroup
 
 Array = jax.Array
 # It runs body(pass, stage, state) -> state for each of a task's passes, once its stage is full.
@@ -125,7 +126,7 @@ class Pipeline:
             run(task, first)
             return following, first + task.passes
 
-        whole, _ = divide(count, self.programs)
+        whole = quotient(count, self.programs)
         laps = whole + jnp.where(own(whole) < count, 1, 0)
         _, passes = lax.fori_loop(0, laps, run_lap, (describe(jnp.int32(0)), jnp.int32(0)))
         return jnp.asarray(passes)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxllm.pallas_kernels.integers import divide, quotient
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
-    divide,
     launch,
     program,
     wait_for_inputs,
@@ -51,7 +51,7 @@ def gated_delta_rule(
         wait_for_inputs(target)
         place, slab = divide(program(), slabs)
         seq, head = divide(place, heads)
-        key_head, _ = divide(head, heads // key_heads)
+        key_head = quotient(head, heads // key_heads)
         start, end = starts_ref[seq], starts_ref[seq + 1]
 
         def state_at(slot: Array) -> tuple[Array, Array, Array]:

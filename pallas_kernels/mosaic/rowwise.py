@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxllm.pallas_kernels.integers import divide
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
-    divide,
     launch,
-    like,
     program,
     wait_for_inputs,
 )
@@ -62,7 +61,9 @@ def norm(
 
     inputs = parts, gain[None], None if bias is None else bias[None]
     programs = pl.cdiv(len(parts[0]), tile.shape[0])
-    out, _ = launch(target, normalize, inputs, like(parts[0].shape, dtype), programs=programs)
+    out, _ = launch(
+        target, normalize, inputs, jax.ShapeDtypeStruct(parts[0].shape, dtype), programs=programs
+    )
     return jnp.reshape(out, shape)
 
 
@@ -113,7 +114,7 @@ def rope_and_cache(
         target,
         rotate_and_write,
         inputs,
-        like(inputs[0].shape, queries.dtype),
+        jax.ShapeDtypeStruct(inputs[0].shape, queries.dtype),
         programs=tokens * chunks,
         updates=blocks.reshape(-1, head_dim),
     )

@@ -17,12 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxllm.pallas_kernels.integers import quotient
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
-    divide,
     launch,
-    like,
     plgpu,
     program,
     wait_for_inputs,
@@ -87,7 +86,7 @@ def sample(
         target,
         sample_row,
         (logits, settings, jnp.asarray(live, jnp.int32).reshape(1), allowed, is_masked),
-        [like((rows,), dtype) for dtype in (jnp.int32, jnp.float32)],
+        [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)],
         programs=rows,
         scratch=(plgpu.SMEM((3, groups, 4), jnp.float32), plgpu.Barrier(num_arrivals=groups)),
         warpgroups=groups,
@@ -169,7 +168,7 @@ class _Row:
 
         def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             start, length, mark = state
-            span = jnp.maximum(divide(length, fan)[0], 1)
+            span = jnp.maximum(quotient(length, fan), 1)
             self._pass(lambda piece: [weigh(_gaps(piece, top))], [SUM], start, start + length, span)
             mark = jnp.where(length == whole, mark * self._combine([SUM])[0], mark)
 
@@ -219,7 +218,7 @@ class _Row:
             return [how.pair(old, how.along(tile.cast(new), axis=1)) for how, old, new in triples]
 
         starts = [tile.without(1).full(how.start) for how in reductions]
-        results = lax.fori_loop(0, divide(span + length - 1, length)[0], add_piece, starts)
+        results = lax.fori_loop(0, quotient(span + length - 1, length), add_piece, starts)
         self._meet()  # so that the last pass's results have been read
         for index, result in enumerate(results):
             self.shared[index, warpgroup()] = result

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxllm.pallas_kernels import plan
-from jaxllm.pallas_kernels.plan import Tasks, Tiles, divide
+from jaxllm.pallas_kernels.integers import quotient
+from jaxllm.pallas_kernels.plan import Tasks, Tiles
 
 Array = jax.Array
 MOST_PARTS = 64  # of one tile, which the merge reads all at once
@@ -61,8 +62,8 @@ def make(
     extra = most_partials(programs, kv_heads) if split else 0
     if split:
         total = jnp.maximum(lengths.sum(), 1)
-        laps = jnp.clip(divide(total * kv_heads, programs * LAP_PASSES), 1, MOST_LAPS)
-        shares = divide(lengths * divide(laps * programs, kv_heads), total)
+        laps = jnp.clip(quotient(total * kv_heads, programs * LAP_PASSES), 1, MOST_LAPS)
+        shares = quotient(lengths * quotient(laps * programs, kv_heads), total)
         parts = jnp.maximum(parts, jnp.minimum(shares, jnp.minimum(lengths, MOST_PARTS)))
     tasks = plan.split_tiles(tiles, parts, keys=keys, max_tasks=len(parts) + extra)
     order = _descending(jnp.where(tasks.num_rows > 0, _passes(tasks, keys), -1))
@@ -97,7 +98,7 @@ def _cut(sequences: Sequences, tokens: int, group: int, window: int | None, rows
 
 
 def _passes(spans: Tiles | Tasks, keys: int) -> Array:
-    return jnp.asarray(pl.cdiv(spans.end_key, keys) - divide(spans.first_key, keys))
+    return jnp.asarray(pl.cdiv(spans.end_key, keys) - quotient(spans.first_key, keys))
 
 
 def _descending(values: Array) -> Array:

@@ -88,7 +88,10 @@ def choose_matmul(
         depth = 1024 // weights[0].format.planes[0]  # a row's codes fill a line of the ring
         choices = [MatmulTiling(min(tokens, 32), least_slabs, 1, depth, per_core=2)]
         if target.is_hopper:
-            choices = [MatmulTiling(min(tokens, 128 // least_slabs), least_slabs, 2, depth)]
+            # With a second plane and floors, two slabs leave registers for only half the sums.
+            is_crowded = gated and len(weights[0].planes) > 1 and weights[0].floors is not None
+            most = 32 if is_crowded else 128 // least_slabs
+            choices = [MatmulTiling(min(tokens, most), least_slabs, 2, depth)]
     elif target.is_hopper:  # the largest tiles that give nearly every core a task
         cluster = 1 if expert_rows or rows < 256 or target.interpret else 2
         choices = [

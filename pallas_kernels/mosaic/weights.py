@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxllm.pallas_kernels.integers import quotient
 from jaxllm.pallas_kernels.mosaic import instructions, tiles
-from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, divide, plgpu
+from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, plgpu
 from jaxllm.pallas_kernels.mosaic.tiles import MATRIX, Tile
 from jaxllm.quantized import GROUP, QuantizedWeight
 
@@ -121,7 +122,7 @@ class QuantizedReader(Reader):
         def scales(ref: Ref, run: int | None) -> list[Array] | None:
             if ref is None or run is None:
                 return None
-            first, _ = divide(index * self.depth, run)
+            first = quotient(index * self.depth, run)
             places = [first + offset for offset in range(max(self.depth // run, 1))]
             loaded = (column.load(ref, rows, jnp.minimum(x, ref.shape[1] - 1)) for x in places)
             return [x.astype(jnp.float32) for x in loaded]

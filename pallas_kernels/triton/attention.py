@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels import plan, slots, softmax
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.integers import divide, quotient
 from jaxllm.pallas_kernels.plan import Tasks, Tiles
 from jaxllm.pallas_kernels.softmax import AttentionParams
 from jaxllm.pallas_kernels.triton import keys, language
@@ -98,7 +99,7 @@ def _attend(
     exp2 = jnp.exp2 if interpret else language.exp2
 
     def paged_attention(*refs: Any) -> None:
-        task, kv_head = _divmod(pl.program_id(0), kv_heads)
+        task, kv_head = divide(pl.program_id(0), kv_heads)
         pl.when(refs[0].num_rows[task] > 0)(lambda: run_task(task, kv_head, *refs))
 
     def run_task(
@@ -114,7 +115,7 @@ def _attend(
     ) -> None:
         seq, first_key, end_key = tasks.seq[task], tasks.first_key[task], tasks.end_key[task]
         row, feature = arange(tiling.rows), arange(width)[None]
-        token, member = _divmod(tasks.first_row[task] + row, group)
+        token, member = divide(tasks.first_row[task] + row, group)
         head, position = kv_head * group + member, token + tasks.shift[task]
         place = token[:, None], head[:, None], feature
         real = (row < tasks.num_rows[task])[:, None] & (feature < head_dim)
@@ -127,7 +128,7 @@ def _attend(
             key = start + arange(tiling.keys)
             # Other slots may hold NaN, which a zero weight would not cancel: they read as zero.
             wanted = (key >= first_key) & (key < end_key)
-            column, offset = _divmod(key, block_size)
+            column, offset = divide(key, block_size)
             slot = language.load(tables_ref, (seq, column), wanted) * block_size + offset
             mask = wanted[:, None] & (feature < head_dim)
             if scaled:
@@ -155,7 +156,7 @@ def _attend(
 
         zeros = jnp.zeros(tiling.rows, jnp.float32)
         start = zeros + softmax.LOWEST, zeros, jnp.zeros(q.shape, jnp.float32)
-        passes = _divmod(first_key, tiling.keys)[0], _divmod(end_key - 1, tiling.keys)[0] + 1
+        passes = quotient(first_key, tiling.keys), quotient(end_key - 1, tiling.keys) + 1
         top, total, mixed = lax.fori_loop(*passes, add_pass, start)
         mean, log = softmax.finish(mixed * slots.STEP if scaled else mixed, top, total)
 
@@ -218,10 +219,8 @@ def _merge(
         def merge_row() -> None:
             zero = jnp.zeros(1, jnp.float32)
             start = zero + softmax.LOWEST, zero, jnp.zeros((1, len(feature)), jnp.float32)
-            top, total, mixed = lax.fori_loop(
-                0, _divmod(count - 1, MERGED)[0] + 1, add_parts, start
-            )
-            token, member = _divmod(first_row + row, group)
+            top, total, mixed = lax.fori_loop(0, quotient(count - 1, MERGED) + 1, add_parts, start)
+            token, member = divide(first_row + row, group)
             place = token, kv_head * group + member, feature[None]
             mean, _ = softmax.finish(mixed, top, total)
             language.store(out_ref, place, mean, feature[None] < head_dim)
@@ -229,8 +228,3 @@ def _merge(
     grid = most, kv_heads, min(rows, len(out) * group)
     operands = splits, means, logs
     return language.launch(merge_parts, grid, operands, updates=[out], interpret=interpret)[0]
-
-
-def _divmod(x: Array, y: int) -> tuple[Array, Array]:
-    """Like `divmod` for x that is not negative, which needs no correction of the rounding."""
-    return lax.div(x, jnp.int32(y)), lax.rem(x, jnp.int32(y))

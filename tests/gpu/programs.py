@@ -44,8 +44,9 @@ def compile_step(target, tokens, dialect="triton", layers=2):
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "bfloat16"), model.param_shapes())
     sizes = sizes_of(model.cache_layout(16, jnp.bfloat16), 30_000, 131_072, 256, 2048)
     programs = Programs(model, params, sizes)
-    forward = build(target, *programs.forward(tokens))
-    head = build(target, *programs.head("plain", min(tokens, sizes.max_num_seqs)))
+    options = backend.compiler_options()
+    forward = build(target, *programs.forward(tokens), options)
+    head = build(target, *programs.head("plain", min(tokens, sizes.max_num_seqs)), options)
     return forward, head, 30_001 * 16 * 2 * 8 * 128 * 2
 
 

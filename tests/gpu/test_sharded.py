@@ -53,7 +53,7 @@ def collectives(program):
             kind,
             {math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", shape)},
         )
-        for shape, kind in COLLECTIVE.findall(program.compiled.as_text())
+        for shape, kind in COLLECTIVE.findall(program.compiled.as_text().partition("\nENTRY")[2])
     ]
 
 
@@ -66,9 +66,9 @@ def held_bytes(program):
 @pytest.mark.parametrize("tokens", [16, pytest.param(2048, marks=pytest.mark.slow)])
 def test_a_step_adds_up_twice_a_layer_gathers_only_logits_and_fits(engine, tokens):
     plan, programs, mesh = engine
-    rows = min(tokens, plan.max_num_seqs)
-    forward = build(HOPPER, *programs.forward(tokens), mesh=mesh)
-    head = build(HOPPER, *programs.head("plain", rows), mesh=mesh)
+    rows, options = min(tokens, plan.max_num_seqs), backend_for(HOPPER).compiler_options()
+    forward = build(HOPPER, *programs.forward(tokens), options, mesh)
+    head = build(HOPPER, *programs.head("plain", rows), options, mesh)
     check_kernels(forward, STEP)
     check_kernels(head, {"matmul", "sample_row"})
     # The one more is for the embeddings, which lie by vocabulary.

@@ -17,8 +17,13 @@ DialectName = Literal["mosaic", "triton", "xla"]
 # The interpreter compiles slowly, and copies the pool in every step.
 INTERPRETED = replace(HOST, token_budget=32, encoder_token_budget=32, pool_sequences=1)
 LEAST_BUCKET = 16  # the narrowest tile of a matmul
+HEAD_ROWS = LEAST_BUCKET, 128  # up to the second, a head is bound by reading its weights
 COMPILED = replace(
-    ACCELERATOR, detailed_rows=(LEAST_BUCKET, 128), compile_threads=16, keeps_executables=True
+    ACCELERATOR,
+    head_rows=HEAD_ROWS,
+    detailed_rows=HEAD_ROWS,
+    compile_threads=16,
+    keeps_executables=True,
 )
 
 
@@ -102,10 +107,18 @@ class PallasBackend(Dialect):
     def buckets(self, largest: int) -> list[int]:
         if self.interpret:  # such a program takes far longer to compile than to run
             return powers(32, largest)
-        sizes = super().buckets(largest)
-        if self.kernels.matmul == "mosaic":  # which skips tiles of padding
-            sizes = [size for size in powers(2, largest) if size != 2 * LEAST_BUCKET]
-        return sorted({size for size in sizes if size >= LEAST_BUCKET} | {largest})
+        # Mosaic's matmul skips tiles of padding, and any is bound by its weights at 64 rows.
+        sizes = powers(2, largest) if self.kernels.matmul == "mosaic" else super().buckets(largest)
+        return sorted({size for size in sizes if size == LEAST_BUCKET or size >= 64} | {largest})
+
+    def compiler_options(self) -> dict[str, Any] | None:
+        options = super().compiler_options()
+        return options and options | {
+            # XLA leaves matmuls to cuBLAS. Making and tuning its own would be much of a start.
+            "xla_gpu_enable_triton_gemm": False,
+            # Or it would join the weights of Q, K and V into a new matrix in every step.
+            "xla_gpu_dot_merger_threshold_mb": 0,
+        }
 
 
 @functools.cache

@@ -46,7 +46,8 @@ def select_kernels(
     # A trial is mostly compiling, so they run side by side. The interpreter takes one at a time.
     with ThreadPoolExecutor(1 if backend.interpret else len(orders) + 1) as pool:
         jobs = [pool.submit(_choose, backend, *pair, shapes) for pair in orders.items()]
-        faults = pool.map(lambda shape: find_fault(backend, shape, only="others"), shapes)
+        others = functools.partial(find_fault, backend, only="others")
+        faults = pool.map(others, _shapes_to_try("others", shapes))
         chosen, reasons = zip(*(job.result() for job in jobs), strict=True)
         fault = next(filter(None, faults), None)
 
@@ -91,13 +92,18 @@ def _choose(
             found = (
                 lack(backend, dialect, operation, shape)
                 or find_fault(alone, shape, announce, operation)
-                for shape in shapes
+                for shape in _shapes_to_try(operation, shapes)
             )
             if (reason := next(filter(None, found), None)) is None:
                 return dialect, reasons
             log.warning("Not using the %s kernel for %s: %s", dialect, operation, reason)
         reasons.append(f"{dialect}: {reason}")
     return None, reasons
+
+
+def _shapes_to_try(operation: str, shapes: Collection[AttentionShape]) -> list[AttentionShape]:
+    """The shapes of one model differ only in what attention and the cache see."""
+    return list(shapes) if operation in ("attention", "cache") else list(shapes)[:1]
 
 
 def lack(

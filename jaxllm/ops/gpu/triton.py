@@ -24,8 +24,6 @@ class TritonOps(Dialect):
             return f"jax {jax.__version__} has no Triton backend"
         if operation not in ("attention", "cache", "quantized_matmul", "experts", "sample"):
             return "it has no such kernel"
-        if self.batch_invariant and operation not in ("cache", "sample"):
-            return "its kernel is not batch-invariant"
         return super().lacks(operation, shape)
 
     def quantized_matmul(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
