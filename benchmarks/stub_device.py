@@ -56,9 +56,14 @@ def _stub_programs(runner: Runner) -> None:
     vocab_size = runner.model.config.vocab_size
 
     def forward(weights: Any, state: Any, packed: jax.Array) -> Any:
-        return state, jnp.ones(runner.sizes.max_num_seqs, bool)
+        seqs, fields = runner.sizes.max_num_seqs, len(head.FIELDS)
+        sent = packed[-(seqs + 1) * fields : -fields]  # the head's records, in a full batch
+        if sent.size == state.records.size:
+            state = state._replace(records=sent.reshape(seqs, fields))
+        return state, jnp.ones(seqs, bool)
 
-    def draw(variables: Any, hidden: Any, history: Any, edits: Any, records: Any, *_: Any) -> Any:
+    def draw(variables: Any, hidden: Any, history: Any, edits: Any, *sent: Any) -> Any:
+        records = sent[0][: len(sent[1])]
         row, position = (records[:, head.FIELDS.index(name)] for name in ("row", "position"))
         tokens = (7919 * position + 104_729 * row) % vocab_size
         return history, jnp.stack([tokens, jnp.zeros_like(tokens)], axis=1)

@@ -196,26 +196,26 @@ class Batch:
         Block tables are cut or padded to `max_blocks`. The chunks must be valid for the model.
         """
         ids: list[int] = []
-        positions: list[int] = []
+        starts: list[int] = []
         homes: list[int] = []  # each token's block
         counts = np.zeros(seqs + 1, np.int32)
         counts[1 : len(chunks) + 1] = 1
-        for row, chunk in enumerate(chunks, start=1):
+        for chunk in chunks:
             start, own = chunk.start, chunk.tokens
             ids += own
+            starts.append(start)
             if len(own) == 1:  # most are
-                positions.append(start)
                 homes.append(chunk.blocks[start // block_size])
             else:
-                counts[row], span, blocks = len(own), range(start, start + len(own)), chunk.blocks
-                positions += span
-                homes += [blocks[position // block_size] for position in span]
+                counts[len(starts)], blocks = len(own), chunk.blocks
+                homes += [blocks[at // block_size] for at in range(start, start + len(own))]
+        query_starts, context_lens = counts.cumsum(dtype=np.int32), counts[1:].copy()
+        context_lens[: len(chunks)] += np.fromiter(starts, np.int32, len(chunks))
         padded = np.zeros((3, tokens), np.int32)
-        for array, values in zip(padded, (ids, positions, homes), strict=True):
-            array[: len(ids)] = np.fromiter(values, np.int32, len(ids))
-        padded[2] = padded[2] * block_size + padded[1] % block_size
-        query_starts, context_lens = counts.cumsum(dtype=np.int32), counts[1:]
-        context_lens[: len(chunks)] += np.array([chunk.start for chunk in chunks], np.int32)
+        real = padded[:, : len(ids)]
+        real[0] = np.fromiter(ids, np.int32, len(ids))
+        real[1] = (context_lens - query_starts[1:]).repeat(counts[1:]) + np.arange(len(ids))
+        real[2] = np.fromiter(homes, np.int32, len(ids)) * block_size + real[1] % block_size
         block_tables = np.zeros((seqs, max_blocks), np.int32)
         for row, chunk in enumerate(chunks if max_blocks else ()):
             block_tables[row, : len(chunk.blocks)] = chunk.blocks[:max_blocks]

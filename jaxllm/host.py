@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
+import platform
 import resource
 import sys
 from collections.abc import Iterator
@@ -41,6 +43,15 @@ def available_cores() -> int:
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+@functools.cache
+def cpu_features() -> str:
+    """The processor's architecture, and on Linux the extensions that it has."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    features = (line for line in lines if line.startswith(("flags", "Features")))
+    return f"{platform.machine()} {next(features, '')}"
 
 
 def numa_nodes() -> set[int]:

@@ -5,6 +5,7 @@ import glob
 import logging
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from jaxllm.checkpoint.user_cache import cache_folder
 from jaxllm.errors import first_line
 
 log = logging.getLogger(__name__)
+
+_bypassing = ContextVar("bypassing", default=False)
+_failures: list[Exception] = []  # of writing, which are reported in one line
 
 
 @contextlib.contextmanager
@@ -37,13 +41,27 @@ def persistent_compile_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def bypassing_jax_cache() -> Iterator[None]:
+    """Inside `persistent_compile_cache`, has this thread compile without JAX's cache."""
+    token = _bypassing.set(True)
+    try:
+        yield
+    finally:
+        _bypassing.reset(token)
+
+
+def note_failure(error: Exception) -> None:
+    """For a program that could not be kept."""
+    _failures.append(error)
+
+
+@contextlib.contextmanager
 def _repairing(folder: str | None) -> Iterator[None]:
     """JAX writes an entry in place and never replaces one, so a full disk would spoil it for good.
 
     Here an entry that cannot be read, or could not be written, is deleted.
     """
     read, write = jax_cache.get_executable_and_time, jax_cache.put_executable_and_time
-    failures: list[Exception] = []
 
     def delete(key: str) -> None:
         for file in Path(folder).glob(f"{glob.escape(key)}-*") if folder else ():
@@ -52,7 +70,7 @@ def _repairing(folder: str | None) -> Iterator[None]:
 
     def read_or_delete(key: str, *arguments: Any, **named: Any) -> Any:
         try:
-            return read(key, *arguments, **named)
+            return (None, None) if _bypassing.get() else read(key, *arguments, **named)
         except Exception as error:  # of the file system, the decompressor or XLA
             log.debug("The compiled program %s is replaced: %s", key, error)
             delete(key)
@@ -60,9 +78,10 @@ def _repairing(folder: str | None) -> Iterator[None]:
 
     def write_or_delete(key: str, *arguments: Any, **named: Any) -> None:
         try:
-            write(key, *arguments, **named)
+            if not _bypassing.get():
+                write(key, *arguments, **named)
         except Exception as error:
-            failures.append(error)
+            note_failure(error)
             delete(key)
 
     jax_cache.get_executable_and_time = read_or_delete  # type: ignore[assignment]
@@ -71,8 +90,9 @@ def _repairing(folder: str | None) -> Iterator[None]:
         yield
     finally:
         jax_cache.get_executable_and_time, jax_cache.put_executable_and_time = read, write
-    if failures:
-        reason = getattr(failures[0], "strerror", None) or first_line(failures[0])
+    if _failures:
+        reason = getattr(_failures[0], "strerror", None) or first_line(_failures[0])
+        _failures.clear()
         log.warning("Some compiled programs could not be kept in %s: %s", folder, reason)
 
 

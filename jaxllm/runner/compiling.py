@@ -1,6 +1,6 @@
 """Compiles the engine's programs side by side, or loads them as an earlier start left them.
 
-JAX's own cache is keyed by a program's lowered text, and lowering GPU kernels is most of a warm
+JAX's own cache is keyed by a program's lowered text, and tracing and lowering are most of a warm
 start. So if the backend asks for it, whole executables are kept under a key that needs no trace.
 """
 
@@ -25,6 +25,7 @@ from jaxllm import host
 from jaxllm.models import interceptors
 from jaxllm.models.decoder import Decoder
 from jaxllm.progress import progress
+from jaxllm.runner.compile_cache import bypassing_jax_cache, note_failure
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +45,16 @@ class Program(NamedTuple):
 
 
 def compile_programs(
-    programs: Mapping[Name, Program], model: Decoder, settings: Any
+    programs: Mapping[Name, Program], model: Decoder, settings: Mapping[Name, Any]
 ) -> dict[Name, Compiled]:
     """Traces on this thread while others compile.
 
-    A program must be decided by its name, its arguments, the model and the `settings`.
+    A program must be decided by its name, its arguments, the model and any `settings` for it.
     """
     backend, names = model.backend, list(programs)
     threads = min(host.available_cores(), backend.policy.compile_threads)
     pool, jobs = ThreadPoolExecutor(threads), list[Future[Compiled]]()
-    files = {name: _file(model, settings, name, programs[name]) for name in names}
+    files = {name: _file(model, settings.get(name), name, programs[name]) for name in names}
     loads = {name: pool.submit(_load, file, model) for name, file in files.items() if file}
 
     def start(name: Name) -> Future[Compiled]:
@@ -74,7 +75,8 @@ def compile_programs(
 def _file(model: Decoder, settings: Any, name: Any, program: Program) -> Path | None:
     """Where the executable is kept. The key cannot cover the code of a user's own family."""
     folder = jax.config.values["jax_compilation_cache_dir"]
-    is_ours = all(type(x).__module__.startswith("jaxllm.") for x in (model, model.backend))
+    parts = model, model.config, model.backend
+    is_ours = all(type(part).__module__.startswith("jaxllm.") for part in parts)
     is_wanted = model.backend.policy.keeps_executables and model.mesh is None
     if not (is_ours and is_wanted and folder and jax.config.values["jax_enable_compilation_cache"]):
         return None
@@ -89,6 +91,7 @@ def _file(model: Decoder, settings: Any, name: Any, program: Program) -> Path | 
             device.id,
             device.client.platform_version,
             os.environ.get("XLA_FLAGS"),
+            host.cpu_features() if device.platform == "cpu" else None,
         ),
         sorted(jax.config.values.items()),
         (type(model), model.config, model.backend, model.dtype, settings),
@@ -99,7 +102,8 @@ def _file(model: Decoder, settings: Any, name: Any, program: Program) -> Path | 
 
 @functools.cache
 def _source_hash() -> str:
-    packages = map(importlib.import_module, ("jaxllm", "jaxllm.pallas_kernels"))
+    names = "jaxllm", "jaxllm.cpu_kernels", "jaxllm.pallas_kernels"  # apart, in an editable install
+    packages = map(importlib.import_module, names)
     folders = [Path(str(package.__file__)).parent for package in packages]
     files = sorted({file for folder in folders for file in folder.rglob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
@@ -123,14 +127,16 @@ def _load(file: Path, model: Decoder) -> Compiled | None:
 
 
 def _compile(lowered: jax.stages.Lowered, file: Path | None) -> Compiled:
-    compiled = lowered.compile()
-    if file:
-        partial = file.with_suffix(f".{os.getpid()}")
-        try:
-            partial.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
-            partial.replace(file)
-        except Exception as error:  # JAX's cache has a line in the log for a disk that is full
-            log.debug("The program %s is not kept: %s", file.name, error)
-            with contextlib.suppress(OSError):
-                partial.unlink()
+    if file is None:
+        return lowered.compile()
+    with bypassing_jax_cache():  # an executable from there loses its code if it is serialized again
+        compiled = lowered.compile()
+    partial = file.with_suffix(f".{os.getpid()}")
+    try:
+        partial.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
+        partial.replace(file)
+    except Exception as error:
+        note_failure(error)
+        with contextlib.suppress(OSError):
+            partial.unlink()
     return compiled

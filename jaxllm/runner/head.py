@@ -98,11 +98,12 @@ def plain(
     """The new history, and for each row its token and the bits of that token's logprob.
 
     `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
+    Any `records` beyond its rows are ignored.
     `adapters` has each row's, if any adapter targets the head. `name` says what the rows may ask
     for.
     """
-    rows = _Rows(records)
-    logits = rows.logits(model, variables, hidden, adapters)
+    rows = _Rows(records[: len(allowed)], hidden)
+    logits = rows.logits(model, variables, adapters)
 
     def adjusted() -> tuple[jax.Array, jax.Array]:
         tokens, _ = rows.draw(model, rows.adjust(model, logits, history, edits, allowed))
@@ -115,7 +116,7 @@ def plain(
         tokens, logprobs = lax.cond(rows["adjusts"].any(), adjusted, as_they_are)
     else:
         tokens, logprobs = rows.draw(model, logits, allowed)
-    return rows.remember(history, tokens), jnp.stack([tokens, logprobs.view(jnp.int32)], axis=1)
+    return rows.remember(history, tokens), rows.report(tokens, logprobs)
 
 
 def detailed(
@@ -132,8 +133,8 @@ def detailed(
 
     A beam's penalties apply to its logprobs, as in transformers, and its likeliest include them.
     """
-    rows = _Rows(records)
-    logits, draws = rows.logits(model, variables, hidden, adapters), rows["given"] == DRAW
+    rows = _Rows(records[: len(allowed)], hidden)
+    logits, draws = rows.logits(model, variables, adapters), rows["given"] == DRAW
     is_beam = (draws & (rows["is_beam"] > 0))[:, None]
     logprobs = sampling.log_softmax(model.backend, logits, rows.live)
     adjusted = rows.adjust(model, jnp.where(is_beam, logprobs, logits), history, edits, allowed)
@@ -143,15 +144,16 @@ def detailed(
     count = min(NUM_LIKELIEST, logits.shape[1])
     ranked = jnp.where(is_beam, adjusted, logprobs)
     values, likeliest = sampling.likeliest(model.backend, ranked, count)
-    columns = tokens[:, None], chosen.view(jnp.int32), ranks, likeliest, values.view(jnp.int32)
+    columns = rows.report(tokens, chosen[:, 0]), ranks, likeliest, values.view(jnp.int32)
     return rows.remember(history, tokens), jnp.concatenate(columns, axis=1)
 
 
 class _Rows:
     """Records on the device, where they arrive as int32 [rows, fields]."""
 
-    def __init__(self, records: jax.Array) -> None:
+    def __init__(self, records: jax.Array, hidden: jax.Array) -> None:
         self._records = records
+        self._hidden = hidden[self["index"]]
         self.live = self["live"].sum(dtype=jnp.int32)
         seeds = jnp.stack([self["seed_high"], self["seed_low"]], axis=1)
         self._uniform = sampling.uniform(seeds, self["position"])
@@ -159,13 +161,14 @@ class _Rows:
     def __getitem__(self, name: str) -> jax.Array:
         return self._records[:, FIELDS.index(name)].view(RECORD[name])
 
-    def logits(
-        self, model: Decoder, variables: Params, hidden: jax.Array, adapters: jax.Array | None
-    ) -> jax.Array:
-        logits: Any = model.apply(
-            variables, hidden[self["index"]], self.live, adapters, method="logits"
-        )
+    def logits(self, model: Decoder, variables: Params, adapters: jax.Array | None) -> jax.Array:
+        logits: Any = model.apply(variables, self._hidden, self.live, adapters, method="logits")
         return jnp.asarray(logits)
+
+    def report(self, tokens: jax.Array, logprobs: jax.Array) -> jax.Array:
+        """Each row's token and its logprob's bits, which are NaN if its hidden state has any."""
+        is_finite = (jnp.abs(self._hidden) < jnp.inf).all(axis=1)
+        return jnp.stack([tokens, jnp.where(is_finite, logprobs, jnp.nan).view(jnp.int32)], axis=1)
 
     def draw(
         self, model: Decoder, logits: jax.Array, allowed: jax.Array | None = None

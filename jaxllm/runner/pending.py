@@ -1,5 +1,6 @@
 """A step that the device has been given, and its results once they are back."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,8 +46,12 @@ class PendingStep:
     positions: list[int]  # of the token that each row predicts
     finite: FiniteFlags
     records: NDArray[Any]  # of the rows
+    is_sent: bool  # whether all the records went to the device with the forward pass's inputs
     is_awaited: bool  # the host has to choose among beams or judge drafts before the next step
     drafts: dict[int, int]  # by row, the draft token that it must draw for the next row to count
+    # Whether some chunk predicts nothing. Otherwise a NaN shows in a logprob, and until one does,
+    # `finite` can stay on the device.
+    reads_flags: bool
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
     outputs: list[tuple[jax.Array, int]] | None = None
     unmasked: set[int] = field(default_factory=set)  # rows whose masks there was no time for
@@ -63,9 +68,6 @@ class PendingStep:
             top_logprobs=[],
             rejected=set(self.unmasked),
         )
-        for flags, chunks in self.finite:
-            for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
-                results.failed.append(self.step.chunks[chunks[place]].sequence)
         for piece, count in self.outputs or ():
             rows = np.asarray(piece)[:count]
             results.tokens.extend(rows[:, 0].tolist())
@@ -73,6 +75,10 @@ class PendingStep:
             results.top_logprobs.extend(
                 map(TopLogprobs, rows) if rows.shape[1] > 2 else [None] * count
             )
+        if self.reads_flags or math.isnan(sum(results.logprobs)):
+            for flags, chunks in self.finite:
+                for place in np.flatnonzero(~np.asarray(flags)[: len(chunks)]):
+                    results.failed.append(self.step.chunks[chunks[place]].sequence)
         for row, draft in self.drafts.items():
             if row in results.rejected or results.tokens[row] != draft:
                 results.rejected.add(row + 1)

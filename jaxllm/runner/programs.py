@@ -67,6 +67,8 @@ class DeviceState(NamedTuple):
     history: jax.Array  # [max_num_seqs + 1, max_model_len + 1] tokens
     edits: head.Edits
     hidden: jax.Array  # [max_num_batched_tokens, hidden_size], from the forward pass to the head
+    # The head's records, which come with the forward pass's inputs to save a transfer.
+    records: jax.Array
 
 
 class Programs:
@@ -86,11 +88,11 @@ class Programs:
         drafted = min(sizes.speculation.largest_step, sizes.max_num_batched_tokens)
         rows, own = max(sizes.max_num_seqs, drafted), self._policy.head_rows
         self.row_buckets = _up_to(own, rows) if own else model.backend.buckets(rows)
-        self.state = abstract(model.mesh, jax.eval_shape(on_mesh(model.mesh, self._new_state)))
         most = min(self._policy.detailed_rows[-1], sizes.max_num_batched_tokens)
         # The row buckets of each head, the cheapest head first.
         self.heads = dict.fromkeys(self._policy.heads, self.row_buckets)
         self.heads["detailed"] = _up_to(self._policy.detailed_rows, most)
+        self.state = abstract(model.mesh, jax.eval_shape(on_mesh(model.mesh, self._new_state)))
 
     def new_state(self) -> DeviceState:
         return on_each(self._mesh, self._new_state)
@@ -101,7 +103,7 @@ class Programs:
         # A step's last pass may have padding beyond the step's end.
         tokens = sizes.max_num_batched_tokens + self.planner.max_offset
         edits = (jnp.zeros((rows, head.MAX_EDITS), dtype) for dtype in (jnp.int32, jnp.float32))
-        layout = sizes.layout
+        layout, most_rows = sizes.layout, max(buckets[-1] for buckets in self.heads.values())
         paged = [group for group in layout.groups if not isinstance(group.spec, Recurrent)]
         return DeviceState(
             cache=PagedKVCache.create(
@@ -111,6 +113,7 @@ class Programs:
             history=backend.allocate((rows, sizes.max_model_len + 1), jnp.int32),
             edits=head.Edits(*edits),
             hidden=jnp.zeros((tokens, width), jnp.float32),
+            records=jnp.zeros((most_rows, len(head.FIELDS)), jnp.int32),
         )
 
     def inputs(
@@ -158,13 +161,18 @@ class Programs:
         return {key: p._replace(donated=donate(p.donated)) for key, p in programs.items()}
 
     def forward(self, bucket: Hashable) -> Program:
-        """(weights, state, packed ForwardInputs) -> state, and which sequences are free of NaN."""
+        """(weights, state, packed inputs) -> state, and which sequences are free of NaN.
+
+        The inputs are ForwardInputs, and the head's records: one for each sequence, and a last one
+        of padding.
+        """
         # Weights come flat: walking their tree on every call would cost a small model dearly.
         weights, tree = jax.tree.flatten(self._variables)
-        empty = self.inputs([], bucket, padded([], 1))
+        inputs = self.inputs([], bucket, padded([], 1))
+        empty: Any = inputs, np.zeros((len(inputs.rows) + 1, len(head.FIELDS)), np.int32)
 
         def on_device(variables: Params, state: DeviceState, packed: jax.Array) -> Any:
-            return _forward(self._model, variables, state, unpack(packed, empty))
+            return _forward(self._model, variables, state, *unpack(packed, empty))
 
         def forward(weights: list[jax.Array], *others: Any) -> Any:
             return on_mesh(self._mesh, on_device)(jax.tree.unflatten(tree, weights), *others)
@@ -177,7 +185,7 @@ class Programs:
         function = head.detailed if name == "detailed" else functools.partial(head.plain, name=name)
         kept = self._head_variables, self.state.hidden, self.state.history, self.state.edits
         adapters = _ints(rows) if self._head_variables["adapters"] else None
-        sent = _ints(rows, len(head.FIELDS)), _ints(rows, self.mask_words), adapters
+        sent = self.state.records, _ints(rows, self.mask_words), adapters
         return self._program(functools.partial(function, self._model), (*kept, *sent), donated=(2,))
 
     def set_table(self) -> Program:
@@ -203,12 +211,13 @@ class Programs:
         contents = jax.eval_shape(read.function, *read.arguments)
         return self._program(_write_blocks, (*read.arguments, contents), donated=(0,))
 
-    def compile(self, programs: Mapping[Any, Program]) -> dict[Any, Compiled]:
+    def compile(self, programs: Mapping[Key, Program]) -> dict[Key, Compiled]:
         sizes = [
             getattr(self._sizes, own.name) for own in fields(Sizes) if own.name != "first_blocks"
         ]
         tree = jax.tree.structure(self._variables)  # which `forward` does not take as an argument
-        return compile_programs(programs, self._whole_model, (sizes, tree))
+        settings = {key: (sizes, tree) for key in programs if key[0] == "forward"}
+        return compile_programs(programs, self._whole_model, settings)
 
     def working_bytes(self) -> int | None:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""
@@ -255,7 +264,7 @@ def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
 
 
 def _forward(
-    model: Decoder, variables: Params, state: DeviceState, inputs: ForwardInputs
+    model: Decoder, variables: Params, state: DeviceState, inputs: ForwardInputs, records: jax.Array
 ) -> tuple[DeviceState, jax.Array]:
     batch, size = inputs.batch, state.cache.block_size
     real = jnp.arange(len(batch.tokens)) < batch.num_tokens
@@ -281,7 +290,9 @@ def _forward(
     finite = (jnp.abs(hidden[batch.last]) < jnp.inf).all(axis=1)
     offset = 0 if inputs.offset is None else inputs.offset
     kept = lax.dynamic_update_slice(state.hidden, hidden, (offset, 0))
-    return state._replace(cache=cache, tables=tables, history=history, hidden=kept), finite
+    padding = jnp.broadcast_to(records[-1], state.records.shape)
+    records = jnp.concatenate([records, padding])[: len(padding)]
+    return DeviceState(cache, tables, history, state.edits, kept, records), finite
 
 
 def _read_blocks(cache: PagedKVCache, blocks: jax.Array) -> PagedKVCache:

@@ -6,9 +6,9 @@ several hosts, each has a runner: rank 0's broadcasts what it runs, and the othe
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -23,7 +23,8 @@ from jaxllm.runner import head
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.inputs import ForwardInputs, cut_chunks, forward_inputs, pack, padded
 from jaxllm.runner.mover import BlockMover
-from jaxllm.runner.pending import FiniteFlags, PendingStep
+from jaxllm.runner.pending import PendingStep
+from jaxllm.runner.predictions import predictions_of
 from jaxllm.runner.programs import DeviceState, Key, Programs, Sizes
 from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.step import Chunk, Move, Moves, Step
@@ -44,6 +45,12 @@ def mirrored(method: Method) -> Method:
 
     MIRRORED[method.__name__] = method
     return cast(Method, run)
+
+
+class _Pass(NamedTuple):
+    bucket: Hashable
+    inputs: ForwardInputs
+    chunks: range  # those of the step that it has a part of
 
 
 class Runner:
@@ -78,7 +85,7 @@ class Runner:
         self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
         self._records[-1]["live"] = 0
         self._least_heads = np.zeros(sizes.max_num_seqs + 1, np.int8)
-        self._adapter_ids = np.full(sizes.max_num_seqs + 1, -1, np.int32)
+        self._adapter_ids = np.full(sizes.max_num_seqs, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
         self._movers = [
@@ -91,10 +98,11 @@ class Runner:
 
         def run_programs() -> None:
             for bucket in self.programs.planner.buckets:
-                self._forward([], bucket)
+                inputs = self.programs.inputs([], bucket, self._planned)
+                self._forward(bucket, inputs, self._records[:0])
             for name, buckets in self.programs.heads.items():
                 for rows in buckets:
-                    self._run_head(name, self._records[:0], rows, {})
+                    self._head(name, self._records[:0], rows, {}, is_sent=True)
             jax.block_until_ready(self.state)
 
         self.model.backend.warm_up(run_programs)
@@ -135,45 +143,31 @@ class Runner:
         """Launches the forward pass. The blocks must have been moved."""
         for chunk in step.new_rows:
             self._fill_row(chunk)
-        chunks = step.chunks
-        inputs, finite = self._forward_step(step)
-
-        # For each row of the head: its chunk, the position that it predicts, and any given token.
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        owners = np.arange(len(chunks))
-        if len(sequences) < len(chunks):
-            owners = owners[[chunk.samples for chunk in chunks]]
-        places = np.searchsorted(owners, step.drafted).tolist() if step.drafted else []
-        positions = inputs.batch.context_lens[owners].tolist()
-        for index, at in zip(reversed(step.drafted), reversed(places), strict=True):
-            count = len(chunks[index].tokens) - 1
-            sequences[at:at] = [chunks[index].sequence] * count
-            owners = np.insert(owners, at, [index] * count)
-            positions[at:at] = range(positions[at] - count, positions[at])
-        given: list[int] = []
-        for index, scored in reversed(step.scored):
-            sequences[:0] = [chunks[index].sequence] * len(scored)
-            owners = np.append(np.full(len(scored), index), owners)
-            positions[:0] = range(scored.start + 1, scored.stop + 1)
-            given[:0] = chunks[index].sequence.tokens[scored.start + 1 : scored.stop + 1]
-        records = self._records.take(inputs.rows[owners])
-        shifts = inputs.batch.query_starts[1:] - inputs.batch.context_lens
-        records["position"] = positions
-        records["index"] = records["position"] - 1 + shifts[owners]
-        records["given"][: len(given)] = given
-        drafts: dict[int, int] = {}
-        for index, at in zip(step.drafted, places, strict=True):
-            drafts.update(enumerate(chunks[index].tokens[1:], len(given) + at + len(drafts)))
-        is_awaited = bool(drafts or records["is_beam"].any())
-        return PendingStep(
+        passes = list(self._passes(step))
+        whole = passes[0].inputs
+        if len(passes) > 1:
+            whole = forward_inputs(
+                step.chunks,
+                layout=self.sizes.layout,
+                tokens=step.num_tokens,
+                seqs=len(step.chunks),
+                planned=self._planned,
+            )
+        sequences, positions, records, drafts, covers = predictions_of(step, whole, self._records)
+        pending = PendingStep(
             step=step,
             sequences=sequences,
             positions=positions,
-            finite=finite,
+            finite=[(self._forward(p.bucket, p.inputs, records), p.chunks) for p in passes],
             records=records,
-            is_awaited=is_awaited,
+            is_sent=len(records) <= len(passes[-1].inputs.rows),
+            is_awaited=bool(drafts or records["is_beam"].any()),
             drafts=drafts,
+            reads_flags=not covers,
         )
+        for flags, _ in pending.finite if pending.reads_flags else ():
+            flags.copy_to_host_async()
+        return pending
 
     def draw(self, pending: PendingStep, masks: Mapping[int, bytes]) -> None:
         """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
@@ -183,7 +177,9 @@ class Runner:
         for first in range(0, len(records), size):
             piece = records[first : first + size]
             own = {row - first: masks[row] for row in masks if first <= row < first + size}
-            pending.outputs.append((self._head(piece, own), len(piece)))
+            name, is_sent = self._head_for(piece), pending.is_sent and len(records) <= size
+            rows = fit(self.programs.heads[name], len(piece))
+            pending.outputs.append((self._head(name, piece, rows, own, is_sent), len(piece)))
 
     def _on_device(self) -> Any:
         return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
@@ -198,15 +194,16 @@ class Runner:
             context = min(context, num_blocks[0] * self.sizes.block_size)
         sizes = replace(self.sizes, num_blocks=num_blocks, max_model_len=context)
         programs = Programs(self.model, self._shapes, sizes, self._adapters)
-        wanted = {
-            (key, *(np.shape(x) for x in jax.tree.leaves(program.arguments))): program
-            for key, program in programs.all().items()
+        wanted = programs.all()
+        names = {
+            key: (key, *map(np.shape, jax.tree.leaves(program.arguments)))
+            for key, program in wanted.items()
         }
-        missing = {name: program for name, program in wanted.items() if name not in self._known}
-        self._known |= programs.compile(missing) if missing else {}
+        if missing := {key: wanted[key] for key in wanted if names[key] not in self._known}:
+            self._known |= {names[key]: own for key, own in programs.compile(missing).items()}
         self.programs, self._held_blocks = programs, num_blocks
         self.compiled.clear()
-        self.compiled |= {name[0]: self._known[name] for name in wanted}
+        self.compiled |= {key: self._known[name] for key, name in names.items()}
 
     def _resize_pools(self, num_blocks: tuple[int, ...]) -> None:
         if num_blocks == self._held_blocks:
@@ -255,36 +252,22 @@ class Runner:
         history, *edits = self.compiled["set_logits_params", 0](tables, np.int32(row), rows)
         self.state = self.state._replace(history=history, edits=head.Edits(*edits))
 
-    def _forward_step(self, step: Step) -> tuple[ForwardInputs, FiniteFlags]:
-        """Launches the step's passes. Also returns the layout of the whole step."""
+    def _passes(self, step: Step) -> Iterator[_Pass]:
         passes = self.programs.planner.split(step.chunks, step.num_tokens)
         whole = step.drafted + [index for index, _ in step.scored]
-        finite: FiniteFlags = []
         offset = 0
         parts = cut_chunks(step.chunks, passes)
         for (bucket, num_tokens), (first, chunks) in zip(passes, parts, strict=True):
             indices = range(first, first + len(chunks))
             own_whole = [index - first for index in whole if index in indices]
-            inputs, flags = self._forward(chunks, bucket, offset, own_whole)
-            finite.append((flags, indices))
+            inputs = self.programs.inputs(chunks, bucket, self._planned, offset, own_whole)
+            yield _Pass(bucket, inputs, indices)
             offset += num_tokens
-        if len(passes) > 1:
-            inputs = forward_inputs(
-                step.chunks,
-                layout=self.sizes.layout,
-                tokens=step.num_tokens,
-                seqs=len(step.chunks),
-                planned=self._planned,
-            )
-        return inputs, finite
 
-    def _forward(
-        self, chunks: list[Chunk], bucket: Hashable, offset: int = 0, whole: Sequence[int] = ()
-    ) -> tuple[ForwardInputs, jax.Array]:
-        inputs = self.programs.inputs(chunks, bucket, self._planned, offset, whole)
-        finite = self._call_forward(bucket, pack(inputs))
-        finite.copy_to_host_async()
-        return inputs, finite
+    def _forward(self, bucket: Hashable, inputs: ForwardInputs, records: NDArray[Any]) -> jax.Array:
+        seqs = len(inputs.rows)
+        table = self._table(records[:seqs], seqs + 1)
+        return self._call_forward(bucket, pack((inputs, table)))
 
     @mirrored
     def _call_forward(self, bucket: Hashable, packed: NDArray[np.int32]) -> jax.Array:
@@ -294,33 +277,38 @@ class Runner:
     def _head_for(self, records: NDArray[Any]) -> HeadName:
         return self._serving_heads[int(self._least_heads[records["row"]].max(initial=0))]
 
-    def _head(self, records: NDArray[Any], masks: Mapping[int, bytes]) -> jax.Array:
-        name = self._head_for(records)
-        return self._run_head(name, records, fit(self.programs.heads[name], len(records)), masks)
+    def _table(self, records: NDArray[Any], rows: int) -> NDArray[np.int32]:
+        """The records as the device takes them, followed by padding."""
+        table = np.empty((rows, len(head.FIELDS)), np.int32)
+        table[: len(records)] = records.view(np.int32).reshape(-1, len(head.FIELDS))
+        table[len(records) :] = self._records[-1:].view(np.int32)
+        return table
 
-    def _run_head(
-        self, name: str, records: NDArray[Any], rows: int, masks: Mapping[int, bytes]
+    def _head(
+        self, name: str, records: NDArray[Any], rows: int, masks: Mapping[int, bytes], is_sent: bool
     ) -> jax.Array:
-        allowed = None
+        """`is_sent` says that the records went to the device with the forward pass's inputs."""
+        allowed = adapters = None
         if masks:
             allowed = np.full((rows, self.programs.mask_words), -1, np.int32)
             for row, mask in masks.items():
                 allowed[row] = np.frombuffer(mask, np.int32, allowed.shape[1])
-        table = np.empty((rows, len(head.FIELDS)), np.int32)
-        table[: len(records)] = records.view(np.int32).reshape(-1, len(head.FIELDS))
-        table[len(records) :] = self._records[-1:].view(np.int32)
-        adapters = None
         if self._head_variables["adapters"]:
-            adapters = self._adapter_ids[table[:, head.FIELDS.index("row")]]
-        output = self._call_head(name, table, allowed, adapters)
+            adapters = np.full(rows, -1, np.int32)
+            adapters[: len(records)] = self._adapter_ids[records["row"]]
+        table = None if is_sent else self._table(records, len(self.state.records))
+        output = self._call_head(name, rows, table, allowed, adapters)
         output.copy_to_host_async()
         return output
 
     @mirrored
-    def _call_head(self, name: str, table: NDArray[Any], allowed: Any, adapters: Any) -> jax.Array:
+    def _call_head(
+        self, name: str, rows: int, table: Any, allowed: Any, adapters: Any
+    ) -> jax.Array:
         state = self.state
-        allowed = self._allow_all[len(table)] if allowed is None else allowed
-        history, output = self.compiled[name, len(table)](
+        table = state.records if table is None else table
+        allowed = self._allow_all[rows] if allowed is None else allowed
+        history, output = self.compiled[name, rows](
             self._head_variables, state.hidden, state.history, state.edits, table, allowed, adapters
         )
         self.state = state._replace(history=history)

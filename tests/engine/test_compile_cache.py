@@ -65,10 +65,9 @@ def test_a_warm_start_lowers_nothing_unless_what_decides_a_program_has_changed(
     checkpoint, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(XlaBackend, "policy", replace(HOST, keeps_executables=True))
     lowered, lower = [], Program.lower
     monkeypatch.setattr(Program, "lower", lambda *given: lowered.append(1) or lower(*given))
-    model, params, _ = jaxllm.load(checkpoint, backend="xla")
+    model, params, _ = jaxllm.load(checkpoint, backend="cpu")
 
     def start(model):
         lowered.clear()
@@ -81,9 +80,24 @@ def test_a_warm_start_lowers_nothing_unless_what_decides_a_program_has_changed(
     file = next(tmp_path.glob("program-*"))
     file.write_bytes(file.read_bytes()[:100])
     assert start(model) == (1, logprob)
+    assert start(model) == (0, logprob)
+    for file in tmp_path.glob("program-*"):  # as after an upgrade, which JAX's own cache outlives
+        file.unlink()
+    assert [start(model), start(model)] == [(count, logprob), (0, logprob)]
     # The arrays have the same shapes.
     other_count, other = start(model.clone(config=replace(model.config, rms_norm_eps=0.5)))
     assert (other_count, other == logprob) == (count, False)
+
+
+def test_another_processor_gets_executables_of_its_own(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path))
+    model, params, _ = jaxllm.load(checkpoint, backend="cpu")
+    programs = Programs(model, params, sizes_of(model.cache_layout(16, "float32"), 4, 32, 1, 1))
+    for features in ("x86_64 avx2", "x86_64 avx2 avx512f"):
+        monkeypatch.setattr("jaxllm.host.cpu_features", lambda features=features: features)
+        with persistent_compile_cache():
+            programs.compile({("set_table", 0): programs.set_table()})
+    assert len(list(tmp_path.glob("program-*"))) == 2
 
 
 def test_adapters_of_one_shape_on_other_modules_have_other_executables(tmp_path, monkeypatch):
@@ -96,5 +110,5 @@ def test_adapters_of_one_shape_on_other_modules_have_other_executables(tmp_path,
         adapters = {"layers_0": {"self_attn": {target: stacks}}}
         programs = Programs(model, model.param_shapes(), sizes, adapters)
         with persistent_compile_cache():
-            programs.compile({"forward": programs.forward(1)})
+            programs.compile({("forward", 1): programs.forward(1)})
     assert len(list(tmp_path.glob("program-*"))) == 2

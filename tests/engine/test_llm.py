@@ -122,14 +122,13 @@ def test_nothing_compiles_after_start(checkpoint, backend):
     assert not events
 
 
-def test_a_second_start_reads_its_programs_from_disk(checkpoint):
+def test_a_second_start_reads_its_programs_from_disk(checkpoint, monkeypatch):
     before = dict(jax.config.values)
     LLM(checkpoint, max_num_batched_tokens=3)
     folder = Path(os.environ["JAXLLM_CACHE_DIR"])
-    stored, events = set(folder.iterdir()), []
-    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    stored = set(folder.iterdir())
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("it compiled"))
     LLM(checkpoint, max_num_batched_tokens=3)
-    assert events.count("/jax/compilation_cache/cache_hits") >= 4
     assert set(folder.iterdir()) == stored
     assert jax.config.values == before
 
