@@ -4,8 +4,8 @@ Activations are float32. `live` counts the rows that are not padding; the others
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,15 +29,67 @@ def embed(table: PackedWeight, ids: Ints, live: Array) -> Array:
     return _call("embed", [_floats(rows, width)], live, ids, table.panels, vocab=np.int64(vocab))[0]
 
 
+class Norm(NamedTuple):
+    """What a linear layer may do to its input first."""
+
+    gain: Array | None = None
+    bias: Array | None = None
+    eps: float = 0
+
+
+NO_NORM = Norm()
+
+
 def linear(
-    x: Array, weights: Sequence[PackedWeight], biases: Sequence[Array | None], live: Array
+    x: Array,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Array | None],
+    live: Array,
+    norm: Norm = NO_NORM,
 ) -> list[Array]:
-    operands: list[Any] = []
+    outs = [_floats(len(x), weight.shape[0]) for weight in weights]
+    operands = *_normed(x, norm), *_projections(x, weights, biases)
+    return _call("linear", outs, live, *operands, eps=np.float32(norm.eps))
+
+
+def gated_linear(
+    x: Array,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Array | None],
+    live: Array,
+    kind: str,
+    norm: Norm = NO_NORM,
+) -> Array:
+    gate, up = weights
+    _expect("up_proj", up, *gate.shape)
+    return _call(
+        "gated_linear",
+        [_floats(len(x), gate.shape[0])],
+        *(live, *_normed(x, norm), *_projections(x, weights, biases)),
+        eps=np.float32(norm.eps),
+        kind=np.int64(ACTIVATIONS.index(kind)),
+    )[0]
+
+
+def add_linear(
+    residual: Array, x: Array, weight: PackedWeight, bias: Array | None, live: Array
+) -> Array:
+    _expect("the residual", residual, len(x), weight.shape[0])
+    operands = residual, live, x, *_projections(x, [weight], [bias])
+    return _call("add_linear", [residual], *operands, in_place=True)[0]
+
+
+def _normed(x: Array, norm: Norm) -> tuple[Array, Array, Array]:
+    width = x.shape[1]
+    return x, _optional("a gain", norm.gain, width), _optional("a bias", norm.bias, width)
+
+
+def _projections(
+    x: Array, weights: Sequence[PackedWeight], biases: Sequence[Array | None]
+) -> Iterator[Array]:
     for weight, bias in zip(weights, biases, strict=True):
         _expect("linear's input", x, len(x), *weight.shape[1:])
-        operands += weight.panels, _optional("a bias", bias, weight.shape[0])
-    outs = [_floats(len(x), weight.shape[0]) for weight in weights]
-    return _call("linear", outs, live, x, *operands)
+        yield from (weight.panels, _optional("a bias", bias, weight.shape[0]))
 
 
 def experts(
@@ -87,11 +139,7 @@ def norm(x: Array, gain: Array, bias: Array | None, eps: float, live: Array) -> 
 def apply_rope(
     queries: Array, keys: Array, cos: Array, sin: Array, live: Array
 ) -> tuple[Array, Array]:
-    rows, half = cos.shape
-    head_dim = max(queries.shape[2], 2 * half)
-    _expect("sin", sin, rows, half)
-    _expect("queries", queries, rows, queries.shape[1], head_dim)
-    _expect("keys", keys, rows, keys.shape[1], head_dim)
+    _expect_rope(queries, keys, cos, sin)
     queries, keys = _call("apply_rope", [queries, keys], live, queries, keys, cos, sin)
     return queries, keys
 
@@ -126,11 +174,19 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def reshape_and_cache(blocks: Array, keys: Array, values: Array, slots: Ints, live: Array) -> Array:
-    rows, kv_heads, head_dim = keys.shape
-    _expect("values", values, *keys.shape)
-    _expect("slots", slots, rows)
-    _expect_blocks(blocks, kv_heads, head_dim)
+    _expect_writes(blocks, keys, values, slots)
     return _call("reshape_and_cache", [blocks], blocks, live, keys, values, slots, in_place=True)[0]
+
+
+def rope_and_cache(
+    blocks: Array, projections: Sequence[Array], angles: Sequence[Array], slots: Ints, live: Array
+) -> tuple[Array, Array]:
+    queries, keys, values = projections
+    _expect_rope(queries, keys, *angles)
+    _expect_writes(blocks, keys, values, slots)
+    operands = blocks, live, *projections, *angles, slots
+    blocks, queries = _call("rope_and_cache", [blocks, queries], *operands, in_place=True)
+    return queries, blocks
 
 
 def copy_blocks(blocks: Array, sources: Ints, targets: Ints) -> Array:
@@ -269,6 +325,21 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 def _expect(what: str, array: Ints | PackedWeight, *shape: int) -> None:
     if array.shape != shape:
         raise ValueError(f"{what} has shape {array.shape}, expected {shape}")
+
+
+def _expect_rope(queries: Array, keys: Array, cos: Array, sin: Array) -> None:
+    rows, half = cos.shape
+    head_dim = max(queries.shape[2], 2 * half)
+    _expect("sin", sin, rows, half)
+    _expect("queries", queries, rows, queries.shape[1], head_dim)
+    _expect("keys", keys, rows, keys.shape[1], head_dim)
+
+
+def _expect_writes(blocks: Array, keys: Array, values: Array, slots: Ints) -> None:
+    rows, kv_heads, head_dim = keys.shape
+    _expect("values", values, *keys.shape)
+    _expect("slots", slots, rows)
+    _expect_blocks(blocks, kv_heads, head_dim)
 
 
 def _expect_slots(query_starts: Ints, slots: tuple[Ints, Ints], rows: int) -> None:

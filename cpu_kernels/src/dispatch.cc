@@ -166,7 +166,7 @@ const QuantizedKernels& quantized_kernels() {
   return *chosen.load(std::memory_order_relaxed)->quantized;
 }
 
-void project(const float* x, int64_t rows, const Projection* projections, int count) {
+void project(const Input& input, const Projection* projections, int count) {
   const Isa& isa = *chosen.load(std::memory_order_relaxed);
   for (int first = 0, end = 0; first < count; first = end) {
     const Weight& weight = projections[first].weight;
@@ -174,11 +174,12 @@ void project(const float* x, int64_t rows, const Projection* projections, int co
       return other.dtype == weight.dtype && other.slab_bytes == weight.slab_bytes;
     };
     while (end < count && alike(projections[end].weight)) ++end;
-    const Linear quantized = rows < isa.many_rows ? isa.quantized->linear : isa.many_quantized_rows;
+    const Linear quantized =
+        input.rows < isa.many_rows ? isa.quantized->linear : isa.many_quantized_rows;
     const Linear linear = weight.slab_bytes                  ? quantized
                           : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16.linear
                                                              : isa.table->linear;
-    linear(x, rows, projections + first, end - first);
+    linear(input, projections + first, end - first);
   }
 }
 

@@ -1,7 +1,8 @@
 // A mixture of experts: each row goes through the few gated MLPs that its router likes best.
 #pragma once
 
-#include "rowwise.h"
+#include "thread_pool.h"
+#include "vec.h"
 
 namespace jaxllm {
 namespace {
@@ -49,8 +50,8 @@ void experts(const Experts& args) {
   const int64_t rows = args.rows, width = args.gate.in_features, inner = args.gate.out_features;
   const int64_t pairs = rows * args.chosen;
   Choice* choices = scratch<Choice>(Scratch::kPlan, pairs);
-  float* results = scratch<float>(Scratch::kExperts, pairs * width + 3 * rows * inner);
-  float *gates = results + pairs * width, *ups = gates + rows * inner, *mixed = ups + rows * inner;
+  float* results = scratch<float>(Scratch::kExperts, pairs * width + rows * inner);
+  float* mixed = results + pairs * width;
   parallel_rows(rows, args.count * args.chosen, [&](int64_t row) {
     route(args, args.logits + row * args.count, choices + row * args.chosen);
   });
@@ -65,12 +66,12 @@ void experts(const Experts& args) {
       choices[pair].place = done + count++;
     }
     if (count == 0) continue;
-    const Projection both[] = {{expert_of(args.gate, expert), nullptr, gates},
-                               {expert_of(args.up, expert), nullptr, ups}};
-    project(own, count, both, 2);
-    activate(args.activation, gates, ups, count, inner, mixed);
+    const Projection both[] = {
+        {expert_of(args.gate, expert), nullptr, mixed},
+        {expert_of(args.up, expert), nullptr, mixed, Epilogue::kGate, args.activation}};
+    project({own, count}, both, 2);
     const Projection down{expert_of(args.down, expert), nullptr, own};
-    project(mixed, count, &down, 1);
+    project({mixed, count}, &down, 1);
     done += count;
   }
 

@@ -85,18 +85,45 @@ Error Allocate(Result<Any> out) {
   return Error::Success();
 }
 
+// The linear layers normalise their input if they get a gain.
+Input input_of(int64_t rows, const F32& x, const F32& gain, const F32& bias, float eps) {
+  return {x.typed_data(), rows, {optional(gain), optional(bias), eps}};
+}
+
+Projection projection_of(const F32& x, const Any& panels, const F32& bias, Result<F32>& out) {
+  return {weight_of(panels, dim(x, 1), dim(*out, 1)), optional(bias), out->typed_data()};
+}
+
 // The operands are each weight and then its bias.
-Error Project(S32 live, F32 x, ffi::RemainingArgs operands, ffi::RemainingRets outs) {
+Error Project(S32 live, F32 x, F32 gain, F32 norm_bias, ffi::RemainingArgs operands, float eps,
+              ffi::RemainingRets outs) {
   std::vector<Projection> projections;
+  projections.reserve(outs.size());
   int64_t rows = 0;
   for (size_t i = 0; i < outs.size(); ++i) {
     Result<F32> out = outs.get<F32>(i).value();
     rows = pad(out, scalar(live));
-    const Weight weight = weight_of(operands.get<Any>(2 * i).value(), dim(x, 1), dim(*out, 1));
-    const float* bias = optional(operands.get<F32>(2 * i + 1).value());
-    projections.push_back({weight, bias, out->typed_data()});
+    const Any panels = operands.get<Any>(2 * i).value();
+    projections.push_back(projection_of(x, panels, operands.get<F32>(2 * i + 1).value(), out));
   }
-  project(x.typed_data(), rows, projections.data(), static_cast<int>(projections.size()));
+  project(input_of(rows, x, gain, norm_bias, eps), projections.data(),
+          static_cast<int>(projections.size()));
+  return Error::Success();
+}
+
+Error GatedLinear(S32 live, F32 x, F32 gain, F32 norm_bias, Any gate, F32 gate_bias, Any up,
+                  F32 up_bias, float eps, int64_t kind, Result<F32> out) {
+  Projection both[] = {projection_of(x, gate, gate_bias, out), projection_of(x, up, up_bias, out)};
+  both[1].epilogue = Epilogue::kGate, both[1].activation = static_cast<Activation>(kind);
+  project(input_of(pad(out, scalar(live)), x, gain, norm_bias, eps), both, 2);
+  return Error::Success();
+}
+
+// The result aliases the first argument, which is the residual.
+Error AddLinear(F32, S32 live, F32 x, Any panels, F32 bias, Result<F32> out) {
+  Projection projection = projection_of(x, panels, bias, out);
+  projection.epilogue = Epilogue::kAdd;
+  project({x.typed_data(), pad(out, scalar(live))}, &projection, 1);
   return Error::Success();
 }
 
@@ -135,10 +162,10 @@ Error Embed(S32 live, S32 ids, Any table, int64_t vocab, Result<F32> out) {
   return Error::Success();
 }
 
-Error Norm(S32 live, F32 x, F32 gain, F32 bias, float eps, Result<F32> out) {
+Error Normalize(S32 live, F32 x, F32 gain, F32 bias, float eps, Result<F32> out) {
   const int64_t width = dim(gain, 0), parts = dim(x, 1) / width;
-  kernels().norm(x.typed_data(), gain.typed_data(), optional(bias), pad(out, scalar(live)) * parts,
-                 width, eps, out->typed_data());
+  kernels().norm({gain.typed_data(), optional(bias), eps}, x.typed_data(),
+                 pad(out, scalar(live)) * parts, width, out->typed_data());
   return Error::Success();
 }
 
@@ -169,15 +196,28 @@ Error Add(S32 live, F32 x, F32 y, Result<F32> out) {
   return Error::Success();
 }
 
-// The result aliases the first argument, here and in CopyBlocks.
-Error ReshapeAndCache(Any, S32 live, F32 keys, F32 values, S32 slots, Result<Any> blocks) {
+Error write_cache(const S32& live, const F32& keys, const F32& values, const S32& slots,
+                  const Rope* rope, Result<Any>& blocks) {
   const Cache cache = cache_of(*blocks, dim(keys, 2));
   const int64_t rows = std::clamp<int64_t>(scalar(live), 0, dim(keys, 0));
   RETURN_IF_ERROR(
       check_range("slot", slots.typed_data(), rows, dim(*blocks, 0) * cache.block_size));
   kernels().reshape_and_cache(keys.typed_data(), values.typed_data(), slots.typed_data(), rows,
-                              cache);
+                              cache, rope);
   return Error::Success();
+}
+
+// The first result aliases the first argument, here and in the next two.
+Error ReshapeAndCache(Any, S32 live, F32 keys, F32 values, S32 slots, Result<Any> blocks) {
+  return write_cache(live, keys, values, slots, nullptr, blocks);
+}
+
+Error RopeAndCache(Any, S32 live, F32 queries, F32 keys, F32 values, F32 cos, F32 sin, S32 slots,
+                   Result<Any> blocks, Result<F32> queries_out) {
+  pad(queries_out, scalar(live));
+  const Rope rope{queries.typed_data(), cos.typed_data(), sin.typed_data(),
+                  dim(queries, 1),      dim(cos, 1),      queries_out->typed_data()};
+  return write_cache(live, keys, values, slots, &rope, blocks);
 }
 
 Error CopyBlocks(Any, S32 sources, S32 targets, Result<Any> blocks) {
@@ -306,14 +346,21 @@ Error Sample(S32 live, F32 logits, F32 temperature, S32 top_k, F32 top_p, F32 un
   }
 
 HANDLER(allocate, Allocate, .Ret<Any>())
-HANDLER(linear, Project, .Arg<S32>().Arg<F32>().RemainingArgs().RemainingRets())
+HANDLER(linear, Project,
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().RemainingArgs().Attr<float>("eps")
+        .RemainingRets())
+HANDLER(gated_linear, GatedLinear,
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<F32>().Arg<Any>().Arg<F32>()
+        .Attr<float>("eps").Attr<int64_t>("kind").Ret<F32>())
+HANDLER(add_linear, AddLinear, .Arg<F32>().Arg<S32>().Arg<F32>().Arg<Any>().Arg<F32>().Ret<F32>())
 HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").Ret<F32>())
 HANDLER(experts, Mix,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Attr<int64_t>("inner")
         .Attr<int64_t>("chosen").Attr<bool>("rescale").Attr<int64_t>("activation").Ret<F32>())
 HANDLER(add_lora, AddLora,
         .Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>())
-HANDLER(norm, Norm, .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>())
+HANDLER(norm, Normalize,
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Attr<float>("eps").Ret<F32>())
 HANDLER(apply_rope, ApplyRope,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())
 HANDLER(activate, Activate, .Arg<S32>().Arg<F32>().Arg<F32>().Attr<int64_t>("kind").Ret<F32>())
@@ -321,6 +368,9 @@ HANDLER(soft_cap, SoftCap, .Arg<S32>().Arg<F32>().Attr<float>("cap").Ret<F32>())
 HANDLER(add, Add, .Arg<S32>().Arg<F32>().Arg<F32>().Ret<F32>())
 HANDLER(reshape_and_cache, ReshapeAndCache,
         .Arg<Any>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<Any>())
+HANDLER(rope_and_cache, RopeAndCache,
+        .Arg<Any>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>()
+        .Ret<Any>().Ret<F32>())
 HANDLER(copy_blocks, CopyBlocks, .Arg<Any>().Arg<S32>().Arg<S32>().Ret<Any>())
 HANDLER(paged_attention, PagedAttention,
         .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()

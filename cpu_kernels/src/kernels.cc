@@ -6,7 +6,7 @@
 
 #include "adapters.h"
 #include "adjust.h"
-#include "cache.h"
+#include "cache_write.h"
 #include "experts.h"
 #include "linear.h"
 #include "rowwise.h"

@@ -33,13 +33,32 @@ struct Weight {
   int64_t bytes;       // of all its panels
 };
 
+// RMSNorm, or with a bias LayerNorm, which first takes away the mean.
+struct Norm {
+  const float *gain, *bias;
+  float eps;
+};
+
+// What a linear layer multiplies: `x` [rows, in_features], normalised first if there is a gain.
+struct Input {
+  const float* x;
+  int64_t rows;
+  Norm norm = {};
+};
+
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid };
+
+// What becomes of a linear layer's result. It replaces what the output held, or is added to that
+// residual, or is multiplied by the activation of that gate, which the projection before wrote.
+enum class Epilogue { kReplace, kAdd, kGate };
+
 struct Projection {
   Weight weight;
   const float* bias;  // [out_features], or null
   float* out;         // [rows, out_features]
+  Epilogue epilogue = Epilogue::kReplace;
+  Activation activation = {};
 };
-
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid };
 
 struct Experts {
   const float* x;         // [rows, width]
@@ -141,16 +160,23 @@ struct Sampling {
   float* logprobs;
 };
 
-// Projects the same `x` through `count` weights.
-using Linear = void (*)(const float* x, int64_t rows, const Projection* projections, int count);
+// RoPE on the way into the cache: it turns the keys, and these queries [rows, heads, head_dim], by
+// angles [rows, half].
+struct Rope {
+  const float *queries, *cos, *sin;
+  int64_t heads, half;
+  float* queries_out;
+};
+
+// Projects the same input through `count` weights.
+using Linear = void (*)(const Input& input, const Projection* projections, int count);
 
 struct Kernels {
   Linear linear;
   void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
   void (*experts)(const Experts& args);
   void (*add_lora)(const Adapters& args);
-  void (*norm)(const float* x, const float* gain, const float* bias, int64_t rows, int64_t width,
-               float eps, float* out);
+  void (*norm)(const Norm& norm, const float* x, int64_t rows, int64_t width, float* out);
   void (*apply_rope)(const float* x, const float* cos, const float* sin, int64_t rows,
                      int64_t heads, int64_t head_dim, int64_t half, float* out);
   void (*activate)(Activation kind, const float* x, const float* up, int64_t rows, int64_t width,
@@ -158,7 +184,7 @@ struct Kernels {
   void (*soft_cap)(const float* x, float cap, int64_t rows, int64_t width, float* out);
   void (*add)(const float* x, const float* y, int64_t rows, int64_t width, float* out);
   void (*reshape_and_cache)(const float* keys, const float* values, const int32_t* slots,
-                            int64_t rows, const Cache& cache);
+                            int64_t rows, const Cache& cache, const Rope* rope);
   void (*paged_attention)(const Attention& args);
   void (*causal_conv)(const Convolution& args);
   void (*gated_delta_rule)(const DeltaRule& args);
@@ -182,7 +208,7 @@ const Kernels& kernels();
 const QuantizedKernels& quantized_kernels();
 
 // Calls the `linear` that suits each weight's type and format.
-void project(const float* x, int64_t rows, const Projection* projections, int count);
+void project(const Input& input, const Projection* projections, int count);
 
 // Calls the `paged_attention` that suits the cache's type.
 void attend(const Attention& args);

@@ -11,12 +11,19 @@ constexpr int kFarther = kWidth == 16 ? 6 : 1;
 
 template <int Rows, int Columns, class T>
 NOINLINE void multiply_panels(const float* x, const Projection& projection, int64_t first,
-                              int64_t spacing, Prefetch prefetch, float* out) {
+                              int64_t spacing, Prefetch prefetch, int64_t row) {
   const Weight& weight = projection.weight;
   const int64_t depth = padded_depth(weight.in_features);
   const T* panels[Columns];
   UNROLL for (int c = 0; c < Columns; ++c) {
     panels[c] = static_cast<const T*>(weight.panels) + (first + c * spacing) * depth * kLanes;
+  }
+
+  if (projection.epilogue == Epilogue::kAdd) {
+    const float* residual = projection.out + row * weight.out_features + first * kLanes;
+    for (int r = 0; r < Rows; ++r, residual += weight.out_features) {
+      UNROLL for (int c = 0; c < Columns; ++c) prefetch_line(residual + c * spacing * kLanes);
+    }
   }
 
   Tile<Rows, Columns> tile;
@@ -30,11 +37,12 @@ NOINLINE void multiply_panels(const float* x, const Projection& projection, int6
     UNROLL for (int c = 0; c < Columns; ++c) panels[c] = opaque(panels[c] + kPassSize);
     prefetch.ahead -= prefetch.lag;
   }
-  tile.for_each([&](int r, int c, const Vec& sum) INLINE_LAMBDA {
-    const int64_t column = (first + c * spacing) * kLanes;
-    store(out + r * weight.out_features + column, sum, weight.out_features - column);
-  });
-  add_bias<Rows, Columns>(projection, first, spacing, out);
+  alignas(kCacheLine) float sums[Columns][Rows * kLanes];
+  tile.for_each([&](int r, int c, const Vec& sum)
+                    INLINE_LAMBDA { store(sums[c] + r * kLanes, sum); });
+  for (int c = 0; c < Columns; ++c) {
+    write_sums(sums[c], kLanes, Rows, projection, row, (first + c * spacing) * kLanes);
+  }
 }
 
 // Multiplies `count` row tiles, from tile `first` on, with one strip.
@@ -53,7 +61,7 @@ void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
       for (int i = 0; i < strip.count; i += columns) {
         multiply_panels<rows, columns, T>(packed + row * depth, projection,
                                           strip.first + i * strip.spacing, strip.spacing, prefetch,
-                                          projection.out + row * weight.out_features);
+                                          row);
       }
     };
     with_rows(tiles.length(first + t), [&](auto rows) {
@@ -65,10 +73,11 @@ void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
   }
 }
 
-// Projects the same `x` through several weights of one type, packing it and waking the threads
+// Projects the same input through several weights of one type, packing it and waking the threads
 // only once.
 template <class T>
-void linear_as(const float* x, int64_t rows, const Projection* projections, int count) {
+void linear_as(const Input& input, const Projection* projections, int count) {
+  const int64_t rows = input.rows;
   if (rows == 0) return;
   const int64_t features = projections[0].weight.in_features;
   const int64_t depth = padded_depth(features);
@@ -79,7 +88,8 @@ void linear_as(const float* x, int64_t rows, const Projection* projections, int 
     const int64_t first = tiles.start(t);
     const int length = tiles.length(t);
     for (int r = 0; r < length; ++r) {
-      pack_row(x + (first + r) * features, features, depth, 1, r, length, packed + first * depth);
+      const float* x = input_rows(input, first + r, 1, features);
+      pack_row(x, features, depth, 1, r, length, packed + first * depth);
     }
     pair_up(packed + first * depth, length * depth);
   });
@@ -92,9 +102,9 @@ void linear_as(const float* x, int64_t rows, const Projection* projections, int 
                             depth * sizeof(float), multiply);
 }
 
-inline void linear(const float* x, int64_t rows, const Projection* projections, int count) {
+inline void linear(const Input& input, const Projection* projections, int count) {
   with_type(projections[0].weight.dtype,
-            [&](auto type) { linear_as<decltype(type)>(x, rows, projections, count); });
+            [&](auto type) { linear_as<decltype(type)>(input, projections, count); });
 }
 
 // Reads rows of a packed matrix, so that tied embeddings need no second copy.

@@ -58,7 +58,7 @@ INLINE void add_group(const Rounded<Format>* x, int rows, const char* panels, in
 // Multiplies a tile's rows with a strip of kStreams panels.
 template <class Format>
 NOINLINE void multiply_slabs(const Rounded<Format>* x, int rows, const Projection& projection,
-                             Strip strip, float* out) {
+                             Strip strip, int64_t row) {
   const Weight& weight = projection.weight;
   const int64_t groups = ceil_div(weight.in_features, kGroup);
   const int64_t panel_bytes = Format::panel_bytes(weight.in_features);
@@ -80,37 +80,33 @@ NOINLINE void multiply_slabs(const Rounded<Format>* x, int rows, const Projectio
       add_group<Format>(x, rows, panels, stride, g, first, totals);
     }
   }
-  for (int r = 0; r < rows; ++r, out += weight.out_features) {
-    UNROLL for (int c = 0; c < kStreams; ++c) {
-      const int64_t column = (strip.first + c * strip.spacing) * kLanes;
-      store(out + column, load(totals + (r * kStreams + c) * kLanes), weight.out_features - column);
-    }
-    add_bias<1, kStreams>(projection, strip.first, strip.spacing, out);
+  for (int c = 0; c < kStreams; ++c) {
+    const int64_t column = (strip.first + c * strip.spacing) * kLanes;
+    write_sums(totals + c * kLanes, kStreams * kLanes, rows, projection, row, column);
   }
 }
 
 template <class Format>
-void linear_in(const float* x, int64_t rows, const Projection* projections, int count) {
+void linear_in(const Input& input, const Projection* projections, int count) {
   const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
-  const Split tiles = Split::at_most(rows, kDotRows);
-  const Rounded<Format>* rounded = round_rows<Format>(x, tiles, features);
+  const Split tiles = Split::at_most(input.rows, kDotRows);
+  const Rounded<Format>* rounded = round_rows<Format>(input, tiles, features);
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     for (int64_t t = first; t < first + length; ++t) {
       const int64_t row = tiles.start(t);
-      multiply_slabs(rounded + row * groups, tiles.length(t), projection, strip,
-                     projection.out + row * projection.weight.out_features);
+      multiply_slabs(rounded + row * groups, tiles.length(t), projection, strip, row);
     }
   };
   for_each_strip<kDotRows>(projections, count, tiles, kStreams, kStreams,
                            groups * sizeof *rounded, multiply);
 }
 
-// Projects the same `x` through several weights of one format, rounding it and waking the threads
+// Projects the same input through several weights of one format, rounding it and waking the threads
 // only once.
-void quantized_linear(const float* x, int64_t rows, const Projection* projections, int count) {
-  if (rows == 0) return;
+void quantized_linear(const Input& input, const Projection* projections, int count) {
+  if (input.rows == 0) return;
   with_format(projections[0].weight,
-              [&](auto format) { linear_in<decltype(format)>(x, rows, projections, count); });
+              [&](auto format) { linear_in<decltype(format)>(input, projections, count); });
 }
 
 // One output feature's weights of a group.

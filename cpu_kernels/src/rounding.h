@@ -86,7 +86,13 @@ void round_groups(const float* x, int rows, int64_t features, int64_t first, Rou
 
 // Rounds all rows, tile after tile. A kernel may read up to kLanes entries beyond the last.
 template <class Format>
-const Rounded<Format>* round_rows(const float* x, Split tiles, int64_t features) {
+const Rounded<Format>* round_rows(const Input& input, Split tiles, int64_t features) {
+  const float* x = input.x;
+  if (input.norm.gain) {  // the tasks below have only parts of rows
+    float* normed = scratch<float>(Scratch::kNormed, input.rows * features);
+    kernels().norm(input.norm, x, input.rows, features, normed);
+    x = normed;
+  }
   const int64_t groups = ceil_div(features, kGroup), pieces = ceil_div(groups, kRoundedAtOnce);
   auto* rounded = scratch<Rounded<Format>>(Scratch::kShared, tiles.total * groups + kLanes);
   parallel_rows(tiles.parts * pieces, tiles.length(0) * kRoundedAtOnce * kGroup, [&](int64_t task) {

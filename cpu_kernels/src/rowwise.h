@@ -1,47 +1,38 @@
 // The small kernels between the matrix products, each working on one row at a time.
 #pragma once
 
-#include "thread_pool.h"
-#include "vec.h"
+#include "activation.h"
+#include "norm.h"
 
 namespace jaxllm {
 namespace {
 
-// RMSNorm, or with a bias LayerNorm, which first takes away the mean.
-void norm(const float* x, const float* gain, const float* bias, int64_t rows, int64_t width,
-          float eps, float* out) {
-  parallel_rows(rows, width, [=](int64_t row) {
-    const float* from = x + row * width;
-    Vec sums = splat(0), squares = splat(0);
-    for (int64_t i = 0; bias && i < width; i += kLanes) sums = sums + load(from + i, width - i);
-    const float mean = bias ? sum_lanes(sums) / width : 0;
-    const auto centred = [=](int64_t i) { return load(from + i, width - i, mean) - splat(mean); };
-    for (int64_t i = 0; i < width; i += kLanes) squares = fma(centred(i), centred(i), squares);
-    const Vec scale = splat(1 / __builtin_sqrtf(sum_lanes(squares) / width + eps));
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t left = width - i;
-      const Vec scaled = centred(i) * scale * load(gain + i, left);
-      store(out + row * width + i, bias ? scaled + load(bias + i, left) : scaled, left);
-    }
-  });
+void norm(const Norm& norm, const float* x, int64_t rows, int64_t width, float* out) {
+  parallel_rows(rows, width,
+                [&](int64_t row) { normalize(norm, x + row * width, width, out + row * width); });
 }
 
-// Rotary embedding: feature i of each head turns with feature i + half. Any others are copied.
-void apply_rope(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
-                int64_t head_dim, int64_t half, float* out) {
-  parallel_rows(rows, heads * head_dim, [=](int64_t row) {
-    const int64_t size = heads * head_dim;
-    if (2 * half < head_dim) std::memcpy(out + row * size, x + row * size, size * sizeof(float));
+// RoPE of one token: feature i of each head turns with feature i + half. Any others are copied.
+inline void rotate(const float* x, const float* cos, const float* sin, int64_t heads,
+                   int64_t head_dim, int64_t half, float* out) {
+  if (2 * half < head_dim) std::memcpy(out, x, heads * head_dim * sizeof(float));
+  for (int64_t at = 0; at < heads * head_dim; at += head_dim) {
     for (int64_t i = 0; i < half; i += kLanes) {
       const int64_t left = half - i;
-      const Vec c = load(cos + row * half + i, left), s = load(sin + row * half + i, left);
-      for (int64_t head = 0; head < heads; ++head) {
-        const int64_t at = (row * heads + head) * head_dim + i;
-        const Vec a = load(x + at, left), b = load(x + at + half, left);
-        store(out + at, a * c - b * s, left);
-        store(out + at + half, b * c + a * s, left);
-      }
+      const Vec c = load(cos + i, left), s = load(sin + i, left);
+      const Vec a = load(x + at + i, left), b = load(x + at + half + i, left);
+      store(out + at + i, a * c - b * s, left);
+      store(out + at + half + i, b * c + a * s, left);
     }
+  }
+}
+
+void apply_rope(const float* x, const float* cos, const float* sin, int64_t rows, int64_t heads,
+                int64_t head_dim, int64_t half, float* out) {
+  const int64_t size = heads * head_dim;
+  parallel_rows(rows, size, [=](int64_t row) {
+    rotate(x + row * size, cos + row * half, sin + row * half, heads, head_dim, half,
+           out + row * size);
   });
 }
 
@@ -56,35 +47,13 @@ INLINE void elementwise(const float* x, const float* y, int64_t rows, int64_t wi
   });
 }
 
-// x times the normal distribution's CDF, by formula 26.2.17 of Abramowitz and Stegun.
-INLINE Vec gelu(const Vec& x) {
-  const Vec zero = splat(0), one = splat(1);
-  const Vec t = one / fma(max(zero - x, x), splat(0.2316419f), one);
-  constexpr float kTerms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0};
-  Vec series = splat(1.330274429f);
-  UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
-  const Vec tail = splat(0.39894228f) * exp(splat(-0.5f) * x * x) * series;
-  return x * if_at_most(x, zero, tail, one - tail);
-}
-
 // The activation of `x`, times `up` unless that is null.
 void activate(Activation kind, const float* x, const float* up, int64_t rows, int64_t width,
               float* out) {
-  const auto apply = [=](auto f) {
+  with_activation(kind, [=](auto f) {
     elementwise(x, up ? up : x, rows, width, out,
                 [=](const Vec& a, const Vec& b) INLINE_LAMBDA { return up ? f(a) * b : f(a); });
-  };
-  switch (kind) {
-    case Activation::kSilu: return apply([](const Vec& a) INLINE_LAMBDA { return gated(a, a); });
-    case Activation::kGelu: return apply([](const Vec& a) INLINE_LAMBDA { return gelu(a); });
-    case Activation::kGeluTanh:
-      return apply([](const Vec& a) INLINE_LAMBDA {
-        return gated(a, a * fma(a * a, splat(0.0713548163f), splat(1.59576912f)));
-      });
-    case Activation::kRelu: return apply([](const Vec& a) { return max(splat(0), a); });
-    case Activation::kSigmoid:
-      return apply([](const Vec& a) INLINE_LAMBDA { return gated(splat(1), a); });
-  }
+  });
 }
 
 void soft_cap(const float* x, float cap, int64_t rows, int64_t width, float* out) {

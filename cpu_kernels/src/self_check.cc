@@ -50,8 +50,8 @@ float linear_error(const Weight& weight, Linear reference) {
     const Floats x = random_floats(rows * kWidth);
     Floats result(rows * kWidth), expected(rows * kWidth);
     const Projection own{weight, nullptr, result.data()}, plain{weight, nullptr, expected.data()};
-    project(x.data(), rows, &own, 1);
-    reference(x.data(), rows, &plain, 1);
+    project({x.data(), rows}, &own, 1);
+    reference({x.data(), rows}, &plain, 1);
     error = std::max(error, relative_error(result, expected));
   }
   return error;

@@ -57,11 +57,11 @@ class Lookahead {
       : group_size_(kDepth * cache.pitch()) {
     const T** middle = list(span, cache.to_values(), order);
     const T** end = list(next, cache.to_values(), middle);
-    const T** start = lesser(order + kLead, middle);
+    const T** start = lesser(order + lead(), middle);
     groups_ = announced ? start : order;
     end_ = start;
     finish();
-    end_ = lesser(middle + kLead, end);
+    end_ = lesser(middle + lead(), end);
   }
 
   INLINE void advance() {
@@ -76,8 +76,16 @@ class Lookahead {
 
  private:
   static constexpr int kStep = kPassSize / kStreams;
-  // The distance counts groups. Zen 4 gains from a whole span; Zen 3 prefetches into its small L1.
-  static constexpr int kLead = kWidth == 16 ? 2 * kSpan / kDepth : 24;
+
+  // How many groups the prefetching is ahead. Zen 4 gains from a whole span, and Ice Lake loses a
+  // tenth by that. Zen 3 prefetches into its small L1.
+  static int lead() {
+#ifdef JAXLLM_AVX512
+    return __builtin_cpu_is("intel") ? 16 : 2 * kSpan / kDepth;
+#else
+    return 24;
+#endif
+  }
 
   // Appends a span's groups, kStreams at a time. A block of the default size has two.
   static const T** list(const Span<T>& span, int64_t to_values, const T** out) {

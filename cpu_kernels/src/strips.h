@@ -1,7 +1,8 @@
 // How a linear layer is cut into tasks, whatever the type of its weights.
 #pragma once
 
-#include "thread_pool.h"
+#include "activation.h"
+#include "norm.h"
 #include "tile.h"
 
 namespace jaxllm {
@@ -46,12 +47,19 @@ class Prefetcher {
   int64_t lines_;
 };
 
+// Whether the projections are a gate and what it gates. A task then does its share of both, in
+// order, so that the gate is still in the cache.
+inline bool is_gated_pair(const Projection* projections, int count) {
+  return count == 2 && projections[1].epilogue == Epilogue::kGate;
+}
+
 // Calls f(projection, strip, first tile, number of tiles) for each strip and each row block.
 // `columns` is the width of the first tile, which has the fewest rows and so is the widest. If
 // threads would be left idle, strips are `narrowest` wide, and the rows are cut into more blocks.
 template <int TileRows, class F>
 INLINE void for_each_strip(const Projection* projections, int count, Split tiles, int columns,
                            int narrowest, int64_t row_bytes, F f) {
+  const int together = is_gated_pair(projections, count) ? 2 : 1;
   const int64_t block_rows = greater(kLeastBlockRows, kRowBlockBytes / row_bytes);
   Split blocks = Split::at_most(tiles.parts, block_rows / TileRows);
   // Wide strips reuse a tile's activations. Without row blocks to share out, narrow ones balance
@@ -62,7 +70,7 @@ INLINE void for_each_strip(const Projection* projections, int count, Split tiles
   };
   const auto all_strips = [&] {
     int64_t strips = 0;
-    for (int p = 0; p < count; ++p) strips += num_strips(projections[p]);
+    for (int p = 0; p < count; p += together) strips += num_strips(projections[p]);
     return strips;
   };
   const int64_t wanted = kTasksPerThread * num_threads();
@@ -75,32 +83,36 @@ INLINE void for_each_strip(const Projection* projections, int count, Split tiles
     int64_t strip = task % strips;
     const Projection* projection = projections;
     while (strip >= num_strips(*projection)) strip -= num_strips(*projection++);
-    f(*projection, Strip{strip, num_strips(*projection), width}, blocks.start(block),
-      blocks.length(block));
+    const Strip own{strip, num_strips(*projection), width};
+    for (int i = 0; i < together; ++i) {
+      f(projection[i], own, blocks.start(block), blocks.length(block));
+    }
   });
 }
 
-// Copies `rows` of sums, which are `stride` apart, to the output from `row` and `column` on.
-INLINE void write_sums(const float* sums, int64_t stride, int64_t rows,
-                       const Projection& projection, int64_t row, int64_t column, bool add_bias) {
+// Gives `rows` of a panel's sums, which are `stride` apart, their bias and their epilogue, and
+// writes them to the output from `row` and `column` on.
+NOINLINE inline void write_sums(const float* sums, int64_t stride, int64_t rows,
+                                const Projection& projection, int64_t row, int64_t column) {
   const int64_t width = projection.weight.out_features, left = width - column;
   if (left <= 0) return;
-  const bool biased = add_bias && projection.bias;
+  const bool biased = projection.bias;
   const Vec bias = biased ? load(projection.bias + column, left) : splat(0);
-  for (int64_t r = 0; r < rows; ++r) {
-    const Vec sum = load(sums + r * stride);
-    store(projection.out + (row + r) * width + column, biased ? sum + bias : sum, left);
-  }
-}
-
-// Adds the projection's bias, if it has one, to the results of a tile.
-template <int Rows, int Columns>
-INLINE void add_bias(const Projection& projection, int64_t first, int64_t spacing, float* out) {
-  const int64_t features = projection.weight.out_features;
-  for (int i = 0; projection.bias && i < Rows * Columns; ++i) {
-    const int64_t column = (first + i % Columns * spacing) * kLanes, left = features - column;
-    float* sums = out + i / Columns * features + column;
-    store(sums, load(sums, left) + load(projection.bias + column, left), left);
+  float* const first = projection.out + row * width + column;
+  const auto write = [&](auto combine) INLINE_LAMBDA {
+    for (int64_t r = 0; r < rows; ++r) {
+      const Vec sum = load(sums + r * stride);
+      store(first + r * width, combine(first + r * width, biased ? sum + bias : sum), left);
+    }
+  };
+  switch (projection.epilogue) {
+    case Epilogue::kReplace: return write([](float*, const Vec& y) INLINE_LAMBDA { return y; });
+    case Epilogue::kAdd:
+      return write([=](float* old, const Vec& y) INLINE_LAMBDA { return load(old, left) + y; });
+    case Epilogue::kGate:
+      return with_activation(projection.activation, [&](auto f) INLINE_LAMBDA {
+        write([=](float* old, const Vec& y) INLINE_LAMBDA { return f(load(old, left)) * y; });
+      });
   }
 }
 

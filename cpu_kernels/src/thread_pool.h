@@ -29,9 +29,9 @@ void parallel_rows(int64_t rows, int64_t width, const F& f) {
   });
 }
 
-// A kernel's caller fills kPlan, kShared and kRepacked for all tasks; a task uses kTask and
-// kOperands. kPlan and kExperts outlast the linear layers inside a mixture of experts.
-enum class Scratch { kPlan, kShared, kRepacked, kTask, kOperands, kExperts, kCount };
+// A kernel's caller fills kPlan, kNormed, kShared and kRepacked for all tasks; a task uses kTask
+// and kOperands. kPlan and kExperts outlast the linear layers inside a mixture of experts.
+enum class Scratch { kPlan, kNormed, kShared, kRepacked, kTask, kOperands, kExperts, kCount };
 
 // This thread's buffer of that kind, aligned to a cache line. It lasts until the next request.
 void* scratch_bytes(Scratch kind, size_t bytes);

@@ -103,8 +103,8 @@ struct Tile {
           add_product(sums[r][i / kParts].part[i % kParts], x, row[i]);
         }
       }
-      // Loading a bfloat16 pair twice is free; the registers to keep it in are not.
-      asm volatile("" ::: "memory");
+      // AVX-512 has the registers to keep a bfloat16 pair in. The others load it twice.
+      if (kWidth < 16 || k % 2) asm volatile("" ::: "memory");
     }
 #endif
   }

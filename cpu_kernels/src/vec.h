@@ -107,10 +107,10 @@ INLINE Floats widen_float16(Shorts h) {
 }
 #endif
 
-// sum += a * b. Given the intrinsic, gcc moves a tile's sums among AVX2's registers, and spills.
+// sum += a * b. Given the intrinsic, gcc moves a tile's sums among x86's registers, or spills.
 INLINE void add_product(Floats& sum, Floats a, Floats b) {
-#ifdef JAXLLM_AVX2
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(JAXLLM_AVX2) || defined(JAXLLM_AVX512)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = fused(a, b, sum);
 #endif
@@ -185,23 +185,34 @@ INLINE Vec if_at_most(const Vec& a, const Vec& b, const Vec& yes, const Vec& no)
   return each([](Floats x, Floats y, Floats p, Floats q) { return x <= y ? p : q; }, a, b, yes, no);
 }
 
+// Combines the two halves of a register of `Width` floats, and so on down to one.
+template <int Width, class Register, class F>
+INLINE float fold_halves(Register lanes, F f) {
+  if constexpr (Width == 2) {
+    return f(lanes[0], lanes[1]);
+  } else {
+    typedef float Half __attribute__((vector_size(2 * Width)));
+    Half halves[2];
+    std::memcpy(halves, &lanes, sizeof lanes);
+    return fold_halves<Width / 2>(f(halves[0], halves[1]), f);
+  }
+}
+
 // Combines the lanes pairwise, in an order that does not depend on kWidth.
 template <class F>
-INLINE float fold(const Vec& v, F f) {
-  float lanes[kLanes];
-  store(lanes, v);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] = f(lanes[i], lanes[i + half]);
+INLINE float fold(Vec v, F f) {
+  UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) v.part[i] = f(v.part[i], v.part[i + half]);
   }
-  return lanes[0];
+  return fold_halves<kWidth>(v.part[0], f);
 }
 
 INLINE float sum_lanes(const Vec& v) {
-  return fold(v, [](float a, float b) { return a + b; });
+  return fold(v, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
 }
 
 INLINE float max_lanes(const Vec& v) {
-  return fold(v, [](float a, float b) { return a > b ? a : b; });
+  return fold(v, [](auto a, auto b) INLINE_LAMBDA { return a > b ? a : b; });
 }
 
 constexpr float kInfinity = __builtin_inff();

@@ -52,23 +52,28 @@ INLINE void score_keys(const float* queries, const Span<T>& span, int from, int 
   next = ahead;
 }
 
-// Turns a row's scores from `from` to `tokens` into weights, which are zero where it cannot see.
+// Turns each row's scores from `from` to `tokens` into weights, which are zero where it cannot see.
 template <class T>
-NOINLINE void weigh_scores(float* scores, int from, int tokens, Sight sight, float soft_cap,
-                           Lookahead<T>& next, Partial out) {
+NOINLINE void weigh_scores(float* scores, int rows, int from, int tokens, const Sight* sights,
+                           float soft_cap, Lookahead<T>& next, Partial out) {
   const int end = static_cast<int>(round_up(tokens, kLanes));
-  const float top = finish_scores(scores, from, end, sight, soft_cap);
-  Vec totals = splat(0);
+  // All the rows' tops come first, so that no row's exponentials wait for a chain of comparisons.
+  for (int r = 0; r < rows; ++r) {
+    out[r].top() = finish_scores(scores + r * kSpan, from, end, sights[r], soft_cap);
+  }
   Lookahead<T> ahead = next;
-  for (int i = from; i < end; i += kLanes) {
-    ahead.advance();
-    const Vec weights = exp(load(scores + i) - splat(top));
-    store(scores + i, paired(weights));
-    totals = totals + weights;
+  for (int r = 0; r < rows; ++r, scores += kSpan) {
+    const Vec top = splat(out[r].top());
+    Vec totals = splat(0);
+    for (int i = from; i < end; i += kLanes) {
+      ahead.advance();
+      const Vec weights = exp(load(scores + i) - top);
+      store(scores + i, paired(weights));
+      totals = totals + weights;
+    }
+    out[r].total() = sum_lanes(totals);
   }
   next = ahead;
-  out.top() = top;
-  out.total() = sum_lanes(totals);
 }
 
 // Sums the weighted values of the tokens from `first` to `end`, for the features from `d` on.
@@ -112,9 +117,7 @@ NOINLINE void attend_span(const float* queries, const Sight* sights, float soft_
   const int keys_from = seen / kStretch * kStretch, values_from = seen / kDepth * kDepth;
 
   score_keys<Rows>(queries, span, keys_from, tokens, cache.width, next, scores);
-  for (int r = 0; r < Rows; ++r) {
-    weigh_scores(scores + r * kSpan, keys_from, tokens, sights[r], soft_cap, next, out[r]);
-  }
+  weigh_scores(scores, Rows, keys_from, tokens, sights, soft_cap, next, out);
   apply_scales<Rows>(scores, span, values_from, tokens, cache.to_values() + kDepth * cache.width);
   mix_values<Rows, tile_columns(Rows, 4)>(scores, span, seen, tokens, cache.to_values(), 0, next,
                                           out);

@@ -27,6 +27,6 @@ def test_wrong_and_failing_kernels_are_named_and_the_others_still_run(
 ):
     monkeypatch.setattr(CpuBackend, "apply_rope", lambda _, queries, keys, *__: (queries, keys))
     monkeypatch.setattr(CpuBackend, "embed", lambda *_: 1 / 0)
-    with pytest.raises(JaxllmError, match=r"the check failed: embed, apply_rope, rope_and_cache$"):
+    with pytest.raises(JaxllmError, match=r"the check failed: embed, apply_rope$"):
         doctor(str(checkpoint))
     assert re.search("(?s)FAILED: division by zero.*WRONG.*threefry", capsys.readouterr().out)

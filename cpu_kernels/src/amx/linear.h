@@ -31,7 +31,7 @@ NOINLINE void multiply_band(const Bands& x, const Projection& projection, Strip 
   Sums<1, Columns>::store(sums, Columns * kLanes);
   for (int c = 0; c < Columns; ++c) {
     const int64_t column = (strip.first + c * strip.spacing) * kLanes;
-    write_sums(sums + c * kLanes, Columns * kLanes, x.height, projection, 0, column, true);
+    write_sums(sums + c * kLanes, Columns * kLanes, x.height, projection, 0, column);
   }
 }
 
@@ -39,9 +39,10 @@ struct Range {
   int64_t first, end;
 };
 
-// Adds `terms` to the outputs of some rows and of the pair of panels that starts at `column`.
+// Adds `terms` to the sums of some rows and of the pair of panels that starts at `column`. Between
+// passes they wait in `unfinished`, which has the output's shape.
 NOINLINE void multiply_block(const Bands& x, Range rows, Range terms, const Projection& projection,
-                             int64_t column) {
+                             int64_t column, float* unfinished) {
   constexpr int kSide = kPair * kLanes;
   const int64_t width = projection.weight.out_features, panel = x.depth * kLanes;
   const Panels panels{static_cast<const Bfloat16*>(projection.weight.panels) + column * x.depth,
@@ -51,12 +52,15 @@ NOINLINE void multiply_block(const Bands& x, Range rows, Range terms, const Proj
   const Bfloat16* ahead = panels.data + kPair * panel + terms.first * kLanes;
   const Bfloat16* const ahead_end = ahead + (terms.end - terms.first) * kLanes;
   const int64_t lines = ceil_div(kTileHeight, ceil_div(rows.end - rows.first, kSide));
+  const bool last = terms.end == x.depth;
+  const bool is_plain = !projection.bias && projection.epilogue == Epilogue::kReplace;
+  const Projection to_keep{projection.weight, nullptr, unfinished};
   alignas(kCacheLine) float sums[kSide * kSide];
 
   for (int64_t row = rows.first; row < rows.end; row += kSide) {
     const int64_t count = lesser<int64_t>(kSide, rows.end - row);
-    float* out = projection.out + row * width + column;
-    const float *wanted = out, *const wanted_end = out + count * width;
+    float *out = projection.out + row * width + column, *kept = unfinished + row * width + column;
+    const float *wanted = last ? out : kept, *const wanted_end = wanted + count * width;
     const auto prefetch = [&]() INLINE_LAMBDA {
       for (int64_t i = 0; i < lines && ahead < ahead_end; ++i, ahead += kTileDepth) {
         UNROLL for (int c = 0; c < kPair; ++c) prefetch_line(ahead + c * panel);
@@ -64,24 +68,24 @@ NOINLINE void multiply_block(const Bands& x, Range rows, Range terms, const Proj
       for (int i = 0; i < 2 && wanted < wanted_end; ++i, wanted += width)
         prefetch_run<kSide>(wanted);
     };
-    const bool whole = count == kSide && column + kSide <= width, last = terms.end == x.depth;
+    const bool whole = count == kSide && column + kSide <= width;
     const auto multiply = [&](auto shape) INLINE_LAMBDA {
       if (terms.first == 0) {
         shape.clear();
       } else if (whole) {
-        shape.load(out, width);
+        shape.load(kept, width);
       } else {
         for (int64_t i = 0; i < count * kPair; ++i) {
           const int64_t c = i % kPair * kLanes;
-          store(sums + i * kLanes, load(out + i / kPair * width + c, width - column - c));
+          store(sums + i * kLanes, load(kept + i / kPair * width + c, width - column - c));
         }
         shape.load(sums, kSide);
       }
       shape.template add<Reused::kRight>(x.from(row), panels, terms.first, terms.end, prefetch);
-      if (whole && !(last && projection.bias)) return shape.store(out, width);
+      if (whole && (!last || is_plain)) return shape.store(last ? out : kept, width);
       shape.store(sums, kSide);
       for (int c = 0; c < kSide; c += kLanes) {
-        write_sums(sums + c, kSide, count, projection, row, column + c, last);
+        write_sums(sums + c, kSide, count, last ? projection : to_keep, row, column + c);
       }
     };
     count > kTileHeight ? multiply(Sums<kPair, kPair>{}) : multiply(Sums<1, kPair>{});
@@ -91,9 +95,13 @@ NOINLINE void multiply_block(const Bands& x, Range rows, Range terms, const Proj
 void multiply_blocks(const Bands& x, int64_t rows, const Projection* projections, int count) {
   constexpr int kSide = kPair * kLanes;
   const auto num_pairs = [](const Projection& p) { return ceil_div(p.weight.out_features, kSide); };
+  const int together = is_gated_pair(projections, count) ? 2 : 1;
   int64_t pairs = 0;
-  for (int p = 0; p < count; ++p) pairs += num_pairs(projections[p]);
+  for (int p = 0; p < count; p += together) pairs += num_pairs(projections[p]);
   const Split passes = Split::at_most(x.depth / kTileDepth, kPassDepth / kTileDepth);
+  // Only the last projection can have an epilogue, which needs what its output holds.
+  const int64_t size = passes.parts > 1 ? rows * projections[count - 1].weight.out_features : 0;
+  float* const apart = size ? scratch<float>(Scratch::kRepacked, size) : projections[count - 1].out;
   for (int64_t pass = 0; pass < passes.parts; ++pass) {
     const Range terms{passes.start(pass) * kTileDepth, passes.start(pass + 1) * kTileDepth};
     const int64_t row_bytes = (terms.end - terms.first) * sizeof(Bfloat16);
@@ -104,18 +112,23 @@ void multiply_blocks(const Bands& x, int64_t rows, const Projection* projections
       int64_t pair = task % pairs;
       const Projection* projection = projections;
       while (pair >= num_pairs(*projection)) pair -= num_pairs(*projection++);
-      multiply_block(x, own, terms, *projection, pair * kSide);
+      for (const Projection* p = projection; p < projection + together; ++p) {
+        float* unfinished = p->epilogue == Epilogue::kReplace ? p->out : apart;
+        multiply_block(x, own, terms, *p, pair * kSide, unfinished);
+      }
     });
   }
 }
 
-void tile_linear(const float* x, int64_t rows, const Projection* projections, int count) {
+void tile_linear(const Input& input, const Projection* projections, int count) {
+  const int64_t rows = input.rows;
   if (rows == 0) return;
   const int64_t features = projections[0].weight.in_features, depth = padded_depth(features);
   const Bands bands{scratch<Bfloat16>(Scratch::kShared, Bands::size(rows, depth)), depth,
                     Bands::height_for(rows)};
-  parallel_rows(rows, depth,
-                [&](int64_t row) { bands.set_row(row, x + row * features, features); });
+  parallel_rows(rows, depth, [&](int64_t row) {
+    bands.set_row(row, input_rows(input, row, 1, features), features);
+  });
   if (rows > kTileHeight) return multiply_blocks(bands, rows, projections, count);
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t, int) {
     (strip.count == 1 ? multiply_band<1> : multiply_band<kStreams>)(bands, projection, strip);

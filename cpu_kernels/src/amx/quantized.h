@@ -82,11 +82,11 @@ NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpack
 }
 
 template <class Format>
-void tile_linear_in(const float* x, int64_t rows, const Projection* projections, int count) {
+void tile_linear_in(const Input& input, const Projection* projections, int count) {
   const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
   const int64_t panel_bytes = Format::panel_bytes(features);
-  const Split bands = Split::at_most(rows, kTileHeight);
-  const Rounded<Format>* rounded = round_rows<Format>(x, bands, features);
+  const Split bands = Split::at_most(input.rows, kTileHeight);
+  const Rounded<Format>* rounded = round_rows<Format>(input, bands, features);
 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     const UsingTiles tiles(kTileHeight, kGroup / Format::kRuns);
@@ -103,16 +103,16 @@ void tile_linear_in(const float* x, int64_t rows, const Projection* projections,
         alignas(kCacheLine) float totals[kTileHeight * kLanes];
         multiply_unpacked(rounded + row * groups, bands.length(band), unpacked, groups, prefetcher,
                           totals);
-        write_sums(totals, kLanes, bands.length(band), projection, row, index * kLanes, true);
+        write_sums(totals, kLanes, bands.length(band), projection, row, index * kLanes);
       }
     }
   };
   for_each_strip<kTileHeight>(projections, count, bands, 1, 1, groups * sizeof *rounded, multiply);
 }
 
-void tile_quantized_linear(const float* x, int64_t rows, const Projection* projections, int count) {
+void tile_quantized_linear(const Input& input, const Projection* projections, int count) {
   with_format(projections[0].weight,
-              [&](auto format) { tile_linear_in<decltype(format)>(x, rows, projections, count); });
+              [&](auto format) { tile_linear_in<decltype(format)>(input, projections, count); });
 }
 
 }  // namespace

@@ -70,7 +70,8 @@ inline void multiply_tile(const Words* x, int pairs, const Bfloat16* panel, int6
   });
 }
 
-inline void pair_linear(const float* x, int64_t rows, const Projection* projections, int count) {
+inline void pair_linear(const Input& input, const Projection* projections, int count) {
+  const int64_t rows = input.rows;
   if (rows == 0) return;
   const int64_t features = projections[0].weight.in_features, depth = padded_depth(features);
   const int64_t pair_size = depth / kTerms, panel_size = depth * kLanes;
@@ -78,7 +79,8 @@ inline void pair_linear(const float* x, int64_t rows, const Projection* projecti
   Words* packed = scratch<Words>(Scratch::kShared, tiles.total * pair_size);
   parallel_rows(tiles.parts, 2 * kMostPairs * depth, [&](int64_t t) {
     const int64_t pair = tiles.start(t);
-    pack_pairs(x + 2 * pair * features, rows - 2 * pair, features, tiles.length(t),
+    const int64_t own = lesser<int64_t>(2 * tiles.length(t), rows - 2 * pair);
+    pack_pairs(input_rows(input, 2 * pair, own, features), own, features, tiles.length(t),
                packed + pair * pair_size);
   });
 
@@ -95,7 +97,7 @@ inline void pair_linear(const float* x, int64_t rows, const Projection* projecti
         float sums[2 * kMostPairs * kLanes];
         multiply_tile(packed + pair * pair_size, pairs, panel, depth, prefetch, sums);
         write_sums(sums, kLanes, lesser<int64_t>(2 * pairs, rows - 2 * pair), projection, 2 * pair,
-                   index * kLanes, true);
+                   index * kLanes);
       }
     }
   };

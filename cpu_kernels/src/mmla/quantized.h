@@ -83,9 +83,10 @@ NOINLINE void multiply_rounded_pairs(const RoundedPair<Format>* x, int pairs, co
 }
 
 template <class Format>
-void pair_linear_in(const float* x, int64_t rows, const Projection* projections, int count) {
+void pair_linear_in(const Input& input, const Projection* projections, int count) {
+  const int64_t rows = input.rows;
   const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
-  const Rounded<Format>* rounded = round_rows<Format>(x, Split{rows, rows}, features);
+  const Rounded<Format>* rounded = round_rows<Format>(input, Split{rows, rows}, features);
   const Split tiles = Split::at_most(ceil_div(rows, 2), kSharingPairs);
   auto* paired = scratch<RoundedPair<Format>>(Scratch::kRepacked, tiles.total * groups);
   // A last row that has no partner is paired with itself.
@@ -110,7 +111,7 @@ void pair_linear_in(const float* x, int64_t rows, const Projection* projections,
         float sums[2 * kSharingPairs * kLanes];
         multiply_rounded_pairs(paired + pair * groups, tiles.length(t), panel, groups, sums);
         write_sums(sums, kLanes, lesser<int64_t>(2 * tiles.length(t), rows - 2 * pair), projection,
-                   2 * pair, index * kLanes, true);
+                   2 * pair, index * kLanes);
       }
     }
   };
@@ -118,10 +119,9 @@ void pair_linear_in(const float* x, int64_t rows, const Projection* projections,
                                     multiply);
 }
 
-inline void pair_quantized_linear(const float* x, int64_t rows, const Projection* projections,
-                                  int count) {
+inline void pair_quantized_linear(const Input& input, const Projection* projections, int count) {
   with_format(projections[0].weight,
-              [&](auto format) { pair_linear_in<decltype(format)>(x, rows, projections, count); });
+              [&](auto format) { pair_linear_in<decltype(format)>(input, projections, count); });
 }
 
 }  // namespace

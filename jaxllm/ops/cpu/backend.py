@@ -21,6 +21,7 @@ from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.cpu_kernels import calls, library, packing
 from jaxllm.errors import JaxllmError
 from jaxllm.ops.backend import (
+    Activation,
     AttentionParams,
     Backend,
     BlockSpec,
@@ -29,6 +30,7 @@ from jaxllm.ops.backend import (
     Routing,
     Weight,
 )
+from jaxllm.ops.cpu.fusion import Origins
 from jaxllm.ops.planning import powers
 from jaxllm.ops.policy import HOST, EnginePolicy
 from jaxllm.ops.xla import XlaBackend
@@ -41,7 +43,17 @@ log = logging.getLogger(__name__)
 TOLERANCE = 0.01
 # The kernels have batch invariance and skip padding, and a branch costs a CPU nothing. Steps of up
 # to 64 tokens are mostly decodes, whose tokens are all read.
-POLICY = replace(HOST, draft_tokens=8, heads=("adjusting",), skip_unread_above=64)
+POLICY = replace(
+    HOST,
+    draft_tokens=8,
+    heads=("adjusting",),
+    skip_unread_above=64,
+    keeps_executables=jax.__version_info__ >= (0, 10),  # jax-metal's cannot load them
+)
+
+# A branch's norm is fused into the projections that read it, and its last one into the residual.
+NORMS = Origins[tuple[jax.Array, calls.Norm]]()
+OUTPUTS = Origins[tuple[jax.Array, Weight, jax.Array | None]]()
 
 
 @dataclass(frozen=True)
@@ -131,8 +143,29 @@ class CpuBackend(Defaults):
         live: jax.Array,
         biases: Sequence[jax.Array | None] | None = None,
     ) -> list[jax.Array]:
-        biases = list(map(self.prepare, biases or [None] * len(weights)))
-        return calls.linear(x, list(map(self.prepare, weights)), biases, live)
+        x, norm = NORMS.of(x, live) or (x, calls.NO_NORM)
+        return calls.linear(x, *self._prepared(weights, biases), live, norm)
+
+    def gated_linear(
+        self,
+        x: jax.Array,
+        weights: Sequence[Weight],
+        live: jax.Array,
+        biases: Sequence[jax.Array | None] | None,
+        kind: Activation,
+    ) -> jax.Array:
+        x, norm = NORMS.of(x, live) or (x, calls.NO_NORM)
+        return calls.gated_linear(x, *self._prepared(weights, biases), live, kind, norm)
+
+    def output_linear(
+        self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
+        weight, bias = self.prepare(weight), self.prepare(bias)
+        return OUTPUTS.note(self.logits(x, weight, live, bias), (x, weight, bias), live)
+
+    def add(self, x: jax.Array, y: jax.Array, live: jax.Array) -> jax.Array:
+        inputs = OUTPUTS.of(y, live)
+        return calls.add_linear(x, *inputs, live) if inputs else calls.add(x, y, live)
 
     def logits(
         self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None = None
@@ -154,6 +187,20 @@ class CpuBackend(Defaults):
     ) -> jax.Array:
         return calls.norm(x, self.prepare(gain), self.prepare(bias), eps, live)
 
+    def branch_norm(
+        self,
+        x: jax.Array,
+        terms: Sequence[jax.Array],
+        gain: jax.Array,
+        bias: jax.Array | None,
+        eps: float,
+        live: jax.Array,
+        weight_dtype: DTypeLike,
+    ) -> jax.Array:
+        norm = calls.Norm(self.prepare(gain), self.prepare(bias), eps)
+        normed = self.norm(x, gain, bias, eps, live)
+        return NORMS.note(normed, (x, norm), live) if len(gain) == x.shape[1] else normed
+
     def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
         shape = calls.block_shape(spec.block_size, spec.kv_heads, spec.head_dim, spec.dtype)
         return jax.ShapeDtypeStruct(shape, spec.dtype)
@@ -168,6 +215,17 @@ class CpuBackend(Defaults):
         live: jax.Array,
     ) -> jax.Array:
         return calls.reshape_and_cache(blocks, keys, values, slots, live)
+
+    def rope_and_cache(
+        self,
+        blocks: jax.Array,
+        dtype: DTypeLike,
+        projections: tuple[jax.Array, jax.Array, jax.Array],
+        angles: tuple[jax.Array, jax.Array],
+        slots: Ints,
+        live: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        return calls.rope_and_cache(blocks, projections, angles, slots, live)
 
     def paged_attention(
         self,
@@ -203,11 +261,16 @@ class CpuBackend(Defaults):
         inputs = inputs._replace(dt_bias=self.prepare(inputs.dt_bias))
         return calls.gated_delta_rule(inputs, states, query_starts, slots)
 
+    def _prepared(
+        self, weights: Sequence[Weight], biases: Sequence[jax.Array | None] | None
+    ) -> tuple[list[Weight], list[Any]]:
+        biases = biases or [None] * len(weights)
+        return list(map(self.prepare, weights)), list(map(self.prepare, biases))
+
     add_lora = staticmethod(calls.add_lora)
     apply_rope = staticmethod(calls.apply_rope)
     activate = staticmethod(calls.activate)
     soft_cap = staticmethod(calls.soft_cap)
-    add = staticmethod(calls.add)
     allocate = staticmethod(calls.allocate)
     copy_blocks = staticmethod(calls.copy_blocks)
     adjust = staticmethod(calls.adjust)

@@ -1,0 +1,37 @@
+// The activation functions.
+#pragma once
+
+#include "vec.h"
+
+namespace jaxllm {
+namespace {
+
+// x times the normal distribution's CDF, by formula 26.2.17 of Abramowitz and Stegun.
+INLINE Vec gelu(const Vec& x) {
+  const Vec zero = splat(0), one = splat(1);
+  const Vec t = one / fma(max(zero - x, x), splat(0.2316419f), one);
+  constexpr float kTerms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0};
+  Vec series = splat(1.330274429f);
+  UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
+  const Vec tail = splat(0.39894228f) * exp(splat(-0.5f) * x * x) * series;
+  return x * if_at_most(x, zero, tail, one - tail);
+}
+
+// Calls `f` with the function that `kind` names.
+template <class F>
+INLINE void with_activation(Activation kind, F f) {
+  switch (kind) {
+    case Activation::kSilu: return f([](const Vec& a) INLINE_LAMBDA { return gated(a, a); });
+    case Activation::kGelu: return f([](const Vec& a) INLINE_LAMBDA { return gelu(a); });
+    case Activation::kGeluTanh:
+      return f([](const Vec& a) INLINE_LAMBDA {
+        return gated(a, a * fma(a * a, splat(0.0713548163f), splat(1.59576912f)));
+      });
+    case Activation::kRelu: return f([](const Vec& a) INLINE_LAMBDA { return max(splat(0), a); });
+    case Activation::kSigmoid:
+      return f([](const Vec& a) INLINE_LAMBDA { return gated(splat(1), a); });
+  }
+}
+
+}  // namespace
+}  // namespace jaxllm
