@@ -1,5 +1,5 @@
 // Prints how many bytes a second some threads can read from memory, and how many operations they
-// can do, in float32 or on bfloat16 pairs. Usage: limits THREADS
+// can do, in float32, on bfloat16 pairs or on AMX's tiles. Usage: limits THREADS
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -14,6 +14,10 @@
 
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
+#endif
+#if defined(__AMX_BF16__)
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -106,6 +110,32 @@ double operations(int threads, int products, Add add) {
   return 2.0 * products * kSteps * kChains * (kBytes / 4) * best;
 }
 
+#if defined(__AMX_BF16__)
+// Four sums of 16 by 16 take 32 terms at a time. The tiles hold numbers, since zeros run faster.
+double tile_operations(int threads) {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kTileSteps = 20'000;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return 0;
+  alignas(64) unsigned char config[64] = {1};
+  for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+  std::vector<unsigned short> numbers(16 * 32);
+  for (unsigned short& number : numbers) number = 0x3c00 | (std::rand() & 0x81ff);
+  const auto work = [&](int, size_t) {
+    asm volatile("ldtilecfg %0" : : "m"(config) : "memory");
+    _tile_loadd(4, numbers.data(), 64);
+    _tile_loadd(5, numbers.data(), 64);
+    for (int step = 0; step < kTileSteps; ++step) {
+      _tile_dpbf16ps(0, 4, 5);
+      _tile_dpbf16ps(1, 4, 5);
+      _tile_dpbf16ps(2, 4, 5);
+      _tile_dpbf16ps(3, 4, 5);
+    }
+  };
+  double best = 0;
+  for (int turn = 0; turn < kTurns; ++turn) best = std::max(best, calls_per_second(threads, work));
+  return 2.0 * 16 * 16 * 32 * 4 * kTileSteps * best;
+}
+#endif
+
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   auto* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kMemory));
@@ -120,6 +150,9 @@ int main(int, char** arguments) {
   most = std::max(most, operations(threads, 2, [](Floats sum, Floats a, Floats b) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
   }));
+#endif
+#if defined(__AMX_BF16__)
+  most = std::max(most, tile_operations(threads));
 #endif
   std::printf("%g %g\n", bytes, most);
 }

@@ -1,7 +1,7 @@
 """Times OpenVINO GenAI's continuous batching in this process, for speed.py.
 
-Its input is JSON: a GGUF file, prompts, their arrival times, the tokens to generate for each, and
-a number of threads. It prints the seconds until the last token.
+Its input is JSON: a GGUF file, prompts, their arrival times, the tokens to generate for each, the
+most requests in flight, and a number of threads. It prints the seconds until the last token.
 """
 
 import json
@@ -17,7 +17,7 @@ CACHE_GB = 4
 
 
 def seconds(
-    file: str, prompts: list[list[int]], arrivals: list[float], tokens: int, threads: int
+    file: str, prompts: list[list[int]], arrivals: list[float], tokens: int, most: int, threads: int
 ) -> float:
     scheduling = genai.SchedulerConfig()
     scheduling.cache_size = CACHE_GB
@@ -33,8 +33,12 @@ def seconds(
         pipeline.step()
     handles.clear()
     pending, start = deque(zip(arrivals, prompts, strict=True)), time.perf_counter()
+
+    def in_flight() -> int:
+        return sum(handle.get_status() == genai.GenerationStatus.RUNNING for handle in handles)
+
     while pending or pipeline.has_non_finished_requests():
-        while pending and pending[0][0] <= time.perf_counter() - start:
+        while pending and pending[0][0] <= time.perf_counter() - start and in_flight() < most:
             handles.append(add(len(handles), pending.popleft()[1], tokens))
         if pipeline.has_non_finished_requests():
             pipeline.step()

@@ -1,5 +1,6 @@
 """Rows of measurements, and the table and the chart that docs/performance.md makes of them."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-START, END = "<!-- speed.py writes from here -->", "<!-- to here -->"
+END = "<!-- speed.py writes the sections above, one for each instruction set -->"
 RATE = "tokens/s"
 COLORS = {"jaxllm": "#1f6feb", "llama.cpp": "#8b949e", "OpenVINO GenAI": "#d29922"}
 
@@ -48,10 +49,16 @@ def table(rows: list[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def publish(rows: list[Row], hardware: str) -> None:
-    before, _, rest = PAGE.read_text().partition(START)
-    PAGE.write_text(f"{before}{START}\n\n{hardware}\n\n{table(rows)}\n\n{rest[rest.index(END) :]}")
-    _chart([row for row in rows if row.beside in COLORS and row.limits], PAGE.with_suffix(".svg"))
+def publish(rows: list[Row], isa: str, hardware: str) -> None:
+    """Replaces the page's section for this instruction set, or adds one."""
+    chart, heading = PAGE.with_name(f"performance-{isa}.svg"), f"## With `{isa}`\n"
+    _chart([row for row in rows if row.beside in COLORS and row.limits], chart)
+    picture = f"![Each server's share of the machine's limit, for each workload]({chart.name})"
+    section = f"{heading}\n{hardware}\n\n{picture}\n\n{table(rows)}\n\n"
+    before, _, after = PAGE.read_text().partition(END)
+    intro, *sections = re.split("(?m)^(?=## With `)", before)
+    others = [own for own in sections if not own.startswith(heading)]
+    PAGE.write_text("".join([intro, section, *others, END, after]))
 
 
 def _chart(rows: list[Row], file: Path) -> None:
@@ -64,7 +71,12 @@ def _chart(rows: list[Row], file: Path) -> None:
         for server, rates in (("jaxllm", row.ours), (row.beside, row.theirs)):
             group[server] = 100 * row.share(rates), _figure(rates)
     figure, axes = plt.subplots(
-        1, len(bars), figsize=(9, 3.4), sharey=True, squeeze=False, layout="constrained"
+        1,
+        len(bars),
+        figsize=(4.5 * max(len(bars), 2), 3.4),
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
     )
     drawn = {}
     for panel, (model, groups) in zip(axes[0], bars.items(), strict=True):

@@ -1,4 +1,4 @@
-"""Measures all that docs/performance.md shows, and rewrites its table and its chart.
+"""Measures what docs/performance.md shows, and rewrites the section for this kind of processor.
 
     python benchmarks/speed.py --llama-server PATH --gguf-folder FOLDER --peer-python PATH
 
@@ -32,8 +32,13 @@ from jaxllm import host
 from jaxllm.cli.bench.workload import Workload
 from jaxllm.cpu_kernels import library
 
-SMALL, LARGE = "SmolLM2", "OLMo-2"
-MODELS = {SMALL: "HuggingFaceTB/SmolLM2-135M-Instruct", LARGE: "allenai/OLMo-2-0425-1B-Instruct"}
+SMALL, LARGE, LARGEST = "SmolLM2", "OLMo-2", "SmolLM2-1.7B"
+MODELS = {
+    SMALL: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    LARGE: "allenai/OLMo-2-0425-1B-Instruct",
+    LARGEST: "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+ON_OPENVINO = SMALL, LARGEST  # it does not read OLMo 2's GGUF files
 LARGE_REQUESTS = {"decode": 3, "prefill": 2, "chat": 16, "serve": 8}
 # Shorter workloads of the same kinds, on which llama.cpp's settings are compared.
 TRIALS: dict[Name, Workload] = {
@@ -61,7 +66,7 @@ class Peers:
     def race(self, kind: Name, name: str, model: str, rounds: int) -> Iterator[Row]:
         """In each round the servers take turns on the same prompts."""
         workload, peer = WORKLOADS[kind], self._best_llama(kind, model)
-        if name == LARGE:
+        if name != SMALL:
             workload = replace(workload, num_prompts=LARGE_REQUESTS[kind])
         ours, theirs, others, limits = [], [], [], []
         commands, machines = [servers.jaxllm_server(model), peer], self.saved.machines
@@ -72,7 +77,7 @@ class Peers:
             limits.append(servers.counted_tokens(own) / statistics.mean(seconds))
             ours.append(summaries[0])
             theirs.append(summaries[1])
-            if (kind, name) == ("serve", SMALL):
+            if name in ON_OPENVINO:
                 others.append(self._openvino(model, own))
         rates = [[summary["rate"] for summary in side] for side in (ours, theirs)]
         setting = servers.label(peer).rpartition(f"{Path(model).name}-")[2].replace(".gguf,", "")
@@ -100,7 +105,7 @@ class Peers:
 
     def _openvino(self, model: str, workload: Workload) -> float:
         job = [str(self._gguf(model, "F16")), workload.prompts(), workload.arrivals()]
-        job += [workload.output_len, host.available_cores()]
+        job += [workload.output_len, workload.max_concurrency, host.available_cores()]
         command = [self.python, Path(__file__).with_name("openvino_serve.py")]
         printed = subprocess.check_output(command, input=json.dumps(job), text=True)
         rate = servers.counted_tokens(workload) / float(printed.splitlines()[-1])
@@ -140,7 +145,7 @@ def measure(
     }
     small = features.sampling, features.long_context, features.pool, processes.idle, padding
     parts = [(name, kind, partial(peers.race, kind)) for name in MODELS for kind in WORKLOADS]
-    parts += [(name, title, part) for title, part in both.items() for name in MODELS]
+    parts += [(name, title, part) for title, part in both.items() for name in (SMALL, LARGE)]
     parts += [(SMALL, part.__name__, part) for part in small]
 
     saved, rows = peers.saved, []
@@ -156,7 +161,7 @@ def measure(
     if saved.machines:
         missing = [key for name, title, _ in parts if (key := f"{name} {title}") not in saved.rows]
         gaps = f" Not measured here: {', '.join(missing)}." if missing else ""
-        results.publish(rows, _hardware(saved.machines) + gaps)
+        results.publish(rows, library.load().isas[0], _hardware(saved.machines) + gaps)
 
 
 def _hardware(machines: list[Machine]) -> str:
@@ -166,8 +171,8 @@ def _hardware(machines: list[Machine]) -> str:
     reads = statistics.median(machine.bytes_per_s for machine in machines) / 1e9
     operations = statistics.median(machine.operations_per_s for machine in machines) / 1e9
     return (
-        f"{host.available_cores()} cores of {next(names, platform.processor())} "
-        f"({library.load().isas[0]}), which read {reads:.1f} GB/s and do {operations:.0f} GFLOP/s."
+        f"{host.available_cores()} cores of {next(names, platform.processor())}, "
+        f"which read {reads:.1f} GB/s and do {operations:.0f} GFLOP/s."
         f"\nPython {platform.python_version()}, jax {version('jax')}."
     )
 
