@@ -3,6 +3,7 @@
 
 #include "cache.h"
 #include "rowwise.h"
+#include "tile.h"
 
 namespace jaxllm {
 namespace {
@@ -13,9 +14,12 @@ INLINE void write_token(const float* x, int64_t head_dim, int64_t width, int64_t
                         Place place) {
   const auto each_feature = [&](auto write) INLINE_LAMBDA {
     for (int64_t d = 0; d < width; d += kLanes) {
-      UNROLL for (int i = 0; i < kLanes; ++i) {
-        write(d + i < head_dim ? x[d + i] : 0, group[place(d, i)]);
-      }
+      float wide[kLanes];
+      T narrowed[kLanes];
+      store(wide, load(x + d, head_dim - d));
+      // Left as a loop, and apart from the scattered stores, this is vectorized.
+      _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; ++i) write(wide[i], narrowed[i]);
+      UNROLL for (int i = 0; i < kLanes; ++i) group[place(d, i)] = narrowed[i];
     }
   };
   if constexpr (kScaled<T>) {
@@ -37,13 +41,27 @@ INLINE void write_token(const float* x, int64_t head_dim, int64_t width, int64_t
   }
 }
 
+// Prefetches the lines that a token's key and value go to. Its key is spread over the whole group.
+template <class T>
+INLINE void prefetch_token(const CacheView<T>& view, const T* group, int64_t token) {
+  for (int64_t d = 0; d < view.width; d += kLanes, group += kPassSize) {
+    prefetch_run<kPassSize>(group);
+    prefetch_line(group + view.to_values() + panel_index<T, kLanes>(token, 0));
+  }
+}
+
 inline void reshape_and_cache(const float* keys, const float* values, const int32_t* slots,
                               int64_t rows, const Cache& cache, const Rope* rope) {
   with_cache_type(cache.dtype, [&](auto type) {
     using T = decltype(type);
     const CacheView<T> view(cache);
     const int64_t head_dim = cache.head_dim, size = view.kv_heads * head_dim;
-    parallel_rows(rows, 8 * size, [&](int64_t row) {
+    parallel_rows(rows, 24 * size, [&](int64_t row) {
+      const int64_t block = slots[row] / view.block_size, offset = slots[row] % view.block_size;
+      const int64_t token = offset % kDepth;
+      for (int64_t head = 0; head < view.kv_heads; ++head) {
+        prefetch_token(view, view.keys(block, head, offset), token);
+      }
       const float *own_keys = keys + row * size, *own_values = values + row * size;
       if (rope) {
         const int64_t half = rope->half, first = row * rope->heads * head_dim;
@@ -54,8 +72,6 @@ inline void reshape_and_cache(const float* keys, const float* values, const int3
         rotate(own_keys, cos, sin, view.kv_heads, head_dim, half, turned);
         own_keys = turned;
       }
-      const int64_t block = slots[row] / view.block_size, offset = slots[row] % view.block_size;
-      const int64_t token = offset % kDepth;
       for (int64_t head = 0; head < view.kv_heads; ++head) {
         const int64_t from = head * head_dim;
         T* group = view.keys(block, head, offset);

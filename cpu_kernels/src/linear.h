@@ -84,7 +84,7 @@ void linear_as(const Input& input, const Projection* projections, int count) {
   const Split tiles = Split::at_most(rows, kTileRows);
 
   float* packed = scratch<float>(Scratch::kShared, rows * depth);
-  parallel_rows(tiles.parts, kTileRows * depth, [&](int64_t t) {
+  parallel_rows(tiles.parts, 4 * kTileRows * depth, [&](int64_t t) {
     const int64_t first = tiles.start(t);
     const int length = tiles.length(t);
     for (int r = 0; r < length; ++r) {

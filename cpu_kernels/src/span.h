@@ -77,14 +77,13 @@ class Lookahead {
  private:
   static constexpr int kStep = kPassSize / kStreams;
 
-  // How many groups the prefetching is ahead. Zen 4 gains from a whole span, and Ice Lake loses a
-  // tenth by that. Zen 3 prefetches into its small L1.
+  // How many groups the prefetching is ahead. Zen 4 gains from a whole span, Ice Lake loses a tenth
+  // by that, and Zen 3 prefetches into its small L1.
   static int lead() {
 #ifdef JAXLLM_AVX512
-    return __builtin_cpu_is("intel") ? 16 : 2 * kSpan / kDepth;
-#else
-    return 24;
+    if (__builtin_cpu_is("amd")) return 2 * kSpan / kDepth;
 #endif
+    return 16;
   }
 
   // Appends a span's groups, kStreams at a time. A block of the default size has two.

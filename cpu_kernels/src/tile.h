@@ -47,6 +47,25 @@ constexpr int tile_columns(int rows, int most) {
   return columns;
 }
 
+// sums += factor * row
+template <int Columns>
+INLINE void add_multiple(Vec (&sums)[Columns], const float& factor, const Floats* row) {
+#ifdef JAXLLM_AVX2
+  // A full tile needs all 16 registers. Given separate statements, gcc spills one of its sums.
+  if constexpr (Columns == 1) {
+    Floats x;
+    asm volatile("vbroadcastss %5, %2; vfmadd231ps %3, %2, %0; vfmadd231ps %4, %2, %1"
+                 : "+x"(sums[0].part[0]), "+x"(sums[0].part[1]), "=&x"(x)
+                 : "x"(row[0]), "x"(row[1]), "m"(factor));
+    return;
+  }
+#endif
+  const Floats x = broadcast(factor);
+  UNROLL for (int i = 0; i < Columns * kParts; ++i) {
+    add_product(sums[i / kParts].part[i % kParts], x, row[i]);
+  }
+}
+
 template <int Rows, int Columns>
 struct Tile {
   Vec sums[Rows][Columns];
@@ -97,12 +116,7 @@ struct Tile {
       if (k < from) continue;
       Floats row[Columns * kParts];
       UNROLL for (int i = 0; i < Columns * kParts; ++i) row[i] = right(k, i / kParts, i % kParts);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats x = broadcast(left[r * Stride + k]);
-        UNROLL for (int i = 0; i < Columns * kParts; ++i) {
-          add_product(sums[r][i / kParts].part[i % kParts], x, row[i]);
-        }
-      }
+      UNROLL for (int r = 0; r < Rows; ++r) add_multiple(sums[r], left[r * Stride + k], row);
       // AVX-512 has the registers to keep a bfloat16 pair in. The others load it twice.
       if (kWidth < 16 || k % 2) asm volatile("" ::: "memory");
     }

@@ -37,6 +37,13 @@ constexpr int kWidth = 4, kAccumulators = 2, kTileRows = 2;
 #endif
 constexpr int kParts = kLanes / kWidth;
 
+// Whether `fused` rounds only once.
+#if defined(JAXLLM_AVX512) || defined(JAXLLM_AVX2) || defined(JAXLLM_NEON)
+constexpr bool kFuses = true;
+#else
+constexpr bool kFuses = false;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
@@ -223,22 +230,24 @@ INLINE float largest(const float* x, int64_t count) {
   return max_lanes(tops);
 }
 
-// e^x for x <= 0, within 3e-7 of its value. exp(0) is exactly 1, exp(-inf) is 0, NaN stays NaN.
+// e^x for x <= 0, within 4e-7 of its value. exp(0) is exactly 1, exp(-inf) is 0, NaN stays NaN.
 INLINE Vec exp(const Vec& v) {
   return each(
       [](Floats x) INLINE_LAMBDA {
         // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it, biased, in the lowest bits.
+        // At the floor of -88 those bits are zero, and so is the result.
         constexpr float kRounder = 0x1.8p23f + 127;
         const Floats biased = fused(x, broadcast(1.44269504f), broadcast(kRounder));
         const Floats n = biased - kRounder;
-        Floats r = fused(n, broadcast(-0x1.62ep-1f), x);
-        r = fused(n, broadcast(-0x1.0bfbe8p-15f), r);
-        constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-        Floats series = broadcast(1 / 720.f);
-        UNROLL for (float term : kTaylor) series = fused(series, r, broadcast(term));
-        return x < -87.f ? Floats{} : series * (Floats)((Words)biased << 23);
+        // Where a product is rounded, ln 2 comes in two parts, so that the first one's is exact.
+        Floats r = fused(n, broadcast(kFuses ? -0x1.62e43p-1f : -0x1.62ep-1f), x);
+        if (!kFuses) r = fused(n, broadcast(-0x1.0bfbe8p-15f), r);
+        constexpr float kMinimax[] = {0.041897975f, 0.16667637f, 0.4999915f, 0.9999997f, 1};
+        Floats series = broadcast(0.008290307f);
+        UNROLL for (float term : kMinimax) series = fused(series, r, broadcast(term));
+        return series * (Floats)((Words)biased << 23);
       },
-      v);
+      max(splat(-88), v));
 }
 
 // x * sigmoid(g)
