@@ -46,6 +46,7 @@ TRIALS: dict[Name, Workload] = {
     "prefill": replace(WORKLOADS["prefill"], num_prompts=1),
     "chat": replace(WORKLOADS["chat"], input_len=32, output_len=24),
 }
+SMALL_TRIAL_TURNS = 3  # a small model's trial is so brief that noise could decide a single one
 
 Part = Callable[[str, str, int], Iterator[Row]]  # a model's short name and hub id, and rounds
 
@@ -93,14 +94,15 @@ class Peers:
         kind = "prefill" if kind == "serve" else kind
         if (key := f"{model} {kind}") not in self.saved.settings:
             files = self._gguf(model, "F16"), self._gguf(model, "BF16")
-            self.saved.settings[key] = max(
-                (
-                    servers.llama_server(self.llama_server, f, a)
-                    for f in files
-                    for a in ("on", "off")
-                ),
-                key=lambda command: servers.measure(command, TRIALS[kind])["rate"],
-            )
+            commands = [
+                servers.llama_server(self.llama_server, file, flash_attention)
+                for file in files
+                for flash_attention in ("on", "off")
+            ]
+            rates: dict[Command, list[float]] = {command: [] for command in commands}
+            for command in commands * (SMALL_TRIAL_TURNS if model == MODELS[SMALL] else 1):
+                rates[command].append(servers.measure(command, TRIALS[kind])["rate"])
+            self.saved.settings[key] = max(commands, key=lambda own: statistics.median(rates[own]))
         return self.saved.settings[key]
 
     def _openvino(self, model: str, workload: Workload) -> float:
