@@ -12,6 +12,36 @@ from jaxllm.errors import JaxllmError
 
 MOST_DRAFTED = 64
 SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
+# vLLM's names
+ToolCallParser = Literal[
+    "auto",
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "hermes",
+    "kimi_k2",
+    "llama3_json",
+    "mistral",
+    "openai",
+    "pythonic",
+    "qwen3_coder",
+    "qwen3_xml",
+]
+ReasoningParser = Literal[
+    "auto",
+    "deepseek_r1",
+    "deepseek_v3",
+    "gemma4",
+    "glm45",
+    "kimi_k2",
+    "mistral",
+    "openai_gptoss",
+    "qwen3",
+    "none",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +81,10 @@ class EngineOptions:
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None
     """In place of the checkpoint's: a Jinja file, or llama-2, chatml, vicuna, alpaca or plain."""
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "pythonic"] = "auto"
+    tool_call_parser: ToolCallParser = "auto"
     """How the model writes tool calls. auto finds out from the chat template."""
-    reasoning_parser: Literal["auto", "deepseek_r1", "qwen3", "none"] = "auto"
-    """Either name splits think tags from the text. auto does so if the model knows those tags."""
+    reasoning_parser: ReasoningParser = "auto"
+    """How the model marks its reasoning. auto finds out from its template and its vocabulary."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes sampling defaults from generation_config.json; vllm leaves them neutral.
     They are always neutral on parameters that the caller has loaded."""

@@ -23,7 +23,6 @@ from jaxllm.text.constraints import Bans, Constraint, ThinkingBudget, combine
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.encoding import TooManyTokensError
 from jaxllm.text.grammar.schemas import WHITESPACE
-from jaxllm.text.parts import END_THINK, THINK
 from jaxllm.text.reply import PLAIN, ReplyForm
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -225,6 +224,7 @@ class RequestFactory:
             opens,
             thinking=shared.form.thinking if params.stops else "never",
             hidden=shared.hidden,
+            reasoning=shared.form.reasoning,
         )
         constraint = self._constraint(shared, tokens[encoded:], max_len - len(tokens), opens)
         request.begin(sequence, detokenizer, constraint)
@@ -255,7 +255,7 @@ class RequestFactory:
         shown, hidden = form.tags if form.parsed else frozenset(), set()
         if params.stops and params.skip_special_tokens:
             hidden = self.tokenizer.specials_in(params.stops)
-            hidden |= set() if form.thinking == "never" else {THINK, END_THINK}
+            hidden |= set(form.reasoning_tags)
         pieces = self.tokenizer.pieces_with(shown | hidden, params.skip_special_tokens)
         ids = map(self.tokenizer.special_id, hidden - shown)
         return pieces, frozenset(token for token in ids if token is not None)
@@ -268,9 +268,9 @@ class RequestFactory:
         found: list[Constraint] = [matcher.fork()] if matcher else []
         budget = params.thinking_token_budget
         if budget is not None and 0 <= budget < room and thinking != "never":
-            pieces = self.tokenizer.pieces(skip_special_tokens=False)
-            ending = self.tokenizer.encode(END_THINK, add_special_tokens=False)
-            watcher = Detokenizer(pieces, seen, thinking=thinking)
+            pieces, tags = self.tokenizer.pieces(skip_special_tokens=False), shared.form.reasoning
+            ending = self.tokenizer.encode(tags.closing, add_special_tokens=False)
+            watcher = Detokenizer(pieces, seen, thinking=thinking, reasoning=tags)
             found.append(ThinkingBudget(self.vocab_size, budget, ending, watcher))
         if shared.bans:
             found.append(shared.bans.after(seen))

@@ -4,9 +4,10 @@ A parser is a generator written as if it had the whole text: each method here su
 enough has arrived to answer. So its result cannot depend on how the text was cut.
 """
 
+import functools
 import re
 from collections.abc import Callable, Generator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from jaxllm.text.detokenizer import start_of_partial
 from jaxllm.text.parts import Arguments, Part, Text, Thought
@@ -23,6 +24,7 @@ class Cursor:
         self.rest = ""  # what has arrived and has not been read
         self.ended = False
         self.parts: list[Part] = []  # the parsed parts, which the caller takes
+        self.in_reasoning = False  # whether the parser is now reading reasoning
         self._tentative: list[str] | None = None  # what was read since `attempt` began
 
     def emit(self, part: Part) -> None:
@@ -44,16 +46,34 @@ class Cursor:
         self.rest = "".join(taken) + self.rest
         return False
 
+    def peek(self, parser: Callable[["Cursor"], Reading[T]]) -> Reading[T]:
+        """Runs a parser on a copy of the text, so that it reads and emits nothing."""
+        copy, copied = Cursor(), 0
+        reading = parser(copy)
+        while True:
+            copy.rest, copy.ended = copy.rest + self.rest[copied:], self.ended
+            copied = len(self.rest)
+            try:
+                next(reading)
+            except StopIteration as stop:
+                return cast(T, stop.value)
+            yield
+
     def sees(self, literal: str) -> Reading[bool]:
         while len(self.rest) < len(literal) and literal.startswith(self.rest) and not self.ended:
             yield
         return self.rest.startswith(literal)
 
+    def skip(self, literal: str) -> Reading[bool]:
+        """Reads the literal, if it is next."""
+        if is_next := (yield from self.sees(literal)):
+            self._take(len(literal))
+        return is_next
+
     def accept(self, literal: str) -> Reading[bool]:
         """Reads the literal and any white space before it. Reads nothing if it is not next."""
         space = yield from self.run(SPACE)
-        if (yield from self.sees(literal)):
-            self._take(len(literal))
+        if (yield from self.skip(literal)):
             return True
         self.rest = space + self.rest
         if self._tentative is not None:
@@ -69,22 +89,39 @@ class Cursor:
                 return self._take(end)
             yield
 
-    def prose(self, kind: PartType, marker: str | None) -> Reading[str]:
-        """Emits the text up to the marker, and reads the marker.
+    def until(
+        self, sink: Callable[[str], object], *markers: str, trims: bool = False
+    ) -> Reading[str]:
+        """Gives `sink` the text up to the first of the markers, and reads that marker.
 
-        Returns the marker with the white space before it, or "" if the text ends without one.
+        Returns the marker, or "" if the text ends without one. If it `trims`, the white space
+        before the marker goes with the marker.
         """
-        while not marker or (at := self.rest.find(marker)) < 0:
-            safe = len(self.rest)
-            if marker and not self.ended:
-                safe = len(self.rest[: start_of_partial(self.rest, marker)].rstrip())
-            self.say(kind, self._take(safe))
+
+        def text_before(end: int) -> str:
+            return self._take(len(self.rest[:end].rstrip()) if trims else end)
+
+        while not (found := [(at, m) for m in markers if (at := self.rest.find(m)) >= 0]):
+            if self.ended or not markers:
+                sink(self._take(len(self.rest)))
+            else:
+                sink(text_before(min(start_of_partial(self.rest, marker) for marker in markers)))
             if self.ended:
                 return ""
             yield
-        before = self._take(len(self.rest[:at].rstrip()))
-        self.say(kind, before)
+        at, marker = min(found)
+        sink(before := text_before(at))
         return self._take(at - len(before) + len(marker))
+
+    def prose(self, kind: PartType, *markers: str) -> Reading[str]:
+        """Like `until`, for text that is emitted, and trimmed."""
+        return self.until(functools.partial(self.say, kind), *markers, trims=True)
+
+    def whole_text(self, *markers: str) -> Reading[tuple[str, str]]:
+        """Returns the text up to the first of the markers, and what `until` does."""
+        pieces: list[str] = []
+        marker = yield from self.until(pieces.append, *markers)
+        return "".join(pieces), marker
 
     def value(self, sink: Callable[[str], object], quotes: str = '"') -> Reading[None]:
         """Reads one value of JSON or Python, by its brackets and quotes alone.

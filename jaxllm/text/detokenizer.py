@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 from collections.abc import Container, Mapping, Sequence
 from typing import Literal
 
-from jaxllm.text.parts import END_THINK, THINK, Thinking
+from jaxllm.text.reasoning import THINK_TAGS, ReasoningFormat, Thinking
 
 
 class Detokenizer:
@@ -22,6 +22,7 @@ class Detokenizer:
         "_partial",
         "_passes_all",
         "_pieces",
+        "_reasoning",
         "_starts",
         "_stops",
         "stopped_by",
@@ -37,15 +38,16 @@ class Detokenizer:
         opens: bool = False,
         thinking: Thinking = "never",
         hidden: Container[int] = (),
+        reasoning: ReasoningFormat = THINK_TAGS,
     ) -> None:
         """If the output `opens` a new text, the space before its first word is dropped.
 
         Stop strings apply only after any reasoning. They can match the pieces of `hidden` tokens,
         which are otherwise left out of the text.
         """
-        self._opens = opens
+        self._opens, self._reasoning = opens, reasoning
         self.stopped_by: str | None = None
-        #: The state of the reasoning. It is "ended" in the white space after the reasoning, and
+        #: The state of the reasoning. It is "ended" between the reasoning and the answer, and
         #: "never" from the answer on.
         self.thinking: Thinking | Literal["ended"] = thinking
         self._pieces, self._stops, self._keep_stop, self._hidden = pieces, stops, keep_stop, hidden
@@ -85,19 +87,25 @@ class Detokenizer:
         return self._release(len(self._held)) + self._partial.decode(errors="replace")
 
     def _pass_reasoning(self) -> str:
-        released = ""
+        released, tags = "", self._reasoning
         if self.thinking == "maybe":
-            opening = self._held.lstrip()[: len(THINK)]
-            if opening == THINK or not THINK.startswith(opening):
-                self.thinking = "begun" if opening == THINK else "never"
+            start = self._held.lstrip()[: len(tags.opening)]
+            if start == tags.opening:
+                self.thinking = "begun"
+            elif not tags.opening.startswith(start):
+                self.thinking = "ended" if tags.before_answer else "never"
         if self.thinking == "begun":
-            if (at := self._held.find(END_THINK)) < 0:
-                return self._release(start_of_partial(self._held, END_THINK))
-            if any(END_THINK in stop for stop in self._stops):  # only the reasoning is wanted
+            if (at := self._held.find(tags.closing)) < 0:
+                return self._release(start_of_partial(self._held, tags.closing))
+            if any(tags.closing in stop for stop in self._stops):  # only the reasoning is wanted
                 self.thinking = "never"
                 return self._release(at)
-            self.thinking, released = "ended", self._release(at + len(END_THINK))
-        if self.thinking == "ended":
+            self.thinking, released = "ended", self._release(at + len(tags.closing))
+        if self.thinking == "ended" and (header_end := tags.before_answer):
+            if (at := self._held.find(header_end)) < 0:
+                return released + self._release(start_of_partial(self._held, header_end))
+            self.thinking, released = "never", released + self._release(at + len(header_end))
+        elif self.thinking == "ended":
             released += self._release(len(self._held) - len(self._held.lstrip()))
             self.thinking = "never" if self._held else "ended"
         return released

@@ -1,12 +1,6 @@
 """The parts of a parsed reply. Adjacent parts of one type, other than Call, join up."""
 
-from typing import Literal
-
 import msgspec
-
-THINK, END_THINK = "<think>", "</think>"
-
-Thinking = Literal["never", "maybe", "begun"]  # "begun" if the prompt has opened the tag
 
 
 class Text(msgspec.Struct):

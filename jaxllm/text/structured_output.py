@@ -14,12 +14,11 @@ from llguidance import LLMatcher
 from jaxllm.errors import RequestError
 from jaxllm.text.grammar import keywords, prefill, schemas, trial
 from jaxllm.text.grammar.lark import lark_to_regex
-from jaxllm.text.grammar.rules import Rules, quoted
+from jaxllm.text.grammar.rules import Rules, check_size, quoted
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.tokenizer import Tokenizer, well_formed
 from jaxllm.text.tools.tool import Tool, ToolUse
 
-MAX_GRAMMAR_BYTES = 2 << 20
 SMALL_BYTES = 4 << 10  # a longer grammar is first tried in a child process
 # Verbose errors would quote the output. A row of the Earley parser has a few items for each tool or
 # optional property.
@@ -47,14 +46,14 @@ def from_choice(choices: Collection[str]) -> Grammar:
 
 
 def from_regex(regex: str) -> Grammar:
-    _check_size(regex)
+    check_size(len(regex))
     keywords.check_repeats(regex)
     return {"lark_grammar": f"start: /{llguidance.regex_to_lark(regex, 'dw')}/"}
 
 
 def from_source(source: str) -> Grammar:
     """Takes a grammar in Lark or GBNF."""
-    _check_size(source)
+    check_size(len(source))
     if not re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:", source):
         source = _from_gbnf(source)
     whole = source
@@ -144,7 +143,7 @@ class GrammarCompiler:
             source = json.dumps({"grammars": grammars}, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise RequestError(f"the JSON schema is not JSON: {error}") from None
-        _check_size(source)
+        check_size(len(source))
         try:
             if len(source) > SMALL_BYTES:
                 trial.compile_apart(source, self._index.vocab_size, self._specials)
@@ -165,7 +164,8 @@ class GrammarCompiler:
         deadline = time.monotonic() + trial.SECONDS
 
         def works_alone(tool: Tool) -> bool:
-            alone = ReplyForm("never", ToolUse((tool,), (tool,), required=True), form.calls)
+            use = ToolUse((tool,), (tool,), required=True)
+            alone = replace(form, thinking="never", tools=use, prefill="")
             with contextlib.suppress(RequestError):
                 return time.monotonic() < deadline and bool(self._matcher(alone, None))
             return False
@@ -222,11 +222,6 @@ def _ways_out(form: ReplyForm, answer: Grammar | None) -> str:
 def _unescape(match: re.Match[str]) -> str:
     code = int(match[1], 16)
     return f"\\x{code:02x}" if code < 0x80 else chr(code)
-
-
-def _check_size(text: str) -> None:
-    if len(text) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"the grammar is over {MAX_GRAMMAR_BYTES >> 20} MiB")
 
 
 def _brief(message: str) -> str:

@@ -46,6 +46,41 @@ NO_HISTORY = template().replace("[tools]", "Call them in <tool_call> tags: ")
 FOREIGN = template(
     "<tool_call><function={{ f.name }}>{{ f.arguments.values() | join }}</tool_call>"
 )
+EACH = "{% for k, v in f.arguments.items() %}"
+QWEN = template(
+    "<tool_call>\n<function={{ f.name }}>\n" + EACH + "<parameter={{ k }}>\n{{ v }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>"
+)
+GLM = template(
+    "<tool_call>{{ f.name }}" + EACH + "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>"
+    "{% endfor %}</tool_call>"
+)
+DEEPSEEK = template(
+    "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+)
+# It writes a call's id, and no name.
+KIMI = template(
+    "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"
+    "<|tool_call_end|>",
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+).replace("{{ m.content }}", "{{ m.tool_call_id }}{{ m.content }}")
+GEMMA = template(
+    "<|tool_call>call:{{ f.name }}{{ '{' }}" + EACH + '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}'
+    "<tool_call|>"
+)
+# It shows one call a turn, and a result only after a call.
+HARMONY = (
+    TOOLS + "{% for m in messages %}<|start|>{{ m.role }}{% if m.tool_calls %}"
+    "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant"
+    "{% endif %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>{% else %}"
+    "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
 THINKING = HERMES.replace(
     "[assistant]{% endif %}",
     "[assistant]{{ '<think></think>' if enable_thinking is false }}{% endif %}",

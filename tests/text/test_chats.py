@@ -7,13 +7,29 @@ import pytest
 
 from jaxllm.errors import RequestError
 from jaxllm.text.chat.template import Chat
+from jaxllm.text.reply import ReplyParser
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools import FORMATS
 from jaxllm.text.tools.tool import ToolUse
 from tests import tiny
 from tests.text import templates
+from tests.text.test_reply import (
+    DEEPSEEK,
+    GEMMA,
+    GLM,
+    GRANITE,
+    HARMONY,
+    HERMES,
+    KIMI,
+    LFM,
+    LLAMA,
+    MISTRAL,
+    PYTHON,
+    QWEN,
+    parse,
+)
 
-(HERMES,), (NEW_MISTRAL, MISTRAL), (LFM, _, PYTHON), (LLAMA,) = FORMATS.values()
+NEW_MISTRAL = FORMATS["mistral"][0]
 WEATHER = {"name": "weather", "description": "<°C> it's 天气", "parameters": {"z": 1, "a": 2}}
 TOOLS = ToolUse.parse([{"type": "function", "function": WEATHER}])
 
@@ -59,6 +75,12 @@ def render(tmp_path):
         (templates.NEW_MISTRAL, (), NEW_MISTRAL, 'weather[ARGS]{"city": "Rome"}', True),
         (templates.PYTHON, (), PYTHON, 'weather(city="Rome")]', True),
         (templates.template(), [LFM.marker], LFM, '"Rome")]<|tool_call_end|>', True),
+        (templates.QWEN, (), QWEN, "<parameter=city>\nRome\n", True),
+        (templates.GLM, (), GLM, "<arg_value>Rome</arg_value>", True),
+        (templates.DEEPSEEK, (), DEEPSEEK, 'weather<｜tool▁sep｜>{"city": "Rome"}', True),
+        (templates.KIMI, (), KIMI, "[tool]functions.weather:1warm", True),
+        (templates.GEMMA, (), GEMMA, 'call:weather{city:<|"|>Rome<|"|>}', True),
+        (templates.template(), [GRANITE.marker], GRANITE, '<|tool_call|>[{"name": "weather"', True),
         (templates.NO_HISTORY, (), HERMES, '{"city": "Rome"}}\n</tool_call>', True),
         (templates.FOREIGN, (), HERMES, '{"city": "Rome"}}\n</tool_call>', False),
         (tiny.TEMPLATE, (), HERMES, "[user] <tool_response>\ncold\n</tool_response>\n\n<", False),
@@ -76,6 +98,49 @@ def test_the_format_comes_from_the_template_and_no_history_is_lost(
     assert prompt.count(json.dumps(WEATHER, ensure_ascii=False)) == 1
     assert ("You can call these functions" not in prompt) == own
     assert "None" not in prompt
+
+
+def test_a_template_for_one_call_a_turn_gets_each_call_before_its_own_result(render):
+    asked, called, cold, warm = HISTORY
+    called = called | {"reasoning": "Plan.", "content": "Wait."}
+    prompt, form = render(templates.HARMONY, [asked, called, warm, cold], TOOLS)
+    places = [prompt.index(word) for word in ("Plan.", "Wait.", "Oslo", "cold", "Rome", "warm")]
+    assert places == sorted(places)
+    assert (prompt.count("Plan."), form.calls) == (1, HARMONY)
+
+
+def test_a_template_that_needs_a_call_before_a_result_loses_no_result(render):
+    for history in ([calling("{'a"), HISTORY[2]], [turn("assistant", "A"), HISTORY[2]]):
+        assert "cold" in render(templates.HARMONY, [*ASKED, *history], TOOLS)[0]
+
+
+def test_a_harmony_reply_starts_in_a_header_unless_it_continues_the_answer(render):
+    form = render(templates.HARMONY, ASKED)[1]
+    assert parse(form, ["<|channel|>analysis<|message|>Hm."]) == [("Thought", "Hm.")]
+    chat = [*ASKED, turn("assistant", "It")]
+    form = render(templates.HARMONY, chat, continue_final_message=True)[1]
+    assert next(iter(ReplyParser(form).push(" is", last=False))).text == " is"
+    assert render(templates.HERMES, ASKED, tokens=HARMONY.tags)[1].thinking == "never"
+
+
+@pytest.mark.parametrize(
+    ("ending", "tokens", "thinking", "closing"),
+    [
+        ("{# [/THINK] #}", ["</think>"], "maybe", "[/THINK]"),
+        ("<|channel>thought\n", ["<channel|>"], "begun", "<channel|>"),
+        ("<|channel>thought\n<channel|>", [], "never", "<channel|>"),
+    ],
+)
+def test_the_tags_of_the_reasoning_are_the_models_own(render, ending, tokens, thinking, closing):
+    form = render(templates.HERMES + ending, ASKED, tokens=tokens)[1]
+    assert (form.thinking, form.reasoning.closing) == (thinking, closing)
+
+
+def test_a_template_may_keep_a_queue_but_not_change_a_message(render):
+    queue = "{% set q = [] %}{% set _ = q.append(messages[0].content) %}{{ q.pop(0) }}"
+    assert render(queue, ASKED)[0] == "Q"
+    with pytest.raises(RequestError, match="unsafe"):
+        render("{{ messages[0].update(role='x') }}", ASKED)
 
 
 def test_a_flag_overrides_the_format(render):

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.reasoning import HARMONY
 from jaxllm.text.tokenizer import Tokenizer
 from tests import tiny
 
@@ -54,6 +55,18 @@ def test_stops_apply_after_the_reasoning_however_it_is_cut(thinking, text, stops
         for token in range(len(pieces)):
             sent += "" if detokenizer.stopped_by else detokenizer.push(token)
         assert sent + detokenizer.flush() == expected
+
+
+@pytest.mark.parametrize(
+    "before", ["", "<|channel|>analysis<|message|>a.<|end|><|start|>assistant"]
+)
+def test_stops_do_not_apply_to_harmonys_headers(before):
+    start = f"{before}<|channel|>final<|message|>Ye"
+    pieces = [character.encode() for character in f"{start}ah"]
+    detokenizer, sent = Detokenizer(pieces, [], ["a"], thinking="maybe", reasoning=HARMONY), ""
+    for token in range(len(pieces)):
+        sent += "" if detokenizer.stopped_by else detokenizer.push(token)
+    assert sent == start
 
 
 def test_a_hidden_token_can_complete_a_stop_and_otherwise_leaves_no_text():

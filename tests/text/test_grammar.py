@@ -4,37 +4,46 @@ import contextlib
 import json
 import random
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from jaxllm.errors import RequestError
 from jaxllm.text import structured_output
+from jaxllm.text.channels import ChannelForm
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.grammar.schemas import WHITESPACE
+from jaxllm.text.reasoning import REASONING_FORMATS
 from jaxllm.text.reply import PLAIN, ReplyForm
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools.format import PastCall
 from jaxllm.text.tools.tool import ToolUse
 from tests import tiny
 from tests.text.schemas import SCHEMAS, node
-from tests.text.test_reply import VARIANTS, parse
+from tests.text.test_reply import ANALYSIS, GEMMA, HARMONY, UNTYPED, VARIANTS, parse
 
 OBJECTS = {f"tool{i}": s for i, s in enumerate(SCHEMAS) if s.get("type") == "object"}
 CITY = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
-TAGS = sorted({tag for calls in VARIANTS for tag in ReplyForm("maybe", calls=calls).tags})
+FORMS = [
+    *(ReplyForm("maybe", calls=calls) for calls in VARIANTS),
+    *(ReplyForm("maybe", reasoning=REASONING_FORMATS[name]) for name in ("mistral", "gemma4")),
+    ChannelForm(),
+]
+TAGS = sorted({tag for form in FORMS for tag in form.tags})
+VOCABULARY = 340
 
 
 class Walker:
     def __init__(self, folder, style, specials):
         tiny.write_tokenizer(folder, style, specials=specials)
         self.tokenizer = Tokenizer(folder)
-        self.compiler = structured_output.GrammarCompiler(self.tokenizer, 300, [1])
+        self.compiler = structured_output.GrammarCompiler(self.tokenizer, VOCABULARY, [1])
         self.pieces = self.tokenizer.pieces_with(TAGS, True)
 
     def allowed(self, matcher):
         bits = int.from_bytes(matcher.mask(), "little")
-        return [token for token in range(300) if bits >> token & 1]
+        return [token for token in range(VOCABULARY) if bits >> token & 1]
 
     def accepts(self, matcher, text):
         matcher, rest = matcher.fork(), text.encode()
@@ -105,7 +114,7 @@ def test_what_each_choice_of_tools_lets_through(walker, calls, mode, parallel, a
     texts = {
         "good": calls.write([good]),
         "two": calls.write([good, good]),
-        "bad": calls.write([PastCall("f", {"name": 5})]),
+        "bad": calls.write([PastCall("f", {"age" if calls in UNTYPED else "name": 5})]),
         "unknown": calls.write([PastCall("g", good.arguments)]),
         "prose": "No need <for> a [call].",
     } | ({"answer": '{"name": "fine"}'} if answer else {})
@@ -120,6 +129,81 @@ def test_what_each_choice_of_tools_lets_through(walker, calls, mode, parallel, a
                 name for name, text in texts.items() if walker.accepts(matcher, opening + text)
             ]
             assert passed == expected.split(), (thinking, opening)
+
+
+@pytest.mark.parametrize("calls", [*UNTYPED, GEMMA], ids=["qwen", "glm47", "glm45", "gemma"])
+def test_a_string_with_no_quotes_is_held_to_its_schema(walker, calls):
+    cases = [
+        ({"type": "string"}, ['a "b"\n<c>', ""], [calls.write([PastCall("f", {"x": "a"})])]),
+        ({"type": "string", "minLength": 2, "maxLength": 3}, ["ab", "aé\n"], ["a", "abcd"]),
+        ({"type": "string", "pattern": r"^\d/\d$"}, ["1/2"], ["1/23", "a"]),
+        ({"type": "string", "pattern": "b+"}, ["abc"], ["ac"]),
+        ({"anyOf": [{"enum": ["a", "ab"]}, {"type": "null"}]}, ["a", "ab", None], ["b"]),
+    ]
+    for schema, good, bad in cases:
+        parameters = {"properties": {"x": schema}, "required": ["x"]}
+        use = tools({"f": parameters}, "required", None, False, strict=True)
+        matcher = walker.compiler.compile(ReplyForm("never", use, calls), None)
+        texts = [calls.write([PastCall("f", {"x": value})]) for value in good + bad]
+        accepted = [walker.accepts(matcher, text) for text in texts]
+        assert accepted == [True] * len(good) + [False] * len(bad), schema
+
+
+def test_gemmas_grammar_keeps_its_own_syntax_inside_lists_and_objects(walker):
+    schema = {"properties": {"to": {"type": "array", "items": CITY, "maxItems": 2}}}
+    for use, most in ((tools({"f": schema}, strict=True), 2), (tools({"f": schema}), 3)):
+        form = ReplyForm("never", replace(use, well_formed=True), GEMMA)
+        matcher = walker.compiler.compile(form, None)
+        for count in range(4):
+            text = GEMMA.write([PastCall("f", {"to": [{"name": "Oslo"}] * count})])
+            assert walker.accepts(matcher, text) == (count <= most)
+
+
+@pytest.mark.parametrize(
+    ("mode", "answer", "expected"),
+    [
+        ("auto", None, "good usual remark prose answer"),
+        ("auto", CITY, "good usual answer"),
+        ("required", None, "good usual"),
+    ],
+)
+def test_what_harmonys_grammar_lets_through(walker, mode, answer, expected):
+    good = HARMONY.write([PastCall("f", {"name": "Oslo"})])
+    texts = {
+        "good": good,
+        "usual": '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"name": "a"}',
+        "bad": HARMONY.write([PastCall("f", {"name": 5})]),
+        "remark": f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{good}",
+        "prose": "<|channel|>final<|message|>No need.",
+        "answer": '<|channel|>final<|message|>{"name": "fine"}',
+        "bare": "No header.",
+    }
+    form = ChannelForm("maybe", tools({"f": CITY}, mode, strict=True), HARMONY)
+    wanted = answer and structured_output.from_schema(answer, WHITESPACE)
+    matcher = walker.compiler.compile(form, wanted)
+    for opening in ("", ANALYSIS):
+        passed = [name for name, text in texts.items() if walker.accepts(matcher, opening + text)]
+        assert passed == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"),
+    [("mistral", "[THINK]Hm.[/THINK]"), ("gemma4", "<|channel>thought\nHm.<channel|>")],
+)
+def test_a_structured_output_follows_reasoning_in_any_tags(walker, name, thought):
+    form = ReplyForm("maybe", reasoning=REASONING_FORMATS[name])
+    matcher = walker.compiler.compile(form, structured_output.from_choice(["yes"]))
+    assert [walker.accepts(matcher, thought + text) for text in ("yes", "no")] == [True, False]
+
+
+def test_definitions_that_every_property_would_repeat_are_refused_early(walker):
+    properties = {
+        f"p{index}": {"$ref": "#/$defs/large", "title": f"{index}"} for index in range(999)
+    }
+    schema = {"properties": properties, "$defs": {"large": {"enum": list(range(20_000))}}}
+    form = ReplyForm("never", tools({"f": schema}, strict=True), UNTYPED[0])
+    with pytest.raises(RequestError, match="over 2 MiB"):
+        walker.compiler.compile(form, None)
 
 
 def test_an_object_ends_with_its_properties_unless_the_schema_says_otherwise(walker):
@@ -141,7 +225,8 @@ def test_a_tools_schema_may_refer_to_itself(walker, calls):
     matcher, arguments = walker.compiler.compile(form, None), {"value": 1, "next": None}
     for _ in range(3):
         arguments = {"value": 2, "next": arguments}
-    text = calls.write([PastCall("f", arguments)])
+    is_keyed = calls in (*UNTYPED, GEMMA)  # these take JSON where a schema is beyond them
+    text = calls.write([PastCall("f", json.dumps(arguments) if is_keyed else arguments)])
     text = re.sub(r"f\(.*\)", f"f(**{json.dumps(arguments)})", text)
     assert walker.accepts(matcher, text)
     assert not walker.accepts(matcher, text.replace("1", "11"))

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxllm.errors import RequestError
+from jaxllm.text.channels import ChannelForm
 from jaxllm.text.parts import Arguments, Call
 from jaxllm.text.reply import ReplyForm, ReplyParser
-from jaxllm.text.tools import FORMATS, json_call
+from jaxllm.text.tools import ALL_FORMATS, FORMATS, json_call
 from jaxllm.text.tools.format import ToolFormat
+from jaxllm.text.tools.harmony import Harmony
 from jaxllm.text.tools.tool import ToolUse
 
 Render = Callable[..., str]  # takes the messages and the template's other variables
@@ -30,7 +32,8 @@ USER = {"role": "user", "content": "Asked."}
 SYSTEM = {"role": "system", "content": "Told."}
 ANSWER = {"role": "assistant", "content": "Answered."}
 DOCUMENT = {"title": "Title", "text": "Documented.", "content": "Contained."}
-RESULT = {"role": "tool", "content": "Returned.", "tool_call_id": "probe0001", "name": "probe"}
+CALL_ID = "probe0001"
+RESULT = {"role": "tool", "content": "Returned.", "tool_call_id": CALL_ID, "name": "probe"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class TemplateCapabilities:
     calls: ToolFormat = FORMATS["hermes"][0]
     shows_tools: bool = False
     shows_results: bool = False
+    needs_call_before_result: bool = False
+    reads_thinking: bool = False  # whether it looks for a turn's reasoning under that key
     takes_user_after_result: bool = True  # with no assistant turn between the two
     max_calls: float = 0  # how many tool calls of one message it shows
     wants_strings: bool = False  # whether a call's arguments must be a JSON string, not an object
@@ -81,14 +86,14 @@ def probe_capabilities(
         document_keys=frozenset(key for key in ("text", "content") if DOCUMENT[key] in documented),
     )
 
-    candidates = FORMATS.get(parser) or [form for forms in FORMATS.values() for form in forms]
+    candidates = FORMATS.get(parser) or ALL_FORMATS
     signed = [form for form in candidates if (sign := form.sign or form.marker) and knows(sign)]
     capabilities = replace(plain, shows_tools="Shown?" in prober.text([USER], with_tools=True))
     # A template writes a past call as the model does, so the right format reads it back.
     for arguments in (ARGUMENTS, json_call.dumps(ARGUMENTS)):
-        written = prober.reply(_calling(arguments))
         unsigned = [form for form in candidates if not form.sign]
-        if calls := next((form for form in signed + unsigned if _reads(form, written)), None):
+        readers = (form for form in signed + unsigned if prober.reads_back(form, arguments))
+        if calls := next(readers, None):
             most = math.inf if prober.reply(_calling(arguments, 2)).count("given") == 2 else 1
             wants_strings = isinstance(arguments, str)
             capabilities = replace(capabilities, max_calls=most, wants_strings=wants_strings)
@@ -104,6 +109,10 @@ def probe_capabilities(
     shows_results = knows_tools and "Returned." in prober.text(called, with_tools=True)
     if shows_results and not prober.text([*called, USER], with_tools=True):
         capabilities = replace(capabilities, takes_user_after_result=False)
+    if shows_results and "Returned." not in prober.text([USER, ANSWER, RESULT], with_tools=True):
+        capabilities = replace(capabilities, needs_call_before_result=capabilities.max_calls > 0)
+    if "Thought." in prober.reply(_calling(arguments) | {"thinking": "Thought."}):
+        capabilities = replace(capabilities, reads_thinking=True)
     return replace(capabilities, calls=calls, shows_results=shows_results)
 
 
@@ -148,14 +157,16 @@ class _Prober:
             prompt = prompt[: prompt.rstrip("\n").rfind("\n") + 1]
         return whole.removeprefix(prompt)
 
+    def reads_back(self, calls: ToolFormat, arguments: Any) -> bool:
+        """Whether a format's parser finds the call that the template writes."""
+        text = self.reply(_calling(arguments, call_id=calls.call_id(CALL_ID, "probe", 0)))
+        form = (ChannelForm if isinstance(calls, Harmony) else ReplyForm)("maybe", TOOLS, calls)
+        parts = ReplyParser(form).push(text, last=True)
+        found = "".join(part.text for part in parts if isinstance(part, Arguments))
+        return Call("probe") in parts and json_call.loads(found) == ARGUMENTS
 
-def _calling(arguments: Any, count: int = 1) -> dict[str, Any]:
+
+def _calling(arguments: Any, count: int = 1, call_id: str = CALL_ID) -> dict[str, Any]:
     function = {"name": "probe", "arguments": arguments}
-    calls = [{"id": "probe0001", "type": "function", "function": function}] * count
+    calls = [{"id": call_id, "type": "function", "function": function}] * count
     return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _reads(calls: ToolFormat, text: str) -> bool:
-    parts = ReplyParser(ReplyForm("maybe", TOOLS, calls)).push(text, last=True)
-    arguments = "".join(part.text for part in parts if isinstance(part, Arguments))
-    return Call("probe") in parts and json_call.loads(arguments) == ARGUMENTS

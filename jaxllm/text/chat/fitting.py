@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxllm.text.chat import past_calls
 from jaxllm.text.chat.capabilities import TemplateCapabilities
-from jaxllm.text.chat.messages import Message
+from jaxllm.text.chat.messages import Message, join
 from jaxllm.text.tools import json_call
 from jaxllm.text.tools.format import PastCall
 
@@ -34,6 +35,9 @@ def fit(
     leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     if leading > 1:
         messages = [_merge(messages[:leading]), *messages[leading:]]
+    named = capabilities.named_roles | {"tool"}
+    messages = [m if m["role"] in named else _with_name_inline(m) for m in messages]
+    messages = past_calls.fit(messages, capabilities)
     fitted = list(map(_merge, _turns(messages, capabilities)))
     if documents and not shows_documents(documents, capabilities):
         listed = documents if isinstance(documents, list | tuple) else [documents]
@@ -65,21 +69,15 @@ def example_call(capabilities: TemplateCapabilities) -> str:
 def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[list[Message]]:
     """Groups the rewritten messages into turns. Each group is then merged into one message."""
     turns: list[list[Message]] = []
-    names: dict[str, str] = {}  # the function names of the calls so far, by id
     joins = False  # whether the last turn is a user's turn that this function made
     for index, message in enumerate(messages):
         role, moved = message["role"], None
-        if role != "tool" and role not in capabilities.named_roles:
-            message = _with_name_inline(message)
-        if "tool_calls" in message:
-            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
-            message = _with_calls(message, capabilities)
-        elif role == "tool" and capabilities.shows_results:
-            given = str(message.get("tool_call_id", ""))
-            name = {"name": names[given]} if given in names else {}
-            message = name | message | {"tool_call_id": capabilities.calls.call_id(given)}
-        elif role == "tool":
-            moved = RESULT.format(message["content"])
+        last = turns[-1][-1] if turns else {"role": None}
+        in_call = last["role"] == "tool" or "tool_calls" in last
+        if role == "tool":
+            is_stray = capabilities.needs_call_before_result and not in_call
+            kept = capabilities.shows_results and not is_stray
+            moved = None if kept else RESULT.format(message["content"])
         elif role == "system":
             # If the template refuses a leading system message, its own error is the clearest.
             keeps_first = capabilities.shows_system or capabilities.refuses_system
@@ -87,8 +85,6 @@ def _turns(messages: list[Message], capabilities: TemplateCapabilities) -> list[
             moved = None if kept else _with_name_inline(message)["content"]
         if moved is not None:
             message = {"role": "user", "content": moved}
-        last = turns[-1][-1] if turns else {"role": None}
-        in_call = last["role"] == "tool" or "tool_calls" in last
         if message["role"] == "user" and in_call and not capabilities.takes_user_after_result:
             turns.append([BRIDGE])
         if not (last["role"] == message["role"] == "user" and (joins or moved is not None)):
@@ -109,30 +105,15 @@ def _with_name_inline(message: Message) -> Message:
     return rest | {"content": f"{message['name']}: {message['content']}"}
 
 
-def _with_calls(message: Message, capabilities: TemplateCapabilities) -> Message:
-    calls = [PastCall(**call["function"]) for call in message["tool_calls"]]
-    broken = not all(isinstance(call.arguments, Mapping) for call in calls)
-    if len(calls) > capabilities.max_calls or (broken and not capabilities.wants_strings):
-        rest = {name: value for name, value in message.items() if name != "tool_calls"}
-        return rest | {"content": _join(message["content"], capabilities.calls.write(calls))}
-    shown = []
-    for given, (name, arguments) in zip(message["tool_calls"], calls, strict=True):
-        if capabilities.wants_strings and not isinstance(arguments, str):
-            arguments = json_call.dumps(arguments)
-        function = {"name": name, "arguments": arguments}
-        shown.append(given | {"id": capabilities.calls.call_id(given["id"]), "function": function})
-    return message | {"tool_calls": shown}
-
-
 def _with_instructions(
     messages: list[Message], instructions: str, capabilities: TemplateCapabilities
 ) -> list[Message]:
     first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": _join(first["content"], instructions)}, *rest]
+        return [first | {"content": join(first["content"], instructions)}, *rest]
     if capabilities.shows_system:
         return [{"role": "system", "content": instructions}, *messages]
-    return [first | {"content": _join(instructions, first["content"])}, *rest]
+    return [first | {"content": join(instructions, first["content"])}, *rest]
 
 
 def _with_system_moved(messages: list[Message]) -> list[Message]:
@@ -145,7 +126,7 @@ def _with_system_moved(messages: list[Message]) -> list[Message]:
     if system["role"] != "system" or not users or users[-1] == len(rest) - 1:
         return messages
     user = rest[users[-1]]
-    rest[users[-1]] = user | {"content": _join(system["content"], user["content"])}
+    rest[users[-1]] = user | {"content": join(system["content"], user["content"])}
     return rest
 
 
@@ -153,8 +134,4 @@ def _merge(messages: list[Message]) -> Message:
     if len(messages) == 1:
         return messages[0]
     first, *rest = map(_with_name_inline, messages)
-    return first | {"content": _join(*(message["content"] for message in (first, *rest)))}
-
-
-def _join(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+    return first | {"content": join(*(message["content"] for message in (first, *rest)))}

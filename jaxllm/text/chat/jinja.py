@@ -22,6 +22,14 @@ class _Generation(jinja2.ext.Extension):
         return nodes.Scope(body, lineno=line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Templates that were written for llama.cpp may use a list as a queue."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -31,7 +39,7 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-ENVIRONMENT = ImmutableSandboxedEnvironment(
+ENVIRONMENT = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
 )
 ENVIRONMENT.filters["tojson"] = _tojson

@@ -40,6 +40,10 @@ def escape(message: Message, escaper: Escaper) -> Message:
     return escaped
 
 
+def join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
 def text_of(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content

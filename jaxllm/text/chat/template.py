@@ -12,6 +12,7 @@ import jinja2
 
 from jaxllm.errors import JaxllmError, RequestError, first_line
 from jaxllm.files import read_json, read_text
+from jaxllm.text.channels import ChannelForm
 from jaxllm.text.chat import fitting, messages
 from jaxllm.text.chat.capabilities import (
     TemplateCapabilities,
@@ -22,8 +23,9 @@ from jaxllm.text.chat.capabilities import (
 from jaxllm.text.chat.control_tokens import Escaper
 from jaxllm.text.chat.jinja import ENVIRONMENT
 from jaxllm.text.chat.messages import Messages
-from jaxllm.text.parts import END_THINK, THINK, Thinking
+from jaxllm.text.reasoning import HARMONY, REASONING_FORMATS, THINK_TAGS, ReasoningFormat, Thinking
 from jaxllm.text.reply import ReplyForm
+from jaxllm.text.tools.harmony import Harmony
 from jaxllm.text.tools.tool import ToolUse
 
 TEMPLATE_FILES = (
@@ -189,9 +191,14 @@ class ChatTemplate:
             except RecursionError:
                 raise RequestError("the chat is nested too deeply", "messages") from None
         calls = self._capabilities(self.require(True)).calls if chat.tools.offered else None
-        thinking = self._thinking(prompt, prefill)
-        answer = "" if thinking == "begun" else prefill.rpartition(END_THINK)[2]
-        return prompt, ReplyForm(thinking, chat.tools, calls, answer)
+        reasoning = HARMONY if isinstance(calls, Harmony) else self._reasoning
+        if reasoning is HARMONY:
+            is_open = prefill or prompt.endswith(HARMONY.before_answer)
+            return prompt, ChannelForm("never" if is_open else "maybe", chat.tools, calls, prefill)
+        thinking = _thinking(reasoning, prompt, prefill) if reasoning else "never"
+        reasoning = reasoning or THINK_TAGS
+        answer = "" if thinking == "begun" else prefill.rpartition(reasoning.closing)[2]
+        return prompt, ReplyForm(thinking, chat.tools, calls, answer, reasoning=reasoning)
 
     def written(self) -> str:
         """A text that contains every tag that the templates write, or that `fitting` adds."""
@@ -249,15 +256,27 @@ class ChatTemplate:
             lambda t: probe_capabilities(t.render, self._knows, self.tool_call_parser)
         )
 
-    def _knows(self, tag: str) -> bool:
-        return self.has_token(tag) or bool(self.for_tools and tag in self.for_tools.source)
+    @functools.cached_property
+    def _reasoning(self) -> ReasoningFormat | None:
+        """The format whose tags the template has, or else the vocabulary."""
+        if self.reasoning_parser != "auto":
+            return REASONING_FORMATS.get(self.reasoning_parser)
+        signs = {form.sign or form.closing: form for form in REASONING_FORMATS.values()}
+        found = [form for sign, form in signs.items() if self._writes(sign)]
+        # Harmony is a layout of the whole chat, so under another template it does not hold.
+        found += [own for sign, own in signs.items() if own is not HARMONY and self.has_token(sign)]
+        return next(iter(found), None)
 
-    def _thinking(self, prompt: str, reply_so_far: str) -> Thinking:
-        if self.reasoning_parser == "none":
-            return "never"
-        if self.reasoning_parser == "auto" and not self._knows(END_THINK):
-            return "never"
-        ending = prompt.rstrip()
-        if ending.endswith(THINK) or reply_so_far.rfind(THINK) > reply_so_far.rfind(END_THINK):
-            return "begun"
-        return "never" if reply_so_far or ending.endswith(END_THINK) else "maybe"
+    def _knows(self, tag: str) -> bool:
+        return self.has_token(tag) or self._writes(tag)
+
+    def _writes(self, tag: str) -> bool:
+        return bool(self.for_tools and tag in self.for_tools.source)
+
+
+def _thinking(tags: ReasoningFormat, prompt: str, reply_so_far: str) -> Thinking:
+    ending = prompt.rstrip()
+    is_open = reply_so_far.rfind(tags.opening) > reply_so_far.rfind(tags.closing)
+    if is_open or ending.endswith(tags.opening + tags.label):
+        return "begun"
+    return "never" if reply_so_far or ending.endswith(tags.closing) else "maybe"

@@ -1,12 +1,23 @@
 """Builds a grammar, rule by rule, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Container, Mapping
+from typing import Any, Literal
 
+import llguidance
+
+from jaxllm.errors import RequestError
 from jaxllm.text.grammar import schemas
 
 ANYTHING = "/(?s:.*)/"
+MAX_GRAMMAR_BYTES = 2 << 20
+TAG = re.compile(r"(<[^<>=\s]+>)")  # a part of a format's text that may be a special token
+
+
+def check_size(size: int) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"the grammar is over {MAX_GRAMMAR_BYTES >> 20} MiB")
 
 
 def quoted(text: str) -> str:
@@ -19,13 +30,48 @@ class Rules:
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         self._special_id = special_id
         self._names: dict[tuple[str, str], str] = {}
+        self._size = 0
 
     def source(self, start: str) -> str:
         rules = (f"{name}{how}: {body}" for (body, how), name in self._names.items())
         return "\n".join([f"start: {start}", *rules])
 
-    def define(self, body: str, how: str = "") -> str:
-        return self._names.setdefault((body, how), f"rule{len(self._names)}")
+    def define(self, body: str, how: str = "", name: str = "") -> str:
+        """A rule needs a `name` of its own only to refer to itself."""
+        if (body, how) not in self._names:
+            self._size += len(body)  # a small schema may be repeated in many rules
+            check_size(self._size)
+        return self._names.setdefault((body, how), name or f"rule{len(self._names)}")
+
+    def either(self, *choices: str | Literal[False] | None) -> str:
+        return self.define(" | ".join(filter(None, choices)))
+
+    def in_order(
+        self, parts: Mapping[str, str], required: Container[str], between: str = ""
+    ) -> str:
+        """Matches the parts in order. Those whose keys are not `required` may be left out."""
+        # The rules for the remaining parts: `first` if none came before them, and otherwise `rest`.
+        first = rest = '""'
+        for key, part in reversed(list(parts.items())):
+            part = self.define(part)
+            if key in required:
+                first = self.define(f"{part} {rest}")
+                rest = self.define(f"{self.literal(between)} {first}")
+            else:
+                first = self.define(f"{part} {rest} | {first}")
+                rest = self.define(f"({self.literal(between)} {part})? {rest}")
+        return first
+
+    def literal(self, text: str) -> str:
+        """Matches a text that may have tags in it."""
+        parts, plain = [], ""
+        for piece in TAG.split(text):
+            if TAG.fullmatch(piece) and self._special_id(piece) is not None:
+                parts += [quoted(plain), self.tag(piece)] if plain else [self.tag(piece)]
+                plain = ""
+            else:
+                plain += piece
+        return " ".join([*parts, quoted(plain)] if plain else parts)
 
     def tag(self, text: str) -> str:
         """Matches a tag. A special token cannot be spelt out in a grammar, so its id is used."""
@@ -37,6 +83,16 @@ class Rules:
         if self._special_id(text) is None:
             return self.define(f"{before} {quoted(text)}", "[lazy]")
         return self.define(f"{before} {self.tag(text)}")
+
+    def closed(self, terminal: str, closing: str, tag: str) -> str:
+        """Matches a text that does not have `tag` in it, and then `closing`, which ends in that."""
+        spelt = llguidance.regex_to_lark(re.sub(r"([|\[\]])", r"\\\1", tag))
+        text = f"(({terminal}) & ~/(?s:.*){spelt}(?s:.*)/)"
+        name = f"TEXT{len(self._names)}"
+        if self._special_id(tag) is None:
+            return self.define(self.define(f"{text} {quoted(closing)}", name=name), "[lazy]")
+        padded = f"{text} {quoted(padding)}" if (padding := closing.removesuffix(tag)) else text
+        return f"{self.define(padded, name=name)} {self.tag(tag)}"
 
     def json(self, schema: Mapping[str, Any], lenient: bool) -> str:
         prepared = schemas.prepare(schema, lenient, schemas.WHITESPACE)

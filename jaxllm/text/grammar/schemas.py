@@ -24,10 +24,14 @@ def deeper_than(value: Any, limit: int) -> bool:
     return bool(level)
 
 
-def prepare(schema: Mapping[str, Any], lenient: bool, whitespace: str | None) -> dict[str, Any]:
-    """A copy of the schema for llguidance. If `lenient`, unenforceable keywords are ignored."""
+def check_depth(schema: Mapping[str, Any]) -> None:
     if deeper_than(schema, MAX_DEPTH):
         raise RequestError(f"a JSON schema is nested more than {MAX_DEPTH} levels deep")
+
+
+def prepare(schema: Mapping[str, Any], lenient: bool, whitespace: str | None) -> dict[str, Any]:
+    """A copy of the schema for llguidance. If `lenient`, unenforceable keywords are ignored."""
+    check_depth(schema)
     own: dict[str, Any] = _copy(schema)
     nodes = list(_subschemas(own))
     options = own.get("x-guidance")
@@ -51,11 +55,15 @@ def separate(schema: Mapping[str, Any]) -> dict[str, Any] | None:
     inside = tuple(f"#/{key}/" for key in DEFINITIONS)
     if not all(str(n["$ref"]).startswith(inside) for n in _subschemas(schema) if "$ref" in n):
         return None
-    shared = {key: schema[key] for key in DEFINITIONS if key in schema}
     properties = schema["properties"]
     if not all(isinstance(own, dict) for own in properties.values()):
         return None
-    return {name: shared | own for name, own in properties.items()}
+    return {name: definitions(schema) | own for name, own in properties.items()}
+
+
+def definitions(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """What a part of this schema needs beside it, for its references to hold."""
+    return {key: schema[key] for key in DEFINITIONS if key in schema}
 
 
 def _has_only_named_properties(node: Mapping[str, Any], or_none: bool = False) -> bool:

@@ -1,6 +1,6 @@
 """The interface of a tool call format, which parses calls, writes them and gives their grammar."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.text.cursor import Cursor, Reading
@@ -19,8 +19,12 @@ class ToolFormat:
     tags: tuple[str, ...] = ()  # the format's other tags, which may be special tokens
     sign: str | None = None  # a token that identifies models of this format; by default, `marker`
 
-    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-        """Emits the calls that follow the marker. With no marker, only `names` count as calls."""
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[bool]:
+        """Emits the calls that follow the marker, even those of a tool that is not in `tools`."""
+        raise NotImplementedError
+
+    def read_bare(self, cursor: Cursor, names: Container[str]) -> Reading[bool]:
+        """Emits the calls that start a reply with no marker. Only `names` count as calls."""
         raise NotImplementedError
 
     def write(self, calls: Sequence[PastCall]) -> str:
@@ -30,6 +34,6 @@ class ToolFormat:
         """The grammar rule for what follows the first marker."""
         raise NotImplementedError
 
-    def call_id(self, given: str) -> str:
-        """A call's id as the format's templates accept it."""
+    def call_id(self, given: str, name: str, index: int) -> str:
+        """The id of a chat's call number `index`, as the format's templates accept it."""
         return given

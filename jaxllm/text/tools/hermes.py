@@ -1,6 +1,6 @@
 """Hermes, Qwen and SmolLM3: <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxllm.text.cursor import Cursor, Reading
 from jaxllm.text.grammar.rules import Rules
@@ -15,8 +15,8 @@ class Hermes(ToolFormat):
     marker = OPEN
     tags = (CLOSE,)
 
-    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-        if called := (yield from json_call.read(cursor, names)):
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[bool]:
+        if called := (yield from json_call.read(cursor, None)):
             yield from cursor.accept(CLOSE)
         return called
 

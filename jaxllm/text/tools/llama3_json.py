@@ -1,6 +1,6 @@
 """Llama 3.1 and later: {"name": "f", "parameters": {"x": 1}}, perhaps after <|python_tag|>."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from jaxllm.text.cursor import Cursor, Reading
 from jaxllm.text.grammar.rules import Rules
@@ -13,7 +13,10 @@ class Llama3Json(ToolFormat):
     marker = "<|python_tag|>"
     bare = "{"
 
-    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[bool]:
+        return json_call.read_all(cursor, None, ";")
+
+    def read_bare(self, cursor: Cursor, names: Container[str]) -> Reading[bool]:
         return json_call.read_all(cursor, names, ";")
 
     def write(self, calls: Sequence[PastCall]) -> str:

@@ -1,32 +1,31 @@
 """Mistral: [TOOL_CALLS] and a JSON list of calls, or in newer models [TOOL_CALLS]f[ARGS]{...}."""
 
 import hashlib
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxllm.text.cursor import SPACE, Cursor, Reading
 from jaxllm.text.grammar.rules import Rules, quoted
 from jaxllm.text.tools import json_call
-from jaxllm.text.tools.format import PastCall, ToolFormat
+from jaxllm.text.tools.format import PastCall
+from jaxllm.text.tools.json_list import JsonList
 from jaxllm.text.tools.tool import NAME, Tool
 
 CALLS, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
-class Mistral(ToolFormat):
+class Mistral(JsonList):
     """Both variants read both forms. The variant whose sign is [ARGS] writes the newer one."""
 
-    marker = CALLS
     tags = (ID, ARGS)
 
     def __init__(self, sign: str | None = None) -> None:
+        super().__init__(CALLS)
         self.sign = sign
 
-    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
-        if (yield from cursor.accept("[")):
-            called = yield from json_call.read_all(cursor, names, ",")
-            yield from cursor.accept("]")
-            return called
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[bool]:
         yield from cursor.run(SPACE)
+        if (yield from cursor.sees("[")):
+            return (yield from super().read(cursor, tools))
         name = yield from cursor.run(NAME)
         if (yield from cursor.accept(ID)):
             yield from cursor.run(NAME)
@@ -40,12 +39,11 @@ class Mistral(ToolFormat):
     def write(self, calls: Sequence[PastCall]) -> str:
         if self.sign:
             return "".join(f"{CALLS}{c.name}{ARGS}{json_call.dumps(c.arguments)}" for c in calls)
-        return f"{CALLS}[{', '.join(map(json_call.write, calls))}]"
+        return super().write(calls)
 
     def rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
         if not self.sign:
-            call = json_call.rule(rules, tools)
-            return f'" "? "[" {call} (", " {call})* "]"' if parallel else f'" "? "[" {call} "]"'
+            return super().rule(rules, tools, parallel)
         between = rules.define(f"({rules.tag(ID)} /[A-Za-z0-9]{{9}}/)? {rules.tag(ARGS)}")
         call = rules.define(
             " | ".join(
@@ -54,7 +52,7 @@ class Mistral(ToolFormat):
         )
         return f"{call} ({rules.tag(CALLS)} {call})*" if parallel else call
 
-    def call_id(self, given: str) -> str:
+    def call_id(self, given: str, name: str, index: int) -> str:
         """Mistral's templates accept only ids of nine letters and digits."""
         if len(given) == 9 and given.isalnum():
             return given

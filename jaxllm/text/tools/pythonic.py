@@ -1,7 +1,5 @@
 """Calls as Python writes them, [f(x=1), g()]: LFM2, Olmo 3, and some templates for Llama."""
 
-import ast
-import json
 import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -11,10 +9,10 @@ from jaxllm.text.grammar import schemas
 from jaxllm.text.grammar.rules import Rules, quoted
 from jaxllm.text.parts import Arguments, Call
 from jaxllm.text.tools import json_call
+from jaxllm.text.tools.arguments.literals import evaluate
 from jaxllm.text.tools.format import PastCall, ToolFormat
 from jaxllm.text.tools.tool import ANY_OBJECT, NAME, Tool
 
-JSON_WORDS = {"true": True, "false": False, "null": None}
 TO_BRACKET = re.compile(r"[^)]*")
 KEYWORD = re.compile(r"[\w-]*")
 
@@ -25,7 +23,13 @@ class Pythonic(ToolFormat):
         self.marker, self.bare = marker, None if marker else "["
         self.tags, self._closer, self._listed = (closer,) if closer else (), closer, listed
 
-    def read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool]) -> Reading[bool]:
+        return self._read(cursor, None)
+
+    def read_bare(self, cursor: Cursor, names: Container[str]) -> Reading[bool]:
+        return self._read(cursor, names)
+
+    def _read(self, cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
         listed = yield from cursor.accept("[")
         if not (listed or self.marker) or not (yield from _read_call(cursor, names)):
             return False
@@ -62,7 +66,7 @@ def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
     while not (yield from cursor.accept(")")):
         yield from cursor.run(SPACE)
         if (yield from cursor.accept("**")):
-            found = _evaluate((yield from cursor.whole_value("\"'")))
+            found = evaluate((yield from cursor.whole_value("\"'")))
         else:
             keyword = yield from cursor.run(KEYWORD)
             if not keyword or not (yield from cursor.accept("=")):
@@ -70,7 +74,7 @@ def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
                 yield from cursor.accept(")")
                 cursor.say(Arguments, opening + keyword + rest)  # not JSON, which the client sees
                 return True
-            found = {keyword: _evaluate((yield from cursor.whole_value("\"'")))}
+            found = {keyword: evaluate((yield from cursor.whole_value("\"'")))}
         yield from cursor.run(SPACE)
         if not cursor.rest:  # the value may be cut short
             return True
@@ -80,23 +84,6 @@ def _read_call(cursor: Cursor, names: Container[str] | None) -> Reading[bool]:
         yield from cursor.accept(",")
     cursor.say(Arguments, "{}" if opening == "{" else "}")
     return True
-
-
-def _evaluate(source: str) -> Any:
-    """Evaluates a literal of JSON, Python or a mix of the two. Anything else stays as text."""
-    if (value := json_call.loads(source)) is not None:
-        return value
-    try:
-        value = ast.literal_eval(_JsonWords().visit(ast.parse(source, mode="eval")))
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        return source
-    return value
-
-
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(JSON_WORDS[node.id]) if node.id in JSON_WORDS else node
 
 
 def _write_arguments(arguments: Any) -> str:
@@ -116,14 +103,8 @@ def _arguments_rule(rules: Rules, tool: Tool) -> str:
     properties = schemas.separate(tool.parameters)
     if properties is None or not all(name and KEYWORD.fullmatch(name) for name in properties):
         return f'"**" {rules.json(tool.schema, lenient=not tool.strict)}'
-    # The rules for the remaining arguments: `first` if none came before them, and otherwise `rest`.
-    first = rest = '""'
-    for name, schema in reversed(properties.items()):
-        argument = f"{quoted(name + '=')} {rules.json(schema, lenient=not tool.strict)}"
-        if name in tool.parameters.get("required", ()):
-            first = rules.define(f"{argument} {rest}")
-            rest = rules.define(f'", " {first}')
-        else:
-            first = rules.define(f"{argument} {rest} | {first}")
-            rest = rules.define(f'(", " {argument})? {rest}')
-    return first
+    each = {
+        name: f"{quoted(name + '=')} {rules.json(schema, lenient=not tool.strict)}"
+        for name, schema in properties.items()
+    }
+    return rules.in_order(each, tool.parameters.get("required", ()), ", ")

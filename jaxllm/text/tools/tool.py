@@ -1,5 +1,6 @@
 """The tools that a request offers, and what it asks the model to do with them."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -105,6 +106,11 @@ class ToolUse:
         if mode == "none" or not allowed:
             return cls()
         return cls(tuple(by_name.values()), allowed, mode == "required", parallel)
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Tool]:
+        """The allowed tools."""
+        return {tool.name: tool for tool in self.allowed}
 
     @property
     def restricted(self) -> bool:
