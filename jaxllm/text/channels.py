@@ -33,7 +33,7 @@ class ChannelForm(ReplyForm):
             return f"{rules.through(HARMONY.closing)} {rules.literal(NEXT)}"
 
         text = None if self.tools.required else answer or ANYTHING
-        call = self.calls and self.calls.rule(rules, self.tools.enforced, parallel=False)
+        call = self.calls.rule(rules, self.tools.enforced, parallel=False) if self.calls else None
         if self.thinking == "never":
             return rules.either(text, call and f"{rest_of_message()} {call}")
         if call and text == ANYTHING:

@@ -137,6 +137,7 @@ def test_a_string_with_no_quotes_is_held_to_its_schema(walker, calls):
         ({"type": "string"}, ['a "b"\n<c>', ""], [calls.write([PastCall("f", {"x": "a"})])]),
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["ab", "aé\n"], ["a", "abcd"]),
         ({"type": "string", "pattern": r"^\d/\d$"}, ["1/2"], ["1/23", "a"]),
+        ({"description": "Anything."}, ["a b", [1]], []),
         ({"type": "string", "pattern": "b+"}, ["abc"], ["ac"]),
         ({"anyOf": [{"enum": ["a", "ab"]}, {"type": "null"}]}, ["a", "ab", None], ["b"]),
     ]

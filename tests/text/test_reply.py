@@ -257,6 +257,7 @@ def test_harmony_is_read_by_channel_and_recipient(text, expected):
         ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": "integer"}, "many", "many"),
         ({}, "1, 2", "1, 2"),
+        ({"minLength": 1}, '"a"', "a"),
         ({"$ref": "#/properties/x"}, "1.5", 1.5),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from jaxllm.text.grammar import schemas
 
 ANYTHING = "/(?s:.*)/"
 MAX_GRAMMAR_BYTES = 2 << 20
+SECONDS = 10  # for building one
 TAG = re.compile(r"(<[^<>=\s]+>)")  # a part of a format's text that may be a special token
 
 
@@ -30,7 +32,7 @@ class Rules:
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         self._special_id = special_id
         self._names: dict[tuple[str, str], str] = {}
-        self._size = 0
+        self._size, self._deadline = 0, time.thread_time() + SECONDS
 
     def source(self, start: str) -> str:
         rules = (f"{name}{how}: {body}" for (body, how), name in self._names.items())
@@ -38,13 +40,15 @@ class Rules:
 
     def define(self, body: str, how: str = "", name: str = "") -> str:
         """A rule needs a `name` of its own only to refer to itself."""
-        if (body, how) not in self._names:
-            self._size += len(body)  # a small schema may be repeated in many rules
-            check_size(self._size)
+        # The rule of each property may repeat a schema's definitions, or go through them again.
+        self._size += 0 if (body, how) in self._names else len(body)
+        check_size(self._size)
+        if time.thread_time() > self._deadline:
+            raise RequestError(f"the tools' schemas take over {SECONDS} s to turn into a grammar")
         return self._names.setdefault((body, how), name or f"rule{len(self._names)}")
 
     def either(self, *choices: str | Literal[False] | None) -> str:
-        return self.define(" | ".join(filter(None, choices)))
+        return self.define(" | ".join(choice for choice in choices if choice))
 
     def in_order(
         self, parts: Mapping[str, str], required: Container[str], between: str = ""

@@ -57,7 +57,7 @@ class GemmaObject(Syntax):
 
     def rule(self, rules: Rules, tool: Tool) -> str:
         if tool.parameters == ANY_OBJECT:
-            return _any_object_rule(rules)
+            return _free_object_rule(rules, _any_value_rule(rules))
         schemas.check_depth(tool.parameters)
         native = _object_rule(rules, tool.parameters, not tool.strict)
         return native or rules.json(tool.schema, lenient=not tool.strict)
@@ -75,6 +75,8 @@ def _write(value: Any) -> str:
 
 
 def _value_rule(rules: Rules, schema: Schema, lenient: bool) -> str:
+    if schema.keys() <= strings.ANNOTATIONS:
+        return _any_value_rule(rules)
     if bare := strings.bare_string(schema, schema):
         return rules.either(_string_rule(rules, bare.schema, lenient), bare.nullable and '"null"')
     native = None
@@ -112,10 +114,13 @@ def _array_rule(rules: Rules, schema: Schema, lenient: bool) -> str | None:
     return rules.define(f'"[" ({listed}){"" if least else "?"} "]"')
 
 
-def _any_object_rule(rules: Rules) -> str:
-    member = r"/[\w.$-]{1,256}:/ gemma_value"
-    any_object = rules.define(f'"{{" ({member} ("," {member})*)? "}}"')
-    any_array = '"[" (gemma_value ("," gemma_value)*)? "]"'
-    choices = _string_rule(rules, {}, lenient=True), SCALAR, any_object, any_array
-    rules.define(" | ".join(choices), name="gemma_value")
-    return any_object
+def _any_value_rule(rules: Rules) -> str:
+    name = "any_value"
+    array = f'"[" ({name} ("," {name})*)? "]"'
+    choices = _string_rule(rules, {}, lenient=True), SCALAR, _free_object_rule(rules, name), array
+    return rules.define(" | ".join(choices), name=name)
+
+
+def _free_object_rule(rules: Rules, value: str) -> str:
+    member = rf"/[\w.$-]{{1,256}}:/ {value}"
+    return rules.define(f'"{{" ({member} ("," {member})*)? "}}"')

@@ -82,6 +82,8 @@ class Tagged(JsonObject):
             return f"{super().rule(rules, tool)} {gap and f'{gap}?'}"
 
         def value(schema: Schema) -> str:
+            if schema.keys() <= strings.ANNOTATIONS:
+                return strings.text_rule(rules, {}, closing, tag, lenient)
             if not (bare := strings.bare_string(schema, schema)):
                 return f"{rules.json(schema, lenient)} {rules.literal(closing)}"
             text = strings.text_rule(rules, bare.schema, closing, tag, lenient)
@@ -99,7 +101,7 @@ def _typed(text: str, types: set[str], may_be_quoted: bool) -> Any:
     value = evaluate(text)
     is_json = value is None or json_call.loads(text) is not None
     if isinstance(value, str):
-        return value if is_json and may_be_quoted and types else text
+        return value if is_json and may_be_quoted else text
     if not types:  # Python's literals go too far: the text "1, 2" would be a list
         return value if is_json or isinstance(value, bool) else text
     return value if "string" not in types or JSON_TYPES[type(value)] in types else text
