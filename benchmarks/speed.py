@@ -45,6 +45,7 @@ TRIALS: dict[Name, Workload] = {
     "decode": replace(WORKLOADS["decode"], num_prompts=1, output_len=48),
     "prefill": replace(WORKLOADS["prefill"], num_prompts=1),
     "chat": replace(WORKLOADS["chat"], input_len=32, output_len=24),
+    "serve": replace(WORKLOADS["serve"], num_prompts=6),
 }
 SMALL_TRIAL_TURNS = 3  # a small model's trial is so brief that noise could decide a single one
 
@@ -90,8 +91,9 @@ class Peers:
             yield Row(name, f"serve, mean {key.upper()}", "s", means[0], "llama.cpp", means[1])
 
     def _best_llama(self, kind: Name, model: str) -> Command:
-        """llama.cpp's fastest settings. The serve workload is mostly prefill, and uses those."""
-        kind = "prefill" if kind == "serve" else kind
+        """llama.cpp's fastest settings. To save time, a large model's serve uses prefill's."""
+        is_small = model == MODELS[SMALL]
+        kind = "prefill" if kind == "serve" and not is_small else kind
         if (key := f"{model} {kind}") not in self.saved.settings:
             files = self._gguf(model, "F16"), self._gguf(model, "BF16")
             commands = [
@@ -100,7 +102,7 @@ class Peers:
                 for flash_attention in ("on", "off")
             ]
             rates: dict[Command, list[float]] = {command: [] for command in commands}
-            for command in commands * (SMALL_TRIAL_TURNS if model == MODELS[SMALL] else 1):
+            for command in commands * (SMALL_TRIAL_TURNS if is_small else 1):
                 rates[command].append(servers.measure(command, TRIALS[kind])["rate"])
             self.saved.settings[key] = max(commands, key=lambda own: statistics.median(rates[own]))
         return self.saved.settings[key]
