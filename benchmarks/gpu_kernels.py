@@ -18,7 +18,14 @@ import numpy as np
 
 from jaxllm.batch import Batch, StateSlots
 from jaxllm.errors import first_line
-from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec, DeltaInputs, Routing
+from jaxllm.ops.backend import (
+    AttentionParams,
+    AttentionShape,
+    BlockSpec,
+    DeltaInputs,
+    Routing,
+    Stack,
+)
 from jaxllm.ops.gpu.backend import Kernels, PallasBackend
 from jaxllm.ops.gpu.select import lack
 from jaxllm.ops.select import select_backend
@@ -128,7 +135,7 @@ def mlp(rows: int, width: int, inner: int, calls: int, format: str | None = None
 def experts(rows: int, count: int, width: int, inner: int, calls: int) -> Case:
     specs = [weight((count, *shape), None) for shape in [(inner, width)] * 2 + [(width, inner)]]
     routing, logits = (
-        Routing(min(8, count), True, "silu"),
+        Routing(min(8, count), True),
         np.random.default_rng(0).random((rows, count)),
     )
     used = len(np.unique(np.argsort(-logits)[:, : routing.chosen]))
@@ -137,10 +144,14 @@ def experts(rows: int, count: int, width: int, inner: int, calls: int) -> Case:
         weights = filled(specs)
         return [(normal(rows, width), jnp.float32(logits), weights) for _ in range(calls)]
 
+    def call(backend: Any, x: Any, logits: Any, weights: Any) -> Any:
+        choices = backend.route(logits, None, routing, jnp.int32(rows))
+        return backend.experts(x, choices, list(map(Stack, weights)), "silu", jnp.int32(rows))
+
     return Case(
         "experts",
         f"experts, {rows} rows",
-        lambda backend, *arrays: backend.experts(*arrays, routing, jnp.int32(rows)),
+        call,
         inputs,
         num_bytes(specs) * used / count,
         6 * rows * routing.chosen * width * inner,
@@ -192,7 +203,7 @@ def delta_rule(seqs: int, each: int, heads: int, size: int) -> Case:
         return values
 
     name, state = f"8 delta rules, {seqs} x {each} tokens", heads * size * size
-    return Case("delta_rule", name, call, inputs, 9 * 8 * seqs * state, 8 * 6 * tokens * state)
+    return Case("recurrent", name, call, inputs, 9 * 8 * seqs * state, 8 * 6 * tokens * state)
 
 
 def all_cases() -> list[Case]:
@@ -263,7 +274,9 @@ def check(backend: PallasBackend, case: Any, operation: str, dialect: Any) -> Ro
     extras = (300, 20.0, tuple(0.5 ** np.linspace(1, 8, heads))) if has_extras else ()
     block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache))
     params = AttentionParams(head_dim**-0.5, *extras)
-    shape = AttentionShape(heads, block, jnp.dtype(dtype), params, True, ("gated_delta_rule",))
+    shape = AttentionShape(
+        heads, block, jnp.dtype(dtype), params, Routing(8, True), ("gated_delta_rule",)
+    )
     if lack(backend, dialect, operation) or lack(backend, dialect, operation, shape):
         return None
     fault = find_fault(only(backend, operation, dialect), shape, only=operation)

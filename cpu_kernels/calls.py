@@ -18,7 +18,8 @@ from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight
 Array = jax.Array
 Ints = jax.Array | NDArray[np.int32]
 CACHE_DTYPES = (*DTYPES, jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.int8)
-ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu", "sigmoid")  # in the order of src/kernels.h
+# In the order of src/kernels.h.
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu", "sigmoid", "relu2", "clamped_swiglu")
 # An optional operand that is absent.
 NO_FLOATS, NO_INTS = np.zeros((0, 0), np.float32), np.zeros(0, np.int32)
 
@@ -92,32 +93,69 @@ def _projections(
         yield from (weight.panels, _optional("a bias", bias, weight.shape[0]))
 
 
-def experts(
-    x: Array,
+def head_linear(x: Array, weight: PackedWeight, live: Array) -> Array:
+    heads, outputs, inputs = weight.shape
+    _expect("head_linear's input", x, len(x), heads, inputs)
+    return _call("head_linear", [_floats(len(x), heads, outputs)], live, x, weight.panels)[0]
+
+
+def route(
     logits: Array,
-    weights: Sequence[PackedWeight],
+    bias: Array | None,
     live: Array,
     *,
     chosen: int,
     rescale: bool,
-    activation: str,
+    sigmoid: bool,
+    scale: float,
+    epsilon: float,
+    groups: int,
+    chosen_groups: int,
+) -> list[Array]:
+    rows, count = logits.shape
+    if count % groups or not 0 < chosen <= count // groups * min(chosen_groups, groups):
+        raise ValueError(f"cannot choose {chosen} of {count} experts in {groups} groups")
+    return _call(
+        "route",
+        [jax.ShapeDtypeStruct((rows, chosen), jnp.int32), _floats(rows, chosen)],
+        *(live, logits, _optional("the router's bias", bias, count)),
+        groups=np.int64(groups),
+        chosen_groups=np.int64(chosen_groups),
+        sigmoid=np.bool_(sigmoid),
+        rescale=np.bool_(rescale),
+        scale=np.float32(scale),
+        epsilon=np.float32(epsilon),
+    )
+
+
+def experts(
+    x: Array,
+    choices: Sequence[Array],
+    stacks: Sequence[Sequence[PackedWeight | None]],
+    kind: str,
+    live: Array,
 ) -> Array:
-    gate, up, down = weights
-    count, inner, width = gate.shape
+    """`stacks` has the weight and the biases of the gate, if any, and of the up and the down."""
+    gate, up, down = [(None, None), *stacks][-3:]
+    assert up[0]
+    count, inner, width = up[0].shape
     _expect("the experts' input", x, len(x), width)
-    _expect("the router's logits", logits, len(x), count)
-    _expect("up_proj", up, *gate.shape)
-    _expect("down_proj", down, count, width, inner)
-    if not 0 < chosen <= count:
-        raise ValueError(f"cannot choose {chosen} of {count} experts")
+    for array in choices:
+        _expect("the router's choices", array, len(x), choices[0].shape[1])
+    weights, biases = [], []
+    for (weight, table), shape in (
+        (gate, (inner, width)),
+        (up, (inner, width)),
+        (down, (width, inner)),
+    ):
+        weights.append(_optional_panels("the experts' matrices", weight, count, *shape))
+        biases.append(_optional_panels("the experts' biases", table, count, shape[0]))
     return _call(
         "experts",
         [x],
-        *(live, x, logits, gate.panels, up.panels, down.panels),
+        *(live, x, *choices, *weights, *biases),
         inner=np.int64(inner),
-        chosen=np.int64(chosen),
-        rescale=np.bool_(rescale),
-        activation=np.int64(ACTIVATIONS.index(activation)),
+        activation=np.int64(ACTIVATIONS.index(kind)),
     )[0]
 
 
@@ -160,12 +198,14 @@ def add(x: Array, y: Array, live: Array) -> Array:
     return _call("add", [x], live, x, y)[0]
 
 
-def block_shape(block_size: int, kv_heads: int, head_dim: int, dtype: DTypeLike) -> tuple[int, ...]:
+def block_shape(
+    block_size: int, kv_heads: int, head_dim: int, dtype: DTypeLike, is_latent: bool
+) -> tuple[int, ...]:
     """The shape of a cache block. src/cache.h has the order within the last two axes."""
     if block_size % DEPTH:
         raise ValueError(f"block size {block_size} is not a multiple of {DEPTH}")
     scale_bytes = 4 if jnp.dtype(dtype) == jnp.int8 else 0
-    return kv_heads, 2, block_size, head_dim + -head_dim % LANES + scale_bytes
+    return kv_heads, 1 if is_latent else 2, block_size, head_dim + -head_dim % LANES + scale_bytes
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
@@ -173,9 +213,12 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return _call("allocate", [jax.ShapeDtypeStruct(shape, dtype)])[0]
 
 
-def reshape_and_cache(blocks: Array, keys: Array, values: Array, slots: Ints, live: Array) -> Array:
+def reshape_and_cache(
+    blocks: Array, keys: Array, values: Array | None, slots: Ints, live: Array
+) -> Array:
     _expect_writes(blocks, keys, values, slots)
-    return _call("reshape_and_cache", [blocks], blocks, live, keys, values, slots, in_place=True)[0]
+    operands = blocks, live, keys, _optional("values", values, *keys.shape), slots
+    return _call("reshape_and_cache", [blocks], *operands, in_place=True)[0]
 
 
 def rope_and_cache(
@@ -208,22 +251,27 @@ def paged_attention(
     firsts: Array | None = None,
     ends: Array | None = None,
     biases: Array | None = None,
+    sinks: Any = None,
+    latent_dim: int | None = None,
 ) -> Array:
-    _, heads, head_dim = queries.shape
+    tokens, heads, head_dim = queries.shape
     seqs, _ = block_tables.shape
     _expect("query_starts", query_starts, seqs + 1)
     _expect("context_lens", context_lens, seqs)
-    _expect_blocks(blocks, blocks.shape[1], head_dim)
+    _expect_blocks(blocks, blocks.shape[1], head_dim, is_latent=bool(latent_dim))
+    if (latent_dim or 0) > head_dim:
+        raise ValueError(f"a key of {head_dim} features has no value of {latent_dim}")
     if heads % blocks.shape[1]:
         raise ValueError(f"{heads} query heads cannot share {blocks.shape[1]} KV heads")
     return _call(
         "paged_attention",
-        [queries],
+        [_floats(tokens, heads, latent_dim or head_dim)],
         *(queries, blocks, query_starts, context_lens, block_tables),
         _optional("slopes", None if slopes is None else jnp.asarray(slopes, jnp.float32), heads),
         _optional("firsts", firsts, seqs, absent=NO_INTS),
         _optional("ends", ends, seqs, absent=NO_INTS),
         _optional("biases", biases, heads, 0 if biases is None else biases.shape[-1] | 1),
+        _optional("sinks", None if sinks is None else jnp.asarray(sinks, jnp.float32), heads),
         scale=np.float32(scale),
         window=np.int64(window or 2**31),
         soft_cap=np.float32(soft_cap or 0),
@@ -253,19 +301,38 @@ def gated_delta_rule(
     inputs: Sequence[Array], states: Array, query_starts: Ints, slots: tuple[Ints, Ints]
 ) -> tuple[Array, Array]:
     """`inputs` are the fields of `DeltaInputs`."""
-    queries, keys, values, a, b, a_log, dt_bias = inputs
+    return _update_states("gated_delta_rule", inputs, 2, states, query_starts, slots)
+
+
+def selective_scan(
+    inputs: Sequence[Array], states: Array, query_starts: Ints, slots: tuple[Ints, Ints]
+) -> tuple[Array, Array]:
+    """`inputs` are the fields of `ScanInputs`."""
+    return _update_states("selective_scan", inputs, 1, states, query_starts, slots)
+
+
+def _update_states(
+    name: str,
+    inputs: Sequence[Array],
+    num_gates: int,
+    states: Array,
+    query_starts: Ints,
+    slots: tuple[Ints, Ints],
+) -> tuple[Array, Array]:
+    queries, keys, values, *others = inputs
     (rows, key_heads, key_dim), (_, heads, value_dim) = keys.shape, values.shape
     _expect("queries", queries, *keys.shape)
     _expect("values", values, rows, heads, value_dim)
-    for gate, constant in ((a, a_log), (b, dt_bias)):
-        _expect("a gate of the delta rule", gate, rows, heads)
-        _expect("a parameter of the decay", constant, heads)
-    _expect("the delta rule's states", states, len(states), heads, key_dim, value_dim)
+    for gate in others[:num_gates]:
+        _expect(f"a gate of {name}", gate, rows, heads)
+    for constant in others[num_gates:]:
+        _expect(f"a parameter of {name}", constant, heads)
+    _expect(f"the states of {name}", states, len(states), heads, key_dim, value_dim)
     _expect_slots(query_starts, slots, rows)
     if heads % key_heads:
         raise ValueError(f"{heads} value heads cannot share {key_heads} key heads")
     operands = states, query_starts, *slots, *inputs
-    states, out = _call("gated_delta_rule", [states, values], *operands, in_place=True)
+    states, out = _call(name, [states, values], *operands, in_place=True)
     return out, states
 
 
@@ -306,6 +373,13 @@ def _optional(what: str, array: Array | None, *shape: int, absent: Any = NO_FLOA
     return array
 
 
+def _optional_panels(what: str, weight: PackedWeight | None, *shape: int) -> Any:
+    if weight is None:
+        return NO_FLOATS
+    _expect(what, weight, *shape)
+    return weight.panels
+
+
 def _call(
     name: str, like: Sequence[Any], *operands: Any, in_place: bool = False, **attributes: Any
 ) -> list[Array]:
@@ -335,11 +409,11 @@ def _expect_rope(queries: Array, keys: Array, cos: Array, sin: Array) -> None:
     _expect("keys", keys, rows, keys.shape[1], head_dim)
 
 
-def _expect_writes(blocks: Array, keys: Array, values: Array, slots: Ints) -> None:
+def _expect_writes(blocks: Array, keys: Array, values: Array | None, slots: Ints) -> None:
     rows, kv_heads, head_dim = keys.shape
-    _expect("values", values, *keys.shape)
+    _optional("values", values, *keys.shape)
     _expect("slots", slots, rows)
-    _expect_blocks(blocks, kv_heads, head_dim)
+    _expect_blocks(blocks, kv_heads, head_dim, is_latent=values is None)
 
 
 def _expect_slots(query_starts: Ints, slots: tuple[Ints, Ints], rows: int) -> None:
@@ -348,8 +422,8 @@ def _expect_slots(query_starts: Ints, slots: tuple[Ints, Ints], rows: int) -> No
     _expect("the slots to write", writes, rows)
 
 
-def _expect_blocks(blocks: Array, kv_heads: int, head_dim: int) -> None:
-    shape = block_shape(blocks.shape[3], kv_heads, head_dim, blocks.dtype)
+def _expect_blocks(blocks: Array, kv_heads: int, head_dim: int, is_latent: bool) -> None:
+    shape = block_shape(blocks.shape[3], kv_heads, head_dim, blocks.dtype, is_latent)
     _expect("the cache", blocks, len(blocks), *shape)
     if blocks.dtype not in CACHE_DTYPES:
         raise TypeError(f"the cpu kernels cannot read a cache of type {blocks.dtype}")

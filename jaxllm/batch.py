@@ -50,7 +50,8 @@ class StateSlots(NamedTuple):
     """Where a recurrent group's states are. Slot 0 is the null slot, which padding may write to.
 
     The last token of each sequence has a write, which is usually to the slot that it read. Any
-    other write is a checkpoint, at the end of a block. No sequence reads what another one writes.
+    other write is a checkpoint, at the end of a block or before a draft token. No sequence reads
+    what another one writes.
     """
 
     reads: Ints  # [seqs] the slot with the state before the first token, or 0 to start from zeros

@@ -90,6 +90,8 @@ class EngineOptions:
     They are always neutral on parameters that the caller has loaded."""
     tensor_parallel_size: int = 1
     """The number of devices, on all hosts together, that share each layer and the cache."""
+    enable_expert_parallel: bool = False
+    """Give each of those devices some whole experts, in place of a part of every expert."""
     backend: str = "auto"
     """cpu (C++ kernels), pallas (NVIDIA), pallas-interpret, metal (Apple), xla (plain JAX), or one
     that a package has registered. auto takes the fastest."""

@@ -25,6 +25,7 @@ def attend(
     soft_cap: float | None = None,
     slopes: jax.Array | None = None,  # [heads]
     biases: jax.Array | None = None,  # [heads, 2 * farthest + 1]
+    sinks: jax.Array | None = None,  # [heads]
     sdpa: Callable[..., jax.Array] | None = None,  # a plugin's fused attention
 ) -> jax.Array:
     (count, tile, span), (_, heads, head_dim) = tasks.seen.shape, queries.shape
@@ -34,7 +35,8 @@ def attend(
     # Unused slots may hold NaN, which a zero weight would not cancel.
     k, v = keys.swapaxes(1, 2), jnp.where(tasks.used[..., None, None], values, 0).swapaxes(1, 2)
 
-    if sdpa and count == tile == 1 and soft_cap is None and slopes is None and biases is None:
+    is_plain = k.shape == v.shape and all(x is None for x in (soft_cap, slopes, biases, sinks))
+    if sdpa and count == tile == 1 and is_plain:
         mixed = sdpa(q, k, v, scale=scale, mask=tasks.seen[:, None])
     else:
         scores = _matmul(q * scale, k, 3).reshape(count, heads, tile, span)
@@ -46,22 +48,25 @@ def attend(
             farthest = biases.shape[1] // 2
             columns = farthest - tasks.distances.clip(-farthest, farthest)
             scores += biases.T[columns].transpose(0, 3, 1, 2)
-        mixed = _mix(jnp.where(tasks.seen[:, None], scores, UNSEEN), v, tasks)
+        mixed = _mix(jnp.where(tasks.seen[:, None], scores, UNSEEN), v, tasks, sinks)
 
-    rows = mixed.reshape(-1, heads, tile, head_dim).swapaxes(1, 2).reshape(-1, heads, head_dim)
+    rows = mixed.reshape(-1, heads, tile, v.shape[3]).swapaxes(1, 2).reshape(-1, heads, v.shape[3])
     return jnp.where(tasks.real[:, None, None], rows[tasks.places], 0).astype(queries.dtype)
 
 
-def _mix(scores: jax.Array, values: jax.Array, tasks: TaskList) -> jax.Array:
+def _mix(
+    scores: jax.Array, values: jax.Array, tasks: TaskList, sinks: jax.Array | None
+) -> jax.Array:
     """Returns the softmax-weighted values [tiles, heads, queries, head_dim].
 
     A tile's tasks first agree on its top score, and then add up.
     """
     count, num_tiles = len(scores), len(tasks.counts)
-    top = jnp.maximum(scores.max(axis=-1, keepdims=True), FLOOR)
+    floor = FLOOR if sinks is None else sinks[:, None, None]
+    top = tops = jnp.maximum(scores.max(axis=-1, keepdims=True), floor)
     if count > 1:
-        tops = jnp.full((num_tiles, *top.shape[1:]), FLOOR, jnp.float32)
-        top = tops.at[tasks.tiles].max(top)[tasks.tiles]
+        tops = jnp.full((num_tiles, *top.shape[1:]), FLOOR, jnp.float32).at[tasks.tiles].max(top)
+        top = tops[tasks.tiles]
     weights = jnp.exp(scores - top)
     mixed = _matmul(weights.reshape(*values.shape[:2], -1, scores.shape[3]), values, 2)
     mixed, total = mixed.reshape(*scores.shape[:3], -1), weights.sum(axis=-1, keepdims=True)
@@ -70,6 +75,8 @@ def _mix(scores: jax.Array, values: jax.Array, tasks: TaskList) -> jax.Array:
             jnp.zeros((num_tiles, *x.shape[1:]), jnp.float32).at[tasks.tiles].add(x)
             for x in (mixed, total)
         )
+    if sinks is not None:
+        total += jnp.exp(jnp.minimum(floor - tops, 0))  # an unused tile has no top
     return mixed / jnp.maximum(total, 1)  # the top score alone weighs 1
 
 

@@ -27,6 +27,10 @@ class AttentionParams(Protocol):
     def slopes(self) -> Any: ...
     @property
     def biases(self) -> Any: ...
+    @property
+    def sinks(self) -> Any: ...
+    @property
+    def latent_dim(self) -> int | None: ...
 
 
 def score(products: Array, params: AttentionParams) -> Array:
@@ -34,6 +38,14 @@ def score(products: Array, params: AttentionParams) -> Array:
     if params.soft_cap is None:
         return products * (params.scale * LOG2_E)
     return jnp.tanh(products * (params.scale / params.soft_cap)) * (params.soft_cap * LOG2_E)
+
+
+def start_at_sinks(
+    sinks: Array, position: Array, first_key: Array, end_key: Array
+) -> tuple[Array, Array]:
+    """The first top and total. Of a row's tasks, the one with the row's own key counts its sink."""
+    counts = (position >= first_key) & (position < end_key)
+    return jnp.where(counts, sinks * LOG2_E, LOWEST), jnp.where(counts, 1.0, 0.0)
 
 
 def weigh(

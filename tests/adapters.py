@@ -59,8 +59,10 @@ def tensors(name, shapes=None):
             size = 0.03 if ".q." in key else 0.1  # T5 does not scale its scores
             made[key] = (size * rng.standard_normal(shape)).astype(np.float32)
         else:
-            tied = next(tensor for tensor in base.values() if tensor.shape == tuple(shape))
-            made[key] = base.get(key.removeprefix(WRAPPER).replace(".base_layer", ""), tied)
+            alike = {own: tensor for own, tensor in base.items() if tensor.shape == tuple(shape)}
+            module = key.replace(".base_layer", "").split(".")[-2]
+            named = [tensor for own, tensor in alike.items() if own.split(".")[-2] == module]
+            made[key] = next(iter(named or alike.values()))
     if SETTINGS[name][1].get("ensure_weight_tying"):  # the head's factors are the embeddings'
         for own, other in ("AB", "BA"):
             shared = made[f"{WRAPPER}model.embed_tokens.lora_embedding_{other}"]

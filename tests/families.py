@@ -23,6 +23,27 @@ QWEN35 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 12}
 QWEN35 |= {"linear_num_value_heads": 6, "linear_value_head_dim": 20}
 QWEN35 |= {"rms_norm_eps": 1e-3}  # or the norm of a head that reads next to nothing magnifies noise
 FACTORS = {"short_factor": [1, 1.1, 1.5, 1.2, 2, 1.3], "long_factor": [1.2, 2, 3, 5, 7, 8]}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+QWEN35_MOE = QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 28}
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LATENT = BASE | {"num_key_value_heads": 6, "kv_lora_rank": 40, "q_lora_rank": 24, "v_head_dim": 10}
+LATENT |= {"qk_nope_head_dim": 14, "qk_rope_head_dim": 8, "moe_intermediate_size": 20}
+LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "first_k_dense_replace": 1}
+GEMMA4 = BASE | {
+    "model_type": "gemma4_text",
+    "pad_token_id": 0,
+    "head_dim": 16,
+    "global_head_dim": 32,
+}
+GEMMA4 |= {"sliding_window": 37, "final_logit_softcapping": 4.0, "vocab_size_per_layer_input": 300}
+NEMOTRON = BASE | {"model_type": "nemotron_h", "head_dim": 16, "layer_norm_epsilon": 1e-3}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 20, "ssm_state_size": 12, "n_groups": 2}
+NEMOTRON |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 28, "routed_scaling_factor": 1.5}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 1, "head_dim": 8, "patch_size": 2}
+QWEN_VISION = {"depth": 1, "num_heads": 1, "patch_size": 2, "num_position_embeddings": 4}
+QWEN_VISION |= {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 72}
 CONFIGS = {
     **tiny.CONFIGS,
     "llama-dynamic-rope": BASE
@@ -99,17 +120,90 @@ CONFIGS = {
             "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}
             | {"partial_rotary_factor": 0.5, "mrope_interleaved": True, "mrope_section": [3, 3, 2]}
         },
-        "vision_config": {"model_type": "qwen3_5", "depth": 1, "num_heads": 1, "patch_size": 2}
-        | {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 72}
-        | {"num_position_embeddings": 4},
+        "vision_config": {"model_type": "qwen3_5"} | QWEN_VISION,
     },
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": QWEN35_MOE
+        | {"model_type": "qwen3_5_moe_text", "layer_types": ["linear_attention", "full_attention"]}
+        | {"mtp_num_hidden_layers": 1},
+        "vision_config": {"model_type": "qwen3_5_moe"} | QWEN_VISION,
+    },
+    "qwen3_next": QWEN35_MOE
+    | {"model_type": "qwen3_next", "num_hidden_layers": 3, "full_attention_interval": 2}
+    | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "qwen3_vl": {
+        "model_type": "qwen3_vl",
+        "text_config": BASE
+        | {"model_type": "qwen3_vl_text", "head_dim": 16, "rope_theta": 900.0}
+        | {"rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 2]}},
+        "vision_config": {"model_type": "qwen3_vl", "deepstack_visual_indexes": []} | QWEN_VISION,
+    },
+    "gemma4_text": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 12},
+    "gemma4": {
+        "model_type": "gemma4",
+        "text_config": GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3}
+        | {"moe_intermediate_size": 20},
+        "vision_config": VISION | {"num_key_value_heads": 1, "position_embedding_size": 4},
+    },
+    "gpt_oss": BASE
+    | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 37, "intermediate_size": 36}
+    | {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "rope_scaling": YARN | {"truncate": False},
+    },
+    "mistral3": {
+        "model_type": "mistral3",
+        "tie_word_embeddings": False,
+        "text_config": BASE
+        | {"model_type": "ministral3", "head_dim": 16}
+        | {
+            "rope_parameters": YARN
+            | {
+                "rope_theta": 900.0,
+                "llama_4_scaling_beta": 0.3,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+            }
+        },
+        "vision_config": VISION | {"model_type": "pixtral", "image_size": 4},
+    },
+    "deepseek_v3": LATENT
+    | {"model_type": "deepseek_v3", "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+    | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "kimi_k2": LATENT
+    | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+    | {"q_lora_rank": None, "rope_interleave": False, "num_nextn_predict_layers": 0},
+    "glm4_moe_lite": LATENT | {"model_type": "glm4_moe_lite", "attention_bias": True},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M-*ME", "num_hidden_layers": 5},
+    "nemotron_h-latent": NEMOTRON
+    | {"layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3}
+    | {"moe_latent_size": 24, "n_group": 2, "use_bias": True, "use_conv_bias": False},
+    "olmo3": BASE
+    | {"model_type": "olmo3", "layer_types": ["sliding_attention", "full_attention"]}
+    | {"sliding_window": 37, "rope_theta": 500_000, "rope_scaling": YARN | {"rope_type": "yarn"}},
+    "granite": BASE
+    | {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+    | {"residual_multiplier": 0.6, "logits_scaling": 1.7},
+    "lfm2_moe": BASE
+    | EXPERTS
+    | {"model_type": "lfm2_moe", "layer_types": ["conv", "full_attention", "conv"]}
+    | {"num_hidden_layers": 3, "num_dense_layers": 1, "routed_scaling_factor": 1.3},
     "t5": T5 | {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 30},
     "flan-t5": T5
     | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
     | {"num_layers": 3, "num_decoder_layers": 2},
 }
 DIFFERENTIATED = ["gemma2", "qwen3_moe", "lfm2", "qwen3_5_text", "flan-t5"]
-WITHOUT_LOOPS = [name for name in CONFIGS if "qwen3_5" not in name]  # as the metal backend needs
+DIFFERENTIATED += ["gemma4_text", "gemma4", "gpt_oss", "deepseek_v3", "nemotron_h", "qwen3_next"]
+LOOPING = ("qwen3_5", "qwen3_next", "nemotron_h")
+WITHOUT_LOOPS = [name for name in CONFIGS if not name.startswith(LOOPING)]  # as `metal` needs
 ENCODED = 140  # of the tokens, for an encoder-decoder
 # One prompt grows past the original RoPE range of 60, and one starts beyond it.
 PROMPTS = [tiny.TOKENS[:50], tiny.TOKENS[:131], tiny.TOKENS[200:203]]
@@ -129,14 +223,18 @@ def positions(name):
 def weights(shapes):
     """Norms and biases are as random as the rest."""
     rng, tensors = np.random.RandomState(0), {}
-    is_qwen35 = any(name.endswith("A_log") for name in shapes)
+    is_qwen35 = any(name.endswith("linear_attn.A_log") for name in shapes)
     for name, shape in sorted(shapes.items()):
-        is_gain = len(shape) == 1 and name.endswith("weight")
+        is_gain = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
         if is_qwen35 and "linear_attn" not in name:  # these norms add 1 to what they store
             is_gain = False
         size = 0.05 if name.endswith(".q.weight") else 0.2  # T5 does not scale its scores
         if "linear_attn" in name and "proj" in name:  # four layers of these magnify any rounding
             size = 0.1
+        if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps bind
+            size = 4
+        if name.endswith("experts.down_proj") and shape[1] < shape[2]:  # and its sums stay moderate
+            size = 0.02
         tensors[name] = (size * rng.standard_normal(shape) + is_gain).astype(np.float32)
         if name.endswith("A_log"):  # heads that remember from a thousand tokens down to one
             tensors[name] += np.linspace(-7, 0, shape[0], dtype=np.float32)

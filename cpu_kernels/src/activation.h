@@ -17,19 +17,35 @@ INLINE Vec gelu(const Vec& x) {
   return x * if_at_most(x, zero, tail, one - tail);
 }
 
-// Calls `f` with the function that `kind` names.
+// gpt-oss's gate: both sides are clamped, and the gated side is offset by one.
+INLINE Vec clamped_swiglu(const Vec& gate, const Vec& up) {
+  const Vec limit = splat(7), lowest = splat(-7);
+  const auto capped = [&](const Vec& x) INLINE_LAMBDA { return if_at_most(limit, x, limit, x); };
+  const Vec own = capped(gate);
+  return gated(own, own * splat(1.702f)) * (max(lowest, capped(up)) + splat(1));
+}
+
+// Calls `f` with the function of (x, up) that `kind` names. Most are an activation of x, times up.
 template <class F>
 INLINE void with_activation(Activation kind, F f) {
+  const auto times_up = [&](auto activation) INLINE_LAMBDA {
+    f([=](const Vec& x, const Vec& up) INLINE_LAMBDA { return activation(x) * up; });
+  };
   switch (kind) {
-    case Activation::kSilu: return f([](const Vec& a) INLINE_LAMBDA { return gated(a, a); });
-    case Activation::kGelu: return f([](const Vec& a) INLINE_LAMBDA { return gelu(a); });
+    case Activation::kSilu: return times_up([](const Vec& a) INLINE_LAMBDA { return gated(a, a); });
+    case Activation::kGelu: return times_up([](const Vec& a) INLINE_LAMBDA { return gelu(a); });
     case Activation::kGeluTanh:
-      return f([](const Vec& a) INLINE_LAMBDA {
+      return times_up([](const Vec& a) INLINE_LAMBDA {
         return gated(a, a * fma(a * a, splat(0.0713548163f), splat(1.59576912f)));
       });
-    case Activation::kRelu: return f([](const Vec& a) INLINE_LAMBDA { return max(splat(0), a); });
+    case Activation::kRelu:
+      return times_up([](const Vec& a) INLINE_LAMBDA { return max(splat(0), a); });
     case Activation::kSigmoid:
-      return f([](const Vec& a) INLINE_LAMBDA { return gated(splat(1), a); });
+      return times_up([](const Vec& a) INLINE_LAMBDA { return gated(splat(1), a); });
+    case Activation::kRelu2:
+      return times_up([](const Vec& a) INLINE_LAMBDA { return max(splat(0), a) * a; });
+    case Activation::kClampedSwiglu:
+      return f([](const Vec& x, const Vec& up) INLINE_LAMBDA { return clamped_swiglu(x, up); });
   }
 }
 

@@ -7,7 +7,8 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kMostSplitRows = 16;  // tasks this small are bound by memory, and use split-K
+// Tasks this small are bound by memory, and use split-K. So does a single token with more heads.
+constexpr int kMostSplitRows = 16;
 constexpr int kLeastTaskRows = 32;
 
 // Some query rows of one sequence and one KV head, against the tokens from `first_key`, where a
@@ -23,7 +24,10 @@ template <class T, class SpanKernel>
 class PagedAttention {
  public:
   explicit PagedAttention(const Attention& args)
-      : args_(args), cache_(args.cache), group_(args.heads / cache_.kv_heads) {}
+      : args_(args),
+        cache_(args.cache),
+        group_(args.heads / cache_.kv_heads),
+        width_(round_up(args.value_dim, kLanes)) {}
 
   void run() {
     int64_t count = 0;
@@ -31,11 +35,10 @@ class PagedAttention {
     Task* tasks = scratch<Task>(Scratch::kPlan, count);
     Task* end = tasks;
     const int64_t split_rows = plan([&](const Task& task) { *end++ = task; });
-    shared_ = {scratch<float>(Scratch::kShared, split_rows * Partial::size(cache_.width)),
-               cache_.width};
+    shared_ = {scratch<float>(Scratch::kShared, split_rows * Partial::size(width_)), width_};
     parallel_for(count, [&](int64_t i) { attend(tasks[i], tasks + i + 1 < end); });
 
-    parallel_rows(split_rows ? count : 0, 4 * cache_.width, [&](int64_t i) {
+    parallel_rows(split_rows ? count : 0, 4 * width_, [&](int64_t i) {
       const Task& task = tasks[i];
       if (task.parts == 0) return;
       const Partial sums = shared_[task.partials];
@@ -61,12 +64,17 @@ class PagedAttention {
       if (all_rows == 0) continue;
       const int64_t first = first_key(seq, 0) / kSpan * kSpan, end = end_key(seq, all_rows - 1);
       const int64_t parts = ceil_div(end - first, kSpan);
-      if (all_rows <= kMostSplitRows && parts > 1) {
+      if (all_rows <= greater<int64_t>(kMostSplitRows, group_) && parts > 1) {
         // A block's heads lie side by side in memory, so a span's tasks follow one another.
+        const Split runs = Split::at_most(all_rows, SpanKernel::kTaskRows);
         for (int64_t part = 0, key = first; part < parts; ++part, key += kSpan) {
           for (int64_t head = 0; head < cache_.kv_heads; ++head) {
-            emit(Task{seq, head, 0, all_rows, key, lesser(key + kSpan, end),
-                      split_rows + (head * parts + part) * all_rows, part ? 0 : parts});
+            for (int64_t run = 0; run < runs.parts; ++run) {
+              const int64_t row = runs.start(run), rows = runs.length(run);
+              emit(Task{seq, head, row, rows, key, lesser(key + kSpan, end),
+                        split_rows + (head * all_rows + row) * parts + part * rows,
+                        part ? 0 : parts});
+            }
           }
         }
         split_rows += cache_.kv_heads * parts * all_rows;
@@ -107,11 +115,11 @@ class PagedAttention {
             static_cast<int>(farthest)};
   }
 
-  // Where a task's row `r` lies in the queries and in the output.
-  int64_t offset(const Task& task, int64_t r) const {
+  // Which row of the queries, and of the output, a task's row `r` is.
+  int64_t place(const Task& task, int64_t r) const {
     const int64_t row = task.first_row + r;
     const int64_t token = args_.query_starts[task.seq] + row / group_;
-    return (token * args_.heads + task.head * group_ + row % group_) * args_.cache.head_dim;
+    return token * args_.heads + task.head * group_ + row % group_;
   }
 
   void locate(Span<T>& span, const Task& task, int64_t start) const {
@@ -121,15 +129,16 @@ class PagedAttention {
 
   void attend(const Task& task, bool has_next) const {
     SpanKernel kernel(cache_, task.rows, args_.soft_cap);
-    const int64_t width = cache_.width, height = kernel.height, room = round_up(task.rows, height);
-    const Partial local{scratch<float>(Scratch::kTask, (room + height) * Partial::size(width)),
-                        width};
+    const int64_t height = kernel.height, room = round_up(task.rows, height);
+    const Partial local{scratch<float>(Scratch::kTask, (room + height) * Partial::size(width_)),
+                        width_};
     const Partial sums = task.partials < 0 ? local : shared_[task.partials], latest = local[room];
 
     Sight sights[SpanKernel::kTaskRows];
     for (int64_t r = 0; r < task.rows; ++r) sights[r] = sight(task, task.first_row + r);
-    kernel.set_queries([&](int64_t r) { return args_.queries + offset(task, r); },
-                       args_.cache.head_dim, args_.scale);
+    const int64_t head_dim = args_.cache.head_dim;
+    kernel.set_queries([&](int64_t r) { return args_.queries + place(task, r) * head_dim; },
+                       head_dim, args_.scale);
 
     Span<T> span, next;
     locate(next, task, task.first_key);
@@ -168,12 +177,14 @@ class PagedAttention {
   }
 
   void finish(const Task& task, Partial sums) const {
-    const int64_t head_dim = args_.cache.head_dim;
+    const int64_t value_dim = args_.value_dim;
     for (int64_t r = 0; r < task.rows; ++r) {
-      float* out = args_.out + offset(task, r);
-      const Vec scale = splat(1 / sums[r].total());
-      for (int64_t d = 0; d < head_dim; d += kLanes) {
-        store(out + d, load(sums[r].values + d) * scale, head_dim - d);
+      const int64_t row = place(task, r);
+      float total = sums[r].total();
+      if (args_.sinks) total += __builtin_expf(args_.sinks[row % args_.heads] - sums[r].top());
+      float* out = args_.out + row * value_dim;
+      for (int64_t d = 0; d < value_dim; d += kLanes) {
+        store(out + d, load(sums[r].values + d) * splat(1 / total), value_dim - d);
       }
     }
   }
@@ -181,6 +192,7 @@ class PagedAttention {
   const Attention& args_;
   const CacheView<T> cache_;
   const int64_t group_;  // query heads per KV head
+  const int64_t width_;  // of the values, padded
   Partial shared_{};
 };
 

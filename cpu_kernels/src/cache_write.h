@@ -62,7 +62,7 @@ inline void reshape_and_cache(const float* keys, const float* values, const int3
       for (int64_t head = 0; head < view.kv_heads; ++head) {
         prefetch_token(view, view.keys(block, head, offset), token);
       }
-      const float *own_keys = keys + row * size, *own_values = values + row * size;
+      const float* own_keys = keys + row * size;
       if (rope) {
         const int64_t half = rope->half, first = row * rope->heads * head_dim;
         const float *cos = rope->cos + row * half, *sin = rope->sin + row * half;
@@ -78,6 +78,8 @@ inline void reshape_and_cache(const float* keys, const float* values, const int3
         write_token(own_keys + from, head_dim, view.width, token, group, [&](int64_t d, int i) {
           return d * kDepth + panel_index<T, kDepth>(i, token);
         });
+        if (view.is_latent) continue;
+        const float* own_values = values + row * size;
         group += view.to_values();
         write_token(own_values + from, head_dim, view.width, token, group, [&](int64_t d, int i) {
           return d * kDepth + panel_index<T, kLanes>(token, i);

@@ -183,10 +183,14 @@ void project(const Input& input, const Projection* projections, int count) {
   }
 }
 
+void look_up(const int32_t* ids, int64_t rows, const Weight& table, float* out) {
+  (table.slab_bytes ? quantized_kernels().embed : kernels().embed)(ids, rows, table, out);
+}
+
 void attend(const Attention& args) {
   const Isa& isa = *chosen.load(std::memory_order_relaxed);
-  if (args.cache.dtype == Dtype::kBfloat16) return isa.bfloat16.paged_attention(args);
-  isa.table->paged_attention(args);
+  const bool has_own_build = args.cache.dtype == Dtype::kBfloat16 && !args.cache.is_latent;
+  (has_own_build ? isa.bfloat16.paged_attention : isa.table->paged_attention)(args);
 }
 
 JAXLLM_EXPORT int jaxllm_num_isas() { return static_cast<int>(supported.size()); }

@@ -1,88 +1,110 @@
-// A mixture of experts: each row goes through the few gated MLPs that its router likes best.
+// Linear layers over stacks of matrices: a mixture of experts, and a matrix for each head.
 #pragma once
 
-#include "thread_pool.h"
-#include "vec.h"
+#include "rowwise.h"
 
 namespace jaxllm {
 namespace {
 
-struct Choice {
-  int32_t expert, place;  // the place is a row of the results, which lie expert by expert
-  float weight;
-};
-
-// A row's best experts, with ties in the order of ids, and their probabilities.
-void route(const Experts& args, const float* logits, Choice* choices) {
-  const auto beats = [=](int a, int b) {
-    return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
-  };
-  for (int k = 0; k < args.chosen; ++k) {
-    int best = -1;
-    for (int e = 0; e < args.count; ++e) {
-      if ((k == 0 || beats(choices[k - 1].expert, e)) && (best < 0 || beats(e, best))) best = e;
-    }
-    if (best < 0) {  // NaNs have no order. An expert has room for each row only once.
-      for (int e = 0; e < args.chosen; ++e) choices[e] = {e, 0, __builtin_nanf("")};
-      return;
-    }
-    choices[k] = {best, 0, 0};
-  }
-  const Vec top = splat(logits[choices[0].expert]);
-  Vec all = splat(0);
-  for (int64_t e = 0; e < args.count; e += kLanes) {
-    all = all + exp(load(logits + e, args.count - e, -kInfinity) - top);
-  }
-  float kept = 0;
-  for (int k = 0; k < args.chosen; ++k) {
-    kept += choices[k].weight = exp(splat(logits[choices[k].expert]) - top).part[0][0];
-  }
-  for (int k = 0; k < args.chosen; ++k) choices[k].weight /= args.rescale ? kept : sum_lanes(all);
+Weight matrix_of(Weight stack, int64_t index) {
+  stack.panels = static_cast<const char*>(stack.panels) + index * stack.bytes;
+  return stack;
 }
 
-Weight expert_of(Weight stack, int64_t expert) {
-  stack.panels = static_cast<const char*>(stack.panels) + expert * stack.bytes;
-  return stack;
+// Calls f(i) for each of `count` matrices, none of which has more than `largest_share` of the work.
+// Where they divide evenly enough, each thread takes whole ones, and so waits for no other thread.
+// Otherwise the threads share each matrix.
+template <class F>
+void for_each_matrix(int64_t count, double largest_share, const F& f) {
+  if (largest_share * kTasksPerThread * num_threads() <= 1) return parallel_for(count, f);
+  for (int64_t i = 0; i < count; ++i) f(i);
+}
+
+// Runs one expert on `rows` rows of x, which it replaces with its results.
+void run_expert(const Experts& args, int32_t expert, float* x, int64_t rows) {
+  const int64_t width = args.up.weight.in_features, inner = args.up.weight.out_features;
+  float* biases = scratch<float>(Scratch::kMatrix, 2 * inner + width + rows * inner);
+  float* mixed = biases + 2 * inner + width;
+  const auto projection = [&](const Stack& stack, float* bias, float* out) {
+    if (stack.biases.panels) look_up(&expert, 1, stack.biases, bias);
+    return Projection{matrix_of(stack.weight, expert), stack.biases.panels ? bias : nullptr, out};
+  };
+  Projection up = projection(args.up, biases, mixed);
+  if (args.gate.weight.panels) {
+    up.epilogue = Epilogue::kGate, up.activation = args.activation;
+    const Projection both[] = {projection(args.gate, biases + inner, mixed), up};
+    project({x, rows}, both, 2);
+  } else {
+    project({x, rows}, &up, 1);
+    activate(args.activation, mixed, nullptr, rows, inner, mixed);
+  }
+  const Projection down = projection(args.down, biases + 2 * inner, x);
+  project({mixed, rows}, &down, 1);
 }
 
 // Only the chosen experts' weights are read, each once for all of its rows.
 void experts(const Experts& args) {
-  const int64_t rows = args.rows, width = args.gate.in_features, inner = args.gate.out_features;
-  const int64_t pairs = rows * args.chosen;
-  Choice* choices = scratch<Choice>(Scratch::kPlan, pairs);
-  float* results = scratch<float>(Scratch::kExperts, pairs * width + rows * inner);
-  float* mixed = results + pairs * width;
-  parallel_rows(rows, args.count * args.chosen, [&](int64_t row) {
-    route(args, args.logits + row * args.count, choices + row * args.chosen);
-  });
+  const int64_t width = args.up.weight.in_features, pairs = args.rows * args.chosen;
+  const int64_t count = args.count;
+  const auto is_here = [&](int64_t pair) {
+    return args.experts[pair] >= 0 && args.experts[pair] < count;
+  };
 
-  int32_t done = 0;
-  for (int64_t expert = 0; expert < args.count; ++expert) {
-    float* own = results + done * width;  // its inputs, and then its outputs
-    int64_t count = 0;
-    for (int64_t pair = 0; pair < pairs && count < rows; ++pair) {
-      if (choices[pair].expert != expert) continue;
-      std::memcpy(own + count * width, args.x + pair / args.chosen * width, width * sizeof(float));
-      choices[pair].place = done + count++;
-    }
-    if (count == 0) continue;
-    const Projection both[] = {
-        {expert_of(args.gate, expert), nullptr, mixed},
-        {expert_of(args.up, expert), nullptr, mixed, Epilogue::kGate, args.activation}};
-    project({own, count}, both, 2);
-    const Projection down{expert_of(args.down, expert), nullptr, own};
-    project({mixed, count}, &down, 1);
-    done += count;
+  // A counting sort gives each pair of a row and an expert its place among the results.
+  int32_t* starts = scratch<int32_t>(Scratch::kPlan, 3 * count + 2 * pairs);
+  int32_t *ends = starts + count, *active = ends + count;
+  int32_t *places = active + count, *sources = places + pairs;
+  std::memset(ends, 0, count * sizeof(int32_t));
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    if (is_here(pair)) ++ends[args.experts[pair]];
+  }
+  int32_t total = 0, most = 0, num_active = 0;
+  for (int32_t expert = 0; expert < count; ++expert) {
+    const int32_t rows = ends[expert];
+    if (rows > 0) active[num_active++] = expert;
+    starts[expert] = ends[expert] = total;
+    total += rows, most = greater(most, rows);
+  }
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    if (is_here(pair)) sources[places[pair] = ends[args.experts[pair]]++] = pair / args.chosen;
   }
 
-  parallel_rows(rows, width * args.chosen, [&](int64_t row) {
+  float* results = scratch<float>(Scratch::kExperts, total * width);
+  for_each_matrix(num_active, most / greater<double>(total, 1), [&](int64_t i) {
+    const int32_t expert = active[i], first = starts[expert], end = ends[expert];
+    for (int64_t place = first; place < end; ++place) {
+      std::memcpy(results + place * width, args.x + sources[place] * width, width * sizeof(float));
+    }
+    run_expert(args, expert, results + first * width, end - first);
+  });
+
+  parallel_rows(args.rows, width * args.chosen, [&](int64_t row) {
     for (int64_t i = 0; i < width; i += kLanes) {
       Vec sum = splat(0);
-      for (int k = 0; k < args.chosen; ++k) {
-        const Choice& choice = choices[row * args.chosen + k];
-        sum = fma(load(results + choice.place * width + i, width - i), splat(choice.weight), sum);
+      for (int64_t pair = row * args.chosen; pair < (row + 1) * args.chosen; ++pair) {
+        if (!is_here(pair)) continue;
+        const Vec result = load(results + places[pair] * width + i, width - i);
+        sum = fma(result, splat(args.shares[pair]), sum);
       }
       store(args.out + row * width + i, sum, width - i);
+    }
+  });
+}
+
+void head_linear(const HeadLinear& args) {
+  const int64_t rows = args.rows, heads = args.heads;
+  const int64_t inputs = args.weight.in_features, outputs = args.weight.out_features;
+  for_each_matrix(heads, 1.0 / heads, [&](int64_t head) {
+    float* x = scratch<float>(Scratch::kMatrix, rows * (inputs + outputs));
+    float* y = x + rows * inputs;
+    for (int64_t row = 0; row < rows; ++row) {
+      std::memcpy(x + row * inputs, args.x + (row * heads + head) * inputs, inputs * sizeof(float));
+    }
+    const Projection own{matrix_of(args.weight, head), nullptr, y};
+    project({x, rows}, &own, 1);
+    for (int64_t row = 0; row < rows; ++row) {
+      float* to = args.out + (row * heads + head) * outputs;
+      std::memcpy(to, y + row * outputs, outputs * sizeof(float));
     }
   });
 }

@@ -35,8 +35,9 @@ Dtype dtype_of(const Any& buffer) {
 template <class Buffer>
 int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
 
-// Describes a packed weight. For a stack of `count` matrices, it describes the first.
+// Describes a packed weight, or one that is absent. Of a stack of `count`, it describes the first.
 Weight weight_of(const Any& panels, int64_t in_features, int64_t out_features, int64_t count = 1) {
+  if (panels.element_count() == 0) return {};
   const Dtype dtype = dtype_of(panels);
   const int64_t slab_bytes = dtype == Dtype::kInt8 ? panels.dimensions().back() : 0;
   const int64_t bytes = static_cast<int64_t>(panels.size_bytes()) / count;
@@ -76,7 +77,9 @@ Error check_range(const char* what, const int32_t* values, int64_t count, int64_
   if (Error error = (expression); error.failure()) return error
 
 Cache cache_of(const Any& blocks, int64_t head_dim) {
-  return {blocks.untyped_data(), dtype_of(blocks), dim(blocks, 1), dim(blocks, 3), head_dim};
+  const bool is_latent = dim(blocks, 2) == 1;
+  return {blocks.untyped_data(), dtype_of(blocks), dim(blocks, 1), dim(blocks, 3), head_dim,
+          is_latent};
 }
 
 // Leaves its result untouched, so that the system backs a page only when it is first written.
@@ -136,29 +139,39 @@ Error AddLora(F32, S32 live, F32 x, F32 down, F32 up, S32 ids, Result<F32> y) {
   return Error::Success();
 }
 
-Error Mix(S32 live, F32 x, F32 logits, Any gate, Any up, Any down, int64_t inner, int64_t chosen,
-          bool rescale, int64_t activation, Result<F32> out) {
-  const int64_t width = dim(x, 1), count = dim(logits, 1);
-  kernels().experts({x.typed_data(),
-                     logits.typed_data(),
-                     weight_of(gate, width, inner, count),
-                     weight_of(up, width, inner, count),
-                     weight_of(down, inner, width, count),
-                     pad(out, scalar(live)),
-                     count,
-                     chosen,
-                     rescale,
-                     static_cast<Activation>(activation),
-                     out->typed_data()});
+Error Route(S32 live, F32 logits, F32 bias, int64_t groups, int64_t chosen_groups, bool sigmoid,
+            bool rescale, float scale, float epsilon, Result<S32> experts, Result<F32> shares) {
+  pad(experts, scalar(live));
+  kernels().route({logits.typed_data(), optional(bias), pad(shares, scalar(live)), dim(logits, 1),
+                   dim(*shares, 1), groups, chosen_groups, sigmoid, rescale, scale, epsilon,
+                   experts->typed_data(), shares->typed_data()});
+  return Error::Success();
+}
+
+Error Mix(S32 live, F32 x, S32 experts, F32 shares, Any gate, Any up, Any down, Any gate_biases,
+          Any up_biases, Any down_biases, int64_t inner, int64_t activation, Result<F32> out) {
+  const int64_t width = dim(x, 1), count = dim(up, 0);
+  const auto stack = [=](const Any& panels, const Any& biases, int64_t inputs, int64_t outputs) {
+    return Stack{weight_of(panels, inputs, outputs, count), weight_of(biases, outputs, count)};
+  };
+  kernels().experts({x.typed_data(), experts.typed_data(), shares.typed_data(),
+                     stack(gate, gate_biases, width, inner), stack(up, up_biases, width, inner),
+                     stack(down, down_biases, inner, width), pad(out, scalar(live)), count,
+                     dim(experts, 1), static_cast<Activation>(activation), out->typed_data()});
+  return Error::Success();
+}
+
+Error ProjectHeads(S32 live, F32 x, Any panels, Result<F32> out) {
+  const int64_t heads = dim(x, 1);
+  kernels().head_linear({x.typed_data(), weight_of(panels, dim(x, 2), dim(*out, 2), heads),
+                         pad(out, scalar(live)), heads, out->typed_data()});
   return Error::Success();
 }
 
 Error Embed(S32 live, S32 ids, Any table, int64_t vocab, Result<F32> out) {
   const int64_t rows = pad(out, scalar(live));
   RETURN_IF_ERROR(check_range("token id", ids.typed_data(), rows, vocab));
-  const Weight weight = weight_of(table, dim(*out, 1), vocab);
-  const auto embed = weight.slab_bytes ? quantized_kernels().embed : kernels().embed;
-  embed(ids.typed_data(), rows, weight, out->typed_data());
+  look_up(ids.typed_data(), rows, weight_of(table, dim(*out, 1), vocab), out->typed_data());
   return Error::Success();
 }
 
@@ -233,8 +246,8 @@ Error CopyBlocks(Any, S32 sources, S32 targets, Result<Any> blocks) {
 }
 
 Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens, S32 block_tables,
-                     F32 slopes, S32 firsts, S32 ends, F32 biases, float scale, int64_t window,
-                     float soft_cap, Result<F32> out) {
+                     F32 slopes, S32 firsts, S32 ends, F32 biases, F32 sinks, float scale,
+                     int64_t window, float soft_cap, Result<F32> out) {
   const Attention args{queries.typed_data(),      cache_of(blocks, dim(queries, 2)),
                        query_starts.typed_data(), context_lens.typed_data(),
                        block_tables.typed_data(), dim(block_tables, 0),
@@ -243,6 +256,7 @@ Error PagedAttention(F32 queries, Any blocks, S32 query_starts, S32 context_lens
                        soft_cap,                  optional(slopes),
                        optional(firsts),          optional(ends),
                        optional(biases),          dim(biases, 1) / 2,
+                       optional(sinks),           dim(*out, 2),
                        out->typed_data()};
   RETURN_IF_ERROR(
       check_range("query start", args.query_starts, args.seqs + 1, dim(queries, 0) + 1));
@@ -278,7 +292,7 @@ Error check_sequences(const Sequences& seqs, int64_t num_slots, Result<F32>& out
   return check_range("state slot", seqs.writes, pad(out, starts[seqs.count]), num_slots);
 }
 
-// The first result aliases the first argument, here and in GatedDeltaRule.
+// The first result aliases the first argument, here and in the next two.
 Error CausalConv(F32, S32 query_starts, S32 reads, S32 writes, F32 x, F32 taps, F32 bias, bool silu,
                  Result<F32> states, Result<F32> out) {
   const Sequences seqs{query_starts.typed_data(), reads.typed_data(), writes.typed_data(),
@@ -299,6 +313,18 @@ Error GatedDeltaRule(F32, S32 query_starts, S32 reads, S32 writes, F32 queries, 
                               a.typed_data(), b.typed_data(), a_log.typed_data(),
                               dt_bias.typed_data(), dim(keys, 1), dim(keys, 2), dim(values, 1),
                               dim(values, 2), seqs, out->typed_data()});
+  return Error::Success();
+}
+
+Error SelectiveScan(F32, S32 query_starts, S32 reads, S32 writes, F32 queries, F32 keys, F32 values,
+                    F32 dt, F32 a_log, F32 dt_bias, F32 skip, Result<F32> states, Result<F32> out) {
+  const Sequences seqs{query_starts.typed_data(), reads.typed_data(), writes.typed_data(),
+                       dim(reads, 0), states->typed_data()};
+  RETURN_IF_ERROR(check_sequences(seqs, dim(*states, 0), out));
+  kernels().selective_scan({queries.typed_data(), keys.typed_data(), values.typed_data(),
+                            dt.typed_data(), a_log.typed_data(), dt_bias.typed_data(),
+                            skip.typed_data(), dim(keys, 1), dim(keys, 2), dim(values, 1),
+                            dim(values, 2), seqs, out->typed_data()});
   return Error::Success();
 }
 
@@ -354,9 +380,14 @@ HANDLER(gated_linear, GatedLinear,
         .Attr<float>("eps").Attr<int64_t>("kind").Ret<F32>())
 HANDLER(add_linear, AddLinear, .Arg<F32>().Arg<S32>().Arg<F32>().Arg<Any>().Arg<F32>().Ret<F32>())
 HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").Ret<F32>())
+HANDLER(route, Route,
+        .Arg<S32>().Arg<F32>().Arg<F32>().Attr<int64_t>("groups").Attr<int64_t>("chosen_groups")
+        .Attr<bool>("sigmoid").Attr<bool>("rescale").Attr<float>("scale").Attr<float>("epsilon")
+        .Ret<S32>().Ret<F32>())
 HANDLER(experts, Mix,
-        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Attr<int64_t>("inner")
-        .Attr<int64_t>("chosen").Attr<bool>("rescale").Attr<int64_t>("activation").Ret<F32>())
+        .Arg<S32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
+        .Arg<Any>().Arg<Any>().Attr<int64_t>("inner").Attr<int64_t>("activation").Ret<F32>())
+HANDLER(head_linear, ProjectHeads, .Arg<S32>().Arg<F32>().Arg<Any>().Ret<F32>())
 HANDLER(add_lora, AddLora,
         .Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>())
 HANDLER(norm, Normalize,
@@ -374,12 +405,15 @@ HANDLER(rope_and_cache, RopeAndCache,
 HANDLER(copy_blocks, CopyBlocks, .Arg<Any>().Arg<S32>().Arg<S32>().Ret<Any>())
 HANDLER(paged_attention, PagedAttention,
         .Arg<F32>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
-        .Arg<S32>().Arg<S32>().Arg<F32>()
+        .Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>()
         .Attr<float>("scale").Attr<int64_t>("window").Attr<float>("soft_cap").Ret<F32>())
 HANDLER(causal_conv, CausalConv,
         .Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>()
         .Attr<bool>("silu").Ret<F32>().Ret<F32>())
 HANDLER(gated_delta_rule, GatedDeltaRule,
+        .Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())
+HANDLER(selective_scan, SelectiveScan,
         .Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
         .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>())
 HANDLER(adjust, Adjust,

@@ -9,6 +9,7 @@
 #include "cache_write.h"
 #include "experts.h"
 #include "linear.h"
+#include "routing.h"
 #include "rowwise.h"
 #include "sample.h"
 #include "vector_attention.h"
@@ -18,10 +19,12 @@ namespace jaxllm::JAXLLM_ISA {
 // These are in recurrent.cc.
 void causal_conv(const Convolution& args);
 void gated_delta_rule(const DeltaRule& args);
+void selective_scan(const Scan& args);
 
 extern const Kernels table = {
-    linear, embed, experts, add_lora, norm, apply_rope, activate, soft_cap, add, reshape_and_cache,
-    paged_attention, causal_conv, gated_delta_rule, adjust, sample,
+    linear, embed, route, experts, head_linear, add_lora, norm, apply_rope, activate, soft_cap, add,
+    reshape_and_cache, paged_attention, causal_conv, gated_delta_rule, selective_scan, adjust,
+    sample,
 };
 
 }  // namespace jaxllm::JAXLLM_ISA

@@ -46,7 +46,7 @@ struct Input {
   Norm norm = {};
 };
 
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid };
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kRelu2, kClampedSwiglu };
 
 // What becomes of a linear layer's result. It replaces what the output held, or is added to that
 // residual, or is multiplied by the activation of that gate, which the projection before wrote.
@@ -60,14 +60,39 @@ struct Projection {
   Activation activation = {};
 };
 
+// The Routing of ops/backend.py says what these mean.
+struct Routing {
+  const float* logits;  // [rows, count]
+  const float* bias;    // [count], or null
+  int64_t rows, count, chosen, groups, chosen_groups;
+  bool sigmoid, rescale;
+  float scale, epsilon;
+  int32_t* experts;  // [rows, chosen]
+  float* shares;     // [rows, chosen]
+};
+
+// One projection of every expert. `panels` is null in one that is absent.
+struct Stack {
+  Weight weight;  // the first expert's, which the others' follow in memory
+  Weight biases;  // a table with a row for each expert
+};
+
 struct Experts {
-  const float* x;         // [rows, width]
-  const float* logits;    // [rows, count], the router's
-  Weight gate, up, down;  // the first expert's, which the others' follow in memory
+  const float* x;          // [rows, width]
+  const int32_t* experts;  // [rows, chosen]; one that is not below `count` adds nothing
+  const float* shares;     // [rows, chosen]
+  Stack gate, up, down;
   int64_t rows, count, chosen;
-  bool rescale;  // whether the chosen experts' probabilities are made to add up to 1
   Activation activation;
   float* out;  // [rows, width]
+};
+
+// Each head has a matrix of its own.
+struct HeadLinear {
+  const float* x;  // [rows, heads, in_features]
+  Weight weight;   // the first head's
+  int64_t rows, heads;
+  float* out;  // [rows, heads, out_features]
 };
 
 struct Adapters {
@@ -81,10 +106,12 @@ struct Adapters {
 
 // One layer's blocks: [blocks, kv_heads, key or value, block_size / kDepth, one group].
 // A group holds kDepth tokens (see cache.h), with head_dim padded to a multiple of kLanes.
+// A latent cache has only keys, whose first features are also the values.
 struct Cache {
   void* data;
   Dtype dtype;
   int64_t kv_heads, block_size, head_dim;
+  bool is_latent = false;
 };
 
 struct Attention {
@@ -102,7 +129,9 @@ struct Attention {
   const int32_t *firsts, *ends;  // [seqs]
   const float* biases;           // [heads, 2 * farthest + 1]
   int64_t farthest;
-  float* out;  // [tokens, heads, head_dim]
+  const float* sinks;  // [heads]
+  int64_t value_dim;
+  float* out;  // [tokens, heads, value_dim]
 };
 
 // A ragged batch and its recurrent states. The StateSlots of batch.py say what the slots mean.
@@ -134,6 +163,17 @@ struct DeltaRule {
   int64_t key_heads, key_dim, value_heads, value_dim;
   Sequences seqs;
   float* out;  // [tokens, value_heads, value_dim]
+};
+
+// A state is [heads, state_dim, head_dim]. The ScanInputs of ops/backend.py give the formula.
+struct Scan {
+  const float *queries, *keys;          // [tokens, groups, state_dim]
+  const float* values;                  // [tokens, heads, head_dim]
+  const float* dt;                      // [tokens, heads]
+  const float *a_log, *dt_bias, *skip;  // [heads]
+  int64_t groups, state_dim, heads, head_dim;
+  Sequences seqs;
+  float* out;  // [tokens, heads, head_dim]
 };
 
 // The Adjustments of ops/backend.py say what these mean.
@@ -174,7 +214,9 @@ using Linear = void (*)(const Input& input, const Projection* projections, int c
 struct Kernels {
   Linear linear;
   void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
+  void (*route)(const Routing& args);
   void (*experts)(const Experts& args);
+  void (*head_linear)(const HeadLinear& args);
   void (*add_lora)(const Adapters& args);
   void (*norm)(const Norm& norm, const float* x, int64_t rows, int64_t width, float* out);
   void (*apply_rope)(const float* x, const float* cos, const float* sin, int64_t rows,
@@ -188,6 +230,7 @@ struct Kernels {
   void (*paged_attention)(const Attention& args);
   void (*causal_conv)(const Convolution& args);
   void (*gated_delta_rule)(const DeltaRule& args);
+  void (*selective_scan)(const Scan& args);
   void (*adjust)(const Adjustments& args);
   void (*sample)(const Sampling& args);
 };
@@ -209,6 +252,9 @@ const QuantizedKernels& quantized_kernels();
 
 // Calls the `linear` that suits each weight's type and format.
 void project(const Input& input, const Projection* projections, int count);
+
+// Calls the `embed` that suits the table's format.
+void look_up(const int32_t* ids, int64_t rows, const Weight& table, float* out);
 
 // Calls the `paged_attention` that suits the cache's type.
 void attend(const Attention& args);

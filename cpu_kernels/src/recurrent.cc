@@ -1,8 +1,8 @@
 // The recurrent operations for one instruction set, under the rules at the top of kernels.cc.
 //
-// Both are batch invariant. A token goes through the same arithmetic whether it is decoded alone
+// All are batch invariant. A token goes through the same arithmetic whether it is decoded alone
 // or lies in a long chunk, and a state is stored unrounded, so it does not matter where a sequence
-// is cut into chunks. A task owns some columns of one sequence's state. It copies them before it
+// is cut into chunks. A task owns some columns of one sequence's state. It reads them before it
 // writes any slot, which is what allows a sequence to write the slot that it reads.
 #include "thread_pool.h"
 #include "vec.h"
@@ -174,6 +174,58 @@ void delta_strip(const DeltaRule& args, const Gates* gates, int64_t seq, int64_t
   }
 }
 
+// The selective scan keeps fewer sums in registers than the delta rule, and so takes wider strips.
+constexpr int kScanVecs = kParts <= 2 ? 4 / kParts : 1;
+constexpr int kScanStrip = kScanVecs * kLanes;
+
+// Runs one strip of one head through a sequence's tokens. Each token is one sweep, from where the
+// last one left the state to the slot that wants it, or else to scratch memory.
+template <bool Full>
+void scan_strip(const Scan& args, int64_t seq, int64_t head, int64_t column) {
+  const Sequences& seqs = args.seqs;
+  const int64_t heads = args.heads, state_dim = args.state_dim, head_dim = args.head_dim;
+  const int64_t width = Full ? kScanStrip : head_dim - column;
+  struct Strip {
+    float* data;
+    int64_t pitch;
+  };
+  const Strip own{scratch<float>(Scratch::kTask, state_dim * kScanStrip), kScanStrip};
+  const auto in_slot = [&](int64_t slot) {
+    if (slot == 0) return own;
+    return Strip{seqs.states + (slot * heads + head) * state_dim * head_dim + column, head_dim};
+  };
+  if (seqs.reads[seq] == 0) std::memset(own.data, 0, state_dim * kScanStrip * sizeof(float));
+
+  const float rate = __builtin_expf(args.a_log[head]);
+  Strip from = in_slot(seqs.reads[seq]);
+  for (int64_t token = seqs.query_starts[seq]; token < seqs.query_starts[seq + 1]; ++token) {
+    const int64_t place = (token * heads + head) * head_dim + column;
+    const int64_t group = (token * args.groups + head / (heads / args.groups)) * state_dim;
+    const float dt = softplus(args.dt[token * heads + head] + args.dt_bias[head]);
+    const Vec decay = splat(__builtin_expf(-rate * dt));
+    Vec update[kScanVecs], read_out[kScanVecs];
+    UNROLL for (int v = 0; v < kScanVecs; ++v) {
+      const Vec value = load(args.values + place + v * kLanes, width - v * kLanes);
+      update[v] = value * splat(dt), read_out[v] = value * splat(args.skip[head]);
+    }
+    const Strip to = in_slot(seqs.writes[token]);
+    for (int64_t i = 0; i < state_dim; ++i) {
+      const Vec k = splat(args.keys[group + i]), q = splat(args.queries[group + i]);
+      UNROLL for (int v = 0; v < kScanVecs; ++v) {
+        const int at = v * kLanes;
+        const Vec old = load(from.data + i * from.pitch + at, width - at);
+        const Vec state = fma(k, update[v], decay * old);
+        store(to.data + i * to.pitch + at, state, width - at);
+        read_out[v] = fma(q, state, read_out[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < kScanVecs; ++v) {
+      store(args.out + place + v * kLanes, read_out[v], width - v * kLanes);
+    }
+    from = to;
+  }
+}
+
 }  // namespace
 
 namespace JAXLLM_ISA {
@@ -205,6 +257,18 @@ void gated_delta_rule(const DeltaRule& args) {
     for (int64_t column = first * kStrip; column < end * kStrip; column += kStrip) {
       const bool full = column + kStrip <= args.value_dim;
       (full ? delta_strip<true> : delta_strip<false>)(args, gates, seq, head, column);
+    }
+  });
+}
+
+void selective_scan(const Scan& args) {
+  int32_t* live;
+  const int64_t count = find_live(args.seqs, live);
+  parallel_for(count * args.heads, [&](int64_t task) {
+    const int64_t seq = live[task / args.heads], head = task % args.heads;
+    for (int64_t column = 0; column < args.head_dim; column += kScanStrip) {
+      const bool full = column + kScanStrip <= args.head_dim;
+      (full ? scan_strip<true> : scan_strip<false>)(args, seq, head, column);
     }
   });
 }

@@ -52,7 +52,7 @@ void activate(Activation kind, const float* x, const float* up, int64_t rows, in
               float* out) {
   with_activation(kind, [=](auto f) {
     elementwise(x, up ? up : x, rows, width, out,
-                [=](const Vec& a, const Vec& b) INLINE_LAMBDA { return up ? f(a) * b : f(a); });
+                [=](const Vec& a, const Vec& b) INLINE_LAMBDA { return f(a, up ? b : splat(1)); });
   });
 }
 

@@ -85,7 +85,7 @@ float attention_error() {
   args.cache = {blocks.data(), Dtype::kBfloat16, 1, kTokens, kWidth};
   args.query_starts = starts, args.context_lens = lengths, args.block_tables = tables;
   args.seqs = 2, args.table_width = args.heads = 1;
-  args.scale = 0.5f, args.window = kTokens;
+  args.scale = 0.5f, args.window = kTokens, args.value_dim = kWidth;
   args.out = result.data();
   attend(args);
   args.out = expected.data();

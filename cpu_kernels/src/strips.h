@@ -111,7 +111,7 @@ NOINLINE inline void write_sums(const float* sums, int64_t stride, int64_t rows,
       return write([=](float* old, const Vec& y) INLINE_LAMBDA { return load(old, left) + y; });
     case Epilogue::kGate:
       return with_activation(projection.activation, [&](auto f) INLINE_LAMBDA {
-        write([=](float* old, const Vec& y) INLINE_LAMBDA { return f(load(old, left)) * y; });
+        write([=](float* old, const Vec& y) INLINE_LAMBDA { return f(load(old, left), y); });
       });
   }
 }

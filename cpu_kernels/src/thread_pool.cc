@@ -226,7 +226,13 @@ int num_threads() { return pool.size(); }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   FlushSubnormals flush;
-  if (count > 1 && pool.try_run(count, task, context)) return;
+  thread_local bool holds_pool = false;  // a task may have tasks of its own
+  if (count > 1 && !holds_pool) {
+    holds_pool = true;
+    const bool has_run = pool.try_run(count, task, context);
+    holds_pool = false;
+    if (has_run) return;
+  }
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
 

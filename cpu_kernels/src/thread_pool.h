@@ -11,7 +11,7 @@ constexpr int kTasksPerThread = 4;  // that a job needs, for its threads to fini
 int num_threads();
 
 // Runs task(context, i) for each i below `count`, and returns when all are done. The caller
-// works too. Any thread may call it: one that finds the pool busy does its tasks alone.
+// works too. Any thread may call it, even from a task: one that finds the pool busy works alone.
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context);
 
 template <class F>
@@ -30,8 +30,10 @@ void parallel_rows(int64_t rows, int64_t width, const F& f) {
 }
 
 // A kernel's caller fills kPlan, kNormed, kShared and kRepacked for all tasks; a task uses kTask
-// and kOperands. kPlan and kExperts outlast the linear layers inside a mixture of experts.
-enum class Scratch { kPlan, kNormed, kShared, kRepacked, kTask, kOperands, kExperts, kCount };
+// and kOperands. A linear layer leaves kPlan, kExperts and kMatrix to the kernel that calls it.
+enum class Scratch {
+  kPlan, kNormed, kShared, kRepacked, kTask, kOperands, kExperts, kMatrix, kCount
+};
 
 // This thread's buffer of that kind, aligned to a cache line. It lasts until the next request.
 void* scratch_bytes(Scratch kind, size_t bytes);

@@ -110,8 +110,8 @@ INLINE void mix_values(const float* weights, const Span<T>& span, int first, int
 // The rows are in the order of their positions, and at least one of them sees some of the span.
 template <int Rows, class T>
 NOINLINE void attend_span(const float* queries, const Sight* sights, float soft_cap,
-                          const CacheView<T>& cache, const Span<T>& span, Lookahead<T>& next,
-                          Partial out) {
+                          const CacheView<T>& cache, const Span<T>& span, const Span<T>& values,
+                          Lookahead<T>& next, Partial out) {
   alignas(kCacheLine) float scores[Rows * kSpan];
   const int seen = greater(sights[0].first, 0), tokens = lesser(sights[Rows - 1].end, kSpan);
   const int keys_from = seen / kStretch * kStretch, values_from = seen / kDepth * kDepth;
@@ -119,7 +119,7 @@ NOINLINE void attend_span(const float* queries, const Sight* sights, float soft_
   score_keys<Rows>(queries, span, keys_from, tokens, cache.width, next, scores);
   weigh_scores(scores, Rows, keys_from, tokens, sights, soft_cap, next, out);
   apply_scales<Rows>(scores, span, values_from, tokens, cache.to_values() + kDepth * cache.width);
-  mix_values<Rows, tile_columns(Rows, 4)>(scores, span, seen, tokens, cache.to_values(), 0, next,
+  mix_values<Rows, tile_columns(Rows, 4)>(scores, values, seen, tokens, cache.to_values(), 0, next,
                                           out);
 }
 
@@ -135,7 +135,8 @@ class VectorAttention {
         cache_(cache),
         rows_(rows),
         soft_cap_(soft_cap),
-        queries_(scratch<float>(Scratch::kOperands, rows * cache.width)) {}
+        queries_(scratch<float>(Scratch::kOperands,
+                                (cache.is_latent ? rows + kSpan : rows) * cache.width)) {}
 
   template <class Row>
   void set_queries(Row row, int64_t head_dim, float scale) {
@@ -149,14 +150,23 @@ class VectorAttention {
     pair_up(queries_, rows_ * cache_.width);
   }
 
-  // The blocks are read in place, so a span needs no preparing.
-  void open(const Span<T>&, int, int, Lookahead<T>&) {}
+  // The blocks are read in place. Only a latent cache's values are first copied out of its keys,
+  // which costs little beside the many heads that share them.
+  void open(const Span<T>& span, int first, int end, Lookahead<T>&) {
+    if (!cache_.is_latent) return;
+    T* copy = reinterpret_cast<T*>(queries_ + rows_ * cache_.width);
+    for (int group = first / kDepth; group * kDepth < end; ++group) {
+      keys_as_values(span.keys[group], cache_.width, copy);
+      latent_values_.keys[group] = copy;
+      copy += kDepth * cache_.width;
+    }
+  }
 
   void attend(int64_t first, int count, const Sight* sights, const Span<T>& span,
               Lookahead<T>& ahead, Partial out) {
     with_rows<kMostRows<T>>(count, [&](auto rows) {
-      attend_span<rows>(queries_ + first * cache_.width, sights, soft_cap_, cache_, span, ahead,
-                        out);
+      attend_span<rows>(queries_ + first * cache_.width, sights, soft_cap_, cache_, span,
+                        cache_.is_latent ? latent_values_ : span, ahead, out);
     });
   }
 
@@ -165,6 +175,7 @@ class VectorAttention {
   const int64_t rows_;
   const float soft_cap_;
   float* const queries_;
+  Span<T> latent_values_;
 };
 
 template <class T>

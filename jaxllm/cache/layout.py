@@ -23,6 +23,7 @@ from jaxllm.cache.specs import (
     SharedWith,
     SlidingWindow,
     StateArray,
+    Stateless,
 )
 
 MOST_GROUPS = 8  # in one pool. Each costs a block table, on the host and on the device.
@@ -42,7 +43,7 @@ class PoolArray(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a layer's state is: in one array, or for a recurrent layer in a tuple of them."""
+    """Where a layer's state is: in one array, or for a recurrent or stateless layer in a tuple."""
 
     group: int
     arrays: int | tuple[int, ...]
@@ -62,14 +63,15 @@ class CacheLayout:
     def of(cls, specs: Sequence[CacheSpec], block_size: int, dtype: Any, *, shared: bool) -> Self:
         """Unless arrays are `shared`, each layer has its own, and one table serves all groups."""
         pools: dict[Any, dict[GroupSpec, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for layer, spec in sorted(enumerate(specs), key=lambda x: isinstance(x[1], Recurrent)):
-            if not isinstance(spec, SharedWith):
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, GroupSpec):
                 pools[_contents(spec)][spec].append(layer)
+        ordered = sorted(pools.items(), key=lambda pool: min(map(_rank, pool[1])))
 
         groups: list[Group] = []
         arrays: dict[tuple[int, int, int], PoolArray] = {}  # by pool, rank in a group, and part
         homes: dict[int, tuple[int, list[tuple[int, int, int]]]] = {}
-        for pool, (contents, layers_by_spec) in enumerate(pools.items()):
+        for pool, (contents, layers_by_spec) in enumerate(ordered):
             counts = {spec: len(layers) for spec, layers in layers_by_spec.items()}
             size = _group_size(counts) if shared else len(specs)
             for spec, layers in layers_by_spec.items():
@@ -85,6 +87,8 @@ class CacheLayout:
 
         def place(layer: int) -> Place:
             spec = specs[layer]
+            if isinstance(spec, Stateless):
+                return Place(0, ())
             if isinstance(spec, SharedWith):
                 if not (0 <= spec.layer < layer and isinstance(specs[spec.layer], KeysAndValues)):
                     raise ValueError(
@@ -118,6 +122,11 @@ class CacheLayout:
     @property
     def groups_by_pool(self) -> Counter[int]:
         return Counter(group.pool for group in self.groups)
+
+
+def _rank(spec: GroupSpec) -> int:
+    """The first pool measures the cache in tokens, so it should be one that keeps them all."""
+    return 2 if isinstance(spec, Recurrent) else int(isinstance(spec, SlidingWindow))
 
 
 def _contents(spec: GroupSpec) -> tuple[Contents, ...]:

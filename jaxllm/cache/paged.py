@@ -78,7 +78,9 @@ class PagedKVCache:
         return copied
 
 
-def block_spec(layout: CacheLayout, spec: KeysAndValues) -> BlockSpec:
+def block_spec(layout: CacheLayout, spec: KeysAndValues | Latent) -> BlockSpec:
+    if isinstance(spec, Latent):
+        return BlockSpec(layout.block_size, 1, spec.width, layout.dtype, is_latent=True)
     return BlockSpec(layout.block_size, spec.kv_heads, spec.head_dim, layout.dtype)
 
 
@@ -92,8 +94,6 @@ def bytes_per_block(backend: Backend, layout: CacheLayout) -> list[int]:
 
 
 def _block(backend: Backend, layout: CacheLayout, contents: Contents) -> jax.ShapeDtypeStruct:
-    if isinstance(contents, KeysAndValues):
+    if isinstance(contents, KeysAndValues | Latent):
         return backend.block_layout(block_spec(layout, contents))
-    if isinstance(contents, Latent):
-        return jax.ShapeDtypeStruct((layout.block_size, contents.width), layout.dtype)
     return jax.ShapeDtypeStruct(contents.shape, jnp.float32)

@@ -64,5 +64,10 @@ class SharedWith:
     layer: int
 
 
+@dataclass(frozen=True)
+class Stateless:
+    """Nothing: the layer looks at each token by itself."""
+
+
 GroupSpec = KeysAndValues | Latent | Recurrent
-CacheSpec = GroupSpec | SharedWith
+CacheSpec = GroupSpec | SharedWith | Stateless

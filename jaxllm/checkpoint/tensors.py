@@ -70,16 +70,6 @@ class Tensor:
                 return False
         return True
 
-    def matrices(self, shape: tuple[int, ...]) -> list["Tensor"]:
-        """Splits this tensor into consecutive matrices of the given shape, without reading it."""
-        self.check_type()
-        size = math.prod(shape)
-        stride = size * jnp.dtype(FLOATS[self.dtype]).itemsize
-        return [
-            _Matrix(self.file, self.name, shape, self.dtype, self.offset + index * stride)
-            for index in range(math.prod(self.shape) // size)
-        ]
-
     def _floats(self, run: bytes) -> NDArray[np.float32]:
         return np.frombuffer(run, jnp.dtype(FLOATS[self.dtype])).astype(np.float32)
 
@@ -91,16 +81,6 @@ class Tensor:
             file.seek(self.offset)
             for first in range(0, size, COMPARED):
                 yield file.read(min(COMPARED, size - first) * dtype.itemsize)
-
-
-class _Matrix(Tensor):
-    """One expert's matrix, in a tensor that holds them all."""
-
-    def read(self) -> Any:
-        return np.array(self.map())
-
-    def read_part(self, dim: int, span: slice) -> Any:
-        return np.array(self.map()[(*[slice(None)] * dim, span)])
 
 
 class Zeros(Tensor):

@@ -19,7 +19,7 @@ from jaxllm.checkpoint.tensors import FLOATS, Tensor, Zeros, read_tensors
 from jaxllm.distributed.placement import Placement
 from jaxllm.errors import JaxllmError, brief
 from jaxllm.models.decoder import Decoder, ParamPath, Params
-from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.models.weight_specs import convert
 from jaxllm.progress import progress
 from jaxllm.quantized import QuantizedWeight
@@ -89,15 +89,13 @@ def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Deco
         shape = mapping.shape(whole)
         if mapping.optional and not _named(tensors, model, mapping.name):
             return [Zeros(Path(), mapping.name, shape, "F32", 0)]
-        if _named(tensors, model, *mapping.stacks):
-            part, count = mapping.stack_part
-            stack = find(mapping.stacks, (whole[0], count * shape[0], *shape[1:]))
-            return stack.matrices(shape)[part::count]
         return [find((name, *mapping.fallbacks), shape) for name in mapping.names(whole)]
 
     parameters = {}
     for path, leaf in traverse_util.flatten_dict(model.param_shapes()).items():
         mapping = model.stored(path)
+        if (other := mapping.otherwise) and _named(tensors, model, other.name, *other.fallbacks):
+            mapping = other
         if tied and path == EMBEDDINGS:
             mapping = replace(mapping, fallbacks=(*mapping.fallbacks, HEAD))
         parameters[path] = Parameter(leaf.shape, mapping, find_all(mapping, leaf.shape))
@@ -185,21 +183,24 @@ def _loaders(
 ) -> list[Loader]:
     flat_specs = traverse_util.flatten_dict(specs)
 
-    @functools.lru_cache(1)  # the parts of a tensor follow one another
     def read(tensor: Tensor) -> Any:
         return tensor.map() if mapped and len(tensor.shape) > 1 else tensor.read()
 
+    read_again = functools.lru_cache(1)(read)  # the parts of a tensor follow one another
+
     def read_whole(own: Parameter, spec: Any) -> Any:
-        arrays = [read(tensor) for tensor in own.tensors]
-        if not own.mapping.parts:
-            read.cache_clear()
-        return _assemble(own.mapping, arrays, spec)
+        if own.mapping.parts:
+            return _assemble(own.mapping, own.tensors, read_again, spec)
+        read_again.cache_clear()
+        return _assemble(own.mapping, own.tensors, read, spec)
 
     def read_part(own: Parameter, dim: int, span: slice, spec: Any) -> Any:
         if spec.shape == own.shape:
             return read_whole(own, spec)
+        if dim == 0 and EXPERT in own.mapping.name:
+            return read_whole(replace(own, tensors=own.tensors[span]), spec)
         dim, span, mapping = own.mapping.narrow(own.shape, dim, span)
-        return _assemble(mapping, [tensor.read_part(dim, span) for tensor in own.tensors], spec)
+        return _assemble(mapping, own.tensors, lambda tensor: tensor.read_part(dim, span), spec)
 
     def read_weight(path: ParamPath) -> Any:
         own, spec = parameters[path], flat_specs[path]
@@ -220,16 +221,25 @@ def _loaders(
     return [functools.partial(load, group) for group in ordered]
 
 
-def _assemble(mapping: TensorMapping, arrays: list[Any], spec: Any) -> Any:
-    """Makes one parameter from its tensors.
+def _assemble(
+    mapping: TensorMapping, tensors: list[Tensor], read: Callable[[Tensor], Any], spec: Any
+) -> Any:
+    """Makes one parameter from its tensors, each of which is freed as soon as it is copied."""
+    array = read(tensors[0])
+    if isinstance(array, QuantizedWeight):
 
-    It empties `arrays`, so that they are freed as soon as they have been copied.
-    """
-    if isinstance(arrays[0], QuantizedWeight):
-        return convert(arrays.pop(), spec)
-    views = list(map(mapping.view, arrays))
-    array = np.stack(views) if len(views) > 1 else np.ascontiguousarray(views[0])
-    del views, arrays[:]
+        def own_rows(leaf: Any) -> Any:
+            return np.ascontiguousarray(mapping.view(leaf)).reshape(*spec.shape[:-1], -1)
+
+        return convert(jax.tree.map(own_rows, array), spec)
+    array = np.ascontiguousarray(mapping.view(array))
+    if len(tensors) > 1:
+        types = {FLOATS[tensor.dtype] for tensor in tensors}
+        array = np.empty(
+            (len(tensors), *array.shape), array.dtype if len(types) == 1 else "float32"
+        )
+        for index, tensor in enumerate(tensors):
+            array[index] = mapping.view(read(tensor))
     return convert(array.reshape(spec.shape), spec)
 
 

@@ -87,7 +87,7 @@ class Placement:
     def partition(self, path: Path, weight: Weight) -> Partition | None:
         """Returns how the weight is partitioned, or None if it is replicated."""
         axes, block = self.axes[path], _block(weight)
-        partition = self.split.partition(axes, weight.shape, self._unit if "mlp" in axes else 1)
+        partition = self.split.partition(axes, weight.shape, self._unit)
         if partition is None:
             return None
         inner = partition.dim == len(weight.shape) - 1
@@ -111,11 +111,9 @@ class Placement:
         *module, matrix = path
         if (*module, "weight") in self.embeddings:
             return None
-        outputs, inputs = self.axes.get((*module, "weight"), ("vocab", None))
+        outputs, *_, inputs = self.axes.get((*module, "weight"), ("vocab", None))
         axis = outputs if matrix == "up" else inputs
-        return self.split.partition(
-            (None, None, axis), stack.shape, self._unit if axis == "mlp" else 1
-        )
+        return self.split.partition((None, None, axis), stack.shape, self._unit)
 
     @functools.cached_property
     def _unit(self) -> int:

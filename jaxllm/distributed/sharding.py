@@ -4,7 +4,8 @@ Weights name their axes, and RULES says which of those a mesh divides. The layer
 from the weights that they are given, so the same code runs on a whole model and on a shard of it.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -19,15 +20,27 @@ MODEL, DATA = "model", "data"  # the axes of a mesh
 RULES = {
     "batch": DATA,
     "heads": MODEL,  # the features of all query heads
-    "kv_heads": MODEL,
     "mlp": MODEL,  # each expert's too, so that all devices work whichever experts are chosen
     "channels": MODEL,  # of a convolution
     "vocab": MODEL,
     "embed": None,
-    "experts": None,
+    "experts": None,  # but see TensorParallel.expert_parallel
 }
 
-Axes = tuple[str | None, ...]  # a name in RULES for each axis of an array, or None
+
+@dataclass(frozen=True)
+class KvHeads:
+    """The axis of a layer's KV heads. With more devices than heads, neighbours hold the same one."""
+
+    count: int
+
+
+Axis = str | KvHeads | None  # a string is a name in RULES
+Axes = tuple[Axis, ...]  # for each axis of an array
+
+
+def mesh_axis(axis: Axis) -> str | None:
+    return MODEL if isinstance(axis, KvHeads) else axis and RULES[axis]
 
 
 @dataclass(frozen=True)
@@ -67,50 +80,48 @@ class TensorParallel:
     """
 
     size: int = 1
-    kv_heads: int = 1
+    expert_parallel: bool = False  # whether a device has some whole experts, not a part of each
 
-    def divides(self, axis: str | None) -> bool:
-        """Whether the named axis is sharded."""
-        return self.size > 1 and axis is not None and RULES[axis] == MODEL
+    def divides(self, axis: Axis) -> bool:
+        """Whether the axis is sharded. Of an array's axes, only the first such one is."""
+        is_divided = self.expert_parallel if axis == "experts" else mesh_axis(axis) == MODEL
+        return self.size > 1 and is_divided
 
-    def parts(self, axis: str | None) -> int:
-        """Returns the number of distinct shards.
-
-        If there are fewer KV heads than devices, neighbouring devices hold the same shard.
-        """
+    def parts(self, axis: Axis) -> int:
+        """Returns the number of distinct shards."""
         if not self.divides(axis):
             return 1
-        return min(self.size, self.kv_heads) if axis == "kv_heads" else self.size
+        return min(self.size, axis.count) if isinstance(axis, KvHeads) else self.size
 
-    def width(self, axis: str | None, total: int) -> int:
+    def width(self, axis: Axis, total: int) -> int:
         """Returns the width of one shard of an axis of length `total`."""
         return -(-total // self.parts(axis))
 
     def partition(self, axes: Axes, shape: Sequence[int], unit: int = 1) -> Partition | None:
         """Returns how an array is partitioned, or None if none of its axes is sharded.
 
-        Each shard's width is a multiple of `unit`.
+        An MLP's shards are a multiple of `unit` wide.
         """
         for dim, axis in enumerate(axes):
             if self.divides(axis):
                 width, sharing = self.width(axis, shape[dim]), self.size // self.parts(axis)
-                width += -width % unit
+                width += -width % unit if axis == "mlp" else 0
                 starts = tuple(index // sharing * width for index in range(self.size))
                 return Partition(dim, shape[dim], width, starts)
         return None
 
-    def first(self, axis: str | None, width: int) -> jax.Array:
+    def first(self, axis: Axis, width: int) -> jax.Array:
         """Returns the index at which this device's shard starts, if shards are this wide."""
         return lax.axis_index(MODEL) // (self.size // self.parts(axis)) * width
 
-    def own(self, x: jax.Array, axis: str, dim: int = 0) -> jax.Array:
+    def own(self, x: jax.Array, axis: Axis, dim: int = 0) -> jax.Array:
         """Slices this device's shard out of a replicated array."""
         if not self.divides(axis):
             return x
         width = self.width(axis, x.shape[dim])
         return lax.dynamic_slice_in_dim(x, self.first(axis, width), width, dim)
 
-    def gather(self, x: jax.Array, axis: str, total: int) -> jax.Array:
+    def gather(self, x: jax.Array, axis: Axis, total: int) -> jax.Array:
         """All-gathers the devices' columns into [rows, total]."""
         if not self.divides(axis):
             return x
@@ -123,7 +134,7 @@ class TensorParallel:
         total: jax.Array = lax.psum(x, MODEL) if self.size > 1 else x
         return total
 
-    def align(self, x: jax.Array, axis: str | None, weight: Weight) -> jax.Array:
+    def align(self, x: jax.Array, axis: Axis, weight: Weight) -> jax.Array:
         """Pads an input with zeros, to match a quantized shard that is extended to whole blocks."""
         if weight.shape[1] == x.shape[1]:
             return x
@@ -132,18 +143,21 @@ class TensorParallel:
         return lax.dynamic_update_slice_in_dim(zeros, x, offset, axis=1)
 
 
-def workable_sizes(heads: int, kv_heads: int) -> list[int]:
-    """Returns the tensor-parallel sizes that the model allows.
+def workable_sizes(counts: Mapping[str, int], kv_heads: Collection[int]) -> list[int]:
+    """Returns the tensor-parallel sizes that divide all `counts`, such as that of the query heads.
 
-    Each device needs whole query heads, and the whole KV heads that those read.
+    Each device also needs the whole KV heads that its query heads read.
     """
-    sizes = range(1, heads + 1)
-    return [n for n in sizes if not heads % n and not (kv_heads % n and n % kv_heads)]
+    most = math.gcd(*counts.values())
+    sizes = (size for size in range(1, most + 1) if not most % size)
+    return [size for size in sizes if not any(n % size and size % n for n in kv_heads)]
 
 
-def check_size(size: int, heads: int, kv_heads: int, what: str) -> None:
-    if size not in (sizes := workable_sizes(heads, kv_heads)):
+def check_size(size: int, counts: Mapping[str, int], kv_heads: Collection[int], what: str) -> None:
+    if size not in (sizes := workable_sizes(counts, kv_heads)):
+        parts = ", ".join(f"{count} {name}" for name, count in counts.items())
         raise ArgumentError(
-            f"{what} is {size}, which cannot share out the model's {heads} heads and {kv_heads} KV "
-            f"heads; sizes that work: {', '.join(map(str, sizes))}"
+            f"{what} is {size}, which cannot share out the model's {parts} and "
+            f"{' or '.join(map(str, sorted(kv_heads)))} KV heads; sizes that work: "
+            f"{', '.join(map(str, sizes))}"
         )

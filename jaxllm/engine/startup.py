@@ -97,6 +97,8 @@ def start_loaded_engine(
         options = replace(options, backend=model.backend.name, batch_invariant=invariant)
     if options.tensor_parallel_size == 1:
         options = replace(options, tensor_parallel_size=model.num_shards)
+    if model.expert_parallel:
+        options = replace(options, enable_expert_parallel=True)
     if tokenizer is None or options.chat_template:
         tokenizer = Tokenizer(model.origin(), options.chat_template)
     weight_specs = weight_specs_of(model, params, options.quantization, keep_types)
@@ -147,6 +149,7 @@ def _start(
     size, nnodes = options.tensor_parallel_size, cluster.size if cluster else 1
     check_parallel_size(model, size, nnodes)
     given, model = model, model.clone(mesh=None, num_shards=size)
+    model = model.clone(expert_parallel=options.enable_expert_parallel)
     tokenizer.chat_template.check()
     files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:

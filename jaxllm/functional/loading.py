@@ -27,6 +27,7 @@ def load(
     batch_invariant: bool = False,
     quantization: Quantization | None = None,
     mesh: Mesh | None = None,
+    enable_expert_parallel: bool = False,
     revision: str | None = None,
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> tuple[Decoder, Params, ArrayTokenizer]:
@@ -45,7 +46,8 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}; it must be auto or one of {', '.join(DTYPES)}")
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
     checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
-    model = checkpoint.model.with_mesh(checks.mesh(mesh))
+    model = checkpoint.model.clone(expert_parallel=enable_expert_parallel)
+    model = model.with_mesh(checks.mesh(mesh))
     model = with_backend(model, backend, dtype == "auto", batch_invariant=batch_invariant)
     specs = checkpoint.weight_specs(model, quantization)
     if mesh:

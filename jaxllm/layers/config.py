@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
     "gelu": "gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 # Settings that change a model's output, with the only values that the layers implement.
 IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -35,6 +36,11 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
+# The parts of a multimodal checkpoint that its text model does without.
+OTHER_MODALITIES = (
+    r"^(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector"
+    r"|embed_vision|embed_audio)\."
+)
 ANY = (...,)  # in a family's ONLY, allows any value
 # Classes of transformers that give labels, scores or vectors in place of the next token.
 OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|EncoderModel")
@@ -47,6 +53,8 @@ class LayerSpec:
     attention: AttentionParams
     rope: Rope | None
     variant: str = ""  # for the family's own use
+    has_experts: bool = False  # in place of its MLP
+    shares: int | None = None  # the earlier layer whose keys and values it reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +77,7 @@ class Config:
     FITS_FLOAT16: ClassVar[bool] = True  # whether its activations stay within that type's range
     ROTARY: ClassVar[Literal["halves", "pairs"] | None] = "halves"  # the features that RoPE pairs
     THETA: ClassVar[float] = 10_000  # RoPE's base, if the config has none
+    ROPE_SCALING: ClassVar[Mapping[str, Any]] = {}  # and its scaling, if the config has no section
     NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain minus 1
     QK_NORM: ClassVar[Literal["whole", "heads", "rotated heads"] | None] = None
     GATED_ATTENTION: ClassVar[bool] = False  # a sigmoid of the input scales each head's output
@@ -122,6 +131,8 @@ class Config:
     @classmethod
     def complete(cls, given: Fields) -> Fields:
         """Adds the fields that are worked out from others."""
+        if not (given.get("rope_parameters") or given.get("rope_scaling")):
+            given = given | {"rope_scaling": dict(cls.ROPE_SCALING)}
         return given | rope_fields(given, cls.THETA) if cls.ROTARY else given
 
     def with_tying(self, fields: Fields) -> Fields:
@@ -143,7 +154,7 @@ class Config:
                 f"num_attention_heads ({self.num_attention_heads}) is not a multiple of "
                 f"num_key_value_heads ({self.kv_heads})"
             )
-        for name in ("layer_types", "no_rope_layers"):
+        for name in ("layer_types", "no_rope_layers", "mlp_layer_types"):
             listed = getattr(self, name, None)
             if listed is not None and len(listed) < self.num_hidden_layers:
                 raise ValueError(f"{name} has {len(listed)} of {self.num_hidden_layers} layers")
@@ -153,6 +164,10 @@ class Config:
     def kind(self, index: int) -> LayerSpec:
         """Returns the layer spec of the layer at `index`."""
         return LayerSpec(AttentionParams(self.head_size**-0.5), self.rope)
+
+    def of_layer(self, kind: LayerSpec) -> Self:
+        """Returns the config that such a layer is built from, if layers differ in their sizes."""
+        return self
 
     @property
     def kinds(self) -> list[LayerSpec]:
@@ -176,6 +191,15 @@ class Config:
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def kv_head_counts(self) -> set[int]:
+        return {self.of_layer(kind).kv_heads for kind in self.kinds}
+
+    @property
+    def divided_counts(self) -> dict[str, int]:
+        """What tensor parallelism must share out evenly, by the names that an error gives them."""
+        return {"heads": self.num_attention_heads}
 
     @property
     def head_size(self) -> int:
@@ -209,6 +233,10 @@ class Config:
         return ACTIVATIONS[self.hidden_act]
 
     @property
+    def logit_scale(self) -> float:
+        return 1
+
+    @property
     def logit_cap(self) -> float | None:
         return None
 
@@ -221,30 +249,6 @@ class Config:
     def output_bias(self) -> bool:
         """Whether attention's output projection has a bias."""
         return self.attention_bias
-
-
-@dataclass(frozen=True, kw_only=True)
-class WindowConfig(Config):
-    """The config of families in which layers may use sliding-window attention."""
-
-    sliding_window: Count | None = None
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
-
-    def slides(self, index: int) -> bool:
-        """Whether the layer has a sliding window, if the config has no `layer_types`."""
-        return True
-
-    def is_local(self, index: int) -> bool:
-        if self.layer_types is None:
-            return self.slides(index)
-        return self.layer_types[index] == "sliding_attention"
-
-    def kind(self, index: int) -> LayerSpec:
-        window = self.sliding_window if self.is_local(index) else None
-        binds = window and window < self.context_length
-        return LayerSpec(
-            AttentionParams(self.head_size**-0.5, window if binds else None), self.rope
-        )
 
 
 @dataclass(frozen=True, kw_only=True)

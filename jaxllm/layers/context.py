@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.distributed.sharding import TensorParallel
-from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs
+from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, ScanInputs
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
 Angles = tuple[jax.Array, jax.Array]  # the cosines and sines of a RoPE, [tokens, half]
@@ -29,7 +29,8 @@ class Context(Protocol):
     ) -> tuple[jax.Array, State]:
         """With `angles`, it first applies RoPE to the queries and the keys.
 
-        A layer that is `SharedWith` another gives None for its keys and values.
+        A layer that is `SharedWith` another gives None for its keys and values. Latent attention
+        gives None for its values. Neither gives `angles`.
         """
 
     def store(self, keys: jax.Array, values: jax.Array, state: State) -> State:
@@ -42,6 +43,9 @@ class Context(Protocol):
 
     def delta_rule(self, inputs: DeltaInputs, state: State) -> tuple[jax.Array, State]:
         """`Backend.gated_delta_rule`."""
+
+    def selective_scan(self, inputs: ScanInputs, state: State) -> tuple[jax.Array, State]:
+        """`Backend.selective_scan`."""
 
     def lengths(self) -> jax.Array:
         """[tokens] how long each token's sequence is taken to be, for RoPEs that depend on it."""
@@ -90,6 +94,7 @@ class Step:
     split: TensorParallel = field(default_factory=TensorParallel, metadata={"static": True})
     invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
     relative_biases: jax.Array | None = None  # AttentionParams.biases, if all layers share them
+    layer_input: jax.Array | None = None  # [tokens, ...] from `Decoder.layer_inputs`
     # The widest type of the layer's matrices. It is None if a caller may change what a norm reads.
     weight_dtype: Any = field(default=None, metadata={"static": True})
 
@@ -109,6 +114,6 @@ class Step:
         return jnp.zeros(count, jnp.int32) if self.adapters is None else self.adapters
 
     def for_half(self, half: Half) -> "Step":
-        adapters = None if self.adapters is None else self.adapters[half.rows]
-        angles = jax.tree.map(lambda x: x[half.rows], self.angles)
-        return Step(self.backend, half.live, half.context, angles, None, adapters, self.split)
+        by_token = {name: getattr(self, name) for name in ("angles", "adapters", "layer_input")}
+        own = jax.tree.map(lambda x: x[half.rows], by_token)
+        return Step(self.backend, half.live, half.context, split=self.split, **own)

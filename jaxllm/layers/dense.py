@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.layers.context import Angles, Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange
+from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange, ScanInputs
 from jaxllm.ops.gradients import Reused
 from jaxllm.ops.xla.attention import adjust_scores, matmul
-from jaxllm.ops.xla.recurrent import causal_conv_rows, gated_delta_rule_rows
+from jaxllm.ops.xla.recurrent import causal_conv_rows, run_rows
 
 Array = jax.Array
 QUERY_ROWS = 256  # the most queries whose scores are in memory at once, in either pass
@@ -41,8 +41,10 @@ class Dense:
             queries, keys = self.backend.apply_rope(queries, keys, *angles, jnp.int32(len(keys)))
         if state is not None:  # a later layer shares these keys and values, or this one does
             keys, values = state = state or (keys, values)
+        if attention.latent_dim:
+            values = keys[..., : attention.latent_dim]
         _, kv_heads, head_dim = keys.shape
-        k, v = (x.reshape(-1, self.width, kv_heads, head_dim) for x in (keys, values))
+        k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in (keys, values))
         q = queries.reshape(len(k), self.width, kv_heads, -1, head_dim).swapaxes(0, 1)
         places = jnp.arange(self.width)
 
@@ -52,11 +54,17 @@ class Dense:
             scores, _ = adjust_scores(
                 scores, positions[None], places[None], attention, self.key_range
             )
+            if attention.sinks is not None:
+                sinks = attention.sinks.reshape(kv_heads, 1, -1, 1) + jnp.zeros_like(
+                    scores[..., :1]
+                )
+                scores = jnp.concatenate([scores, sinks], axis=-1)
             weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
+            weights = weights[..., : self.width]
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
 
         mixed = in_chunks(self.backend, attend, QUERY_ROWS, (k, v), q, places)
-        return mixed.swapaxes(0, 1).reshape(queries.shape), state
+        return mixed.swapaxes(0, 1).reshape(*queries.shape[:2], -1), state
 
     def store(self, keys: Array, values: Array, state: State) -> State:
         return state
@@ -68,7 +76,10 @@ class Dense:
         return causal_conv_rows(rows, taps, bias, silu=silu).reshape(x.shape), state
 
     def delta_rule(self, inputs: DeltaInputs, state: State) -> tuple[Array, State]:
-        return gated_delta_rule_rows(inputs, self.width), state
+        return run_rows(inputs, self.width), state
+
+    def selective_scan(self, inputs: ScanInputs, state: State) -> tuple[Array, State]:
+        return run_rows(inputs, self.width), state
 
     def lengths(self) -> Array:
         return jnp.repeat(self.row_lengths, self.width)

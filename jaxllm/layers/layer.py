@@ -6,11 +6,12 @@ In every family, modules and parameters have the names that they have in Llama's
 import flax.linen as nn
 import jax
 
-from jaxllm.cache.specs import CacheSpec, FullAttention, SlidingWindow
-from jaxllm.layers.attention import SelfAttention
+from jaxllm.cache.specs import CacheSpec, FullAttention, SharedWith, SlidingWindow
 from jaxllm.layers.config import Config, LayerSpec
 from jaxllm.layers.context import State, Step
+from jaxllm.layers.mixers.attention import SelfAttention
 from jaxllm.layers.mlp import MLP
+from jaxllm.layers.moe import ExpertsConfig, MixtureOfExperts
 from jaxllm.layers.norm import Norm
 
 
@@ -34,10 +35,15 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def feed_forward(self) -> nn.Module:
+        if self.kind.has_experts:
+            assert isinstance(self.config, ExpertsConfig)
+            return MixtureOfExperts(self.config, name="mlp")
         return MLP(self.config, name="mlp")
 
     @nn.nowrap
     def keeps(self) -> CacheSpec:
         """Returns what the layer keeps in the cache, in the sizes of the unsharded model."""
+        if self.kind.shares is not None:
+            return SharedWith(self.kind.shares)
         heads, window = (self.config.kv_heads, self.config.head_size), self.kind.attention.window
         return SlidingWindow(*heads, window) if window else FullAttention(*heads)

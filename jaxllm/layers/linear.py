@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.batch import Ints
-from jaxllm.distributed.sharding import RULES, Axes
+from jaxllm.distributed.sharding import Axes, mesh_axis
 from jaxllm.errors import ArgumentError
 from jaxllm.layers.context import Step
 from jaxllm.ops.backend import Activation, Weight
@@ -18,6 +18,7 @@ from jaxllm.ops.gradients import take
 # A weight's role decides whether it is quantized, and whether a LoRA adapter may target it.
 Role = Literal[
     "projection",  # quantized, and takes an adapter
+    "per_head",  # the same, held as a stack with one matrix for each head
     "small_projection",  # takes an adapter, but is too small or too sensitive to quantize
     "embedding",  # the token embeddings: quantized, and takes an adapter
     "head",  # quantized with more bits, and takes an adapter
@@ -62,6 +63,13 @@ def parameter(
     return module.get_variable("params", name)
 
 
+def adapter_stacks(module: nn.Module) -> dict[str, jax.Array] | None:
+    """Returns a module's stacked LoRA matrices, or None if no adapter targets it."""
+    if not module.has_variable("adapters", "down"):
+        return None
+    return {name: module.get_variable("adapters", name) for name in ("down", "up")}
+
+
 class Linear(nn.Module):
     """A matrix [out_features, in_features], which is multiplied by or whose rows are looked up.
 
@@ -86,18 +94,12 @@ class Linear(nn.Module):
             return weight, None
         return weight, parameter(self, "bias", nn.initializers.zeros, shape[:1], axes=axes[:1])
 
-    def stacks(self) -> dict[str, jax.Array] | None:
-        """Returns the stacked LoRA matrices, or None if no adapter targets this layer."""
-        if not self.has_variable("adapters", "down"):
-            return None
-        return {name: self.get_variable("adapters", name) for name in ("down", "up")}
-
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         """If the input features are sharded (row parallelism), the devices' results are summed."""
         is_sharded = step.split.divides(self.axes[1])
         if not is_sharded and self.axes[0] != "embed":
             return project(x, step, self)[0]
-        (weight, bias), stacks = self.weights("projection"), self.stacks()
+        (weight, bias), stacks = self.weights("projection"), adapter_stacks(self)
         if not is_sharded:
             y = step.backend.output_linear(x, weight, step.live, bias)
             return step.add_lora(x, y, stacks) if stacks else y
@@ -115,7 +117,7 @@ class Linear(nn.Module):
             rows = step.split.sum(jnp.where((own == places)[:, None], rows, 0))
         else:
             rows = step.backend.embed(table, ids, step.live)
-        if (stacks := self.stacks()) is None:
+        if (stacks := adapter_stacks(self)) is None:
             return rows
         # A token picks its column of `down`, which then needs only the matmul with `up`.
         down = jnp.asarray(stacks["down"])
@@ -137,13 +139,13 @@ def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
     """
     weights, biases = _weights(layers)
     outputs = step.backend.linear(x, weights, step.live, biases)
-    pairs = zip(outputs, (layer.stacks() for layer in layers), strict=True)
+    pairs = zip(outputs, map(adapter_stacks, layers), strict=True)
     return [step.add_lora(x, y, stacks) if stacks else y for y, stacks in pairs]
 
 
 def project_gated(x: jax.Array, step: Step, kind: Activation, *layers: Linear) -> jax.Array:
     """The activation of the first of two projections, times the second."""
-    if any(layer.stacks() for layer in layers):  # an adapter comes before the activation
+    if any(map(adapter_stacks, layers)):  # an adapter comes before the activation
         gate, up = project(x, step, *layers)
         return step.backend.activate(kind, gate, up, step.live)
     weights, biases = _weights(layers)
@@ -158,5 +160,5 @@ def _weights(layers: Sequence[Linear]) -> tuple[Sequence[Weight], Sequence[jax.A
 
 def _group(layers: Sequence[Linear]) -> tuple[str, ...]:
     """Returns the layers' names if they can be fused: they are siblings, and are sharded alike."""
-    places = {(id(layer.parent), RULES.get(layer.axes[0] or "")) for layer in layers}
+    places = {(id(layer.parent), mesh_axis(layer.axes[0])) for layer in layers}
     return tuple(str(layer.name) for layer in layers) if len(places) == 1 else ()

@@ -10,12 +10,13 @@ from jaxllm.layers.linear import Linear, project, project_gated
 
 class MLP(nn.Module):
     config: Config
+    inner_size: int | None = None  # in place of the config's
 
     @nn.compact
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         c = self.config
         names = ["gate_proj", "up_proj"] if c.gated else ["up_proj"]
-        sizes, bias = (c.hidden_size, c.inner_size), c.mlp_bias
+        sizes, bias = (c.hidden_size, self.inner_size or c.inner_size), c.mlp_bias
         inputs = [Linear(*sizes, bias, ("mlp", "embed"), name=name) for name in names]
         if c.gated:
             y = project_gated(x, step, c.activation, *inputs)

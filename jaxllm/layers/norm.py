@@ -19,6 +19,7 @@ class Norm(nn.Module):
 
     config: Config
     width: int | None = None
+    eps: float | None = None  # in place of the config's
 
     @nn.compact
     def __call__(self, x: jax.Array, step: Step, terms: Sequence[jax.Array] = ()) -> jax.Array:
@@ -28,7 +29,12 @@ class Norm(nn.Module):
         bias = parameter(self, "bias", nn.initializers.zeros, shape) if c.NORM == "layer" else None
         if c.NORM == "rms+1":
             gain = 1 + gain.astype(jnp.float32)
-        settings = gain, bias, c.rms_norm_eps, step.live
+        settings = gain, bias, self.eps or c.rms_norm_eps, step.live
         if terms and step.weight_dtype is not None:
             return step.backend.branch_norm(x, terms, *settings, step.weight_dtype)
         return step.backend.norm(x, *settings)
+
+
+def unit_norm(x: jax.Array, width: int, eps: float, step: Step) -> jax.Array:
+    """RMSNorm with no gain, of each part of a row of that width."""
+    return step.backend.norm(x, jnp.ones(width, jnp.float32), None, eps, step.live)

@@ -12,7 +12,7 @@ from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.cache.specs import Recurrent, SlidingWindow
 from jaxllm.layers.context import Angles, Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange
+from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange, ScanInputs
 
 Array = jax.Array
 
@@ -73,6 +73,11 @@ class Paged:
         assert self.state_slots
         where = self.batch.query_starts, self.state_slots
         return self.backend.gated_delta_rule(inputs, state, *where)
+
+    def selective_scan(self, inputs: ScanInputs, state: State) -> tuple[Array, State]:
+        assert self.state_slots
+        where = self.batch.query_starts, self.state_slots
+        return self.backend.selective_scan(inputs, state, *where)
 
     def lengths(self) -> Array:
         batch = self.batch

@@ -75,6 +75,17 @@ class LinearRope(DefaultRope, frozen=True, tag="linear"):
         return int(stated * self.factor)
 
 
+class ProportionalRope(DefaultRope, frozen=True, tag="proportional"):
+    """Only the highest frequencies turn. They are those of a RoPE over the whole head."""
+
+    partial_rotary_factor: Positive = 1
+    factor: Positive = 1
+
+    def frequencies(self, size: int) -> Floats:
+        turns = np.arange(size // 2) < int(self.partial_rotary_factor * size // 2)
+        return np.where(turns, super().frequencies(size) / self.factor, 0)
+
+
 class DynamicRope(DefaultRope, frozen=True, tag="dynamic"):
     """Dynamic NTK scaling, which raises theta as a sequence outgrows the trained length.
 
@@ -194,7 +205,7 @@ class LongRope(_Extended, frozen=True, tag="longrope"):
             raise ValueError(f"short_factor and long_factor must each have {size // 2} numbers")
 
 
-Rope = DefaultRope | LinearRope | DynamicRope | Llama3Rope | YarnRope | LongRope
+Rope = DefaultRope | LinearRope | ProportionalRope | DynamicRope | Llama3Rope | YarnRope | LongRope
 ROPE_TYPES = {rope.__struct_config__.tag: rope for rope in get_args(Rope)}
 # In a RoPE's own section, these would change the result.
 UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "llama_4_scaling_beta")
@@ -238,4 +249,21 @@ def rope_fields(config: Mapping[str, Any], theta: float = 10_000) -> dict[str, A
     if original := config.get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = original
     share = fields.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    if rope_type == "proportional":
+        return {"rope": fields | {"partial_rotary_factor": share}, "partial_rotary_factor": 1}
     return {"rope": fields, "partial_rotary_factor": share}
+
+
+def without_keys(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """Returns the config with these keys taken out of RoPE's section."""
+    sections = {name: config.get(name) for name in ("rope_parameters", "rope_scaling")}
+    return dict(config) | {
+        name: {key: value for key, value in section.items() if key not in keys}
+        for name, section in sections.items()
+        if isinstance(section, dict)
+    }
+
+
+def for_text(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A text token has one position on all three axes of M-RoPE, which is then plain RoPE."""
+    return without_keys(config, "mrope_section", "mrope_interleaved")

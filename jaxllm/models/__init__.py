@@ -3,10 +3,10 @@
 The names here are what a family outside the package is built from.
 """
 
-from jaxllm.layers.attention import SelfAttention
 from jaxllm.layers.config import Config
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear
+from jaxllm.layers.mixers.attention import SelfAttention
 from jaxllm.layers.mlp import MLP
 from jaxllm.layers.norm import Norm
 from jaxllm.models.decoder import Decoder

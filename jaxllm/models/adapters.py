@@ -21,7 +21,7 @@ from jaxllm.models.decoder import Decoder, ParamPath, Params
 from jaxllm.models.tensor_mapping import TensorMapping
 
 HEAD = "lm_head"
-PROJECTIONS: tuple[Role, ...] = ("projection", "small_projection")
+PROJECTIONS: tuple[Role, ...] = ("projection", "per_head", "small_projection")
 Adapter = dict[str, Lora]  # by the names that transformers has for the modules
 
 
@@ -55,7 +55,7 @@ def find_targets(model: Decoder) -> dict[str, Target]:
         if embeds or info.role in PROJECTIONS:
             mapping, leaf = model.stored(path), shapes[path]
             name = model.PREFIXES[0] + mapping.name.removesuffix(".weight")
-            rows, columns = sum(mapping.parts) or leaf.shape[0], leaf.shape[1]
+            rows, columns = replace(mapping, transposed=False).shape(leaf.shape)
             inputs, outputs = (rows, columns) if embeds else (columns, rows)
             targets.setdefault(name, Target(inputs, outputs, info.role, {})).parts[path[:-1]] = (
                 mapping
@@ -113,7 +113,7 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
         return jnp.asarray(padded.astype(like.dtype))
 
     def up(lora: Lora, mapping: TensorMapping) -> Any:
-        share = replace(mapping, transposed=False).view(xp.asarray(lora.b, np.float32))
+        share = mapping.own_rows(xp.asarray(lora.b, np.float32))
         return lora.scale * share.reshape(-1, lora.rank).T
 
     for name, target in find_targets(model).items():

@@ -42,10 +42,11 @@ def _widest_dtype(params: Any) -> Any:
 def apply_last_layer(
     owner: nn.Module, name: str, layer: Layer, x: jax.Array, state: State, step: Step, remat: bool
 ) -> tuple[jax.Array, State]:
-    """Of tokens that are `Batch.unread`, only the keys and values are needed.
+    """For the last layer that writes to the cache, and any after it.
 
-    So the layer is applied to all tokens for its state, which lets the compiler drop the rest of
-    it, and then to the tokens that are read.
+    Of tokens that are `Batch.unread`, only the keys and values are needed. So the layer is applied
+    to all tokens for its state, which lets the compiler drop the rest of it, and then to the tokens
+    that are read.
     """
     y, state = apply_layer(owner, name, layer, x, state, step, remat)
     paged = step.context

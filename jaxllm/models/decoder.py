@@ -17,21 +17,22 @@ from jax.typing import DTypeLike
 from jaxllm.batch import Batch, Ints
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import PagedKVCache, block_spec
-from jaxllm.cache.specs import CacheSpec, KeysAndValues, Recurrent, StateArray
+from jaxllm.cache.specs import CacheSpec, GroupSpec, KeysAndValues, Latent, Recurrent, StateArray
 from jaxllm.distributed.mesh import on_mesh
 from jaxllm.distributed.placement import Placement
-from jaxllm.distributed.sharding import MODEL, TensorParallel, check_size
+from jaxllm.distributed.sharding import MODEL, KvHeads, TensorParallel, check_size
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.layers.config import Config
 from jaxllm.layers.context import Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, ParamInfo, Role
+from jaxllm.layers.moe import ExpertsConfig
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.paged import Paged
 from jaxllm.layers.past import Past
 from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
-from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.models.validation import validate, validate_adapters
 from jaxllm.ops.backend import AttentionParams, AttentionShape, Backend
 from jaxllm.ops.xla import XlaBackend
@@ -40,6 +41,8 @@ Params = dict[str, Any]
 ParamPath = tuple[str, ...]
 Tap = Callable[[int, jax.Array], jax.Array]  # a layer, and the residual stream after it
 BLOCK_SIZE = 16
+# The PREFIXES of a family that is also the text model of multimodal checkpoints.
+TEXT_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "language_model.")
 
 
 class Decoder(nn.Module):
@@ -65,6 +68,7 @@ class Decoder(nn.Module):
     folder: Path | None = None  # holds its config and its tokenizer
     mesh: Mesh | None = None
     num_shards: int = 1  # devices that share each layer. With no `mesh`, this model is one's part.
+    expert_parallel: bool = False  # whether each of them has whole experts
     gguf_files: tuple[Path, ...] = ()  # hold its weights, if `folder` does not
 
     def setup(self) -> None:
@@ -108,13 +112,19 @@ class Decoder(nn.Module):
         remat: bool = False,
     ) -> tuple[jax.Array, Past]:
         """The forward pass, in any Context."""
-        c, lengths = self.config, step.context.lengths()
-        angles = {rope: rope.cos_sin(positions, lengths, c.rotary_size) for rope in c.ropes}
-        x, layers = step.mark_invalid(self.embed(tokens, positions, step)), self.layers()
+        layers, lengths = self.layers(), step.context.lengths()
+        ropes = [(layer.kind.rope, layer.config.rotary_size) for layer in layers]
+        angles = {
+            (rope, size): rope and rope.cos_sin(positions, lengths, size)
+            for rope, size in dict.fromkeys(ropes)
+        }
+        x = step.mark_invalid(self.embed(tokens, positions, step))
+        inputs = self.layer_inputs(tokens, positions, x, step) or [None] * len(layers)
+        last = max(i for i, layer in enumerate(layers) if isinstance(layer.keeps(), GroupSpec))
         for index, layer in enumerate(layers):
-            own = replace(step, context=past.context(index))
-            own = replace(own, angles=angles[layer.kind.rope]) if layer.kind.rope else own
-            apply = apply_last_layer if index == len(layers) - 1 else apply_layer
+            own = replace(step, context=past.context(index), layer_input=inputs[index])
+            own = replace(own, angles=angles[ropes[index]])
+            apply = apply_layer if index < last else apply_last_layer
             x, state = apply(self, f"layers_{index}", layer, x, past.state(index), own, remat)
             x, past = tap(index, x) if tap else x, past.with_state(index, state)
         return self.finish(x, step), past
@@ -122,6 +132,12 @@ class Decoder(nn.Module):
     def embed(self, tokens: Ints, positions: Ints, step: Step) -> jax.Array:
         """The residual stream before the first layer."""
         return self.embed_tokens.rows(tokens, step)
+
+    def layer_inputs(
+        self, tokens: Ints, positions: Ints, x: jax.Array, step: Step
+    ) -> Sequence[jax.Array] | None:
+        """What each layer gets as `Step.layer_input`, if anything. x is what `embed` gave."""
+        return None
 
     def finish(self, x: jax.Array, step: Step) -> jax.Array:
         """The hidden states, from the residual stream after the last layer."""
@@ -140,6 +156,8 @@ class Decoder(nn.Module):
             hidden = jnp.where(unknown[:, None], jnp.nan, hidden)
         weight, bias = getattr(self, self.head_name).weights()
         live = jnp.int32(len(hidden)) if live is None else live
+        if self.config.logit_scale != 1:
+            hidden = hidden * self.config.logit_scale
         logits = self.backend.logits(hidden, weight, live, bias)
         stacks: Any = self.get_variable("adapters", "lm_head")  # which a tied head may have too
         if stacks:
@@ -164,14 +182,13 @@ class Decoder(nn.Module):
     @nn.nowrap
     def with_mesh(self, mesh: Mesh | None) -> Self:
         size = mesh.shape.get(MODEL, 1) if mesh else 1
-        check_size(
-            size, self.config.num_attention_heads, self.config.kv_heads, "the mesh's model axis"
-        )
+        c = self.config
+        check_size(size, c.divided_counts, c.kv_head_counts, "the mesh's model axis")
         return self.clone(mesh=mesh, num_shards=size)
 
     @property
     def split(self) -> TensorParallel:
-        return TensorParallel(self.num_shards, self.config.kv_heads)
+        return TensorParallel(self.num_shards, self.expert_parallel)
 
     @property
     def shard(self) -> Self:
@@ -191,15 +208,22 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def layers(self) -> list[Layer]:
-        return [self.LAYER(self.config, kind, parent=None) for kind in self.config.kinds]
+        c = self.config
+        return [self.LAYER(c.of_layer(kind), kind, parent=None) for kind in c.kinds]
 
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
         """Where a parameter is in a checkpoint. Without renaming, layers_0 is layers.0."""
         name = re.sub(r"_(\d+)\.", r".\1.", ".".join(path))
+        name = re.sub(r"\.experts_(\w+)", rf".experts.{EXPERT}.\1_proj", name)
         for pattern, replacement in self.RENAMES.items():
             name = re.sub(pattern, replacement, name)
-        return TensorMapping(name)
+        mapping, c = TensorMapping(name), self.config
+        if EXPERT not in name:
+            return mapping
+        assert isinstance(c, ExpertsConfig)
+        stack = mapping.as_stack(path[-2], c.expert_size if c.gated else None)
+        return replace(mapping, otherwise=stack)
 
     @nn.nowrap
     def new_cache(
@@ -229,7 +253,7 @@ class Decoder(nn.Module):
 
         def own(spec: CacheSpec) -> CacheSpec:
             if isinstance(spec, KeysAndValues):
-                return replace(spec, kv_heads=width("kv_heads", spec.kv_heads))
+                return replace(spec, kv_heads=width(KvHeads(spec.kv_heads), spec.kv_heads))
             if isinstance(spec, Recurrent):
                 shapes = (tuple(map(width, x.axes, x.shape)) or x.shape for x in spec.arrays)
                 return Recurrent(tuple(map(StateArray, shapes)))
@@ -246,8 +270,8 @@ class Decoder(nn.Module):
     def attention_shapes(self, block_size: int, kv_dtype: DTypeLike) -> set[AttentionShape]:
         """The kinds of attention that a backend must have kernels for."""
         c, layout = self.config, self.cache_layout(block_size, kv_dtype)
-        specs = [layout.groups[place.group].spec for place in layout.places]
-        others = bool(self.with_role("expert")), self.RECURRENT_OPS
+        routing = c.routing if isinstance(c, ExpertsConfig) and self.with_role("expert") else None
+        others = routing, self.RECURRENT_OPS
         heads = self.split.width("heads", c.num_attention_heads)
 
         def own(attention: AttentionParams) -> AttentionParams:
@@ -257,8 +281,8 @@ class Decoder(nn.Module):
             AttentionShape(
                 heads, block_spec(layout, spec), jnp.dtype(self.dtype), own(kind.attention), *others
             )
-            for spec, kind in zip(specs, c.kinds, strict=True)
-            if isinstance(spec, KeysAndValues)
+            for spec, kind in zip(self.cache_specs(), (x.kind for x in self.layers()), strict=True)
+            if isinstance(spec, KeysAndValues | Latent)
         }
 
     @nn.nowrap

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.cache import specs
-from jaxllm.layers.attention import attention_projections
 from jaxllm.layers.config import Config, LayerSpec
 from jaxllm.layers.context import Halves, Memory, State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import project
+from jaxllm.layers.mixers.attention import attention_projections
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.past import Past
 from jaxllm.models.applying import apply_layer

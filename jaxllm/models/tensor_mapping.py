@@ -21,20 +21,20 @@ class TensorMapping:
     # A convolution's [taps, channels] is stored as [channels, 1, taps]. `parts` count its channels.
     depthwise: bool = False
     optional: bool = False  # a bias that is zero if the checkpoint lacks it
-    # Names for one tensor that holds every expert's matrix, and which of how many matrices of an
-    # expert this one is there. Such a tensor is read, and never written.
-    stacks: tuple[str, ...] = ()
-    stack_part: tuple[int, int] = (0, 1)
+    stacked: bool = False  # one tensor has all of the above for every expert, along a first axis
+    # Another layout that a checkpoint may have. It is read, and never written.
+    otherwise: "TensorMapping | None" = None
 
-    def or_stacked(self, module: str) -> Self:
-        """Also accepts an expert matrix in the stacked layout that transformers 5 uses."""
-        if EXPERT not in self.name:
-            return self
-        parts = {"experts_gate": (0, 2), "experts_up": (1, 2), "experts_down": (0, 1)}
-        leaf = "down_proj" if module == "experts_down" else "gate_up_proj"
+    def as_stack(self, module: str, gated_size: int | None) -> "TensorMapping":
+        """The layout of transformers 5 for one of the experts' matrices, which may have a gate."""
+        matrix = module.removeprefix("experts_")
         layer, _, own = self.name.partition(".experts.")[0].rpartition(".")
-        names = tuple(f"{layer}.{mlp}.experts.{leaf}" for mlp in dict.fromkeys((own, "mlp")))
-        return replace(self, stacks=names, stack_part=parts[module])
+        parts = (gated_size, gated_size) if gated_size and matrix != "down" else ()
+        leaf = "gate_up_proj" if parts else f"{matrix}_proj"
+        name, other = (f"{layer}.{mlp}.experts.{leaf}" for mlp in (own, "mlp"))
+        return TensorMapping(
+            name, (other,), parts, int(bool(parts) and matrix == "up"), stacked=True
+        )
 
     def fused(self, name: str, parts: dict[str, int], groups: int = 1) -> Self:
         """Maps the parameter to its part of the checkpoint's fused module `name`.
@@ -55,6 +55,8 @@ class TensorMapping:
 
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the shape of each tensor that a parameter of this shape is made from."""
+        if self.stacked:
+            return shape[0], *replace(self, stacked=False).shape(shape[1:])
         rows, *rest = shape[EXPERT in self.name :]
         if self.depthwise:
             return sum(self.parts) or rest[0], 1, rows
@@ -64,8 +66,13 @@ class TensorMapping:
         """Translates a range of one of the parameter's axes into a range of the tensor.
 
         Returns the tensor's axis, its range, and the mapping for that slice of the tensor. With
-        `groups`, a range of rows must be whole groups.
+        `groups`, a range of rows must be whole groups. The axis may not be one that spans tensors.
         """
+        if self.stacked and dim:
+            dim, span, mapping = replace(self, stacked=False).narrow(shape[1:], dim - 1, span)
+            return dim + 1, span, replace(mapping, stacked=True)
+        if self.stacked:
+            return dim, span, self
         dim -= EXPERT in self.name
         start, stop, mapping = span.start, span.stop, self
         if self.parts and dim == (1 if self.depthwise else 0):
@@ -85,8 +92,30 @@ class TensorMapping:
         """Returns a view of the parameter's elements within the tensor, in order."""
         if self.depthwise:
             return replace(self, depthwise=False).view(tensor[:, 0]).swapaxes(-1, -2)
-        tensor = tensor.T if self.transposed else tensor
+        first = int(self.stacked)
+        return self.own_rows(tensor.swapaxes(first, -1) if self.transposed else tensor, first)
+
+    def own_rows(self, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
+        """Takes this part out of an axis that has all `parts`. The groups get an axis of their own."""
         if not self.parts:
-            return tensor
+            return array
         start, end = (sum(self.parts[:i]) // self.groups for i in (self.part, self.part + 1))
-        return tensor.reshape(self.groups, -1, *tensor.shape[1:])[:, start:end]
+        grouped = array.reshape(*array.shape[:axis], self.groups, -1, *array.shape[axis + 1 :])
+        return grouped[(*[slice(None)] * (axis + 1), slice(start, end))]
+
+
+@dataclass(frozen=True)
+class PerHeadMapping(TensorMapping):
+    """For a stack with a matrix for each head. In the tensor, the heads are the `groups`."""
+
+    absorbed: bool = False  # whether each head's matrix is held transposed
+
+    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return sum(self.parts), shape[1 if self.absorbed else 2]
+
+    def narrow(self, shape: tuple[int, ...], dim: int, span: slice) -> tuple[int, slice, Self]:
+        rows = self.parts[self.part] // self.groups
+        return super().narrow(shape, dim, slice(span.start * rows, span.stop * rows))
+
+    def view(self, tensor: NDArray[Any]) -> NDArray[Any]:
+        return self.own_rows(tensor).swapaxes(1, 2) if self.absorbed else self.own_rows(tensor)

@@ -62,7 +62,7 @@ def _format(
     model: Decoder, quantization: Quantization, role: Role, shape: tuple[int, ...]
 ) -> QuantFormat | None:
     """Returns None for the roles whose weights are small and sensitive, which stay unquantized."""
-    if role not in ("projection", "expert", "embedding", "head"):
+    if role not in ("projection", "per_head", "expert", "embedding", "head"):
         return None
     if quantization == "int8":
         return FORMATS["Q8_0"]

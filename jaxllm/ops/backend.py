@@ -13,7 +13,9 @@ from jaxllm.ops.device import Device
 # A matrix [out_features, in_features]: a plain array, a QuantizedWeight, or what a backend's
 # `prepare` made of either. Experts' matrices are stacked along a first axis.
 Weight = Any
-Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid"]
+# "relu2" is the square of "relu". "clamped_swiglu" is gpt-oss's, and needs both a gate and an `up`:
+# with each clamped to 7, and `up` also to -7, it is gate * sigmoid(1.702 * gate) * (up + 1).
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu", "sigmoid", "relu2", "clamped_swiglu"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class BlockSpec:
     kv_heads: int
     head_dim: int
     dtype: DTypeLike
+    is_latent: bool = False  # it has keys alone; see AttentionParams.latent_dim
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +49,10 @@ class AttentionParams:
     # [heads, 2 * farthest + 1] T5's learned relative biases, in float32. The first is for keys that
     # are `farthest` or more places before the query, and the last for those as far after it.
     biases: Any = None
+    # [heads] the score of one more key, whose value is zero. A head can rest its weight there.
+    sinks: Any = None
+    # In latent attention, how many of a key's first features are also its value.
+    latent_dim: int | None = field(default=None, metadata={"static": True})
 
     def map_arrays(self, function: Callable[[Any], Any]) -> Self:
         """Applies `function` to each of the arrays, or to the tuple that stands for one."""
@@ -79,6 +86,25 @@ class DeltaInputs(NamedTuple):
     dt_bias: jax.Array  # [value_heads]
 
 
+class ScanInputs(NamedTuple):
+    """The inputs of Mamba-2's selective scan. Consecutive heads share a group's query and key.
+
+    Mamba calls the queries C, the keys B and the values x. A token does this to a head's state S:
+
+        step = softplus(dt + dt_bias)
+        S = exp(-exp(a_log) * step) * S + step * outer(key, value)
+        output = query @ S + skip * value
+    """
+
+    queries: jax.Array  # [tokens, groups, state_dim]
+    keys: jax.Array  # [tokens, groups, state_dim]
+    values: jax.Array  # [tokens, heads, head_dim]
+    dt: jax.Array  # [tokens, heads]
+    a_log: jax.Array  # [heads]
+    dt_bias: jax.Array  # [heads]
+    skip: jax.Array  # [heads]
+
+
 class Adjustments(NamedTuple):
     """What changes logits before a draw. Each is [rows], but for the tables of all sequences."""
 
@@ -99,11 +125,30 @@ class Adjustments(NamedTuple):
 
 @dataclass(frozen=True)
 class Routing:
-    """How a mixture of experts chooses a row's experts, and which activation they use."""
+    """How a router's logits choose a row's experts, and the share that each one gets."""
 
     chosen: int  # how many experts a row goes through
-    rescale: bool  # whether the chosen experts' probabilities are made to add up to 1
-    activation: Activation
+    rescale: bool  # whether their scores are divided by their sum, plus `epsilon`
+    sigmoid: bool = False  # whether a score is the sigmoid of a logit, and not the softmax of all
+    scale: float = 1  # of the shares
+    epsilon: float = 0
+    # Consecutive experts form groups. Only the groups whose two best rank highest can be chosen.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+class Choices(NamedTuple):
+    """The experts of each row, the best first. Each array is [rows, chosen]."""
+
+    experts: jax.Array
+    shares: jax.Array  # float32
+
+
+class Stack(NamedTuple):
+    """One projection of every expert."""
+
+    weight: Weight  # [experts, out_features, in_features]
+    biases: Weight | None = None  # a table [experts, out_features]
 
 
 @dataclass(frozen=True)
@@ -114,7 +159,7 @@ class AttentionShape:
     block: BlockSpec
     weight_dtype: DTypeLike
     params: AttentionParams
-    has_experts: bool = False
+    routing: Routing | None = None  # of the model's experts, if it has any
     recurrent_ops: tuple[str, ...] = ()  # the names of those that the model's other layers call
 
 
@@ -203,18 +248,30 @@ class Backend(Device, Protocol):
         arrays of the `activation_dtype`. A NaN in a row, or in an adapter, reaches no other's rows.
         """
 
+    def head_linear(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        """Multiplies each head of x [rows, heads, in_features] by its own matrix of a stack."""
+
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, routing: Routing, live: jax.Array
+    ) -> Choices:
+        """Chooses the experts with the highest scores, with ties in order.
+
+        `logits` is [rows, experts]. Sigmoid scores may have a `bias` [experts], which counts toward
+        the choice and not toward the shares. A row of NaN gets distinct experts, and NaN shares.
+        """
+
     def experts(
         self,
         x: jax.Array,
-        logits: jax.Array,
-        weights: Sequence[Weight],
-        routing: Routing,
+        choices: Choices,
+        stacks: Sequence[Stack],
+        kind: Activation,
         live: jax.Array,
     ) -> jax.Array:
-        """Runs each row through the gated MLPs that have its highest `logits` [rows, experts].
+        """Runs each row through the MLPs that it chose, and mixes their results by its shares.
 
-        Their results are mixed by their probabilities, and experts that no row chose cost nothing.
-        The weights are the stacked gate, up and down projections.
+        The stacks are the gate, if there is one, and the up and down projections. Experts that no
+        row chose cost nothing. A choice outside the stacks, which is another device's, adds zero.
         """
 
     def norm(
@@ -271,13 +328,14 @@ class Backend(Device, Protocol):
         blocks: jax.Array,
         dtype: DTypeLike,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         slots: Ints,
         live: jax.Array,
     ) -> jax.Array:
         """Writes keys and values [rows, kv_heads, head_dim] to their slots of `blocks`.
 
         They are rounded to `dtype`, the BlockSpec's. An 8-bit type stops at its largest number.
+        A latent cache takes no values.
         """
 
     def rope_and_cache(
@@ -346,6 +404,11 @@ class Backend(Device, Protocol):
         `states` is float32 [slots, value_heads, key_dim, value_dim]. Slots and padding are treated
         as in `causal_conv`.
         """
+
+    def selective_scan(
+        self, inputs: ScanInputs, states: jax.Array, query_starts: Ints, slots: StateSlots
+    ) -> tuple[jax.Array, jax.Array]:
+        """Like `gated_delta_rule`, with `states` of float32 [slots, heads, state_dim, head_dim]."""
 
     def adjust(
         self, logits: jax.Array, changes: Adjustments, live: jax.Array, allowed: jax.Array

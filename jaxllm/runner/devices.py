@@ -26,7 +26,7 @@ def find_mesh(model: Decoder, size: int, nnodes: int) -> Mesh:
 
 def check_parallel_size(model: Decoder, size: int, nnodes: int) -> None:
     c = model.config
-    check_size(size, c.num_attention_heads, c.kv_heads, "--tensor-parallel-size")
+    check_size(size, c.divided_counts, c.kv_head_counts, "--tensor-parallel-size")
     if size % nnodes:
         raise JaxllmError(
             f"--tensor-parallel-size is {size}, which is no multiple of --nnodes {nnodes}; "
@@ -35,6 +35,6 @@ def check_parallel_size(model: Decoder, size: int, nnodes: int) -> None:
 
 
 def _sizes(model: Decoder, nnodes: int, most: int) -> str:
-    sizes = workable_sizes(model.config.num_attention_heads, model.config.kv_heads)
+    sizes = workable_sizes(model.config.divided_counts, model.config.kv_head_counts)
     listed = ", ".join(str(size) for size in sizes if size <= most and not size % nnodes)
     return f"sizes that work: {listed or 'none'}"

@@ -228,6 +228,7 @@ def _estimate_step(model: Decoder, shapes: Params, sizes: Sizes) -> int:
     """A generous bound on a step's temporaries: a few float32 activations, or a few logits."""
     leaves, vocab = jax.tree.leaves(shapes), model.config.vocab_size
     widest = max({size for leaf in leaves for size in leaf.shape} - {vocab}, default=vocab)
+    widest = max(widest, model.config.qkv_sizes["q_proj"])  # which latent attention widens
     floats = max(8 * sizes.max_num_batched_tokens * widest, 4 * sizes.max_num_seqs * vocab)
     flat = flatten_dict(shapes)
     experts = max((flat[path].size for path in model.with_role("expert")), default=0)

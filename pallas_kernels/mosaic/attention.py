@@ -6,7 +6,7 @@ whichever other rows share its tile or its step.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jaxllm.pallas_kernels import softmax
 from jaxllm.pallas_kernels.integers import divide, quotient
 from jaxllm.pallas_kernels.mosaic import keys, schedule, tensor_cores, tiles
-from jaxllm.pallas_kernels.mosaic.keys import Cache, Fetcher, Span
+from jaxllm.pallas_kernels.mosaic.keys import KEYS, VALUES, Cache, Fetcher, Span
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
@@ -44,6 +44,7 @@ class Inputs(NamedTuple):
     pool: Any
     tables: Any
     slopes: Any  # [1, heads], or None
+    sinks: Any
     biases: Any
 
 
@@ -93,22 +94,24 @@ def paged_attention(
         queries.reshape(-1, head_dim),
         blocks.reshape(len(blocks) * cache.block_size, -1),
         block_tables,
-        None if params.slopes is None else params.slopes.astype(jnp.float32)[None],
+        *(x if x is None else x.astype(jnp.float32)[None] for x in (params.slopes, params.sinks)),
         params.biases,
     )
     count = schedule.most_partials(programs, cache.kv_heads) * cache.kv_heads * rows
     partials = Partials(
-        jax.ShapeDtypeStruct((count, head_dim), queries.dtype),
+        jax.ShapeDtypeStruct((count, cache.size(VALUES)), queries.dtype),
         jax.ShapeDtypeStruct((count, 1), jnp.float32),
     )
-    outputs = jax.ShapeDtypeStruct(inputs.queries.shape, queries.dtype), partials if split else None
+    means = jax.ShapeDtypeStruct((tokens * heads, cache.size(VALUES)), queries.dtype)
+    outputs = means, partials if split else None
 
     fetcher = keys.choose_fetcher(target, cache, tiling.keys)
     pipeline = Pipeline(target, programs, tiling.stages, fetcher.arrivals, tiling.consumers)
     dtype = tensor_cores.piece_dtype(cache.matmul_dtype)
     pieces = tensor_cores.count_pieces(cache.matmul_dtype)
-    ring = tiles.buffer((tiling.stages, pieces, tiling.keys, cache.width), dtype)
-    own_queries = tiles.buffer((tiling.consumers, pieces, HEIGHT, cache.width), dtype)
+    widths = cache.width(KEYS), cache.width(VALUES)
+    rings = [tiles.buffer((tiling.stages, pieces, tiling.keys, width), dtype) for width in widths]
+    own_queries = tiles.buffer((tiling.consumers, pieces, HEIGHT, widths[KEYS]), dtype)
     cleaned = plgpu.Barrier(num_arrivals=tiling.consumers) if target.is_hopper else None
 
     def paged_attention(inputs: Inputs, outputs: Any, _: Any, scratch: Any) -> None:
@@ -119,7 +122,7 @@ def paged_attention(
         wait_for_inputs(target)
         pipeline.run(work, inputs.plan.counts[0] * cache.kv_heads, barriers)
 
-    scratch = own_queries, ring, ring, cleaned, pipeline.barriers()
+    scratch = own_queries, *rings, cleaned, pipeline.barriers()
     (out, partials), _ = launch(
         target,
         paged_attention,
@@ -131,7 +134,7 @@ def paged_attention(
     )
     if split:
         out = _merge(target, plan, partials, out, cache.kv_heads, group, rows)
-    return jnp.reshape(out, queries.shape)
+    return jnp.reshape(out, (tokens, heads, -1))
 
 
 @dataclass(frozen=True)
@@ -169,8 +172,8 @@ class _Work:
     def _attend(self, task: Task, loop: Loop) -> None:
         target, cache = self.fetcher.target, self.fetcher.cache
         own_queries, dtype = self.own_queries.at[warpgroup()], cache.matmul_dtype
-        tile = Tile(target, (HEIGHT, cache.width), ROWS)
-        queries = tile.load(self.refs.queries, *self._places(task, tile), step=cache.head_dim)
+        tile = Tile(target, (HEIGHT, cache.width(KEYS)), ROWS)
+        queries = tile.load(self.refs.queries, *self._places(task, tile, KEYS), step=cache.head_dim)
         pieces = tensor_cores.pieces(queries, dtype)
         for index, piece in enumerate(pieces):
             own_queries[index] = piece
@@ -191,10 +194,14 @@ class _Work:
             mixed = tensor_cores.multiply(target, mixed, tensor_cores.pieces(weights, dtype), v)
             return top, total, mixed
 
-        tile = replace(tile, layout=MATRIX)
-        column = tile.without(1)
-        start = column.full(softmax.LOWEST), column.full(0), tile.full(0)
-        top, total, mixed = loop(add_pass, start)
+        tile = Tile(target, (HEIGHT, cache.width(VALUES)), MATRIX)
+        column, own = tile.without(1), task.own
+        top, total = column.full(softmax.LOWEST), column.full(0)
+        if self.params.sinks is not None:
+            token, head = self._token_and_head(task, column.iota())
+            sinks, keys = column.load(self.refs.sinks, 0, head), (own.first_key, own.end_key)
+            top, total = softmax.start_at_sinks(sinks, token + own.shift, *keys)
+        top, total, mixed = loop(add_pass, (top, total, tile.full(0)))
         self._store(task, tile, *softmax.finish(mixed, top, total))
 
     def _score(self, task: Task, start: Array, products: Array) -> tuple[Array, float]:
@@ -237,8 +244,8 @@ class _Work:
         return lax.cond(sees_all, lambda: scores, mask), scale
 
     def _store(self, task: Task, tile: Tile, means: Array, logs: Array) -> None:
-        rows, features, real = self._places(task, tile)
-        step = self.fetcher.cache.head_dim
+        rows, features, real = self._places(task, tile, VALUES)
+        step = self.fetcher.cache.size(VALUES)
 
         @pl.when(task.own.partial < 0)
         def _() -> None:
@@ -255,13 +262,13 @@ class _Work:
             tile.store(partials.means, tile.repeat(rows, 1), features, means, real, step=step)
             column.store(partials.logs, rows, 0, logs)
 
-    def _places(self, task: Task, tile: Tile) -> tuple[Array, Array, Array]:
-        """The rows and columns of this consumer's queries, and which of them are real."""
+    def _places(self, task: Task, tile: Tile, which: int) -> tuple[Array, Array, Array]:
+        """The rows and columns of this consumer's queries or results, and which of them are real."""
         cache, row = self.fetcher.cache, tile.without(1).iota()
         token, head = self._token_and_head(task, row)
         real = tile.iota(0) < task.own.num_rows - warpgroup() * HEIGHT
-        if cache.head_dim < cache.width:
-            real &= tile.iota(1) < cache.head_dim
+        if cache.size(which) < cache.width(which):
+            real &= tile.iota(1) < cache.size(which)
         return tile.repeat(token * (cache.kv_heads * self.group) + head, 1), tile.iota(1), real
 
     def _token_and_head(self, task: Task, row: Any) -> tuple[Array, Array]:

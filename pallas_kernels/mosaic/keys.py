@@ -5,8 +5,8 @@ fetching leaves zeros in their values' place.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, plgpu, warpgroup
 from jaxllm.pallas_kernels.mosaic.tiles import ROWS, Tile
 
 Array = jax.Array
+KEYS, VALUES = 0, 1
+MOST_VALUES = 256  # features whose sums a warpgroup has the registers for
 
 
 class Span(NamedTuple):
@@ -48,6 +50,27 @@ class Cache:
     head_dim: int
     dtype: Any
     query_dtype: Any
+    latent_dim: int | None = None
+    values: range | None = None  # the features of the values that a launch mixes, if not all
+
+    def by_values(self) -> list[Self]:
+        """Wide values take several launches, each of which computes all the scores."""
+        size = self.latent_dim or self.head_dim
+        starts = range(0, size, MOST_VALUES)
+        return [replace(self, values=range(at, min(at + MOST_VALUES, size))) for at in starts]
+
+    def size(self, which: int) -> int:
+        """How many features of a head's keys, or of its values, a launch reads."""
+        return len(self.values) if which == VALUES and self.values else self.head_dim
+
+    def width(self, which: int) -> int:
+        """Those features with their padding."""
+        return self.size(which) + -self.size(which) % 64
+
+    def column(self, which: int, kv_head: Array) -> Array:
+        """Where they start in a slot of 16 or 32 bits."""
+        first = self.values.start if which == VALUES and self.values else 0
+        return (2 * kv_head + (0 if self.latent_dim else which)) * self.head_dim + first
 
     @property
     def matmul_dtype(self) -> Any:
@@ -55,15 +78,11 @@ class Cache:
         return self.query_dtype if is_narrow else jnp.dtype(jnp.float32)
 
     @property
-    def width(self) -> int:
-        """A head's features with their padding."""
-        return self.head_dim + -self.head_dim % 64
-
-    @property
     def is_direct(self) -> bool:
         """Whether the tensor cores can read the keys as they are stored."""
         is_same = self.dtype == self.matmul_dtype and self.dtype.itemsize == 2
-        return bool(is_same and self.head_dim == self.width and self.block_size % 8 == 0)
+        is_whole = all(self.size(which) == self.width(which) for which in (KEYS, VALUES))
+        return bool(is_same and is_whole and self.block_size % 8 == 0)
 
 
 @dataclass(frozen=True)
@@ -90,28 +109,31 @@ class Fetcher:
     def clean(self, refs: Refs, span: Span, stage: Array, consumers: int, barrier: Ref) -> None:
         """All consumers call this when a stage has arrived."""
 
-    @property
-    def _tile(self) -> Tile:
-        return Tile(self.target, (self.keys, self.cache.width), ROWS)
+    def _tile(self, which: int) -> Tile:
+        return Tile(self.target, (self.keys, self.cache.width(which)), ROWS)
 
     def _slots(self, refs: Refs, span: Span) -> tuple[Array, Array]:
-        """Returns each key's slot, or the nearest that the task reads, and whether it is read."""
-        column = self._tile.without(1)
+        """Returns each key's slot, or the nearest that the task reads, and how far away that is."""
+        column = self._tile(KEYS).without(1)
         key = span.start + column.iota()
         nearest = jnp.clip(key, span.first_key, span.end_key - 1)
         index, offset = divide(nearest, self.cache.block_size)
         slot = column.load(refs.tables, span.seq, index) * self.cache.block_size + offset
-        return slot, self._tile.repeat(key - nearest, 1) == 0
+        return slot, key - nearest
 
     def _decode(self, refs: Refs, span: Span) -> tuple[Array, Array]:
-        tile, cache = self._tile, self.cache
-        (slot, wanted), feature = self._slots(refs, span), tile.iota(1)
-        if cache.head_dim < cache.width:
-            wanted &= feature < cache.head_dim
+        tile, cache, (slot, distance) = self._tile(KEYS), self.cache, self._slots(refs, span)
 
-        def load(head: Array) -> Array:
-            columns = head * cache.head_dim + feature
-            return tile.load(refs.pool, tile.repeat(slot, 1), columns, wanted, step=cache.head_dim)
+        def load(which: int, first: Array) -> Array:
+            tile, size = self._tile(which), cache.size(which)
+            wanted = tile.repeat(distance, 1) == 0
+            if size < cache.width(which):
+                wanted &= tile.iota(1) < size
+            place, step = (
+                (tile.repeat(slot, 1), first + tile.iota(1)),
+                math.gcd(size, cache.head_dim),
+            )
+            return tile.load(refs.pool, *place, wanted, step=step)
 
         def scale(codes: Array, which: int) -> Array:
             place = cache.kv_heads * cache.head_dim + 2 * span.kv_head + which
@@ -120,12 +142,12 @@ class Fetcher:
             return codes.astype(jnp.float32) * tile.repeat(steps, 1)
 
         if cache.dtype.itemsize > 1:
-            k, v = load(2 * span.kv_head), load(2 * span.kv_head + 1)
+            k, v = (load(which, cache.column(which, span.kv_head)) for which in (KEYS, VALUES))
         elif cache.dtype == jnp.int8:
-            k, v = slots.split_codes(load(span.kv_head))
+            k, v = slots.split_codes(load(KEYS, span.kv_head * cache.head_dim))
             k, v = scale(k, 0), scale(v, 1)
         else:
-            k, v = slots.split_float8(load(span.kv_head), cache.dtype)
+            k, v = slots.split_float8(load(KEYS, span.kv_head * cache.head_dim), cache.dtype)
         return k.astype(jnp.float32), v.astype(jnp.float32)
 
 
@@ -133,10 +155,11 @@ class AsyncFetcher(Fetcher):
     """Copies each key with cp.async."""
 
     def fetch(self, refs: Refs, span: Span, stage: Array, barrier: Ref) -> None:
-        tile, (slot, wanted) = self._tile, self._slots(refs, span)
+        slot, distance = self._slots(refs, span)
         for which, ring in enumerate((refs.keys, refs.values)):
-            columns = (2 * span.kv_head + which) * self.cache.head_dim + tile.iota(1)
-            rows = tile.repeat(slot, 1)
+            tile = self._tile(which)
+            columns = self.cache.column(which, span.kv_head) + tile.iota(1)
+            rows, wanted = tile.repeat(slot, 1), tile.repeat(distance, 1) == 0
             tiles.gather_in(self.target, refs.pool, rows, columns, wanted, ring.at[stage, 0])
 
 
@@ -164,14 +187,14 @@ class TmaFetcher(Fetcher):
         offsets = range(0, self.keys, run)
         for offset, slot in zip(offsets, list(map(first_slot, offsets)), strict=True):
             for which, ring in enumerate((refs.keys, refs.values)):
-                column = (2 * span.kv_head + which) * self.cache.head_dim
+                column = self.cache.column(which, span.kv_head)
                 to = ring.at[stage, 0, pl.ds(offset, run)]
                 tiles.copy_in(self.target, refs.pool, slot, column, to, barrier)
 
     def clean(self, refs: Refs, span: Span, stage: Array, consumers: int, barrier: Ref) -> None:
         @pl.when((span.start < span.first_key) | (span.start + self.keys > span.end_key))
         def _() -> None:
-            tile = Tile(self.target, (self.keys // consumers, self.cache.width), ROWS)
+            tile = Tile(self.target, (self.keys // consumers, self.cache.width(VALUES)), ROWS)
             first = warpgroup() * tile.shape[0]
             own = refs.values.at[stage, 0, pl.ds(first, tile.shape[0])]
             key = span.start + first + tile.iota(0)

@@ -1,4 +1,4 @@
-"""The gated delta rule, a token at a time.
+"""The gated delta rule and Mamba-2's scan, a token at a time.
 
 A program has 32 columns of one head's state for one sequence, and keeps them in registers. So the
 pool is read once and written once, and a token's arithmetic is the same in a prefill and a decode.
@@ -33,12 +33,13 @@ class Tokens(NamedTuple):
     keys: Any
     values: Any  # [tokens, heads, value_dim]
     decay: Any  # [tokens, heads]
-    beta: Any
+    beta: Any  # in the scan, its step
     writes: Any  # [tokens] as in StateSlots
+    skip: Any = None  # [heads], which only the scan has
 
 
 @functools.partial(jax.jit, static_argnames="target")
-def gated_delta_rule(
+def update_states(
     tokens: Tokens, states: Array, query_starts: Array, reads: Array, *, target: Target
 ) -> tuple[Array, Array]:
     (_, key_heads, key_dim), (_, heads, value_dim) = tokens.keys.shape, tokens.values.shape
@@ -46,7 +47,7 @@ def gated_delta_rule(
     by_key, by_value, slabs = tile.without(1), tile.without(0), pl.cdiv(value_dim, WIDTH)
     one_row = Tile(target, (8, WIDTH), COLUMNS)
 
-    def delta_rule(inputs: Any, _: Any, updates: Any, __: Any) -> None:
+    def recurrence(inputs: Any, _: Any, updates: Any, __: Any) -> None:
         (refs, starts_ref, reads_ref), (out_ref, pool_ref) = inputs, updates
         wait_for_inputs(target)
         place, slab = divide(program(), slabs)
@@ -71,12 +72,16 @@ def gated_delta_rule(
                 refs.decay[token, head],
                 refs.beta[token, head],
                 refs.writes[token],
+                None if refs.skip is None else refs.skip[head],
             )
 
         def add_token(token: Array, carry: tuple[Array, Tokens]) -> tuple[Array, Tokens]:
             state, own = carry
             following = load(jnp.minimum(token + 1, end - 1))  # whose loads then take no time
-            y, state = _step(tile, own, state, key_dim**-0.5)
+            if own.skip is None:
+                y, state = _delta_step(tile, own, state, key_dim**-0.5)
+            else:
+                y, state = _scan_step(tile, own, state)
             columns = slab * WIDTH + one_row.iota(1)
             real = (one_row.iota(0) == 0) & (columns < value_dim)
             one_row.store(out_ref, token * heads + head, columns, one_row.repeat(y, 0), real)
@@ -96,7 +101,7 @@ def gated_delta_rule(
     flat = jax.tree.map(lambda x: x.reshape(-1, x.shape[2]) if x.ndim == 3 else x, tokens)
     _, (out, pool) = launch(
         target,
-        delta_rule,
+        recurrence,
         (flat, query_starts, reads),
         programs=len(reads) * heads * slabs,
         updates=(jnp.zeros_like(flat.values), states.reshape(-1, value_dim)),
@@ -104,7 +109,14 @@ def gated_delta_rule(
     return out.reshape(tokens.values.shape), pool.reshape(states.shape)
 
 
-def _step(tile: Tile, token: Tokens, state: Array, scale: float) -> tuple[Array, Array]:
+def _scan_step(tile: Tile, token: Tokens, state: Array) -> tuple[Array, Array]:
+    q, k = (tile.repeat(x.astype(jnp.float32), 1) for x in (token.queries, token.keys))
+    value = token.values.astype(jnp.float32)
+    state = state * token.decay + k * tile.repeat(value * token.beta, 0)
+    return (q * state).sum(axis=0) + value * token.skip, state
+
+
+def _delta_step(tile: Tile, token: Tokens, state: Array, scale: float) -> tuple[Array, Array]:
     """The norms are applied last, so that none of the five sums waits for another."""
     q, k = (tile.repeat(x.astype(jnp.float32), 1) for x in (token.queries, token.keys))
     q_scale, k_scale = (lax.rsqrt((x * x).sum(axis=0) + 1e-6) for x in (q, k))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxllm.pallas_kernels.mosaic import tensor_cores
-from jaxllm.pallas_kernels.mosaic.keys import Cache
+from jaxllm.pallas_kernels.mosaic.keys import KEYS, MOST_VALUES, VALUES, Cache
 from jaxllm.pallas_kernels.mosaic.launch import Target
 from jaxllm.pallas_kernels.mosaic.weights import SLAB, DirectReader, QuantizedReader, reader_type
 
@@ -28,19 +28,21 @@ class AttentionTiling:
 
 def choose_attention(target: Target, cache: Cache) -> AttentionTiling | None:
     """Returns None if even the smallest tiles do not fit."""
-    row_bytes = 2 * cache.width * tensor_cores.count_pieces(cache.matmul_dtype)
-    if cache.matmul_dtype == jnp.float32:
+    width, piece_bytes = cache.width(KEYS), 2 * tensor_cores.count_pieces(cache.matmul_dtype)
+    if cache.matmul_dtype == jnp.float32 or width > MOST_VALUES:
         choices = [AttentionTiling(1, 32, 2), AttentionTiling(1, 16, 2)]
     elif target.is_hopper:
-        consumers, keys = 2 if cache.is_direct else 1, 128 if cache.width <= 128 else 64
+        consumers, keys = 2 if cache.is_direct else 1, 128 if width <= 128 else 64
         choices = [AttentionTiling(consumers, keys, stages) for stages in (4, 3, 2)]
     else:
-        keys = 64 if cache.width <= 64 else 32
+        keys = 64 if width <= 64 else 32
         choices = [AttentionTiling(1, keys, stages, 2) for stages in (4, 3, 2)]
         choices.append(AttentionTiling(1, keys, 2))
     for tiling in choices:
-        rows = 64 * tiling.consumers + 2 * tiling.stages * tiling.keys
-        if rows * row_bytes <= _shared_bytes(target, tiling.per_core):
+        ring = tiling.stages * tiling.keys * (width + cache.width(VALUES))
+        if (64 * tiling.consumers * width + ring) * piece_bytes <= _shared_bytes(
+            target, tiling.per_core
+        ):
             return tiling
     return None
 

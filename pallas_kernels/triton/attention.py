@@ -6,6 +6,9 @@ on long contexts so that even one sequence fills the chip, and a second kernel m
 
 The output overwrites the queries. A row's queries are read by its own tasks only, and it is
 written by its one task or by the merge, so there is no race.
+
+In latent attention a key is read once, in two parts: the features that are also its value, and the
+rest. Its cache must have 16 or 32 bits.
 """
 
 import functools
@@ -48,8 +51,10 @@ def paged_attention(
     group, seqs = heads // kv_heads, min(len(context_lens), tokens)
     narrow, wide = tuning.narrow, tuning.wide
 
-    slopes = None if params.slopes is None else jnp.asarray(params.slopes, jnp.float32)
-    shared = block_tables, slopes, blocks
+    by_head = [
+        x if x is None else jnp.asarray(x, jnp.float32) for x in (params.slopes, params.sinks)
+    ]
+    shared = block_tables, by_head, blocks
     attend = functools.partial(_attend, jnp.dtype(kv_dtype), params, group, gpu, interpret)
     cut = functools.partial(
         plan.cut_tiles, query_starts, context_lens, group=group, window=params.window
@@ -74,7 +79,8 @@ def paged_attention(
     parts = plan.count_parts(tiles, shares=shares, least_keys=tuning.least_keys)
     tasks = plan.split_tiles(tiles, parts, keys=narrow.keys, max_tasks=most + shares)
     out, means, logs = attend(narrow, tasks, *shared, out, 2 * shares)
-    return _merge(tiles, parts, min(most, shares), means, logs, out, interpret)
+    out = _merge(tiles, parts, min(most, shares), means, logs, out, interpret)
+    return out[..., : params.latent_dim]
 
 
 def _attend(
@@ -86,14 +92,15 @@ def _attend(
     tiling: AttentionTiling,
     tasks: Tasks,
     block_tables: Array,
-    slopes: Array | None,
+    by_head: list[Array | None],  # the slopes and the sinks
     blocks: Array,
     queries: Array,
     num_partials: int,
 ) -> list[Array]:
-    _, heads, head_dim = queries.shape
-    kv_heads, block_size = heads // group, blocks.shape[1]
-    width = max(pl.next_power_of_2(head_dim), 16)  # a shape that Triton can multiply
+    _, heads, key_dim = queries.shape
+    kv_heads, block_size, head_dim = heads // group, blocks.shape[1], params.latent_dim or key_dim
+    # Shapes that Triton can multiply.
+    width, rest_width = (max(pl.next_power_of_2(n), 16) for n in (head_dim, key_dim - head_dim))
     dtype, scaled = matmul_dtype(queries.dtype, kv_dtype), kv_dtype == jnp.int8
     dot = functools.partial(language.dot, interpret=interpret)
     exp2 = jnp.exp2 if interpret else language.exp2
@@ -107,7 +114,7 @@ def _attend(
         kv_head: Array,
         tasks: Any,
         tables_ref: Any,
-        slopes_ref: Any,
+        by_head: Any,
         pool_ref: Any,
         _: Any,
         out_ref: Any,
@@ -120,7 +127,10 @@ def _attend(
         place = token[:, None], head[:, None], feature
         real = (row < tasks.num_rows[task])[:, None] & (feature < head_dim)
         q = language.load(out_ref, place, real).astype(dtype)
-        row_slopes = None if slopes_ref is None else slopes_ref[head]
+        row_slopes, sinks = (None if ref is None else ref[head] for ref in by_head)
+        if params.latent_dim:
+            rest, is_row = head_dim + arange(rest_width)[None], row < tasks.num_rows[task]
+            q_rest = language.load(out_ref, (*place[:2], rest), is_row[:, None] & (rest < key_dim))
 
         def add_pass(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, mixed = state
@@ -131,13 +141,19 @@ def _attend(
             column, offset = divide(key, block_size)
             slot = language.load(tables_ref, (seq, column), wanted) * block_size + offset
             mask = wanted[:, None] & (feature < head_dim)
-            if scaled:
+            if params.latent_dim:
+                k = v = language.load(pool_ref, (slot[:, None], feature), mask)
+            elif scaled:
                 k, v = keys.read_codes(pool_ref, slot[:, None], kv_head * head_dim + feature, mask)
                 sizes = kv_heads * head_dim + 2 * kv_head
                 key_sizes, value_sizes = keys.read_sizes(pool_ref, slot, sizes, wanted)
             else:
                 k, v = keys.read(pool_ref, slot[:, None], kv_head, feature, mask, kv_dtype, gpu)
             products = dot(q, k.astype(dtype).T)
+            if params.latent_dim:
+                in_rest = wanted[:, None] & (rest < key_dim)
+                k_rest = language.load(pool_ref, (slot[:, None], rest), in_rest)
+                products += dot(q_rest.astype(dtype), k_rest.astype(dtype).T)
             if scaled:
                 products *= (key_sizes * slots.STEP)[None]
             scores = softmax.score(products, params)
@@ -155,7 +171,10 @@ def _attend(
             return top, total, mixed * decay[:, None] + dot(weights.astype(dtype), v.astype(dtype))
 
         zeros = jnp.zeros(tiling.rows, jnp.float32)
-        start = zeros + softmax.LOWEST, zeros, jnp.zeros(q.shape, jnp.float32)
+        top, total = zeros + softmax.LOWEST, zeros
+        if sinks is not None:
+            top, total = softmax.start_at_sinks(sinks, position, first_key, end_key)
+        start = top, total, jnp.zeros(q.shape, jnp.float32)
         passes = quotient(first_key, tiling.keys), quotient(end_key - 1, tiling.keys) + 1
         top, total, mixed = lax.fori_loop(*passes, add_pass, start)
         mean, log = softmax.finish(mixed * slots.STEP if scaled else mixed, top, total)
@@ -172,10 +191,11 @@ def _attend(
 
     shape = num_partials, kv_heads, tiling.rows
     partials = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((*shape, head_dim), shape)]
+    pool = blocks.reshape(-1, *((key_dim,) if params.latent_dim else blocks.shape[2:]))
     return language.launch(
         paged_attention,
         (len(tasks.seq) * kv_heads,),
-        (tasks, block_tables, slopes, blocks.reshape(-1, *blocks.shape[2:])),
+        (tasks, block_tables, by_head, pool),
         updates=[queries],
         results=partials if num_partials else (),
         warps=tiling.warps,

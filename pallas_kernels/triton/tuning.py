@@ -44,6 +44,8 @@ def choose(gpu: GpuInfo, head_dim: int, queries: DTypeLike, cache: DTypeLike) ->
 
     # Data-centre GPUs have the shared memory for two buffers in each of two programs per core.
     stages = 5 if gpu.capability in (80, 90, 100, 103) else 3
+    if width > 256:
+        return Tuning(AttentionTiling(16, 16, 3, 8), AttentionTiling(32, 16, 3, 8))
     if width > 128:
         return Tuning(AttentionTiling(16, 32, stages, 4), AttentionTiling(64, 32, 3, 8))
     # Hopper's tensor cores read keys from shared memory, which leaves registers for more of them.

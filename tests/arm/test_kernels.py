@@ -66,6 +66,11 @@ def test_each_row_mixes_its_best_experts(backend, case):
     test_experts.test_each_row_mixes_its_best_experts(backend, *case)
 
 
+def test_grouped_routing(backend):
+    case = test_experts.ROUTINGS["deepseek"]
+    test_experts.test_a_row_gets_its_best_experts_and_a_row_of_nan_any(backend, *case)
+
+
 def test_unchosen_experts_are_not_read(backend):
     test_experts.test_unchosen_experts_are_not_read_and_a_nan_stays_in_its_row(backend)
 

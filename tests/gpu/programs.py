@@ -12,6 +12,7 @@ from tests import tiny
 from tests.gpu.dialects import kernels_of
 from tests.gpu.toolchain import build
 from tests.helpers import sizes_of
+from tests.ops.test_experts import mix
 
 
 def backend_for(target, dialect="triton"):
@@ -24,7 +25,8 @@ def compile_ops(target, shape, num_blocks=1000, dialect="triton"):
 
     def operations(blocks, queries, keys, batch):
         live, pairs = batch.num_tokens, batch.block_tables[:2]
-        blocks = backend.reshape_and_cache(blocks, spec.dtype, keys, keys, batch.slots, live)
+        values = None if spec.is_latent else keys
+        blocks = backend.reshape_and_cache(blocks, spec.dtype, keys, values, batch.slots, live)
         blocks = backend.copy_blocks(blocks, *pairs)
         return blocks, backend.paged_attention(queries, blocks, spec.dtype, batch, shape.params)
 
@@ -52,11 +54,11 @@ def compile_step(target, tokens, dialect="triton", layers=2):
 
 def compile_experts(target, tokens, form, dialect="triton"):
     """With Qwen3-30B-A3B's shapes. `form` gives an abstract weight for a shape and a type."""
-    backend, routing = backend_for(target, dialect), Routing(8, True, "silu")
+    backend, routing = backend_for(target, dialect), Routing(8, True)
     shapes = [(128, 768, 2048), (128, 768, 2048), (128, 2048, 768)]
     return build(
         target,
-        lambda x, logits, weights, live: backend.experts(x, logits, weights, routing, live),
+        lambda x, logits, weights, live: mix(backend, x, logits, weights, routing, live),
         (
             jax.ShapeDtypeStruct((tokens, 2048), "float32"),
             jax.ShapeDtypeStruct((tokens, 128), "float32"),

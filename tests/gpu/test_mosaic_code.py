@@ -124,7 +124,7 @@ def test_the_delta_rule_updates_its_states_in_place_with_no_wait_for_the_host():
     where = Spec((9,), "int32"), StateSlots(Spec((8,), "int32"), Spec((64,), "int32"))
     rule = backend_for(TARGET, "mosaic").gated_delta_rule
     program = build(TARGET, rule, (inputs, states, *where), donated=1)
-    check_kernels(program, {"delta_rule"})
+    check_kernels(program, {"recurrence"})
     assert program.kernels[0].spilled_bytes == 0
     assert not [line for line in program.launches if "kWhile" in line or "kConditional" in line]
     assert program.compiled.memory_analysis().temp_size_in_bytes < 1e6

@@ -5,9 +5,10 @@ import re
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import pytest
 
-from jaxllm.ops.backend import Routing
+from jaxllm.ops.backend import Choices, Stack
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests.gpu.programs import backend_for, compile_experts
 from tests.gpu.toolchain import TARGETS, build
@@ -82,8 +83,6 @@ def test_experts_are_read_in_place_with_no_wait_for_the_host(target, tokens):
 def test_a_plane_whose_offsets_would_overflow_is_left_to_xla(gibibytes, fused):
     backend = backend_for(TARGETS[0])
     weight = QuantizedWeight.abstract(FORMATS["Q8_0"], (gibibytes * 64, 4096, 4096), "bfloat16")
-    x, logits = (jax.ShapeDtypeStruct((1, n), "float32") for n in (4096, weight.shape[0]))
+    x, choices = jnp.zeros((1, 4096)), Choices(jnp.zeros((1, 1), int), jnp.ones((1, 1)))
     experts = jax.make_jaxpr(backend.experts, static_argnums=(3, 4))
-    assert (
-        "pallas_call" in str(experts(x, logits, [weight] * 3, Routing(1, True, "silu"), 1))
-    ) == fused
+    assert ("pallas_call" in str(experts(x, choices, [Stack(weight)] * 3, "silu", 1))) == fused

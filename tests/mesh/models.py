@@ -5,21 +5,23 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from jaxllm.models.families import build_model
+from jaxllm.models.families import build_model, text_fields
 from jaxllm.ops.xla import XlaBackend
 from tests import families, tiny
 
 HEADS = ("num_attention_heads", "n_head", "num_heads")
+DOUBLED = ("linear_num_", "mamba_num_heads", "n_groups")
 
 
 def write_wide(folder, name, **changes):
     """Four devices outnumber its KV heads, and divide neither its vocabulary nor its MLPs."""
-    config = families.CONFIGS[name] | {"vocab_size": 301}
+    config = text_fields(families.CONFIGS[name])
+    config |= {key: 301 for key in config if key.startswith("vocab_size")}
     config |= {key: 8 for key in HEADS if key in config}
     config |= {key: 96 for key in ("hidden_size", "n_embd", "n_embed") if key in config}
     config |= {key: 2 for key in ["num_key_value_heads"] if key in config}
     config |= {key: config[key] + 2 for key in config if key.endswith("intermediate_size")}
-    config |= {key: 2 * config[key] for key in config if key.startswith("linear_num_")}
+    config |= {key: 2 * config[key] for key in config if key.startswith(DOUBLED)}
     model, shapes = build_model(config | changes, XlaBackend()), {}
     for path, leaf in flatten_dict(model.param_shapes()).items():
         stored = model.stored(path)

@@ -38,8 +38,8 @@ def on_one_device(folder, prompts, adapter=None, **options):
     return jaxllm.generate(model, params, ids, lengths, max_tokens=12, stop_ids=(), adapter=lora)
 
 
-@pytest.mark.slow_cases("*-qwen3_moe", "*-flan-t5", "*-qwen3_5_text")
-@pytest.mark.parametrize("name", [*KINDS, "qwen3_5_text"])
+@pytest.mark.slow_cases("*", but=["*-llama", "*-lfm2"])
+@pytest.mark.parametrize("name", [*KINDS, "qwen3_next", "gemma4_text", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("size", [pytest.param(2, marks=slow), 4])
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=slow)])
 def test_replies_equal_those_of_one_device(tmp_path, name, size, backend):
@@ -54,7 +54,16 @@ def test_replies_equal_those_of_one_device(tmp_path, name, size, backend):
 
     runner = llm._engine.runner
     assert share(runner.state.cache.layers) == 1 / size
-    assert share(runner._weights) < 1.1 / size
+    if name not in ("gemma4_text", "deepseek_v3"):  # their narrow projections are on every device
+        assert share(runner._weights) < 1.1 / size
+
+
+@slow
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "lfm2_moe"])
+def test_replies_with_whole_experts_on_each_device(tmp_path, name):
+    folder = write_wide(tmp_path, name)
+    llm = small(folder, tensor_parallel_size=4, enable_expert_parallel=True)
+    assert_replies(llm.generate(PROMPTS, SCORED), on_one_device(folder, PROMPTS))
 
 
 @slow

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
@@ -38,6 +39,22 @@ def test_sharded_logits_equal_those_of_transformers_and_peft(tmp_path, name, bac
     plain, adapted = batch_logits(model, jaxllm.prepare(model, params), [adapter], [-1, 0], name)
     np.testing.assert_allclose(plain, expected_logits(name)[1::3], atol=2e-4)
     np.testing.assert_allclose(adapted, adapters.logits(name), atol=2e-4)
+
+
+@pytest.mark.slow_cases("*", but=["gpt_oss-None"])
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("name", ["gpt_oss", "mixtral", "gemma4", "deepseek_v3", "nemotron_h"])
+def test_devices_may_have_whole_experts(tmp_path, name, quantization):
+    """Two devices do not divide gpt-oss's five experts."""
+    folder, options = families.write_checkpoint(tmp_path, name), {"quantization": quantization}
+    expected = jaxllm.score(*jaxllm.load(folder, **options)[:2], IDS, LENGTHS)
+    options |= {"mesh": mesh_of(model=2), "enable_expert_parallel": True}
+    model, params, _ = jaxllm.load(folder, **options)
+    assert_alike(jaxllm.score(model, params, IDS, LENGTHS), expected)
+    prepared = flatten_dict(jaxllm.prepare(model, params))
+    for path in model.with_role("expert"):
+        (panels,) = jax.tree.leaves(prepared[path])
+        assert len(panels.addressable_shards[0].data) == -(-model.config.num_experts // 2)
 
 
 @pytest.mark.interpreted

@@ -1,5 +1,6 @@
 """Every family against transformers, on a tiny checkpoint with random weights."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -11,7 +12,7 @@ from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm.batch import Batch
-from jaxllm.cache.specs import KeysAndValues
+from jaxllm.cache.specs import Recurrent
 from tests import families, tiny
 from tests.fixtures import cases
 from tests.helpers import ON_CARD, all_logits, assert_empty, chunk, load, padded, reschedule
@@ -57,6 +58,8 @@ def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backen
     budget = 131 if "t5" in name else 16
     llm = jaxllm.LLM(model, params, max_num_seqs=4, max_num_batched_tokens=budget, swap_space=0.01)
     assert [r.outputs[0].token_ids for r in llm.generate(families.PROMPTS, GREEDY)] == expected
+    if "t5" not in name and not any(rope.short_length for rope in model.config.ropes):
+        assert_right_after_a_prefix_hit(llm, name)
     if model.backend.name == "cpu":
         assert_same_bits_under_load(llm)
 
@@ -69,7 +72,9 @@ def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backen
     np.testing.assert_allclose(scores[places + 1], logprobs, atol=3e-4)
 
 
-@pytest.mark.slow_cases("*", but=["llama", "gemma2", "mixtral", "lfm2*", "qwen3_5*"])
+@pytest.mark.slow_cases(
+    "*", but=["llama", "gemma2", "gemma4_text", "mixtral", "lfm2", "qwen3_5_text"]
+)
 @pytest.mark.parametrize("name", [name for name in families.CONFIGS if "t5" not in name])
 def test_unread_tokens_change_neither_the_others_nor_the_cache(tmp_path, name):
     model, params = load(families.write_checkpoint(tmp_path, name))
@@ -81,8 +86,18 @@ def test_unread_tokens_change_neither_the_others_nor_the_cache(tmp_path, name):
     read = np.r_[29:31, 36:40]
     np.testing.assert_array_equal(part[read], whole[read])
     jax.tree.map(np.testing.assert_array_equal, cache, expected)
-    attends_last = isinstance(model.cache_specs()[-1], KeysAndValues)
-    assert np.array_equal(part[:29], whole[:29]) != attends_last
+    skips = not isinstance(model.cache_specs()[-1], Recurrent)
+    assert np.array_equal(part[:29], whole[:29]) != skips
+
+
+def assert_right_after_a_prefix_hit(llm, name):
+    settings = jaxllm.SamplingParams(temperature=0, max_tokens=1, logprobs=5)
+    llm.generate(tiny.TOKENS[:250], settings)
+    (result,) = llm.generate(tiny.TOKENS[:257], settings)
+    assert result.num_cached_tokens == 240
+    expected = log_softmax(expected_logits(name)[tiny.POSITIONS.index(256)])
+    for token, entry in result.outputs[0].logprobs[0].items():
+        assert entry.logprob == pytest.approx(expected[token], abs=3e-4)
 
 
 def assert_same_bits_under_load(llm):
@@ -113,15 +128,19 @@ def test_saving_gives_back_the_checkpoints_tensors(tmp_path, name):
     folder = families.write_checkpoint(tmp_path / "first", name)
     jaxllm.save(*jaxllm.load(folder, backend="xla")[:2], tmp_path / "second")
     first, second = (load_file(tmp_path / f / "model.safetensors") for f in ("first", "second"))
-    if name == "gemma3":  # of which the text tower is kept
-        first = {k.removeprefix("language_model."): v for k, v in first.items() if "language" in k}
-    if name == "qwen3_5":
-        first = {k.replace("language_model.", ""): v for k, v in first.items() if "language" in k}
+    if "text_config" in families.CONFIGS[name]:  # of which the text model is kept
+        first = {
+            re.sub(r"(model\.)?language_model\.(model\.)?(?!lm_head)", "model.", key).removeprefix(
+                "language_model."
+            ): tensor
+            for key, tensor in first.items()
+            if "language" in key or "lm_head" in key
+        }
     np.testing.assert_equal(second, first)
     jaxllm.load(tmp_path / "second", backend="xla")
 
 
-@pytest.mark.slow_cases("gemma2", "qwen3_moe", "flan-t5")
+@pytest.mark.slow_cases("*", but=["lfm2", "qwen3_5_text"])
 @pytest.mark.parametrize("name", families.DIFFERENTIATED)
 def test_gradients_equal_those_of_torch(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name))

@@ -12,8 +12,11 @@ E5M2, E4M3 = "float8_e5m2", "float8_e4m3fn"
 
 
 def shape(heads, kv_heads, head_dim, block_size, dtype, cache=None, alibi=False, **params):
-    block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache or dtype))
+    is_latent = "latent_dim" in params
+    block = BlockSpec(block_size, kv_heads, head_dim, jnp.dtype(cache or dtype), is_latent)
     slopes = tuple(2 ** (-8 * (head + 1) / heads) for head in range(heads)) if alibi else None
+    if params.get("sinks"):
+        params["sinks"] = tuple(10 * head / heads - 2 for head in range(heads))
     params = AttentionParams(head_dim**-0.5, slopes=slopes, **params)
     return AttentionShape(heads, block, jnp.dtype(dtype), params)
 
@@ -21,7 +24,8 @@ def shape(heads, kv_heads, head_dim, block_size, dtype, cache=None, alibi=False,
 def name(shape):
     block, params = shape.block, shape.params
     sizes = f"{shape.heads}q{block.kv_heads}kv-{block.head_dim}-block{block.block_size}"
-    features = [key for key in ("window", "soft_cap", "slopes") if getattr(params, key)]
+    names = "window", "soft_cap", "slopes", "sinks", "latent_dim"
+    features = [key for key in names if getattr(params, key)]
     return "-".join([sizes, *dict.fromkeys((shape.weight_dtype.name, block.dtype.name)), *features])
 
 
@@ -40,6 +44,12 @@ SHAPES = [
     shape(4, 2, 10, 24, "float32", E5M2, window=256),
     shape(9, 3, 80, 16, "bfloat16", "int8", window=300, soft_cap=4.0, alibi=True),
     shape(4, 2, 10, 24, "float32", "int8"),
+    shape(8, 2, 64, 16, "bfloat16", sinks=True),
+    shape(3, 1, 16, 8, "float32", window=128, sinks=True),
+    shape(2, 1, 512, 16, "bfloat16"),
+    shape(5, 1, 576, 16, "bfloat16", latent_dim=512),
+    shape(100, 1, 48, 8, "float32", latent_dim=40),
+    shape(3, 1, 48, 16, "float16", "int8", latent_dim=32),
 ]
 
 LENGTHS = [1, 17, 256, 257, 1100, 70, 9, 33, 40, 3, 5, 64]

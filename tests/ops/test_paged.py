@@ -20,7 +20,9 @@ from tests.ops.conftest import BACKENDS
 every_backend = pytest.mark.parametrize("backend", [*BACKENDS, INTERPRETED], indirect=True)
 
 
-@pytest.mark.slow_cases("*-xla", "*-avx2", "*-portable", but=["9q3kv-64-*", "3q*", "*24-*int8*"])
+@pytest.mark.slow_cases(
+    "*-xla", "*-avx2", "*-portable", but=["9q3kv-64-*", "3q*", "*24-*int8*", "5q*-avx2"]
+)
 @every_backend
 @pytest.mark.parametrize("shape", conformance.SHAPES, ids=conformance.name)
 def test_attention(backend, shape):

@@ -11,6 +11,7 @@ from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla import quantized as xla_quantized
 from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 from tests.ops.test_dense import assert_rows, normal
+from tests.ops.test_experts import run as run_experts
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -82,8 +83,7 @@ def test_experts(backend):
     best = logits.argmax(axis=1)
     gates, ups = (np.einsum("ri,roi->ro", x, matrix[best]) for matrix in (gate, up))
     inner = gates * expit(gates) * ups
-    call = jax.jit(backend.experts, static_argnums=3)
-    result = call(x, logits, weights, Routing(1, True, "silu"), np.int32(20))
+    result = run_experts(backend, x, logits, weights, Routing(1, True), 20)
     # `cpu` rounds the inner activations, each by at most half a step.
     steps = abs(inner).max(axis=1, keepdims=True) / 127 * (backend.name == "cpu")
     error = abs(result - np.einsum("ri,roi->ro", inner, down[best]))

@@ -1,4 +1,4 @@
-"""The causal convolution and the gated delta rule, each alone against float64."""
+"""The causal convolution, the gated delta rule and Mamba-2's scan, each alone against float64."""
 
 import functools
 from dataclasses import replace
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.ops.backend import DeltaInputs
+from jaxllm.ops.backend import DeltaInputs, ScanInputs
 from jaxllm.ops.self_check import recurrent
 from jaxllm.ops.self_check.check import TOLERANCE
 from jaxllm.ops.self_check.recurrent import Chunk, lay_out
@@ -17,7 +17,7 @@ from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla import recurrent as xla_recurrent
 from tests.ops import conformance
 
-OPERATIONS = "causal_conv", "gated_delta_rule"
+OPERATIONS = "causal_conv", "gated_delta_rule", "selective_scan"
 TOKENS, SEQS, SLOTS = 176, 12, 24
 # Slots 1 to 8 hold states. The others have never been written, and hold NaN.
 STEPS = {
@@ -68,10 +68,23 @@ class DeltaRule:
         return [DeltaInputs(*rows, *self.weights)]
 
 
+class Scan:
+    def __init__(self, groups, state_dim, heads, head_dim):
+        inputs = recurrent.random_scan_inputs(TOKENS, groups, state_dim, heads, head_dim)
+        self.rows, self.weights = inputs[:4], inputs[4:]
+        self.state_shape = heads, state_dim, head_dim
+        self.expected = recurrent.expected_scan
+        self.operation = lambda backend: backend.selective_scan
+
+    def inputs(self, rows):
+        return [ScanInputs(*rows, *self.weights)]
+
+
 CASES = {
     "conv of 4 with silu": Convolution(300, 4, False, True),
     "conv of 2 with a bias": Convolution(7, 2, True, False),
     "delta rule": DeltaRule(2, 19, 6, 53),
+    "scan": Scan(2, 19, 4, 75),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -146,7 +159,7 @@ def test_the_cpu_kernels_refuse_a_slot_outside_the_pool(backend, case):
             np.asarray(case.operation(backend)(*arguments(case, [chunk], pool(case)))[0])
 
 
-@pytest.mark.parametrize("case", [Convolution(64, 3, True, False), CASES["delta rule"]])
+@pytest.mark.parametrize("case", [Convolution(64, 3, True, False), *list(CASES.values())[2:]])
 @pytest.mark.parametrize(("tokens", "seqs"), [(1, 1), (TOKENS, SEQS)])
 def test_the_portable_form_does_not_copy_the_pool(case, tokens, seqs):
     states = jax.ShapeDtypeStruct((50_000, *case.state_shape), jnp.float32)
@@ -159,7 +172,7 @@ def test_the_portable_form_does_not_copy_the_pool(case, tokens, seqs):
 def test_the_self_check_tries_the_operations_that_a_model_names():
     class Forgetful(XlaBackend):
         def gated_delta_rule(self, inputs, states, *where):
-            return xla_recurrent.gated_delta_rule(inputs, states, *where)[0], states
+            return xla_recurrent.update_states(inputs, states, *where)[0], states
 
     def errors(backend, *names):
         own = replace(conformance.SHAPES[0], recurrent_ops=names)
@@ -171,13 +184,14 @@ def test_the_self_check_tries_the_operations_that_a_model_names():
     assert errors(Forgetful(), "gated_delta_rule") == {"gated_delta_rule": True}
 
 
-def test_the_delta_rule_over_whole_rows_has_the_right_values_and_gradient():
-    case, width = CASES["delta rule"], TOKENS // 2
+@pytest.mark.parametrize("name", ["delta rule", "scan"])
+def test_whole_rows_have_the_right_values_and_gradient(name):
+    case, width = CASES[name], TOKENS // 2
     (inputs,), weights = case.inputs(case.rows), normal(*case.rows[2].shape)
     step = pool(case), *lay_out([Chunk(width, 0, {})] * 2, TOKENS, 2)
 
     def loss(inputs):
-        out = xla_recurrent.gated_delta_rule_rows(inputs, width)
+        out = xla_recurrent.run_rows(inputs, width)
         return (out * weights).sum(), out
 
     gradient, out = jax.jit(jax.grad(loss, has_aux=True))(inputs)

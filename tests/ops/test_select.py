@@ -11,6 +11,7 @@ import pytest
 import jaxllm
 from jaxllm import LLM, JaxllmError, SamplingParams
 from jaxllm.ops import select
+from jaxllm.ops.backend import Routing
 from jaxllm.ops.gpu import select as gpu_select
 from jaxllm.ops.gpu.backend import Kernels, PallasBackend
 from jaxllm.ops.gpu.dialect import Dialect
@@ -25,8 +26,8 @@ from tests.fixtures import cases
 from tests.ops.conformance import shape
 
 SMALL = [shape(32, 1, 16, 16, "float32")]
-TRITON = Kernels("triton", "triton", "xla", "triton", "triton", "xla", "xla", "triton")
-MOSAIC = Kernels(*["mosaic"] * len(TRITON))
+TRITON = Kernels(*["triton"] * len(Kernels()))._replace(matmul="xla", norm="xla", recurrent="xla")
+MOSAIC = Kernels(*["mosaic"] * len(Kernels()))._replace(routing="xla")
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def kernels_for(pretend, monkeypatch):
 
     def kernels_for(capability, dialects, name="auto", **options):
         def lack(backend, dialect, operation, shape=None):
-            has_kernel = dialect == "mosaic" or getattr(TRITON, operation) == dialect
+            has_kernel = dialect in (getattr(TRITON, operation), getattr(MOSAIC, operation))
             if dialect != "xla" and not (dialect in dialects and has_kernel):
                 return f"no {dialect}"
             return None if dialect == "xla" else Dialect.lacks(backend, operation, shape)
@@ -83,7 +84,7 @@ def kernels_for(pretend, monkeypatch):
 
 def test_triton_leads_and_mosaic_does_what_it_cannot(kernels_for):
     assert kernels_for("9.0", ["triton"]) == TRITON
-    assert kernels_for("9.0", ["mosaic", "triton"]) == TRITON._replace(delta_rule="mosaic")
+    assert kernels_for("9.0", ["mosaic", "triton"]) == TRITON._replace(recurrent="mosaic")
     assert kernels_for("9.0", ["mosaic"]) == MOSAIC
     assert kernels_for("8.0", ["mosaic"]) == MOSAIC._replace(matmul="xla", norm="xla")
 
@@ -98,9 +99,9 @@ def test_a_dialect_can_be_asked_for(kernels_for, monkeypatch):
 
 
 def test_a_shape_that_no_kernel_covers_loses_only_its_own_operation(kernels_for, caplog):
-    wide = [shape(1, 1, 320, 16, "bfloat16")]
+    wide = [shape(1, 1, 640, 16, "bfloat16")]
     assert kernels_for("8.0", ["triton"], shapes=wide) == TRITON._replace(attention="xla")
-    assert "triton kernel for attention: it takes heads of up to 256, not 320" in caplog.text
+    assert "for attention: with these types it takes heads of up to 512, not 640" in caplog.text
 
 
 def test_a_card_with_no_kernel_gets_xla_unless_pallas_was_named(kernels_for, caplog):
@@ -151,7 +152,10 @@ def test_a_faulty_kernel_is_named_and_the_others_are_kept(
     pretend()
     monkeypatch.setattr(module, name, broken)
     jax.clear_caches()
-    shapes = [dataclasses.replace(one, has_experts=module is experts) for one in SMALL]
+    shapes = [
+        dataclasses.replace(one, routing=Routing(2, True) if module is experts else None)
+        for one in SMALL
+    ]
     assert select_backend("auto", shapes).kernels == TRITON._replace(**{operation: "xla"})
     assert f"Not using the triton kernel for {operation}" in caplog.text
     assert report in caplog.text

@@ -20,6 +20,7 @@ from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.checkpoint.weights import Parameters, find_parameters
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
+from jaxllm.layers.config import OTHER_MODALITIES
 from jaxllm.models.adapters import HEAD, Adapter, Lora, Target, find_targets
 from jaxllm.models.decoder import Decoder
 
@@ -30,7 +31,6 @@ WRAPPER = "base_model.model."
 TENSOR = re.compile(
     r"(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|(?:base_layer\.)?(?:weight|bias))"
 )
-VISION = {"vision_tower", "multi_modal_projector", "visual"}  # only a text tower is served
 OTHER_MODEL = "was it made for another model?"
 
 
@@ -119,7 +119,7 @@ class AdapterFile:
         spelt: dict[str, str] = {}  # each adapted module as the adapter names it
         factors: dict[str, dict[str, str]] = {}
         for name in sorted(shapes):
-            if VISION & set(name.split(".")):
+            if re.match(OTHER_MODALITIES, name.removeprefix(WRAPPER)):  # only text is served
                 continue
             parsed = TENSOR.fullmatch(name.removeprefix(WRAPPER))
             module = known.get(parsed[1]) if parsed else None

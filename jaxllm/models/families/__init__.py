@@ -1,19 +1,29 @@
 """Finds a checkpoint's family by its `model_type`. A family is a subclass of Decoder."""
 
 import pkgutil
+import re
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
 from jaxllm.errors import ArgumentError, JaxllmError, brief, first_line
+from jaxllm.layers.rope import for_text
 from jaxllm.models.decoder import Decoder
 from jaxllm.ops.backend import Backend
 
 ENTRY_POINTS = "jaxllm.families"
 # Each built-in family is the class `Model` of the module with its name.
 BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(__path__))
-# The types whose text tower is served as the family NAME_text, and how their classes' names begin.
-MULTIMODAL = {"gemma3": "Gemma3", "qwen3_5": "Qwen3_5"}
+# The multimodal types, each with the type of its text model.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "kimi_k25": "deepseek_v3",
+    "mistral3": "mistral",  # unless its text_config names another
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3",
+}
 _registered: dict[str, type[Decoder]] = {}
 
 
@@ -33,11 +43,20 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         return dict(fields)
     shared = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "quantization_config"
     outer = {key: fields[key] for key in shared if fields.get(key) is not None}
+    text, text_type = fields["text_config"], MULTIMODAL[model_type]
+    if model_type == "mistral3":
+        text_type = str(text.get("model_type", text_type))
+    if model_type == "qwen3_vl":
+        text = for_text(text)
     names = fields.get("architectures")
-    if not names or names == [f"{MULTIMODAL[model_type]}ForConditionalGeneration"]:
-        names = [f"{MULTIMODAL[model_type]}ForCausalLM"]
-    own = {"model_type": f"{model_type}_text", "architectures": names}
-    return {**fields["text_config"], **outer, **own}
+    if not names or (isinstance(names, list) and "ForConditionalGeneration" in str(names[0])):
+        names = [f"{_class_prefix(text_type)}ForCausalLM"]
+    return {**text, **outer, "model_type": text_type, "architectures": names}
+
+
+def _class_prefix(model_type: str) -> str:
+    """How the names of transformers' classes begin: qwen3_5_moe_text has Qwen3_5Moe."""
+    return re.sub(r"(?:^|_)([a-z])", lambda m: m[1].upper(), model_type.removesuffix("_text"))
 
 
 def build_model(fields: Mapping[str, Any], backend: Backend) -> Decoder:
@@ -59,7 +78,7 @@ def _find(model_type: Any, has_code: bool) -> type[Decoder]:
         raise JaxllmError(
             f"config.json has model_type {brief(model_type)}, an architecture that is not "
             f"supported; {code}supported: "
-            f"{', '.join(sorted({*BUILT_IN, *_registered, *outside.names}))}"
+            f"{', '.join(sorted({*BUILT_IN, *MULTIMODAL, *_registered, *outside.names}))}"
         )
     try:
         register(name, outside[name].load())

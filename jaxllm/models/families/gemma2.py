@@ -6,11 +6,12 @@ import flax.linen as nn
 import jax
 
 from jaxllm.batch import Ints
-from jaxllm.layers.config import Fields, LayerSpec, Size, WindowConfig
+from jaxllm.layers.config import Fields, LayerSpec, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.rope import Positive
+from jaxllm.layers.windows import WindowConfig
 from jaxllm.models.decoder import Decoder
 
 

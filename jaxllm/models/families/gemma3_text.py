@@ -1,45 +1,29 @@
 """Gemma 3: Gemma 2 with normalised heads, and five local layers, with their own RoPE, in six."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from jaxllm.layers.config import Fields, LayerSpec, Size
-from jaxllm.layers.rope import Positive, Rope, rope_fields
+from jaxllm.layers.config import OTHER_MODALITIES, Config, Size
+from jaxllm.layers.rope import Positive
+from jaxllm.layers.windows import LocalRopeConfig
+from jaxllm.models.decoder import TEXT_PREFIXES
 from jaxllm.models.families import gemma2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gemma3Config(gemma2.Gemma2Config):
+class Gemma3Config(gemma2.Gemma2Config, LocalRopeConfig):
     QK_NORM = "heads"
     THETA = 1e6
     ONLY = {"attn_logit_softcapping": ()}
-    UNUSED_TENSORS = (
-        *gemma2.Gemma2Config.UNUSED_TENSORS,
-        r"^(model\.)?(vision_tower|multi_modal_projector)\.",
-    )
+    UNUSED_TENSORS = (*Config.UNUSED_TENSORS, OTHER_MODALITIES)
 
     vocab_size: Size = 262_208
     max_position_embeddings: Size = 131_072
     attn_logit_softcapping: Positive | None = None
     final_logit_softcapping: Positive | None = None
     sliding_window_pattern: Size = 6
-    local_rope: Rope | None = None
-
-    @classmethod
-    def complete(cls, given: Fields) -> Fields:
-        """`rope_parameters` has a section for each type of layer."""
-        sections = given.get("rope_parameters")
-        local = {"rope_theta": given.get("rope_local_base_freq", 10_000)}
-        if isinstance(sections, dict) and {"full_attention", "sliding_attention"} & set(sections):
-            given = given | {"rope_parameters": sections.get("full_attention")}
-            local["rope_parameters"] = sections.get("sliding_attention")
-        return super().complete(given) | {"local_rope": rope_fields(local)["rope"]}
 
     def slides(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0
-
-    def kind(self, index: int) -> LayerSpec:
-        rope = self.local_rope if self.is_local(index) else self.rope
-        return replace(super().kind(index), rope=rope)
 
     @property
     def context_length(self) -> int:
@@ -48,4 +32,4 @@ class Gemma3Config(gemma2.Gemma2Config):
 
 class Model(gemma2.Model):
     CONFIG = Gemma3Config
-    PREFIXES = ("model.", "language_model.model.", "model.language_model.", "language_model.")
+    PREFIXES = TEXT_PREFIXES

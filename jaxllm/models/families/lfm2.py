@@ -13,7 +13,7 @@ from jaxllm.layers.config import Config, LayerSpec, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, parameter, project
-from jaxllm.layers.recurrent import conv_state, conv_taps
+from jaxllm.layers.mixers.convolution import conv_state, conv_taps
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
 
@@ -106,9 +106,10 @@ class Model(Decoder):
         "o_proj": "out_proj",
         r"conv\.(taps\.weight|bias)": r"conv.conv.\1",
         r"taps\.": "",
-        "mlp.gate_proj": "feed_forward.w1",
-        "mlp.down_proj": "feed_forward.w2",
-        "mlp.up_proj": "feed_forward.w3",
+        "mlp": "feed_forward",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
     }
 
     @nn.nowrap

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import flax.linen as nn
 
-from jaxllm.layers.config import ANY, Fields, Size, WindowConfig
+from jaxllm.layers.config import ANY, Fields, Size
 from jaxllm.layers.rope import Positive
+from jaxllm.layers.windows import WindowConfig
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import flax.linen as nn
 
-from jaxllm.layers.config import Count, Fields, Size, WindowConfig
+from jaxllm.layers.config import Count, Fields, Size
+from jaxllm.layers.windows import WindowConfig
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal
 
 import flax.linen as nn
-from jax.sharding import Mesh
 
 from jaxllm.cache.specs import CacheSpec
-from jaxllm.errors import ArgumentError
-from jaxllm.layers.config import ANY, Fields, LayerSpec, Size
+from jaxllm.layers.config import ANY, OTHER_MODALITIES, Fields, LayerSpec, Size
 from jaxllm.layers.layer import Layer
-from jaxllm.layers.recurrent import DeltaNetConfig, GatedDeltaNet
-from jaxllm.layers.rope import Positive
-from jaxllm.models.decoder import Decoder
+from jaxllm.layers.mixers.delta_net import DeltaNetConfig, GatedDeltaNet
+from jaxllm.layers.rope import Positive, for_text
+from jaxllm.models.decoder import TEXT_PREFIXES, Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
 
 
@@ -23,7 +21,7 @@ class Qwen35Config(DeltaNetConfig):
     QK_NORM = "heads"
     GATED_ATTENTION = True
     ONLY = {"partial_rotary_factor": ANY, "hidden_act": ("silu",), "attn_output_gate": (True,)}
-    UNUSED_TENSORS = (*DeltaNetConfig.UNUSED_TENSORS, r"^(model\.)?(visual|mtp)\.")
+    UNUSED_TENSORS = (*DeltaNetConfig.UNUSED_TENSORS, OTHER_MODALITIES, r"^(model\.)?mtp\.")
 
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
@@ -34,12 +32,9 @@ class Qwen35Config(DeltaNetConfig):
 
     @classmethod
     def complete(cls, given: Fields) -> Fields:
-        """A text token has one position on all three axes of M-RoPE, which is then plain RoPE."""
-        given = {"partial_rotary_factor": cls.partial_rotary_factor} | given
-        for key in ("rope_parameters", "rope_scaling"):
-            if isinstance(section := given.get(key), dict):
-                given[key] = {k: v for k, v in section.items() if not k.startswith("mrope_")}
-        return super().complete(given)
+        return super().complete(
+            {"partial_rotary_factor": cls.partial_rotary_factor} | for_text(given)
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +71,7 @@ class Model(Decoder):
     CONFIG = Qwen35Config
     LAYER = Qwen35Layer
     RECURRENT_OPS = ("causal_conv", "gated_delta_rule")
-    PREFIXES = ("model.", "model.language_model.", "language_model.")
+    PREFIXES = TEXT_PREFIXES
     RENAMES = {r"\.([zab])_proj": r".in_proj_\1", r"\.gain$": ".norm.weight"}
 
     config: Qwen35Config
@@ -88,17 +83,11 @@ class Model(Decoder):
             parts = dict.fromkeys(("q_proj", "gate_proj"), c.qkv_sizes["q_proj"])
             return stored.fused("q_proj", parts, groups=c.num_attention_heads)
         if path[-2].endswith("_conv"):
-            stored = replace(stored, depthwise=True)
-        for name, own in (("in_proj_qkv", "proj"), ("conv1d", "conv")):
-            stored = stored.fused(name, {f"{x}_{own}": size for x, size in c.delta_sizes.items()})
-        return stored
+            channels = {f"{name}_conv": size for name, size in c.delta_sizes.items()}
+            return replace(stored, depthwise=True).fused("conv1d", channels)
+        return self.fuse_delta_inputs(stored)
 
     @nn.nowrap
-    def with_mesh(self, mesh: Mesh | None) -> Self:
-        model, heads = super().with_mesh(mesh), self.config.linear_num_key_heads
-        if heads % model.num_shards:
-            raise ArgumentError(
-                f"{model.num_shards} devices cannot share the {heads} key heads of the model's "
-                f"linear attention; use a tensor-parallel size that divides {heads}"
-            )
-        return model
+    def fuse_delta_inputs(self, mapping: TensorMapping) -> TensorMapping:
+        rows = {f"{name}_proj": size for name, size in self.config.delta_sizes.items()}
+        return mapping.fused("in_proj_qkv", rows)

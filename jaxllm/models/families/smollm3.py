@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from jaxllm.layers.config import LayerSpec, Size, WindowConfig
+from jaxllm.layers.config import LayerSpec, Size
+from jaxllm.layers.windows import WindowConfig
 from jaxllm.models.decoder import Decoder
 
 

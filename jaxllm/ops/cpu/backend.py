@@ -25,9 +25,12 @@ from jaxllm.ops.backend import (
     AttentionParams,
     Backend,
     BlockSpec,
+    Choices,
     DeltaInputs,
     KeyRange,
     Routing,
+    ScanInputs,
+    Stack,
     Weight,
 )
 from jaxllm.ops.cpu.fusion import Origins
@@ -172,15 +175,24 @@ class CpuBackend(Defaults):
     ) -> jax.Array:
         return self.linear(x, [weight], live, [bias])[0]
 
+    def head_linear(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        return calls.head_linear(x, self.prepare(weight), live)
+
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, routing: Routing, live: jax.Array
+    ) -> Choices:
+        return Choices(*calls.route(logits, self.prepare(bias), live, **vars(routing)))
+
     def experts(
         self,
         x: jax.Array,
-        logits: jax.Array,
-        weights: Sequence[Weight],
-        routing: Routing,
+        choices: Choices,
+        stacks: Sequence[Stack],
+        kind: Activation,
         live: jax.Array,
     ) -> jax.Array:
-        return calls.experts(x, logits, list(map(self.prepare, weights)), live, **vars(routing))
+        prepared = [list(map(self.prepare, stack)) for stack in stacks]
+        return calls.experts(x, choices, prepared, kind, live)
 
     def norm(
         self, x: jax.Array, gain: jax.Array, bias: jax.Array | None, eps: float, live: jax.Array
@@ -202,15 +214,14 @@ class CpuBackend(Defaults):
         return NORMS.note(normed, (x, norm), live) if len(gain) == x.shape[1] else normed
 
     def block_layout(self, spec: BlockSpec) -> jax.ShapeDtypeStruct:
-        shape = calls.block_shape(spec.block_size, spec.kv_heads, spec.head_dim, spec.dtype)
-        return jax.ShapeDtypeStruct(shape, spec.dtype)
+        return jax.ShapeDtypeStruct(calls.block_shape(**vars(spec)), spec.dtype)
 
     def reshape_and_cache(
         self,
         blocks: jax.Array,
         dtype: DTypeLike,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         slots: Ints,
         live: jax.Array,
     ) -> jax.Array:
@@ -260,6 +271,12 @@ class CpuBackend(Defaults):
         inputs = inputs._replace(a_log=self.prepare(inputs.a_log))
         inputs = inputs._replace(dt_bias=self.prepare(inputs.dt_bias))
         return calls.gated_delta_rule(inputs, states, query_starts, slots)
+
+    def selective_scan(
+        self, inputs: ScanInputs, states: jax.Array, query_starts: Ints, slots: StateSlots
+    ) -> tuple[jax.Array, jax.Array]:
+        floats = [jnp.asarray(x, jnp.float32) for x in inputs]
+        return calls.selective_scan(floats, states, query_starts, slots)
 
     def _prepared(
         self, weights: Sequence[Weight], biases: Sequence[jax.Array | None] | None

@@ -35,8 +35,9 @@ class Kernels(NamedTuple):
     matmul: DialectName = "xla"
     quantized_matmul: DialectName = "xla"
     experts: DialectName = "xla"
+    routing: DialectName = "xla"
     norm: DialectName = "xla"
-    delta_rule: DialectName = "xla"
+    recurrent: DialectName = "xla"  # the delta rule, and Mamba-2's scan
     sample: DialectName = "xla"
 
     def describe(self) -> str:
@@ -76,11 +77,14 @@ class PallasBackend(Dialect):
     logits = _by_weights("logits")
     output_linear = logits  # rounding these results would add a seventh to a logprob's error
     add_lora = _by("matmul", "add_lora")
+    head_linear = _by("experts", "head_linear")
+    route = _by("routing", "route")
     expert_linear = _by("experts", "expert_linear")
     expert_gated_linear = _by("experts", "expert_gated_linear")
     norm = _by("norm", "norm")
     branch_norm = _by("norm", "branch_norm")
-    gated_delta_rule = _by("delta_rule", "gated_delta_rule")
+    gated_delta_rule = _by("recurrent", "gated_delta_rule")
+    selective_scan = _by("recurrent", "selective_scan")
     sample = _by("sample", "sample")
 
     def dialect(self, name: DialectName) -> Dialect:

@@ -4,14 +4,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm.ops.backend import AttentionShape, BlockSpec, Weight
+from jaxllm.ops.backend import AttentionParams, AttentionShape, BlockSpec, Weight
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla import attention as xla_attention
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
 
-WIDEST_HEAD = 256
+WIDEST_HEAD, WIDEST_16_BIT_HEAD = 256, 512
+
+
+def unsupported_heads(
+    head_dim: int, params: AttentionParams, queries: DTypeLike, cache: DTypeLike
+) -> str | None:
+    """Why neither dialect's attention takes such heads, with these types, if that is so."""
+    sizes, width = {jnp.dtype(x).itemsize for x in (queries, cache)}, params.latent_dim or head_dim
+    if params.latent_dim and 1 in sizes:
+        return "it takes no latent cache of 8 bits"
+    widest = WIDEST_16_BIT_HEAD if sizes == {2} else WIDEST_HEAD
+    return (
+        f"with these types it takes heads of up to {widest}, not {width}"
+        if width > widest
+        else None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +45,9 @@ class Dialect(XlaBackend):
         """Why there is no kernel for one of the fields of `Kernels`, if there is none."""
         if self.gpu.capability < 80:
             return f"it needs compute capability 8.0, and this GPU has {self.gpu.capability / 10}"
-        if operation == "attention" and shape and shape.block.head_dim > WIDEST_HEAD:
-            return f"it takes heads of up to {WIDEST_HEAD}, not {shape.block.head_dim}"
+        if operation == "attention" and shape:
+            block = shape.block
+            return unsupported_heads(block.head_dim, shape.params, shape.weight_dtype, block.dtype)
         return None
 
     def activation_dtype(self, weight_dtype: DTypeLike) -> DTypeLike:

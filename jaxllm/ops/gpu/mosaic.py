@@ -17,12 +17,13 @@ from jaxllm.ops.backend import (
     AttentionShape,
     DeltaInputs,
     KeyRange,
+    ScanInputs,
     Weight,
 )
-from jaxllm.ops.gpu.dialect import WIDEST_HEAD, Dialect
+from jaxllm.ops.gpu.dialect import Dialect, unsupported_heads
 from jaxllm.ops.xla import lora
 from jaxllm.ops.xla.backend import ACTIVATIONS
-from jaxllm.ops.xla.experts import ExpertTiles
+from jaxllm.ops.xla.experts import ExpertTiles, head_linear
 from jaxllm.pallas_kernels import slots as slot_layouts
 from jaxllm.pallas_kernels.mosaic import attention, matmul, recurrent, rowwise, sample, tuning
 from jaxllm.pallas_kernels.mosaic.keys import Cache
@@ -43,11 +44,15 @@ class MosaicOps(Dialect):
         return Target(self.gpu, self.interpret)
 
     def lacks(self, operation: str, shape: AttentionShape | None) -> str | None:
+        if operation == "routing":
+            return "it has no such kernel"
         if (reason := super().lacks(operation, shape)) or operation != "attention" or not shape:
             return reason
         spec, types = shape.block, (jnp.dtype(shape.block.dtype), jnp.dtype(shape.weight_dtype))
-        cache = Cache(spec.block_size, spec.kv_heads, spec.head_dim, *types)
-        if tuning.choose_attention(self.target, cache) is None:
+        cache = Cache(
+            spec.block_size, spec.kv_heads, spec.head_dim, *types, shape.params.latent_dim
+        )
+        if tuning.choose_attention(self.target, cache.by_values()[0]) is None:
             return (
                 f"{cache.matmul_dtype} heads of {spec.head_dim} overflow this GPU's shared memory"
             )
@@ -90,6 +95,9 @@ class MosaicOps(Dialect):
         change = lora.joined(x, down, up, ids, lambda x, weight: self.logits(x, weight, live))
         return lora.add(y, change, ids, len(down), live)
 
+    def head_linear(self, x: Array, weight: Weight, live: Array) -> Array:
+        return head_linear(self.expert_linear, x, weight)
+
     def expert_linear(self, tiles: Array, weight: Weight, layout: ExpertTiles) -> Array:
         return self._multiply_experts(tiles, [weight], layout)
 
@@ -121,9 +129,15 @@ class MosaicOps(Dialect):
         return normed
 
     def reshape_and_cache(
-        self, blocks: Array, dtype: DTypeLike, keys: Array, values: Array, slots: Ints, live: Array
+        self,
+        blocks: Array,
+        dtype: DTypeLike,
+        keys: Array,
+        values: Array | None,
+        slots: Ints,
+        live: Array,
     ) -> Array:
-        rows = self.encode(keys, values, dtype)
+        rows = self.to_slots(keys, values, dtype)
         written: Array = rowwise.reshape_and_cache(blocks, rows, slots, live, target=self.target)
         return written
 
@@ -157,22 +171,23 @@ class MosaicOps(Dialect):
     ) -> Array:
         dtype, head_dim = jnp.dtype(dtype), queries.shape[2]
         kv_heads = slot_layouts.count_heads(blocks.shape[2], head_dim, dtype)
-        cache = Cache(blocks.shape[1], kv_heads, head_dim, dtype, queries.dtype)
-        tiling = tuning.choose_attention(self.target, cache)
-        if tiling is None or head_dim > WIDEST_HEAD:  # a cache of the caller's own making
+        cache = Cache(blocks.shape[1], kv_heads, head_dim, dtype, queries.dtype, params.latent_dim)
+        tiling = tuning.choose_attention(self.target, cache.by_values()[0])
+        if tiling is None or unsupported_heads(head_dim, params, queries.dtype, dtype):
+            # It is a cache of the caller's own making.
             return super().paged_attention(queries, blocks, dtype, batch, params, key_range)
-        mixed: Array = attention.paged_attention(
+        attend = functools.partial(
+            attention.paged_attention,
             queries,
             blocks,
             Sequences(batch.query_starts, batch.context_lens, *(key_range or KeyRange())),
             batch.block_tables,
             params.map_arrays(jnp.asarray),
             target=self.target,
-            cache=cache,
             tiling=tiling,
             split=not self.batch_invariant,
         )
-        return mixed
+        return jnp.concatenate([attend(cache=part) for part in cache.by_values()], axis=2)
 
     def gated_delta_rule(
         self, inputs: DeltaInputs, states: Array, query_starts: Ints, slots: StateSlots
@@ -181,7 +196,18 @@ class MosaicOps(Dialect):
         decay = jnp.exp(-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias))
         tokens = recurrent.Tokens(*inputs[:3], decay, jax.nn.sigmoid(b), slots.writes)
         where = query_starts, slots.reads
-        outputs, states = recurrent.gated_delta_rule(tokens, states, *where, target=self.target)
+        outputs, states = recurrent.update_states(tokens, states, *where, target=self.target)
+        return outputs, states
+
+    def selective_scan(
+        self, inputs: ScanInputs, states: Array, query_starts: Ints, slots: StateSlots
+    ) -> tuple[Array, Array]:
+        dt, a_log, dt_bias, skip = (x.astype(jnp.float32) for x in inputs[3:])
+        step = jax.nn.softplus(dt + dt_bias)
+        decay = jnp.exp(-jnp.exp(a_log) * step)
+        tokens = recurrent.Tokens(*inputs[:3], decay, step, slots.writes, skip)
+        where = query_starts, slots.reads
+        outputs, states = recurrent.update_states(tokens, states, *where, target=self.target)
         return outputs, states
 
     def sample(

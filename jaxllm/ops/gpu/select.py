@@ -65,8 +65,8 @@ def _order(backend: PallasBackend, operation: str) -> list[DialectName]:
     named = os.environ.get("JAXLLM_GPU_KERNEL") or None
     if named not in (None, "triton", "mosaic"):
         raise JaxllmError(f"JAXLLM_GPU_KERNEL is {named!r}; it must be triton or mosaic")
-    if backend.batch_invariant:
-        return ["mosaic"]
+    if backend.batch_invariant:  # the portable routing adds in one order too
+        return ["xla" if operation == "routing" else "mosaic"]
     if named:
         return ["mosaic" if named == "mosaic" else "triton", "xla"]
     # XLA does these well. Mosaic's save launches if the whole layer is Mosaic's, as on a Hopper.

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.ops.backend import AttentionParams, AttentionShape, KeyRange, Weight
-from jaxllm.ops.gpu.dialect import Dialect
-from jaxllm.ops.xla.experts import ExpertTiles
+from jaxllm.ops.backend import AttentionParams, AttentionShape, Choices, KeyRange, Routing, Weight
+from jaxllm.ops.gpu.dialect import Dialect, unsupported_heads
+from jaxllm.ops.xla.experts import ExpertTiles, head_linear
 from jaxllm.pallas_kernels.triton import attention, experts, language, quantized, sample, tuning
 from jaxllm.pallas_kernels.triton import blocks as block_kernels
+from jaxllm.pallas_kernels.triton import routing as routing_kernel
 from jaxllm.quantized import QuantizedWeight
 
 
@@ -22,7 +23,7 @@ class TritonOps(Dialect):
             language.api()
         except ImportError:
             return f"jax {jax.__version__} has no Triton backend"
-        if operation not in ("attention", "cache", "quantized_matmul", "experts", "sample"):
+        if operation in ("matmul", "norm", "recurrent"):
             return "it has no such kernel"
         return super().lacks(operation, shape)
 
@@ -30,6 +31,14 @@ class TritonOps(Dialect):
         if not quantized.can_index(weight):
             return super().quantized_matmul(x, weight)
         return quantized.multiply(x, weight, gpu=self.gpu, interpret=self.interpret)
+
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, routing: Routing, live: jax.Array
+    ) -> Choices:
+        return Choices(*routing_kernel.route(logits, bias, routing, interpret=self.interpret))
+
+    def head_linear(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        return head_linear(self.expert_linear, x, weight)
 
     def expert_linear(self, tiles: jax.Array, weight: Weight, layout: ExpertTiles) -> jax.Array:
         operands = tiles.astype(weight.dtype), weight, layout.owners, layout.used
@@ -44,11 +53,11 @@ class TritonOps(Dialect):
         blocks: jax.Array,
         dtype: DTypeLike,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         slots: Ints,
         live: jax.Array,
     ) -> jax.Array:
-        rows = self.encode(keys, values, dtype).view(blocks.dtype)
+        rows = self.to_slots(keys, values, dtype).view(blocks.dtype)
         indices = jnp.asarray(slots), jnp.asarray(live)
         return block_kernels.reshape_and_cache(blocks, rows, *indices, interpret=self.interpret)
 
@@ -78,7 +87,9 @@ class TritonOps(Dialect):
         params: AttentionParams,
         key_range: KeyRange | None = None,
     ) -> jax.Array:
-        if key_range is not None or params.biases is not None:  # the kernel has neither
+        # The kernel has no key range and no biases, and a caller may make a cache that it lacks.
+        misfit = unsupported_heads(queries.shape[2], params, queries.dtype, dtype)
+        if key_range is not None or params.biases is not None or misfit:
             return super().paged_attention(queries, blocks, dtype, batch, params, key_range)
         return attention.paged_attention(
             queries,
@@ -87,6 +98,8 @@ class TritonOps(Dialect):
             kv_dtype=dtype,
             params=params,
             gpu=self.gpu,
-            tuning=tuning.choose(self.gpu, queries.shape[2], queries.dtype, dtype),
+            tuning=tuning.choose(
+                self.gpu, params.latent_dim or queries.shape[2], queries.dtype, dtype
+            ),
             interpret=self.interpret,
         )

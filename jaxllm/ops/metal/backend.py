@@ -101,6 +101,8 @@ class MetalBackend(XlaBackend):
     def unsupported_reason(self, shape: AttentionShape) -> str | None:
         if "gated_delta_rule" in shape.recurrent_ops:
             return "the model's linear attention (the gated delta rule) needs loops inside a step"
+        if "selective_scan" in shape.recurrent_ops:
+            return "the model's Mamba layers need loops inside a step"
         return None
 
     def describe(self) -> str:
@@ -115,6 +117,10 @@ class MetalBackend(XlaBackend):
 
     def matmul(self, x: jax.Array, weight: Weight) -> jax.Array:
         return primitives.matmul(x, jnp.asarray(weight), self.plugin.wide_matmul)
+
+    def head_linear(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        matrices = xla_quantized.dequantize(weight, jnp.float32)
+        return self.matmul(jnp.swapaxes(x, 0, 1), matrices).swapaxes(0, 1)
 
     def expert_linear(
         self, tiles: jax.Array, weight: Weight, layout: xla_experts.ExpertTiles
@@ -165,12 +171,13 @@ class MetalBackend(XlaBackend):
         slots = blocks[own.blocks].reshape(len(own.blocks), -1, *blocks.shape[2:])
         return attention.attend(
             jnp.asarray(queries),
-            *_decode(slots, dtype, queries.shape[2]),
+            *xla_attention.read(slots, dtype, queries.shape[2], params, _decode),
             own,
             scale=params.scale,
             soft_cap=params.soft_cap,
             slopes=params.slopes,
             biases=params.biases,
+            sinks=params.sinks,
             sdpa=fused.sdpa if (fused := self._fused()) else None,
         )
 

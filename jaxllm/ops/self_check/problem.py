@@ -42,6 +42,8 @@ class AttentionProblem:
         self.k, self.v = normal(spec.kv_heads, 1), normal(spec.kv_heads, 1)
         if jnp.dtype(spec.dtype) == jnp.int8:
             self.k, self.v = ([_in_whole_steps(x, rng) for x in xs] for xs in (self.k, self.v))
+        if spec.is_latent:
+            self.v = [k[..., : shape.params.latent_dim] for k in self.k]
         counts = [-(-n // spec.block_size) for n in lengths]
         num_blocks = sum(counts) + 3
         self.tables = np.split(1 + rng.permutation(num_blocks - 1), np.cumsum(counts))[:-1]
@@ -51,11 +53,14 @@ class AttentionProblem:
         owned = self.batch([(seq, 0, n) for seq, n in enumerate(lengths)]).slots
         rows = (2, num_blocks * spec.block_size, spec.kv_heads, spec.head_dim)
         pool = np.full(rows, np.nan, self.dtype)
-        pool[:, owned] = np.concatenate(self.k), np.concatenate(self.v)
+        pool[:, owned] = (
+            np.concatenate(self.k),
+            np.concatenate(self.k if spec.is_latent else self.v),
+        )
         slots = rng.permutation(rows[1]).astype(np.int32)
-        self.write(pool[0, slots], pool[1, slots], slots, len(slots))
+        self.write(pool[0, slots], None if spec.is_latent else pool[1, slots], slots, len(slots))
 
-    def write(self, keys: Floats, values: Floats, slots: Any, live: int) -> None:
+    def write(self, keys: Floats, values: Floats | None, slots: Any, live: int) -> None:
         operation = _jit(self.backend, "reshape_and_cache", 1)
         dtype = self.shape.block.dtype
         self.blocks = operation(self.blocks, dtype, keys, values, slots, np.int32(live))
@@ -148,8 +153,9 @@ class AttentionProblem:
         if params.slopes:
             scores -= np.array(params.slopes)[:, None, None] * distances
         scores[:, (distances < 0) | (distances >= (params.window or end))] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        weights /= weights.sum(axis=-1, keepdims=True)
+        top = scores.max(axis=-1, keepdims=True)
+        weights, sinks = np.exp(scores - top), np.reshape(params.sinks or -np.inf, (-1, 1, 1))
+        weights /= weights.sum(axis=-1, keepdims=True) + np.exp(sinks - top)
         return (weights @ v).swapaxes(0, 1), (weights @ np.abs(v)).swapaxes(0, 1)
 
 
@@ -157,6 +163,7 @@ def _in_whole_steps(x: Floats, rng: np.random.Generator) -> Floats:
     """Rounds x to numbers that an int8 cache holds exactly, so that no tie can go either way."""
     wide = x.astype(np.float32)
     codes = np.rint(wide / np.abs(wide).max(axis=-1, keepdims=True) * 127)
+    codes[..., [0, -1]] = 127  # a latent vector may be rounded in two halves
     steps = 2.0 ** rng.integers(-7, -4, (*x.shape[:-1], 1))
     return np.asarray(codes * steps, x.dtype)
 

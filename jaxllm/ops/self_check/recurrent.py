@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.batch import StateSlots
-from jaxllm.ops.backend import DeltaInputs
+from jaxllm.ops.backend import DeltaInputs, ScanInputs
 
 Floats = NDArray[Any]
 Advance = Callable[[int, Floats], tuple[Floats, Floats]]  # (token, state) -> (output, state)
@@ -68,6 +68,21 @@ def expected_delta_rule(
     return _run(advance, values.shape, states, query_starts, slots)
 
 
+def expected_scan(
+    inputs: ScanInputs, states: Floats, query_starts: Floats, slots: StateSlots
+) -> tuple[Floats, Floats]:
+    queries, keys, values, dt, a_log, dt_bias, skip = (np.asarray(x).astype(float) for x in inputs)
+
+    def advance(token: int, state: Floats) -> tuple[Floats, Floats]:
+        query, key = (x[token].repeat(len(skip) // x.shape[1], axis=0) for x in (queries, keys))
+        step = np.logaddexp(0, dt[token] + dt_bias)[:, None, None]
+        state = state * np.exp(-np.exp(a_log)[:, None, None] * step)
+        state = state + step * key[..., None] * values[token][:, None]
+        return (query[..., None] * state).sum(axis=1) + skip[:, None] * values[token], state
+
+    return _run(advance, values.shape, states, query_starts, slots)
+
+
 def _run(
     advance: Advance, shape: Sequence[int], states: Floats, starts: Floats, slots: StateSlots
 ) -> tuple[Floats, Floats]:
@@ -91,6 +106,12 @@ def random_delta_inputs(
     a_log, dt_bias = np.linspace((-8, -1), (2.5, 1), heads, dtype=np.float32).T
     fields: Any = queries, keys, values, a, b, a_log, dt_bias
     return DeltaInputs(*fields)
+
+
+def random_scan_inputs(tokens: int, groups: int, state_dim: int, heads: int, head_dim: int) -> Any:
+    given = random_delta_inputs(tokens, groups, state_dim, heads, head_dim)
+    queries, keys = given.queries / state_dim**0.5, given.keys / state_dim**0.5
+    return ScanInputs(queries, keys, given.values, given.a, given.a_log, given.dt_bias, given.b[0])
 
 
 def recurrent_cases(backend: Any, names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
@@ -117,3 +138,6 @@ def recurrent_cases(backend: Any, names: Sequence[str]) -> Iterator[tuple[Any, .
     if "gated_delta_rule" in names:
         inputs = random_delta_inputs(96, 1, 128, 2, 128)
         yield case("gated_delta_rule", expected_delta_rule, [inputs], 2, 128, 128)
+    if "selective_scan" in names:
+        inputs = random_scan_inputs(96, 1, 128, 2, 64)
+        yield case("selective_scan", expected_scan, [inputs], 2, 128, 64)

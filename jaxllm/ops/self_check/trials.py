@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.ops.backend import Activation, AttentionShape, Backend, Routing
+from jaxllm.ops.backend import Activation, AttentionShape, Backend, Choices, Routing, Stack
 from jaxllm.ops.self_check.problem import AttentionProblem, Span
 from jaxllm.ops.self_check.recurrent import recurrent_cases
+from jaxllm.ops.self_check.routing import expected_choices
 from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
 
 ROWS, WIDTH = 24, 128
@@ -35,9 +36,9 @@ def trials(backend: Backend, shape: AttentionShape, only: str | None = None) -> 
     """
     dtype = shape.weight_dtype
 
-    def recurrent(name: str) -> Iterator[Trial]:
-        names = [name] if name in shape.recurrent_ops else []
-        return (_trial(*case) for case in recurrent_cases(backend, names))
+    def recurrent(*names: str) -> Iterator[Trial]:
+        used = [name for name in names if name in shape.recurrent_ops]
+        return (_trial(*case) for case in recurrent_cases(backend, used))
 
     groups: dict[str, Iterable[Trial]] = {
         "others": itertools.chain(
@@ -49,9 +50,10 @@ def trials(backend: Backend, shape: AttentionShape, only: str | None = None) -> 
         "matmul": _matmuls(backend, dtype),
         # The other accelerators have no kernel for it.
         "quantized_matmul": _quantized(backend, dtype) if "pallas" in backend.name else (),
-        "experts": _experts(backend, dtype) if shape.has_experts else (),
+        "experts": _experts(backend, dtype) if shape.routing else (),
+        "routing": _routing(backend, shape.routing) if shape.routing else (),
         "norm": _norms(backend),
-        "delta_rule": recurrent("gated_delta_rule"),
+        "recurrent": recurrent("gated_delta_rule", "selective_scan"),
     }
     return itertools.chain(*(groups.values() if only is None else [groups[only]]))
 
@@ -104,7 +106,8 @@ def _cache(backend: Backend, shape: AttentionShape) -> Iterator[Trial]:
 
     yield trial("reshape_and_cache alone", lambda: None)
     yield trial("copy_blocks", lambda: problem().copy(0, 1))
-    yield trial("rope_and_cache", lambda: problem().rotate(0))
+    if not shape.block.is_latent:
+        yield trial("rope_and_cache", lambda: problem().rotate(0))
 
 
 def _sampler(backend: Backend) -> Iterator[Trial]:
@@ -197,9 +200,20 @@ def _experts(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     gate, up, down = weights[:, logits.argmax(axis=1)]
     inner = np.maximum(gate @ x[..., None], 0) * (up @ x[..., None])
     live: Any = np.int32(len(x))
-    call = functools.partial(backend.experts, routing=Routing(1, True, "relu"), live=live)
-    inputs = x.astype(np.float32), logits.astype(np.float32), list(weights.astype(dtype))
+    call = functools.partial(backend.experts, kind="relu", live=live)
+    best: Any = logits.argmax(axis=1, keepdims=True).astype(np.int32)
+    choices = Choices(best, (best >= 0).astype(np.float32))
+    inputs = x.astype(np.float32), choices, list(map(Stack, weights.astype(dtype)))
     yield _trial("experts", call, inputs, (down @ inner)[..., 0])
+
+
+def _routing(backend: Backend, routing: Routing) -> Iterator[Trial]:
+    count = routing.groups * max(routing.chosen + 1, 8)
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((ROWS, count), np.float32)
+    bias = rng.random(count, np.float32) / 4 if routing.sigmoid else None
+    call = functools.partial(backend.route, routing=routing, live=LIVE)
+    yield _trial("route", call, (logits, bias), *expected_choices(logits, bias, routing))
 
 
 def _glue(backend: Backend) -> Iterator[Trial]:

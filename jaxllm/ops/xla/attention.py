@@ -32,7 +32,8 @@ def matmul(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def block_layout(spec: BlockSpec) -> jax.ShapeDtypeStruct:
-    head = jax.ShapeDtypeStruct((spec.block_size, spec.kv_heads, spec.head_dim), jnp.float32)
+    width = spec.head_dim // 2 if spec.is_latent else spec.head_dim
+    head = jax.ShapeDtypeStruct((spec.block_size, spec.kv_heads, width), jnp.float32)
     layout = jax.eval_shape(functools.partial(encode, dtype=spec.dtype), head, head)
     return jax.ShapeDtypeStruct(layout.shape, layout.dtype)
 
@@ -62,6 +63,20 @@ def decode(slots: jax.Array, dtype: DTypeLike, head_dim: int) -> tuple[jax.Array
     return k.view(dtype).astype(jnp.float32), v.view(dtype).astype(jnp.float32)
 
 
+def read(
+    slots: jax.Array,
+    dtype: DTypeLike,
+    head_dim: int,
+    params: AttentionParams,
+    decode: Callable[..., tuple[jax.Array, jax.Array]] = decode,
+) -> tuple[jax.Array, jax.Array]:
+    """Like `decode`, for a latent cache too, whose slots have a key in two halves."""
+    if params.latent_dim is None:
+        return decode(slots, dtype, head_dim)
+    keys = jnp.concatenate(decode(slots, dtype, head_dim // 2), axis=-1)
+    return keys, keys[..., : params.latent_dim]
+
+
 def attend(
     queries: jax.Array,
     blocks: jax.Array,
@@ -73,7 +88,8 @@ def attend(
     """Decodes go in groups and longer chunks in tiles, so that neither is mostly padding."""
     spans = functools.partial(_attend_spans, blocks, dtype, batch.block_tables, params, key_range)
     counts = jnp.diff(batch.query_starts)
-    out = jnp.zeros((len(queries) + 1, *queries.shape[1:]), queries.dtype)  # the last row is spare
+    rows, heads, head_dim = queries.shape
+    out = jnp.zeros((rows + 1, heads, params.latent_dim or head_dim), queries.dtype)  # one is spare
     group = min(DECODE_GROUP, len(counts))
     out = _attend_tiles(out, queries, spans, batch, jnp.where(counts == 1, 1, 0), 1, group)
     if len(queries) > 1:
@@ -147,8 +163,8 @@ def _attend_spans(
     positions: jax.Array,  # [group, tile], and -1 for padding
 ) -> jax.Array:
     """Online softmax, one span of keys at a time. Each tile starts at its window's first block."""
-    group, tile, _, head_dim = queries.shape
-    block_size, kv_heads = blocks.shape[1], decode(blocks[:0], dtype, head_dim)[0].shape[2]
+    group, tile, heads, head_dim = queries.shape
+    _, block_size, kv_heads, value_dim = read(blocks[:0], dtype, head_dim, params)[1].shape
     span_blocks = max(SPAN // block_size, 1)
     span = span_blocks * block_size
     window = params.window or NO_WINDOW
@@ -165,7 +181,7 @@ def _attend_spans(
         columns = first_block + index * span_blocks + jnp.arange(span_blocks)
         chosen = tables[jnp.arange(group)[:, None], jnp.minimum(columns, tables.shape[1] - 1)]
         slots = blocks[chosen].reshape(group, span, *blocks.shape[2:])
-        keys, values = decode(slots, dtype, head_dim)
+        keys, values = read(slots, dtype, head_dim, params)
         places = first_block * block_size + index * span + jnp.arange(span)
         scores = matmul("ghtqd,gshd->ghtqs", q, keys)
         scores, seen = adjust_scores(scores, positions, places, params, key_range)
@@ -180,8 +196,11 @@ def _attend_spans(
         )
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = zeros + np.finfo(np.float32).min, zeros, jnp.zeros(q.shape, jnp.float32)
+    top, total = zeros + np.finfo(np.float32).min, zeros
+    if params.sinks is not None:
+        top, total = zeros + params.sinks.reshape(kv_heads, 1, -1, 1), zeros + 1
+    start = top, total, jnp.zeros((*q.shape[:-1], value_dim), jnp.float32)
     count = (last - first_block * block_size).max() // span + 1
     _, total, mixed = lax.fori_loop(0, count, add_span, start)
     result: jax.Array = mixed / jnp.where(total > 0, total, 1)
-    return result.swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
+    return result.swapaxes(1, 2).reshape(group, tile, heads, value_dim).astype(queries.dtype)

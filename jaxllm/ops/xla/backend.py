@@ -17,8 +17,10 @@ from jaxllm.ops.backend import (
     AttentionParams,
     Backend,
     BlockSpec,
+    Choices,
     KeyRange,
     Routing,
+    Stack,
     Weight,
 )
 from jaxllm.ops.planning import powers
@@ -26,6 +28,7 @@ from jaxllm.ops.xla import attention as xla_attention
 from jaxllm.ops.xla import experts as xla_experts
 from jaxllm.ops.xla import quantized as xla_quantized
 from jaxllm.ops.xla import recurrent as xla_recurrent
+from jaxllm.ops.xla import routing as xla_routing
 from jaxllm.ops.xla import sampling as xla_sampling
 from jaxllm.ops.xla.defaults import Defaults
 from jaxllm.quantized import QuantizedWeight
@@ -42,6 +45,8 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "relu": lambda x: jnp.maximum(x, 0),
     "sigmoid": jax.nn.sigmoid,
+    "relu2": lambda x: jnp.square(jnp.maximum(x, 0)),
+    "clamped_swiglu": lambda x: jnp.minimum(x, 7) * jax.nn.sigmoid(1.702 * jnp.minimum(x, 7)),
 }
 
 
@@ -105,19 +110,44 @@ class XlaBackend(Defaults):
     def quantized_matmul(self, x: jax.Array, weight: QuantizedWeight) -> jax.Array:
         return xla_quantized.multiply(self.matmul, x, self.prepare(weight))
 
+    def head_linear(self, x: jax.Array, weight: Weight, live: jax.Array) -> jax.Array:
+        dtype = self.activation_dtype(weight.dtype)
+        matrices = xla_quantized.dequantize(self.prepare(weight), dtype)
+        return xla_attention.matmul("rhi,hoi->rho", x.astype(matrices.dtype), matrices).astype(
+            dtype
+        )
+
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, routing: Routing, live: jax.Array
+    ) -> Choices:
+        return xla_routing.route(jnp.asarray(logits), bias, routing, self.top_k)
+
     def experts(
         self,
         x: jax.Array,
-        logits: jax.Array,
-        weights: Sequence[Weight],
-        routing: Routing,
+        choices: Choices,
+        stacks: Sequence[Stack],
+        kind: Activation,
         live: jax.Array,
     ) -> jax.Array:
-        gate, up, down = map(self.prepare, weights)
-        layout = xla_experts.ExpertTiles.make(logits, routing, live, self.top_k, self.cumsum_rows)
+        *inputs, down = (Stack(*map(self.prepare, stack)) for stack in stacks)
+        layout = xla_experts.ExpertTiles.make(choices, down.weight.shape[0], live, self.cumsum_rows)
+
+        def project(tiles: jax.Array, stack: Stack) -> jax.Array:
+            y = self.expert_linear(tiles, stack.weight, layout)
+            if stack.biases is None:
+                return y
+            return (y + self.embed(stack.biases, layout.owners, live)[:, None]).astype(y.dtype)
+
         tiles = jnp.asarray(x)[layout.sources]
-        inner = self.expert_gated_linear(tiles, [gate, up], layout, routing.activation)
-        return layout.mix(self.expert_linear(inner, down, layout))
+        if len(inputs) == 1:
+            inner = self.activate(kind, project(tiles, inputs[0]), None, layout.used)
+        elif all(stack.biases is None for stack in inputs):
+            inner = self.expert_gated_linear(tiles, [s.weight for s in inputs], layout, kind)
+        else:
+            gates, ups = (project(tiles, stack) for stack in inputs)
+            inner = self.activate(kind, gates, ups, layout.used)
+        return layout.mix(project(inner, down))
 
     def cumsum_rows(self, flags: jax.Array) -> jax.Array:
         return jnp.cumsum(flags, axis=0, dtype=jnp.int32)
@@ -167,7 +197,10 @@ class XlaBackend(Defaults):
         self, kind: Activation, x: jax.Array, up: jax.Array | None, live: jax.Array
     ) -> jax.Array:
         wide = ACTIVATIONS[kind](x.astype(jnp.float32))
-        return (wide if up is None else wide * up.astype(jnp.float32)).astype(x.dtype)
+        if up is None:
+            return wide.astype(x.dtype)
+        up = up.astype(jnp.float32)
+        return (wide * (up.clip(-7, 7) + 1 if kind == "clamped_swiglu" else up)).astype(x.dtype)
 
     def soft_cap(self, x: jax.Array, cap: float, live: jax.Array) -> jax.Array:
         return cap * jnp.tanh(x / cap)
@@ -190,12 +223,18 @@ class XlaBackend(Defaults):
         blocks: jax.Array,
         dtype: DTypeLike,
         keys: jax.Array,
-        values: jax.Array,
+        values: jax.Array | None,
         slots: Ints,
         live: jax.Array,
     ) -> jax.Array:
         block, offset = jnp.divmod(slots, blocks.shape[1])
-        return blocks.at[block, offset].set(self.encode(keys, values, dtype).view(blocks.dtype))
+        return blocks.at[block, offset].set(self.to_slots(keys, values, dtype).view(blocks.dtype))
+
+    def to_slots(self, keys: jax.Array, values: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+        """A latent vector's two halves are stored as if they were a key and its value."""
+        if values is None:
+            keys, values = jnp.split(keys, 2, axis=-1)
+        return self.encode(keys, values, dtype)
 
     def encode(self, keys: jax.Array, values: jax.Array, dtype: DTypeLike) -> jax.Array:
         return xla_attention.encode(keys, values, dtype)
@@ -217,7 +256,8 @@ class XlaBackend(Defaults):
         return xla_attention.attend(queries, blocks, dtype, batch, params, key_range)
 
     causal_conv = staticmethod(xla_recurrent.causal_conv)
-    gated_delta_rule = staticmethod(xla_recurrent.gated_delta_rule)
+    gated_delta_rule = staticmethod(xla_recurrent.update_states)
+    selective_scan = staticmethod(xla_recurrent.update_states)
     sample = staticmethod(xla_sampling.sample)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm import arrays
-from jaxllm.ops.backend import Routing, Weight
+from jaxllm.ops.backend import Choices, Weight
 from jaxllm.ops.xla.attention import matmul
 from jaxllm.ops.xla.quantized import dequantize
 from jaxllm.quantized import QuantizedWeight
@@ -23,45 +23,60 @@ class ExpertTiles(NamedTuple):
     owners: jax.Array  # [tiles] each tile's expert
     used: jax.Array  # [] how many leading tiles hold any row
     places: jax.Array  # [rows, chosen] each choice's place among all the tiles' rows
-    shares: jax.Array  # [rows, chosen] each choice's probability, and zero for padding
+    shares: jax.Array  # [rows, chosen] each choice's share, and zero if it has no place
 
     @classmethod
     def make(
         cls,
-        logits: jax.Array,
-        routing: Routing,
+        choices: Choices,
+        experts: int,
         live: jax.Array,
-        top_k: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]],
         cumsum_rows: Callable[[jax.Array], jax.Array],
     ) -> Self:
-        rows, experts = logits.shape
-        pairs = rows * routing.chosen
-        tile = min(max(1 << (pairs // experts).bit_length(), LEAST_TILE), MOST_TILE)
+        given, shares = map(jnp.asarray, choices)
+        rows, pairs = len(given), given.size
+        tile = _tile_height(pairs // experts + 1)
         tiles = min(pairs // tile + experts, pairs)
-        real = (jnp.arange(rows) < live)[:, None]
-        best, choices = top_k(logits, routing.chosen)
-        total = _ordered_sum(jnp.exp((best if routing.rescale else logits) - best[:, :1]))[:, None]
+        chosen = given.clip(0, experts - 1)
+        real = (jnp.arange(rows) < live)[:, None] & (chosen == given)
 
         # A counting sort, in which each expert starts a new tile.
-        wanted = ((choices[..., None] == jnp.arange(experts)) & real[..., None]).any(axis=1)
+        wanted = ((chosen[..., None] == jnp.arange(experts)) & real[..., None]).any(axis=1)
         ranks = cumsum_rows(wanted)
         own = -(-ranks[-1] // tile)
         ends = arrays.running_total(own)
-        places = (ends - own)[choices] * tile + ranks[jnp.arange(rows)[:, None], choices] - 1
-        places = jnp.where(real, places, tiles * tile)  # padding goes to a spare place
+        places = (ends - own)[chosen] * tile + ranks[jnp.arange(rows)[:, None], chosen] - 1
+        places = jnp.where(real, places, tiles * tile)  # the others go to a spare place
         sources = jnp.zeros(tiles * tile + 1, jnp.int32).at[places].set(jnp.arange(rows)[:, None])
-        shares = jnp.where(real, jnp.exp(best - best[:, :1]) / total, 0)
-        places = jnp.where(real, places, 0)
+        places, shares = jnp.where(real, places, 0), jnp.where(real, shares, 0)
         owners = arrays.owners(ends, tiles)
         return cls(sources[:-1].reshape(tiles, tile), owners, ends[-1], places, shares)
 
     def mix(self, outs: jax.Array) -> jax.Array:
         """Mixes the tiles' results into [rows, width]. Those of unused tiles may be anything."""
         shares, own = self.shares[..., None], outs.reshape(-1, outs.shape[2])[self.places]
-        return _ordered_sum(jnp.where(shares == 0, 0, own) * shares).astype(outs.dtype)
+        return ordered_sum(jnp.where(shares == 0, 0, own) * shares).astype(outs.dtype)
 
 
-def _ordered_sum(x: jax.Array) -> jax.Array:
+def head_linear(expert_linear: Callable[..., jax.Array], x: jax.Array, weight: Weight) -> jax.Array:
+    """`Backend.head_linear` by a grouped matmul, in which each head is an expert for all rows."""
+    rows, heads, features = x.shape
+    tile = _tile_height(rows)
+    tiles = jnp.pad(x.swapaxes(0, 1), ((0, 0), (0, -rows % tile), (0, 0)))
+    tiles = tiles.reshape(-1, tile, features)
+    owners = jnp.arange(heads, dtype=jnp.int32).repeat(len(tiles) // heads)
+    unused: Any = None
+    y = expert_linear(
+        tiles, weight, ExpertTiles(unused, owners, jnp.int32(len(tiles)), unused, unused)
+    )
+    return y.reshape(heads, -1, y.shape[2])[:, :rows].swapaxes(0, 1)
+
+
+def _tile_height(rows: int) -> int:
+    return min(max(1 << (rows - 1).bit_length(), LEAST_TILE), MOST_TILE)
+
+
+def ordered_sum(x: jax.Array) -> jax.Array:
     """Sums along axis 1 by halves. A compiler would choose its order by the number of rows."""
     while (count := x.shape[1]) > 1:
         half = count // 2

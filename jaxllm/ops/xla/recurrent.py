@@ -1,6 +1,7 @@
-"""The recurrent operations in plain JAX: a causal convolution, and the gated delta rule.
+"""The recurrent operations in plain JAX: a causal convolution, the delta rule and Mamba-2's scan.
 
 Each has a form for a ragged batch over a pool of states, and a differentiable one for whole rows.
+The scan is the delta rule without its correction, so the two share their code.
 """
 
 import functools
@@ -14,11 +15,12 @@ from jax import lax
 
 from jaxllm import arrays
 from jaxllm.batch import Ints, StateSlots
-from jaxllm.ops.backend import DeltaInputs
+from jaxllm.ops.backend import DeltaInputs, ScanInputs
 from jaxllm.ops.xla.attention import matmul
 
 Array = jax.Array
-CHUNK = 64  # tokens of one sequence that the delta rule takes in its matrix form
+Inputs = DeltaInputs | ScanInputs
+CHUNK = 64  # tokens of one sequence that are taken together, in matrix form
 DECODE_GROUP = 4  # single-token sequences whose states are out of the pool at one time
 
 
@@ -67,50 +69,53 @@ def _read(states: Array, slots: Ints) -> Array:
 
 
 class _Tokens(NamedTuple):
-    """The delta rule's inputs in float32, after the norms and the gates, for each value head."""
+    """The inputs in float32, after any norms and gates, for each value head."""
 
     queries: Array  # [tokens, heads, key_dim]
     keys: Array
     values: Array  # [tokens, heads, value_dim]
     log_decay: Array  # [tokens, heads]
-    beta: Array
+    beta: Array | None  # the delta rule's
+    bypass: Array | None = None  # like the values: what the scan adds to its output
 
     @classmethod
-    def take(cls, inputs: DeltaInputs, rows: Array, real: Array) -> Self:
+    def take(cls, inputs: Inputs, rows: Array, real: Array) -> Self:
         """Takes these rows. One that is not `real` becomes a token that leaves the state alone."""
 
         def take(x: Array) -> Array:
             own = x[jnp.where(real, rows, 0)].astype(jnp.float32)
             return jnp.where(real.reshape(-1, *[1] * (x.ndim - 1)), own, 0)
 
-        return cls.of([*map(take, inputs[:5]), inputs.a_log, inputs.dt_bias], real)
+        return cls.of(jax.tree.map(lambda x: take(x) if x.ndim > 1 else x, inputs), real)
 
     @classmethod
-    def of(cls, inputs: Sequence[Array], real: Array | bool = True) -> Self:
-        """`inputs` are the fields of `DeltaInputs`."""
-        queries, keys, values, a, b, a_log, dt_bias = (x.astype(jnp.float32) for x in inputs)
-
-        def unit(x: Array) -> Array:
-            x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
-            return jnp.repeat(x, values.shape[1] // x.shape[1], axis=1)
-
-        log_decay = -jnp.exp(a_log) * jax.nn.softplus(a + dt_bias)
-        log_decay = jnp.where(jnp.reshape(real, (-1, 1)), log_decay, 0)
+    def of(cls, inputs: Inputs, real: Array | bool = True) -> Self:
+        inputs = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+        values, group = inputs.values, inputs.values.shape[1] // inputs.keys.shape[1]
+        queries, keys = (jnp.repeat(x, group, axis=1) for x in inputs[:2])
+        step = jax.nn.softplus(inputs[3] + inputs.dt_bias)
+        log_decay = jnp.where(jnp.reshape(real, (-1, 1)), -jnp.exp(inputs.a_log) * step, 0)
+        if isinstance(inputs, ScanInputs):
+            bypass = values * inputs.skip[:, None]
+            return cls(queries, keys, values * step[..., None], log_decay, None, bypass)
+        queries, keys = (
+            x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (queries, keys)
+        )
         scale = keys.shape[-1] ** -0.5
-        return cls(unit(queries) * scale, unit(keys), values, log_decay, jax.nn.sigmoid(b))
+        return cls(queries * scale, keys, values, log_decay, jax.nn.sigmoid(inputs.b))
 
 
-def gated_delta_rule(
-    inputs: DeltaInputs, states: Array, query_starts: Ints, slots: StateSlots
+def update_states(
+    inputs: Inputs, states: Array, query_starts: Ints, slots: StateSlots
 ) -> tuple[Array, Array]:
-    """Its loops run as often as the batch needs, and update the pool in place."""
+    """The delta rule or the scan. Its loops run as often as the batch needs, and work in place."""
     inputs, states, starts, slots = jax.tree.map(jnp.asarray, (inputs, states, query_starts, slots))
     carry = _decode(inputs, starts, slots, (jnp.zeros_like(inputs.values), states))
     return _prefill(inputs, starts, slots, carry) if len(inputs.values) > 1 else carry
 
 
 def _decode(
-    inputs: DeltaInputs, starts: Array, slots: StateSlots, carry: tuple[Array, Array]
+    inputs: Inputs, starts: Array, slots: StateSlots, carry: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """Steps the sequences that have one token, a group of them at a time."""
     tokens, is_decode = len(inputs.values), jnp.diff(starts) == 1
@@ -131,7 +136,7 @@ def _decode(
 
 
 def _prefill(
-    inputs: DeltaInputs, starts: Array, slots: StateSlots, carry: tuple[Array, Array]
+    inputs: Inputs, starts: Array, slots: StateSlots, carry: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """Takes the longer sequences in chunks, each of which ends at the latest at a write.
 
@@ -162,17 +167,17 @@ def _prefill(
     return out, states
 
 
-def gated_delta_rule_rows(inputs: DeltaInputs, width: int) -> Array:
+def run_rows(inputs: Inputs, width: int) -> Array:
     """Runs whole sequences of `width` tokens each, which lie end to end.
 
     The backward pass keeps one state for each chunk, and recomputes the rest.
     """
     tokens, heads, value_dim = inputs.values.shape
-    size, constants = min(CHUNK, width), [x.astype(jnp.float32) for x in inputs[5:]]
+    size, constants = min(CHUNK, width), [x.astype(jnp.float32) for x in inputs if x.ndim == 1]
 
     @jax.checkpoint
     def run_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Array]:
-        y, state = _chunk(_Tokens.of([*chunk, *constants]), state)
+        y, state = _chunk(_Tokens.of(inputs._make([*chunk, *constants])), state)
         return state, y.astype(inputs.values.dtype)
 
     def run_row(row: list[Array]) -> Array:
@@ -182,7 +187,7 @@ def gated_delta_rule_rows(inputs: DeltaInputs, width: int) -> Array:
         y: Array = lax.scan(run_chunk, zeros, chunks)[1]
         return y.reshape(-1, heads, value_dim)[:width]
 
-    rows = [x.reshape(tokens // width, width, *x.shape[1:]) for x in inputs[:5]]
+    rows = [x.reshape(tokens // width, width, *x.shape[1:]) for x in inputs if x.ndim > 1]
     return jax.vmap(run_row)(rows).reshape(inputs.values.shape)
 
 
@@ -192,21 +197,27 @@ def _step(token: _Tokens, states: Array) -> tuple[Array, Array]:
     One matmul reads the old state for both the key and the query. With plain sums in its place, XLA
     would fuse the read of a lone state into its write, and then copy the whole pool to be safe.
     """
-    queries, keys, values, log_decay, beta = token
+    queries, keys, values, log_decay, beta, bypass = token
     decay = jnp.exp(log_decay)[..., None]
     reads = matmul("shnk,shkv->shnv", jnp.stack([keys, queries], axis=2), states)
-    update = beta[..., None] * (values - decay * reads[:, :, 0])
+    if beta is None:  # the zero makes the scan's write wait for that matmul too
+        update = values + 0 * reads[:, :, 0]
+    else:
+        update = beta[..., None] * (values - decay * reads[:, :, 0])
     y = decay * reads[:, :, 1] + (queries * keys).sum(axis=-1, keepdims=True) * update
-    return y, decay[..., None] * states + keys[..., None] * update[:, :, None]
+    states = decay[..., None] * states + keys[..., None] * update[:, :, None]
+    return y if bypass is None else y + bypass, states
 
 
 def _chunk(tokens: _Tokens, state: Array) -> tuple[Array, Array]:
     """Consecutive tokens of one sequence, with the state [heads, key_dim, value_dim] before them.
 
-    Token t adds outer(key[t], update[t]) to the state. Its update is linear in those of the earlier
-    tokens, so all of them come from one triangular system, and the rest is matmuls.
+    Token t adds outer(key[t], update[t]) to the state. In the delta rule an update is linear in
+    those of the earlier tokens, so all come from one triangular system. The rest is matmuls.
     """
-    queries, keys, values, log_decay, beta = (x.swapaxes(0, 1) for x in tokens)
+    queries, keys, updates, log_decay, beta, bypass = jax.tree.map(
+        lambda x: x.swapaxes(0, 1), tokens
+    )
     up_to = jnp.tri(keys.shape[1], dtype=jnp.float32)
     before = jnp.tril(up_to, -1)
     # How much is left at token t of the first state, and of what token s added. Each exponent is
@@ -214,13 +225,17 @@ def _chunk(tokens: _Tokens, state: Array) -> tuple[Array, Array]:
     from_start = jnp.exp(matmul("tm,hm->ht", up_to, log_decay))[..., None]
     between = jnp.exp(matmul("tm,hms->hts", up_to, log_decay[..., None] * before)) * up_to
 
-    overlaps = beta[..., None] * matmul("htk,hsk->hts", keys, keys) * between
-    errors = beta[..., None] * (values - from_start * matmul("htk,hkv->htv", keys, state))
-    updates = matmul("hts,hsv->htv", _unit_lower_inverse(overlaps), errors)
+    recalled = matmul("htk,hkv->htv", queries, state)
+    if beta is None:  # as in `_step`
+        updates += 0 * recalled
+    else:
+        overlaps = beta[..., None] * matmul("htk,hsk->hts", keys, keys) * between
+        errors = beta[..., None] * (updates - from_start * matmul("htk,hkv->htv", keys, state))
+        updates = matmul("hts,hsv->htv", _unit_lower_inverse(overlaps), errors)
 
     scores = matmul("htk,hsk->hts", queries, keys) * between
-    y = from_start * matmul("htk,hkv->htv", queries, state)
-    y += matmul("hts,hsv->htv", scores, updates)
+    y = from_start * recalled + matmul("hts,hsv->htv", scores, updates)
+    y = y if bypass is None else y + bypass
     added = matmul("hsk,hsv->hkv", keys * between[:, -1, :, None], updates)
     return y.swapaxes(0, 1), from_start[:, -1:] * state + added
 

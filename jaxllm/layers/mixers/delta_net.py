@@ -11,19 +11,10 @@ from jaxllm.cache.specs import Recurrent, StateArray
 from jaxllm.layers.config import Config, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.linear import Linear, parameter, project
+from jaxllm.layers.mixers.convolution import conv_state, conv_taps
 from jaxllm.ops.backend import DeltaInputs
 
 ROWS = ("channels", "embed")  # a mesh gives each device some key heads, with their value heads
-
-
-def conv_taps(channels: int, count: int, step: Step, name: str) -> jax.Array:
-    """The weights [count, channels] of a depthwise convolution. Call it in a compact method."""
-    return Linear(channels, count, axes=(None, "channels"), name=name).table(step)
-
-
-def conv_state(channels: int, count: int) -> StateArray:
-    """A convolution with `count` taps keeps the inputs that its next token will need."""
-    return StateArray((count - 1, channels), (None, "channels"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +34,10 @@ class DeltaNetConfig(Config):
                 f"linear_num_value_heads ({self.linear_num_value_heads}) is not a multiple of "
                 f"linear_num_key_heads ({self.linear_num_key_heads})"
             )
+
+    @property
+    def divided_counts(self) -> dict[str, int]:
+        return super().divided_counts | {"key heads of linear attention": self.linear_num_key_heads}
 
     @property
     def delta_sizes(self) -> dict[str, int]:

@@ -1,0 +1,95 @@
+"""Grouped-query self-attention."""
+
+from dataclasses import replace
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.distributed.sharding import Axis, KvHeads
+from jaxllm.layers.config import Config, LayerSpec
+from jaxllm.layers.context import State, Step
+from jaxllm.layers.linear import Linear, parameter, project
+from jaxllm.layers.norm import Norm
+from jaxllm.ops.backend import AttentionParams
+
+
+def attention_projections(c: Config) -> list[Linear]:
+    """Returns the query, key, value and output projections."""
+    axes: list[Axis] = ["heads", KvHeads(c.kv_heads), KvHeads(c.kv_heads)]
+    inputs = [
+        Linear(c.hidden_size, size, c.attention_bias, (axis, "embed"), name=name)
+        for (name, size), axis in zip(c.qkv_sizes.items(), axes, strict=True)
+    ]
+    sizes = c.qkv_sizes["q_proj"], c.hidden_size
+    return [*inputs, Linear(*sizes, c.output_bias, ("embed", "heads"), name="o_proj")]
+
+
+class SelfAttention(nn.Module):
+    """Grouped-query attention, with RoPE if the layer has one."""
+
+    config: Config
+    kind: LayerSpec
+
+    @nn.compact
+    def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        c = self.config
+        *inputs, output = attention_projections(c)
+        if c.GATED_ATTENTION:
+            sizes, axes = (c.hidden_size, c.qkv_sizes["q_proj"]), ("heads", "embed")
+            inputs.append(Linear(*sizes, c.attention_bias, axes, name="gate_proj"))
+        q, k, v, *gate = self.project(x, step, inputs)
+        if c.QK_NORM in ("whole", "heads"):
+            q, k = self._normalise(q, "q", step), self._normalise(k, "k", step)
+        q, k, v = jax.tree.map(lambda y: y.reshape(len(x), -1, c.head_size), (q, k, v))
+        if (angles := step.angles) and c.ROTARY == "pairs":
+            q, k = pairs_to_halves(q, c.rotary_size), pairs_to_halves(k, c.rotary_size)
+        if angles and k is None:  # the layer whose keys it shares has turned those
+            (q, _), angles = step.backend.apply_rope(q, q[:, :1], *angles, step.live), None
+        if c.QK_NORM == "rotated heads":
+            if angles:
+                (q, k), angles = step.backend.apply_rope(q, k, *angles, step.live), None
+            q = self._normalise(q.reshape(len(x), -1), "q", step).reshape(q.shape)
+            k = self._normalise(k.reshape(len(x), -1), "k", step).reshape(k.shape)
+        mixed, state = step.context.attend(q, k, v, state, self._attention_params(step), angles)
+        mixed = mixed.reshape(len(x), -1)
+        if gate:
+            mixed = step.backend.activate("sigmoid", gate[0], mixed, step.live)
+        return output(mixed, step), state
+
+    @nn.nowrap
+    def project(self, x: jax.Array, step: Step, layers: list[Linear]) -> list[Any]:
+        """Returns the queries, keys, values and any gate. Keys and values may be None if shared."""
+        return project(x, step, *layers)
+
+    @nn.nowrap
+    def _normalise(self, x: jax.Array | None, name: str, step: Step) -> Any:
+        c, split = self.config, step.split
+        if x is None:
+            return None
+        if c.QK_NORM != "whole":
+            return Norm(c, c.head_size, name=f"{name}_norm")(x, step)
+        axis: Axis = "heads" if name == "q" else KvHeads(c.kv_heads)
+        whole = split.gather(x, axis, c.qkv_sizes[f"{name}_proj"])
+        return split.own(Norm(c, name=f"{name}_norm")(whole, step), axis, dim=1)
+
+    @nn.nowrap
+    def _attention_params(self, step: Step) -> AttentionParams:
+        """Returns the layer's attention parameters, for this device's heads."""
+        whole = replace(self.kind.attention, biases=step.relative_biases)
+        if whole.sinks is not None:  # they are learned, and the config's only stand in for them
+            shape = (self.config.num_attention_heads,)
+            sinks = parameter(self, "sinks", nn.initializers.zeros, shape, role="float32")
+            whole = replace(whole, sinks=sinks)
+        return whole.map_arrays(lambda x: step.split.own(jnp.asarray(x), "heads"))
+
+
+def pairs_to_halves(x: jax.Array, size: int) -> jax.Array:
+    """Reorders the first `size` features of each head from RoPE's pairs into two halves.
+
+    The scores do not change, if queries and keys are reordered alike.
+    """
+    halves = (lax.slice_in_dim(x, first, size, 2, axis=2) for first in (0, 1))
+    return jnp.concatenate([*halves, x[..., size:]], axis=-1)
