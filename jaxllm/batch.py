@@ -86,6 +86,8 @@ class Batch:
     only_decodes: bool = field(default=False, metadata={"static": True})
     # [seqs] The engine's: how many tokens, from each sequence's first, need no hidden states.
     unread: Ints | None = None
+    # [tokens, hidden] For an MTP head, the hidden state from which each token was predicted.
+    hidden: jax.Array | None = None
     # Its maker has checked every id, position and block, so the model need not.
     validated: bool = field(default=False, metadata={"static": True})
 

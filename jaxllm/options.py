@@ -1,14 +1,16 @@
 """The engine's options, declared once for the command line and for `LLM(...)`."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
+import msgspec
 from cyclopts import Parameter
 
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import JaxllmError, first_line
 
 MOST_DRAFTED = 64
 SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
@@ -45,6 +47,43 @@ ReasoningParser = Literal[
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    method: str | None = None
+    """ngram, draft_model, or mtp for the model's own multi-token prediction head."""
+    model: str | None = None
+    """The draft model: a hub id, a folder or a GGUF file."""
+    num_speculative_tokens: Annotated[int | None, Parameter(name_transform=str)] = None
+    """The most draft tokens for a sequence in one step."""
+    revision: str | None = None
+    """The draft model's branch, tag or commit."""
+    quantization: Literal["int8", "int4"] | None = None
+    """Rounds the draft model's weights. By default, as --quantization, or to int8 on a CPU."""
+    # vLLM's bounds on an n-gram's length. Here the length adapts, so they change nothing.
+    prompt_lookup_min: Annotated[int | None, Parameter(name_transform=str, show=False)] = None
+    prompt_lookup_max: Annotated[int | None, Parameter(name_transform=str, show=False)] = None
+
+    def __post_init__(self) -> None:
+        method = self.method or ("draft_model" if self.model else None)
+        if str(method).endswith("_mtp"):  # vLLM has a name for each family's
+            method = "mtp"
+        if method not in ("ngram", "draft_model", "mtp"):
+            raise JaxllmError(
+                f"--speculative-config has the method {self.method!r}; it must be ngram, "
+                "draft_model or mtp"
+            )
+        if (method == "draft_model") != bool(self.model):
+            verb = "takes no" if self.model else "needs a"
+            raise JaxllmError(f"--speculative-config with the method {method} {verb} model")
+        count = self.num_speculative_tokens
+        if count is not None and not 0 < count <= MOST_DRAFTED:
+            raise JaxllmError(
+                f"--speculative-config has num_speculative_tokens {count}; it must be from 1 to "
+                f"{MOST_DRAFTED}"
+            )
+        object.__setattr__(self, "method", method)
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     revision: str | None = None
     """The branch, tag or commit of a model on the hub."""
@@ -75,8 +114,10 @@ class EngineOptions:
     async_scheduling: bool = True
     """Prepare and launch each step while the last one runs."""
     speculative_tokens: int | None = None
-    """For speculative decoding: the most tokens that a step drafts from a sequence's own text. By
-    default, 8 on the cpu backend and otherwise 0."""
+    """For speculative decoding: the most tokens that a step drafts for a sequence. By default, 8
+    on the cpu backend or with --speculative-config, and otherwise 0."""
+    speculative_config: SpeculativeConfig | None = None
+    """What drafts them, as JSON, such as {"model": "a small model"} or {"method": "mtp"}."""
     enable_prefix_caching: bool = True
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None
@@ -114,6 +155,7 @@ class EngineOptions:
             if field.type == Path | None:
                 object.__setattr__(self, name, Path(value).expanduser())
         object.__setattr__(self, "lora_modules", _lora_modules(self.lora_modules))
+        object.__setattr__(self, "speculative_config", _speculative(self.speculative_config))
         if self.quantization not in (None, "int8", "int4"):
             self._refuse("quantization", "int8 or int4")
         if self.block_size % 8:
@@ -176,3 +218,17 @@ def _lora_modules(given: Any) -> tuple[str, ...]:
             raise JaxllmError(f"--lora-modules has the name {name!r} twice")
         names.add(name)
     return entries
+
+
+def _speculative(given: Any) -> SpeculativeConfig | None:
+    """In Python it may also be a dict, or JSON."""
+    if given is None or isinstance(given, SpeculativeConfig):
+        return given
+    try:
+        keys = json.loads(given) if isinstance(given, str) else given
+        known = [field.name for field in fields(SpeculativeConfig)]
+        if unknown := [key for key in msgspec.convert(keys, dict) if key not in known]:
+            raise ValueError(f"{unknown[0]!r} is not supported; the keys are {', '.join(known)}")
+        return msgspec.convert(keys, SpeculativeConfig)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise JaxllmError(f"--speculative-config: {first_line(error)}") from None

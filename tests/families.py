@@ -202,6 +202,7 @@ CONFIGS = {
 }
 DIFFERENTIATED = ["gemma2", "qwen3_moe", "lfm2", "qwen3_5_text", "flan-t5"]
 DIFFERENTIATED += ["gemma4_text", "gemma4", "gpt_oss", "deepseek_v3", "nemotron_h", "qwen3_next"]
+WITH_MTP = ["deepseek_v3", "glm4_moe_lite", "qwen3_5_text", "qwen3_5_moe", "qwen3_next"]
 LOOPING = ("qwen3_5", "qwen3_next", "nemotron_h")
 WITHOUT_LOOPS = [name for name in CONFIGS if not name.startswith(LOOPING)]  # as `metal` needs
 ENCODED = 140  # of the tokens, for an encoder-decoder
@@ -248,3 +249,18 @@ def recorded(name):
 def write_checkpoint(folder, name, shapes=None):
     tensors = weights(shapes or recorded(name)["shapes"])
     return tiny.write_checkpoint(folder, CONFIGS[name], tensors)
+
+
+def write_with_mtp(folder, name, shapes=None):
+    """Adds an MTP head under its published names. Its layer is like the model's last to attend."""
+    shapes = shapes or recorded(name)["shapes"]
+    last = max(key for key in shapes if ".self_attn." in key).partition("self_attn.")[0]
+    if name.startswith("qwen"):
+        head, layer = "mtp.", "mtp.layers.0."
+        mixer, *norms = "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    else:
+        head = layer = f"model.layers.{CONFIGS[name]['num_hidden_layers']}."
+        mixer, *norms = "eh_proj", "enorm", "hnorm", "shared_head.norm"
+    own = {key.replace(last, layer): shapes[key] for key in shapes if key.startswith(last)}
+    own |= {f"{head}{norm}.weight": (72,) for norm in norms} | {f"{head}{mixer}.weight": (72, 144)}
+    return tiny.write_checkpoint(folder, CONFIGS[name], weights(own) | weights(shapes))

@@ -104,14 +104,17 @@ def with_backend(
     block_size: int = BLOCK_SIZE,
     cache_dtype: Callable[[str], str] = lambda weights: weights,
     batch_invariant: bool = False,
+    draft: Decoder | None = None,
 ) -> Decoder:
     """Returns the model on the backend that `--backend name` selects.
 
-    With `any_dtype`, it replaces a type that the device lacks, or that the model overflows.
+    With `any_dtype`, it replaces a type that the device lacks, or that the model overflows. The
+    backend must also suit any `draft` model.
     """
 
     def shapes(dtype: str) -> Collection[AttentionShape]:
-        return model.clone(dtype=dtype).attention_shapes(block_size, cache_dtype(dtype))
+        typed = (own.clone(dtype=dtype) for own in (model, draft) if own)
+        return {s for own in typed for s in own.attention_shapes(block_size, cache_dtype(dtype))}
 
     batch_invariant |= os.environ.get("VLLM_BATCH_INVARIANT", "0").lower() in ("1", "true")
     if not any_dtype:

@@ -109,7 +109,7 @@ def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Deco
                     f"{checkpoint} has different values in {name} and {originals[name][0].name}, "
                     "which this model holds as one tensor"
                 )
-        elif not model.config.is_unused(name):
+        elif not model.is_unused(name):
             raise JaxllmError(
                 f"{checkpoint} has the tensor {brief(name)}, for which the model of its "
                 "config.json has no place; correct config.json, or if the tensor is not needed, "

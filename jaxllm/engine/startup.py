@@ -28,6 +28,7 @@ from jaxllm.collector import collecting_rarely
 from jaxllm.distributed.cluster import Cluster
 from jaxllm.distributed.sharding import MODEL
 from jaxllm.engine import ranks
+from jaxllm.engine.draft_source import DraftSource
 from jaxllm.engine.engine import Engine
 from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
@@ -39,6 +40,7 @@ from jaxllm.request.factory import RequestFactory
 from jaxllm.request.rope_lengths import RopeLengths
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.devices import check_parallel_size, find_mesh
+from jaxllm.runner.drafting import DraftingRunner
 from jaxllm.runner.memory import MemoryPlan, gigabytes, plan_memory
 from jaxllm.runner.runner import Runner
 from jaxllm.scheduler.scheduler import Scheduler
@@ -152,9 +154,11 @@ def _start(
     model = model.clone(expert_parallel=options.enable_expert_parallel)
     tokenizer.chat_template.check()
     files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
+    draft_source = DraftSource.open(model, tokenizer, options)
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         needs = options.block_size, options.cache_dtype, options.batch_invariant
-        model = with_backend(model, options.backend, options.dtype == "auto", *needs)
+        any_dtype, draft_model = options.dtype == "auto", draft_source and draft_source.model
+        model = with_backend(model, options.backend, any_dtype, *needs, draft_model)
         if cluster:
             cluster.agree({"their backends": model.backend.name})
         if size > 1:
@@ -171,9 +175,9 @@ def _start(
             )
             weight_specs = find_weight_specs(model)
             shapes = stack_shapes(model, [file.shapes for file in files])
-            plan = plan_memory(
-                model, options, usable, weight_specs, shapes, cluster.least if cluster else int
-            )
+            draft = draft_source and draft_source.plan(model)
+            least = cluster.least if cluster else int
+            plan = plan_memory(model, options, usable, weight_specs, shapes, least, draft)
             load = find_params(model, weight_specs)
             adapters = stack_adapters(model, [file.read() for file in files])
             if cluster:
@@ -186,7 +190,12 @@ def _start(
             if files:
                 names = ", ".join(options.adapters)
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
-            runner = load(lambda params: Runner(model, params, plan, adapters))
+            make_runner: Callable[..., Runner] = Runner
+            if draft_source and draft:
+                own, form = gigabytes(num_bytes(draft.params)), describe_weight_specs(draft.params)
+                log.info("Of those weights, the draft has %s in %s.", own, form)
+                make_runner = partial(DraftingRunner, draft=draft_source.load(draft))
+            runner = load(lambda params: make_runner(model, params, plan, adapters))
             runner.warm_up()
     if cluster:
         cluster.ready()

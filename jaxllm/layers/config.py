@@ -175,6 +175,11 @@ class Config:
         return [self.kind(index) for index in range(self.num_hidden_layers)]
 
     @property
+    def mtp_layer(self) -> LayerSpec | None:
+        """The layer of the model's multi-token prediction (MTP) head, if it has one."""
+        return None
+
+    @property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(kind.rope for kind in self.kinds if kind.rope))
 

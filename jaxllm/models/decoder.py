@@ -17,7 +17,15 @@ from jax.typing import DTypeLike
 from jaxllm.batch import Batch, Ints
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import PagedKVCache, block_spec
-from jaxllm.cache.specs import CacheSpec, GroupSpec, KeysAndValues, Latent, Recurrent, StateArray
+from jaxllm.cache.specs import (
+    CacheSpec,
+    GroupSpec,
+    KeysAndValues,
+    Latent,
+    Recurrent,
+    SharedWith,
+    StateArray,
+)
 from jaxllm.distributed.mesh import on_mesh
 from jaxllm.distributed.placement import Placement
 from jaxllm.distributed.sharding import MODEL, KvHeads, TensorParallel, check_size
@@ -213,17 +221,32 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
-        """Where a parameter is in a checkpoint. Without renaming, layers_0 is layers.0."""
-        name = re.sub(r"_(\d+)\.", r".\1.", ".".join(path))
-        name = re.sub(r"\.experts_(\w+)", rf".experts.{EXPERT}.\1_proj", name)
-        for pattern, replacement in self.RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        mapping, c = TensorMapping(name), self.config
-        if EXPERT not in name:
+        """Where a parameter is in a checkpoint."""
+        mapping, c = TensorMapping(self.tensor_name(path)), self.config
+        if EXPERT not in mapping.name:
             return mapping
         assert isinstance(c, ExpertsConfig)
         stack = mapping.as_stack(path[-2], c.expert_size if c.gated else None)
         return replace(mapping, otherwise=stack)
+
+    @nn.nowrap
+    def tensor_name(self, path: Sequence[str]) -> str:
+        """Without renaming, layers_0 is layers.0."""
+        name = re.sub(r"_(\d+)\.", r".\1.", ".".join(path))
+        name = re.sub(r"\.experts_(\w+)", rf".experts.{EXPERT}.\1_proj", name)
+        for pattern, replacement in self.RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    @nn.nowrap
+    def mtp_name(self, name: str) -> str:
+        """The checkpoint's name for a tensor of `MtpHead`, if `Config.mtp_layer` gives one."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def is_unused(self, tensor: str) -> bool:
+        """Whether a checkpoint may have this tensor, although the model does not need it."""
+        return self.config.is_unused(tensor)
 
     @nn.nowrap
     def new_cache(
@@ -262,9 +285,18 @@ class Decoder(nn.Module):
         return [own(layer.keeps()) for layer in self.layers()]
 
     @nn.nowrap
-    def cache_layout(self, block_size: int, dtype: DTypeLike, shared: bool = True) -> CacheLayout:
-        """Groups can have `shared` arrays only if each batch gives each group its own table."""
-        return CacheLayout.of(self.cache_specs(), block_size, jnp.dtype(dtype), shared=shared)
+    def cache_layout(
+        self, block_size: int, dtype: DTypeLike, shared: bool = True, draft: "Decoder | None" = None
+    ) -> CacheLayout:
+        """Groups can have `shared` arrays only if each batch gives each group its own table.
+
+        The layers of a `draft` model come after the model's own.
+        """
+        specs = self.cache_specs()
+        first = len(specs)
+        for spec in draft.cache_specs() if draft else ():
+            specs.append(SharedWith(first + spec.layer) if isinstance(spec, SharedWith) else spec)
+        return CacheLayout.of(specs, block_size, jnp.dtype(dtype), shared=shared)
 
     @nn.nowrap
     def attention_shapes(self, block_size: int, kv_dtype: DTypeLike) -> set[AttentionShape]:

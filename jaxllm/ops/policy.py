@@ -20,6 +20,8 @@ class EnginePolicy:
     # The default --speculative-tokens. It is positive only on a backend with batch invariance,
     # where speculative decoding changes no bit of a result.
     draft_tokens: int = 0
+    # What a draft model's weights are rounded to by default, where reading them takes its time.
+    draft_quantization: Literal["int8"] | None = None
     # A step of up to this many tokens is bound by reading the weights, so drafts are nearly free.
     cheap_tokens: int = 128
     # The heads to compile beside "detailed", the cheapest first. "adjusting" branches on the

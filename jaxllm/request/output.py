@@ -53,7 +53,7 @@ class Output:
 
     def __post_init__(self) -> None:
         if self.constraint:  # whose mask for a row would depend on the row before
-            self.sequence.proposer = None
+            self.sequence.takes_drafts = False
 
     def append(self, position: int, token: int, logprob: float, ranked: Ranked | None) -> Delta:
         """Adds a token, and decides whether it is the last."""

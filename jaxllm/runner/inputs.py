@@ -62,7 +62,7 @@ def _state_slots(chunks: Sequence[Chunk], group: int, batch: Batch) -> StateSlot
     reads, writes = padded([], len(batch.context_lens)), padded([], len(batch.tokens))
     first = 0
     for seq, chunk in enumerate(chunks):
-        start, count, (own,) = chunk.start, len(chunk.tokens), chunk.tables[group]
+        start, count, own = chunk.start, len(chunk.tokens), chunk.tables[group][0]
         reads[seq], writes[first + count - 1] = own if start else 0, own
         for (index, position), slot in chunk.checkpoints.items() if chunk.checkpoints else ():
             if index == group and position == start:

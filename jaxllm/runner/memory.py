@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from jaxllm import host
-from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import bytes_per_block
 from jaxllm.checkpoint.preparing import prepare
 from jaxllm.distributed.mesh import ShardedWeight
@@ -19,13 +18,19 @@ from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import choose_weight_specs, describe_weight_specs, num_bytes
 from jaxllm.ops.policy import EnginePolicy
 from jaxllm.options import EngineOptions
+from jaxllm.runner.draft_programs import Draft
 from jaxllm.runner.pools import SLOTS_A_SEQUENCE, PoolPlanner
 from jaxllm.runner.programs import Programs, Sizes, step_planner
 from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.speculation import Speculation
+from jaxllm.spec_decode.model import ModelProposer
+from jaxllm.spec_decode.ngram import NgramProposer
+from jaxllm.spec_decode.proposer import Proposer
 
 log = logging.getLogger(__name__)
+
+DEFAULT_DRAFTS = 8  # with --speculative-config. Every proposer stops sooner when it is unsure.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,23 +73,27 @@ def plan_memory(
     weight_specs: Params | None = None,
     adapters: Params | None = None,
     least: Callable[[int], int] = int,
+    draft: Draft | None = None,
 ) -> MemoryPlan:
     """Divides the `usable` bytes. Call it before the weights are loaded.
 
     `weight_specs` are by default those that `options` give, and `adapters` has the
     shapes of their stacks. On a mesh, bytes are each device's, and `least` gives the smallest of
-    all processes' numbers.
+    all processes' numbers. A `draft` has its weight specs.
     """
     weight_specs, memory = (
         weight_specs or choose_weight_specs(model, options.quantization),
         model.backend.memory,
     )
-    sizes, shapes = _step_sizes(model, options), model.param_shapes()
+    sizes, shapes = _step_sizes(model, options, draft and draft.model), model.param_shapes()
     layout, swap_bytes = sizes.layout, _swap(model, options)
     block_bytes = bytes_per_block(model.backend, layout)
-    pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens)
+    drafts = min(sizes.speculation.largest_step, sizes.speculation.max_drafts * sizes.max_num_seqs)
+    pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens, drafts)
     shared = jax.eval_shape(model.share, {"params": weight_specs, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
+    if draft:
+        weight_bytes += _own_bytes(jax.eval_shape(draft.model.share, {"params": draft.params}))
 
     def measure_step() -> int | None:
         if weight_bytes + adapter_bytes >= usable:  # the start will fail, so nothing is compiled
@@ -131,32 +140,31 @@ def gigabytes(count: int) -> str:
     return f"{count / 1e9:,.2f} GB"
 
 
-def _step_sizes(model: Decoder, options: EngineOptions) -> Sizes:
+def _step_sizes(model: Decoder, options: EngineOptions, draft: Decoder | None) -> Sizes:
     """The sizes that the engine would have if memory were no limit."""
     policy, has_encoder = model.backend.policy, model.config.marker is not None
     default_budget = policy.encoder_token_budget if has_encoder else policy.token_budget
     budget = options.max_num_batched_tokens or default_budget
     seqs = min(options.max_num_seqs, budget)
     context = min(options.max_model_len or 2**31, model.config.context_length)
-    layout = model.cache_layout(options.block_size, jnp.dtype(options.cache_dtype(model.dtype)))
+    layout = model.cache_layout(options.block_size, options.cache_dtype(model.dtype), draft=draft)
     return Sizes(
         layout=layout,
         num_blocks=layout.pool_sizes(seqs * -(-context // options.block_size), seqs),
         max_model_len=context,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        speculation=_speculation(policy, layout, options.speculative_tokens),
+        speculation=_speculation(policy, options, ModelProposer if draft else NgramProposer),
     )
 
 
-def _speculation(policy: EnginePolicy, layout: CacheLayout, wanted: int | None) -> Speculation:
-    if layout.recurrent_pools:
-        if wanted:
-            log.warning(
-                "Speculative decoding is off: a recurrent layer cannot undo a rejected draft"
-            )
-        return Speculation()
-    return Speculation(policy.draft_tokens if wanted is None else wanted, policy.cheap_tokens)
+def _speculation(
+    policy: EnginePolicy, options: EngineOptions, proposer: type[Proposer]
+) -> Speculation:
+    count, default = options.speculative_tokens, policy.draft_tokens
+    if config := options.speculative_config:
+        count, default = config.num_speculative_tokens or count, DEFAULT_DRAFTS
+    return Speculation(default if count is None else count, policy.cheap_tokens, proposer)
 
 
 def _swap(model: Decoder, options: EngineOptions) -> int:

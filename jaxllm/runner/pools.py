@@ -23,6 +23,7 @@ class PoolPlanner:
     layout: CacheLayout
     block_bytes: Sequence[int]  # of each pool
     token_budget: int
+    num_drafts: int = 0  # the most in one step, each of which takes a recurrent slot
 
     @property
     def small_chunk(self) -> int:
@@ -84,5 +85,5 @@ class PoolPlanner:
         every_layer = self.cost(layout.pool_sizes(1, 0))
         blocks = min(counts[0] // layout.groups_by_pool[0], budget // every_layer)
         wanted = max(SLOTS_A_SEQUENCE * seqs, seqs + blocks // self.checkpoint_interval)
-        slots = layout.pool_sizes(0, wanted)
+        slots = layout.pool_sizes(0, wanted + self.num_drafts)
         return tuple(own or count for own, count in zip(slots, counts, strict=True))

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from jaxllm.batch import BlockTables
+from jaxllm.batch import Batch, BlockTables
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import PagedKVCache, bytes_per_block
 from jaxllm.cache.specs import Recurrent
@@ -69,6 +69,7 @@ class DeviceState(NamedTuple):
     hidden: jax.Array  # [max_num_batched_tokens, hidden_size], from the forward pass to the head
     # The head's records, which come with the forward pass's inputs to save a transfer.
     records: jax.Array
+    draft_hidden: jax.Array | None = None  # like `hidden`, for a draft model
 
 
 class Programs:
@@ -212,12 +213,16 @@ class Programs:
         return self._program(_write_blocks, (*read.arguments, contents), donated=(0,))
 
     def compile(self, programs: Mapping[Key, Program]) -> dict[Key, Compiled]:
-        sizes = [
-            getattr(self._sizes, own.name) for own in fields(Sizes) if own.name != "first_blocks"
-        ]
-        tree = jax.tree.structure(self._variables)  # which `forward` does not take as an argument
-        settings = {key: (sizes, tree) for key in programs if key[0] == "forward"}
-        return compile_programs(programs, self._whole_model, settings)
+        return self._compile(programs, self._whole_model, self._variables)
+
+    def _compile(
+        self, programs: Mapping[Key, Program], model: Decoder, variables: Params
+    ) -> dict[Key, Compiled]:
+        """A program with a bucket of the planner's also depends on what is not its argument."""
+        names = [own.name for own in fields(Sizes) if own.name != "first_blocks"]
+        facts = [getattr(self._sizes, name) for name in names], jax.tree.structure(variables)
+        settings = {key: facts for key in programs if key[0].endswith("forward")}
+        return compile_programs(programs, model, settings)
 
     def working_bytes(self) -> int | None:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""
@@ -247,7 +252,7 @@ def blocks_per_call(backend: Backend, layout: CacheLayout, pool: int) -> tuple[i
 
 def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
     config = model.config
-    windows = [kind.attention.window for kind in config.kinds]
+    windows = [getattr(group.spec, "window", None) for group in sizes.layout.groups]
     limits = StepLimits(
         max_tokens=sizes.max_num_batched_tokens,
         max_seqs=sizes.max_num_seqs,
@@ -263,15 +268,18 @@ def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
     return model.backend.step_planner(limits)
 
 
-def _forward(
-    model: Decoder, variables: Params, state: DeviceState, inputs: ForwardInputs, records: jax.Array
-) -> tuple[DeviceState, jax.Array]:
+def complete_batch(
+    state: DeviceState, inputs: ForwardInputs, ahead: int = 0
+) -> tuple[Batch, DeviceState]:
+    """Completes a batch from the device's tables, and enters its tokens and blocks in them.
+
+    A placeholder stands for the token that is `ahead` places after its own position.
+    """
     batch, size = inputs.batch, state.cache.block_size
     real = jnp.arange(len(batch.tokens)) < batch.num_tokens
     rows = jnp.where(real, inputs.rows[batch.owners], len(state.history) - 1)
-    tokens = jnp.where(
-        batch.tokens == PLACEHOLDER, state.history[rows, batch.positions], batch.tokens
-    )
+    known = state.history[rows, batch.positions + ahead]
+    tokens = jnp.where(batch.tokens == PLACEHOLDER, known, batch.tokens)
     history = state.history.at[rows, batch.positions].set(tokens)
     others = batch.groups[1:] if batch.groups else ()
     slots = [batch.slots, *(own.slots for own in others if isinstance(own, BlockTables))]
@@ -282,6 +290,13 @@ def _forward(
     paged = [BlockTables(own, table[inputs.rows]) for own, table in zip(slots, tables, strict=True)]
     groups = None, *paged[1:], *others[len(paged) - 1 :]
     batch = replace(batch, tokens=tokens, block_tables=paged[0].block_tables, groups=groups)
+    return batch, state._replace(tables=tables, history=history)
+
+
+def _forward(
+    model: Decoder, variables: Params, state: DeviceState, inputs: ForwardInputs, records: jax.Array
+) -> tuple[DeviceState, jax.Array]:
+    batch, state = complete_batch(state, inputs)
     outputs: Any = model.apply(variables, batch, state.cache)
     hidden, cache = outputs
     # A NaN among a sequence's keys or values reaches its last token. XLA:CPU counts nothing for our
@@ -292,7 +307,7 @@ def _forward(
     kept = lax.dynamic_update_slice(state.hidden, hidden, (offset, 0))
     padding = jnp.broadcast_to(records[-1], state.records.shape)
     records = jnp.concatenate([records, padding])[: len(padding)]
-    return DeviceState(cache, tables, history, state.edits, kept, records), finite
+    return state._replace(cache=cache, hidden=kept, records=records), finite
 
 
 def _read_blocks(cache: PagedKVCache, blocks: jax.Array) -> PagedKVCache:

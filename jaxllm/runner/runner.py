@@ -6,7 +6,7 @@ several hosts, each has a runner: rank 0's broadcasts what it runs, and the othe
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -47,7 +47,7 @@ def mirrored(method: Method) -> Method:
     return cast(Method, run)
 
 
-class _Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     bucket: Hashable
     inputs: ForwardInputs
     chunks: range  # those of the step that it has a part of
@@ -141,9 +141,8 @@ class Runner:
 
     def launch(self, step: Step) -> PendingStep:
         """Launches the forward pass. The blocks must have been moved."""
-        for chunk in step.new_rows:
-            self._fill_row(chunk)
-        passes = list(self._passes(step))
+        self._prepare(step)
+        passes = list(self._passes(step.chunks, step.num_tokens, self._read_whole(step)))
         whole = passes[0].inputs
         if len(passes) > 1:
             whole = forward_inputs(
@@ -161,7 +160,7 @@ class Runner:
             finite=[(self._forward(p.bucket, p.inputs, records), p.chunks) for p in passes],
             records=records,
             is_sent=len(records) <= len(passes[-1].inputs.rows),
-            is_awaited=bool(drafts or records["is_beam"].any()),
+            is_awaited=bool(step.drafted or records["is_beam"].any()),
             drafts=drafts,
             reads_flags=not covers,
         )
@@ -181,6 +180,17 @@ class Runner:
             rows = fit(self.programs.heads[name], len(piece))
             pending.outputs.append((self._head(name, piece, rows, own, is_sent), len(piece)))
 
+    def _prepare(self, step: Step) -> None:
+        for chunk in step.new_rows:
+            self._fill_row(chunk)
+
+    def _read_whole(self, step: Step) -> Sequence[int]:
+        """The chunks of which more than the last hidden state is needed."""
+        return step.drafted + [index for index, _ in step.scored]
+
+    def _programs_for(self, sizes: Sizes) -> Programs:
+        return Programs(self.model, self._shapes, sizes, self._adapters)
+
     def _on_device(self) -> Any:
         return jax.default_device(jax.local_devices(backend=self.model.backend.platform)[0])
 
@@ -193,7 +203,7 @@ class Runner:
         if num_blocks[0] < self.sizes.num_blocks[0]:
             context = min(context, num_blocks[0] * self.sizes.block_size)
         sizes = replace(self.sizes, num_blocks=num_blocks, max_model_len=context)
-        programs = Programs(self.model, self._shapes, sizes, self._adapters)
+        programs = self._programs_for(sizes)
         wanted = programs.all()
         names = {
             key: (key, *map(np.shape, jax.tree.leaves(program.arguments)))
@@ -252,16 +262,17 @@ class Runner:
         history, *edits = self.compiled["set_logits_params", 0](tables, np.int32(row), rows)
         self.state = self.state._replace(history=history, edits=head.Edits(*edits))
 
-    def _passes(self, step: Step) -> Iterator[_Pass]:
-        passes = self.programs.planner.split(step.chunks, step.num_tokens)
-        whole = step.drafted + [index for index, _ in step.scored]
-        offset = 0
-        parts = cut_chunks(step.chunks, passes)
+    def _passes(
+        self, all_chunks: list[Chunk], total: int, whole: Sequence[int]
+    ) -> Iterator[ForwardPass]:
+        """`total` counts the chunks' tokens. `whole` is as in `Programs.inputs`."""
+        passes, offset = self.programs.planner.split(all_chunks, total), 0
+        parts = cut_chunks(all_chunks, passes)
         for (bucket, num_tokens), (first, chunks) in zip(passes, parts, strict=True):
             indices = range(first, first + len(chunks))
             own_whole = [index - first for index in whole if index in indices]
             inputs = self.programs.inputs(chunks, bucket, self._planned, offset, own_whole)
-            yield _Pass(bucket, inputs, indices)
+            yield ForwardPass(bucket, inputs, indices)
             offset += num_tokens
 
     def _forward(self, bucket: Hashable, inputs: ForwardInputs, records: NDArray[Any]) -> jax.Array:

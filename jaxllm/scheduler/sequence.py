@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from jaxllm.scheduler.kv.allocation import Allocation
 from jaxllm.scheduler.sampler import Sampler
-from jaxllm.spec_decode.ngram import NgramProposer
 from jaxllm.spec_decode.proposer import Proposer
 
 PLACEHOLDER = -1  # stands for a token that a pending step is drawing, and only the device has
@@ -25,7 +24,7 @@ class Sequence:
     num_encoded: int = 0  # how many of its leading tokens are an encoder's
     adapter: int = -1  # the index of its LoRA adapter, if it has one
     salt: bytes = b""  # it shares cached prefixes only with sequences that have the same
-    proposer: Proposer | None = field(default_factory=NgramProposer)  # of its draft tokens
+    takes_drafts: bool = True
     held: bool = False  # while its owner sets this, it keeps its place and sits out every step
 
     # The scheduler sets these.
@@ -33,6 +32,7 @@ class Sequence:
     arrival: int = 0  # its forks inherit this
     tenant: Hashable = None  # and this; a tenant's sequences have one fair share between them
     row: int = -1  # while it runs, the row of the device's tables that is its own
+    proposer: Proposer | None = None  # of its draft tokens
 
     # The cache manager sets these.
     allocation: Allocation | None = None  # while it runs, or is swapped out

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.sequence import PLACEHOLDER
 from jaxllm.scheduler.step import Step
+from jaxllm.spec_decode.ngram import NgramProposer
+from jaxllm.spec_decode.proposer import Proposer
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Speculation:
     # A step of up to this many tokens spends its time on reading the weights, and so has
     # arithmetic to spare.
     cheap_tokens: int = 0
+    proposer: type[Proposer] = NgramProposer
     num_drafted: int = 0  # tokens so far
     num_accepted: int = 0
 
@@ -25,21 +28,30 @@ class Speculation:
         """The most tokens in a step that has drafts."""
         return max(self.cheap_tokens, self.max_drafts + 1) if self.max_drafts else 0
 
+    @property
+    def most_sequences(self) -> int:
+        """The most tokens that a step may have before its drafts, and so the most sequences."""
+        return self.cheap_tokens // 4
+
     def add_drafts(self, step: Step, cache: CacheManager, budget: int) -> None:
         """Adds drafts to the chunks that decode, if the step is small."""
-        largest = min(self.largest_step, budget) if 4 * step.num_tokens <= self.cheap_tokens else 0
+        largest = min(self.largest_step, budget) if step.num_tokens <= self.most_sequences else 0
         for index, chunk in enumerate(step.chunks if largest > step.num_tokens else ()):
             sequence, end = chunk.sequence, chunk.start + 1
-            if len(chunk.tokens) > 1 or not chunk.samples or sequence.num_forks:
+            if len(chunk.tokens) > 1 or not chunk.samples:
                 continue
-            length = min(sequence.max_len - 1, cache.draft_room(chunk))
-            most = min(self.max_drafts, largest - step.num_tokens, length - end)
-            if most <= 0 or not sequence.proposer:
+            if sequence.num_forks or not sequence.takes_drafts:
                 continue
+            sharers = len(step.chunks) - index if self.proposer.ALWAYS_DRAFTS else 1
+            room = -(-(largest - step.num_tokens) // sharers)
+            most = min(self.max_drafts, room, sequence.max_len - 1 - end, cache.draft_room(chunk))
+            if most <= 0:
+                continue
+            sequence.proposer = sequence.proposer or self.proposer()
             unknown = chunk.tokens[0] == PLACEHOLDER
             if drafts := sequence.proposer.propose(sequence.tokens, end - unknown, unknown, most):
-                cache.resize(sequence, end + len(drafts))
                 chunk.tokens += drafts
+                cache.add_drafts(chunk)
                 step.drafted.append(index)
                 step.num_tokens += len(drafts)
 
@@ -53,5 +65,4 @@ class Speculation:
             assert sequence.proposer
             sequence.proposer.observe(accepted)
             if sequence.allocation:  # it has not ended or paused
-                sequence.num_computed += accepted
-                cache.resize(sequence, sequence.num_computed)
+                cache.keep_drafts(sequence, accepted)

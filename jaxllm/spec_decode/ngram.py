@@ -5,6 +5,7 @@ It drafts the tokens that followed the last time that the sequence ended as it d
 
 import itertools
 from array import array
+from typing import ClassVar
 
 MATCHES = (3, 4, 6, 8, 12, 16)  # lengths of the endings that are looked for
 TOKEN_BYTES = array("i").itemsize
@@ -13,6 +14,7 @@ TOKEN_BYTES = array("i").itemsize
 class NgramProposer:
     """The longer the ending that has been seen before, the more tokens it drafts."""
 
+    ALWAYS_DRAFTS: ClassVar[bool] = False
     __slots__ = "_doubt", "_text"
 
     def __init__(self) -> None:

@@ -96,7 +96,7 @@ def test_a_slow_guide_sits_out_steps_while_others_run_and_a_quick_one_does_not(l
     slow = start(llm, params, clock.spend, **{call: 1000})
     quick = start(llm, params, clock.spend, **{call: 0.0005})
     plain = start(llm, SamplingParams(max_tokens=12, ignore_eos=True, logprobs=0))
-    plain.outputs[0].sequence.proposer = None
+    plain.outputs[0].sequence.takes_drafts = False
     counts = Counter(delta.request for delta in run_until_ended(engine, plain))
     assert counts[quick] == 12
     assert counts[slow] <= 2

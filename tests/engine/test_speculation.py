@@ -1,7 +1,5 @@
 """Draft tokens change the number of steps, and no bit of any result."""
 
-import logging
-
 import pytest
 
 from jaxllm import LLM, JaxllmError, SamplingParams, StructuredOutputsParams
@@ -110,13 +108,25 @@ def test_other_models_and_backends_give_transformers_tokens(tmp_path, monkeypatc
     assert llm._engine.scheduler.speculation.num_accepted > len(expected) / 2
 
 
-def test_a_hybrid_model_drafts_nothing(tmp_path, caplog):
-    folder = families.write_checkpoint(tmp_path, "lfm2")
-    with caplog.at_level(logging.WARNING):
-        llm = LLM(folder, speculative_tokens=4, max_num_seqs=1, max_num_batched_tokens=4)
-    llm.generate([7] * 20, SamplingParams(max_tokens=20, logit_bias={7: 100}))
-    assert llm._engine.scheduler.speculation.num_drafted == 0
-    assert "Speculative decoding is off" in caplog.text
+@pytest.mark.slow_cases("*", but=["qwen3_5_text-cpu"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", "nemotron_h"])
+def test_a_recurrent_model_undoes_rejected_drafts(tmp_path, monkeypatch, name, backend):
+    folder = families.write_checkpoint(tmp_path, name)
+    llm = LLM(
+        folder, backend=backend, max_num_seqs=4, max_num_batched_tokens=16, speculative_tokens=8
+    )
+    params = SamplingParams(temperature=0, max_tokens=45, ignore_eos=True)
+    reschedule(llm, speculation=Speculation())
+    plain = outputs(llm, PROMPTS, params)
+    draft_from(monkeypatch, PROMPTS, plain)
+    scheduler = reschedule(llm, speculation=Speculation(8, 16))
+    drafted = outputs(llm, PROMPTS, params)
+    assert [own[0].token_ids for own, _ in drafted] == [own[0].token_ids for own, _ in plain]
+    assert drafted == plain or backend != "cpu"
+    assert 0 < scheduler.speculation.num_accepted < scheduler.speculation.num_drafted
+    (next_turn,) = llm.generate(PROMPTS[0] + plain[0][0][0].token_ids, params)
+    assert next_turn.num_cached_tokens >= 48
 
 
 @pytest.mark.parametrize("count", [-1, 65, 1.5])

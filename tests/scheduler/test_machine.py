@@ -122,11 +122,14 @@ class Device:
     def _recur(self, group, slots, work):
         written = []
         for chunk, prefix in work:
-            (own,), salt = chunk.tables[group], chunk.sequence.salt
+            (own, *spare), salt = chunk.tables[group], chunk.sequence.salt
             assert not chunk.start or slots[own] == {salt: prefix[: chunk.start]}
             writes = {at: slot for (_, at), slot in (chunk.checkpoints or {}).items()}
-            assert all(chunk.start < at < len(prefix) and not at % BLOCK for at in writes)
-            for at, slot in (writes | {len(prefix): own}).items():
+            if spare:
+                assert list(writes) == list(range(chunk.start + 1, len(prefix) + 1))
+            else:
+                assert all(chunk.start < at < len(prefix) and not at % BLOCK for at in writes)
+            for at, slot in ({len(prefix): own} | writes).items():
                 slots[slot] = {salt: prefix[:at]}
                 written.append(slot)
         return written

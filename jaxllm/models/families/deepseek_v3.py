@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import flax.linen as nn
 
 from jaxllm.cache.specs import CacheSpec, Latent
-from jaxllm.layers.config import OTHER_MODALITIES, Config, Count, Size
+from jaxllm.layers.config import OTHER_MODALITIES, Config, Count, LayerSpec, Size
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.mixers.latent import LatentAttention, LatentConfig
 from jaxllm.layers.moe import SigmoidExpertsConfig
@@ -40,6 +40,10 @@ class DeepseekConfig(LatentConfig, SigmoidExpertsConfig):
         layer = re.search(r"\blayers\.(\d{1,9})\.", tensor)
         beyond = int(layer[1]) - self.num_hidden_layers if layer else -1
         return 0 <= beyond < self.num_nextn_predict_layers or super().is_unused(tensor)
+
+    @property
+    def mtp_layer(self) -> LayerSpec | None:
+        return self.kind(self.num_hidden_layers) if self.num_nextn_predict_layers else None
 
     @property
     def shared_size(self) -> int:
@@ -75,3 +79,8 @@ class Model(Decoder):
             return mapping
         per_head = PerHeadMapping(mapping.name, absorbed=path[-2] == "k_b_proj")
         return per_head.fused("kv_b_proj", parts, groups=heads)
+
+    @nn.nowrap
+    def mtp_name(self, name: str) -> str:
+        name = re.sub("^norm", "shared_head.norm", name).removeprefix("layers.0.")
+        return f"layers.{self.config.num_hidden_layers}.{name}"

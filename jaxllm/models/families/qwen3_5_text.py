@@ -7,12 +7,14 @@ from typing import Literal
 import flax.linen as nn
 
 from jaxllm.cache.specs import CacheSpec
-from jaxllm.layers.config import ANY, OTHER_MODALITIES, Fields, LayerSpec, Size
+from jaxllm.layers.config import ANY, OTHER_MODALITIES, Count, Fields, LayerSpec, Size
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.mixers.delta_net import DeltaNetConfig, GatedDeltaNet
 from jaxllm.layers.rope import Positive, for_text
 from jaxllm.models.decoder import TEXT_PREFIXES, Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
+
+MTP_NAMES = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Qwen35Config(DeltaNetConfig):
     max_position_embeddings: Size = 32_768
     partial_rotary_factor: Positive = 0.25
     full_attention_interval: Size = 4
+    mtp_num_hidden_layers: Count = 1
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
 
     @classmethod
@@ -47,6 +50,11 @@ class Qwen35Config(DeltaNetConfig):
             attends = self.layer_types[index] == "full_attention"
         kind = super().kind(index)
         return kind if attends else replace(kind, rope=None, variant="linear_attention")
+
+    @property
+    def mtp_layer(self) -> LayerSpec | None:
+        attending = [kind for kind in self.kinds if not kind.variant]
+        return attending[-1] if self.mtp_num_hidden_layers else None
 
     @property
     def rotary_size(self) -> int:
@@ -91,3 +99,8 @@ class Model(Decoder):
     def fuse_delta_inputs(self, mapping: TensorMapping) -> TensorMapping:
         rows = {f"{name}_proj": size for name, size in self.config.delta_sizes.items()}
         return mapping.fused("in_proj_qkv", rows)
+
+    @nn.nowrap
+    def mtp_name(self, name: str) -> str:
+        module, _, rest = name.partition(".")
+        return f"mtp.{MTP_NAMES.get(module, module)}.{rest}"

@@ -49,6 +49,7 @@ TOLERANCE = 0.01
 POLICY = replace(
     HOST,
     draft_tokens=8,
+    draft_quantization="int8",
     heads=("adjusting",),
     skip_unread_above=64,
     keeps_executables=jax.__version_info__ >= (0, 10),  # jax-metal's cannot load them

@@ -52,14 +52,19 @@ class FullGroup(CacheGroup):
         indices = range(allocation.num_cached, filled // self.block_size if caching else 0)
         return [(table[index], index) for index in indices if table[index]]
 
-    def draft_room(self, table: Table, available: int) -> int:
-        return (len(table) + available) * self.block_size
+    def draft_room(self, chunk: Chunk, available: int) -> int:
+        return (len(chunk.tables[self.index]) + available) * self.block_size - chunk.start - 1
 
-    def resize(self, table: Table, length: int) -> None:
-        count = self._blocks_for(length)
+    def add_drafts(self, chunk: Chunk) -> None:
+        table = chunk.tables[self.index]
+        self._append(table, self._blocks_for(chunk.start + len(chunk.tokens)) - len(table))
+
+    def keep_drafts(
+        self, allocation: Allocation, before: int, accepted: int, caching: bool
+    ) -> None:
+        table, count = allocation.tables[self.index], self._blocks_for(before + accepted)
         self.pool.release(table[count:])
         del table[count:]
-        self._append(table, count - len(table))
 
     def _first_needed(self, position: int) -> int:
         """The index of the first block that the token at this position reads."""

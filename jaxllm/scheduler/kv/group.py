@@ -66,20 +66,26 @@ class CacheGroup(ABC):
         Any that it takes from the pool for the purpose are added to `borrowed`.
         """
 
+    @abstractmethod
+    def draft_room(self, chunk: Chunk, available: int) -> int:
+        """How many draft tokens could follow a chunk of one token, with this many more blocks."""
+
+    @abstractmethod
+    def add_drafts(self, chunk: Chunk) -> None:
+        """Makes the chunk's table writable for its drafts, in a way that can be undone."""
+
+    @abstractmethod
+    def keep_drafts(
+        self, allocation: Allocation, before: int, accepted: int, caching: bool
+    ) -> None:
+        """Undoes all but the `accepted` drafts, which came after `before` tokens."""
+
     def most_at_once(self, length: int) -> int:
         """The largest that `smallest_chunk` can be for a sequence of this length."""
         return 1
 
     def smallest_chunk(self, sequence: Sequence) -> int:
         return 1
-
-    def draft_room(self, table: Table, available: int) -> int:
-        """How many tokens the table could hold with this many more blocks, if drafts may use it."""
-        return 0
-
-    def resize(self, table: Table, length: int) -> None:
-        """Makes the table end with the block of this many tokens, if it has a `draft_room`."""
-        raise NotImplementedError
 
     def free_unneeded(self, allocation: Allocation, position: int) -> Table:
         """Frees what no token from this position on reads, and returns the table without it."""

@@ -151,17 +151,23 @@ class CacheManager:
         return max(group.smallest_chunk(sequence) for group in self.groups)
 
     def draft_room(self, chunk: Chunk) -> int:
-        """The length that the chunk's sequence can reach with draft tokens, preempting nobody."""
+        """How many draft tokens can follow a chunk of one token, preempting nobody."""
         return min(
-            group.draft_room(table, group.pool.num_available // self._pool_of.count(pool))
-            for group, pool, table in zip(self.groups, self._pool_of, chunk.tables, strict=True)
+            group.draft_room(chunk, group.pool.num_available // self._pool_of.count(pool))
+            for group, pool in zip(self.groups, self._pool_of, strict=True)
         )
 
-    def resize(self, sequence: Sequence, length: int) -> None:
-        """Takes the blocks for draft tokens, or frees those of the rejected ones."""
+    def add_drafts(self, chunk: Chunk) -> None:
+        """Takes the room for a chunk's tokens after its first, which are drafts."""
+        for group in self.groups:
+            group.add_drafts(chunk)
+
+    def keep_drafts(self, sequence: Sequence, accepted: int) -> None:
+        """Counts that many of its drafts as computed, and frees the room of the others."""
         assert sequence.allocation
-        for group, table in zip(self.groups, sequence.allocation.tables, strict=True):
-            group.resize(table, length)
+        before, sequence.num_computed = sequence.num_computed, sequence.num_computed + accepted
+        for group in self.groups:
+            group.keep_drafts(sequence.allocation, before, accepted, self.prefix_caching)
         sequence.allocation.ready_until, self._refused = 0, None
 
     def fork(self, parent: Sequence, child: Sequence) -> None:

@@ -4,6 +4,9 @@ A state cannot be wound back, so a prefix hit needs a *checkpoint*: a slot with 
 that place. Slots are large, and so checkpoints are sparse. They are made at a sequence's branch
 points, at long intervals, and at the latest full block of its output, where a chat goes on. No
 sequence holds them, so they are evicted when a slot is needed.
+
+For the same reason each draft token's state goes to a slot of its own. The sequence then goes on
+from that of the last accepted one.
 """
 
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from jaxllm.scheduler.step import Chunk, Move
 
 @dataclass
 class RecurrentGroup(CacheGroup):
-    """A table has the sequence's one slot, or is empty."""
+    """A table has the sequence's one slot, followed by those of any drafts, or is empty."""
 
     interval: int  # blocks of tokens from one regular checkpoint to the next
 
@@ -64,8 +67,7 @@ class RecurrentGroup(CacheGroup):
             counts = [n for n in passed if self._stays(allocation, n)]
             if passed and passed[0] > allocation.tail:
                 counts = list(dict.fromkeys([passed[0], *counts]))
-                if (last := passed[-1] - 1) > allocation.tail and not self._stays(allocation, last):
-                    self.pool.evict(self._find(allocation, last - 1))
+                self._supersede(allocation, passed[-1] - 1)
         else:
             counts = [n for n in passed if n == allocation.tail and chunk.sequence.num_forks]
         found = []
@@ -78,6 +80,34 @@ class RecurrentGroup(CacheGroup):
                 chunk.checkpoints = {**(chunk.checkpoints or {}), place: borrowed[-1]}
                 found.append((borrowed[-1], count - 1))
         return found
+
+    def draft_room(self, chunk: Chunk, available: int) -> int:
+        return available
+
+    def add_drafts(self, chunk: Chunk) -> None:
+        table = chunk.tables[self.index]
+        table += [self.pool.allocate() for _ in chunk.tokens[1:]]
+        own = {(self.index, end): slot for end, slot in enumerate(table, chunk.start + 1)}
+        chunk.checkpoints = {**(chunk.checkpoints or {}), **own}
+
+    def keep_drafts(
+        self, allocation: Allocation, before: int, accepted: int, caching: bool
+    ) -> None:
+        """The state after an accepted draft that ends a block becomes a checkpoint."""
+        table, size = allocation.tables[self.index], self.block_size
+        for count in range(before // size + 1, (before + accepted) // size + 1) if caching else ():
+            self._supersede(allocation, count - 1)
+            slot = table[count * size - before]
+            self.pool.promise(slot, allocation)
+            self.pool.fulfil(slot, allocation, self.key(allocation, count - 1))
+        kept = table.pop(accepted)
+        self.pool.release(table)
+        table[:] = [kept]
+
+    def _supersede(self, allocation: Allocation, count: int) -> None:
+        """Evicts the checkpoint after this many blocks, if it was kept only for being the latest."""
+        if count > allocation.tail and not self._stays(allocation, count):
+            self.pool.evict(self._find(allocation, count - 1))
 
     def _stays(self, allocation: Allocation, count: int) -> bool:
         """Whether the checkpoint after this many blocks is kept when the sequence has gone on."""
