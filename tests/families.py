@@ -36,9 +36,9 @@ GEMMA4 = BASE | {
     "global_head_dim": 32,
 }
 GEMMA4 |= {"sliding_window": 37, "final_logit_softcapping": 4.0, "vocab_size_per_layer_input": 300}
-NEMOTRON = BASE | {"model_type": "nemotron_h", "head_dim": 16, "layer_norm_epsilon": 1e-3}
-NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 20, "ssm_state_size": 12, "n_groups": 2}
-NEMOTRON |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+MAMBA = BASE | {"model_type": "nemotron_h", "head_dim": 16, "layer_norm_epsilon": 1e-3}
+MAMBA |= {"mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 12, "n_groups": 2}
+NEMOTRON = MAMBA | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 NEMOTRON |= {"moe_shared_expert_intermediate_size": 28, "routed_scaling_factor": 1.5}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 1, "head_dim": 8, "patch_size": 2}
@@ -181,7 +181,8 @@ CONFIGS = {
     | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
     | {"q_lora_rank": None, "rope_interleave": False, "num_nextn_predict_layers": 0},
     "glm4_moe_lite": LATENT | {"model_type": "glm4_moe_lite", "attention_bias": True},
-    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M-*ME", "num_hidden_layers": 5},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M*ME", "num_hidden_layers": 4},
+    "nemotron_h-dense": MAMBA | {"hybrid_override_pattern": "M-*", "num_hidden_layers": 3},
     "nemotron_h-latent": NEMOTRON
     | {"layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3}
     | {"moe_latent_size": 24, "n_group": 2, "use_bias": True, "use_conv_bias": False},
@@ -251,9 +252,8 @@ def write_checkpoint(folder, name, shapes=None):
     return tiny.write_checkpoint(folder, CONFIGS[name], tensors)
 
 
-def write_with_mtp(folder, name, shapes=None):
-    """Adds an MTP head under its published names. Its layer is like the model's last to attend."""
-    shapes = shapes or recorded(name)["shapes"]
+def mtp_shapes(name, shapes):
+    """An MTP head's, under their published names. Its layer is like the model's last to attend."""
     last = max(key for key in shapes if ".self_attn." in key).partition("self_attn.")[0]
     if name.startswith("qwen"):
         head, layer = "mtp.", "mtp.layers.0."
@@ -262,5 +262,11 @@ def write_with_mtp(folder, name, shapes=None):
         head = layer = f"model.layers.{CONFIGS[name]['num_hidden_layers']}."
         mixer, *norms = "eh_proj", "enorm", "hnorm", "shared_head.norm"
     own = {key.replace(last, layer): shapes[key] for key in shapes if key.startswith(last)}
-    own |= {f"{head}{norm}.weight": (72,) for norm in norms} | {f"{head}{mixer}.weight": (72, 144)}
-    return tiny.write_checkpoint(folder, CONFIGS[name], weights(own) | weights(shapes))
+    own |= {f"{head}{norm}.weight": (72,) for norm in norms}
+    return own | {f"{head}{mixer}.weight": (72, 144)}
+
+
+def write_with_mtp(folder, name, shapes=None):
+    shapes = shapes or recorded(name)["shapes"]
+    tensors = weights(mtp_shapes(name, shapes)) | weights(shapes)
+    return tiny.write_checkpoint(folder, CONFIGS[name], tensors)

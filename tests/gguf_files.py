@@ -1,12 +1,14 @@
 """Tiny checkpoints as GGUF files, laid out as llama.cpp's converter and candle lay them out."""
 
 import re
+import tarfile
+from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 
-from tests import tiny
+from tests import families, tiny
 
 DECODER_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -170,3 +172,49 @@ def write(path, keys, tensors, **options):
 def write_model(path, config=tiny.BASE, stored=None, keys=None, **options):
     stored = stored or encode_all(tiny.weights(config), "F32")
     return write(path, metadata(config) | (keys or {}), converted(config, stored), **options)
+
+
+# The families whose files come from llama.cpp's own script, in tests/fixtures/converted.tar.xz.
+# Each has the changes to its config that make it like the published ones, as llama.cpp assumes.
+ALL_EXPERTS = {"mlp_only_layers": [], "norm_topk_prob": True}
+CONVERTED = {name: {} for name in ["qwen3_5_text", "qwen3_5_moe", "qwen3_vl", "gemma4_text"]}
+CONVERTED |= {name: {} for name in ["gemma4", "gpt_oss", "mistral3", "glm4_moe_lite", "olmo3"]}
+CONVERTED |= {name: {} for name in ["nemotron_h", "nemotron_h-dense", "nemotron_h-latent"]}
+CONVERTED |= {
+    "granite": {},
+    "lfm2.5": {},
+    "qwen3_moe": ALL_EXPERTS,
+    "qwen3_next": ALL_EXPERTS,
+    "lfm2_moe": {"routed_scaling_factor": 1.0},
+    "deepseek_v3": {"rope_scaling": families.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "kimi_k2": {"rope_interleave": True},
+}
+WITH_MTP = ["qwen3_5_moe"]
+
+
+def patterned(shapes):
+    """Weights that repeat after a prime number of places, so that their files compress well."""
+    cycle, tensors = np.random.RandomState(0).standard_normal(251).astype(np.float32) / 4, {}
+    for index, (name, shape) in enumerate(sorted(shapes.items())):
+        tensors[name] = np.resize(np.roll(cycle, index), shape)
+    return tensors
+
+
+def write_patterned(folder, name, config=None):
+    """The checkpoint that a converted file was made from."""
+    shapes = families.recorded(name)["shapes"]
+    if CONVERTED[name] is ALL_EXPERTS:
+        second = {key: shape for key, shape in shapes.items() if ".1.mlp." in key}
+        shapes = {key: shape for key, shape in shapes.items() if ".0.mlp." not in key}
+        shapes |= {key.replace(".1.mlp.", ".0.mlp."): shape for key, shape in second.items()}
+    if name in WITH_MTP:
+        shapes |= families.mtp_shapes(name, shapes)
+    config = config or families.CONFIGS[name] | CONVERTED[name]
+    return tiny.write_checkpoint(folder, config, patterned(shapes))
+
+
+def converted_file(folder, name):
+    """It has no tokenizer, and takes the one in the folder."""
+    with tarfile.open(Path(__file__).parent / "fixtures" / "converted.tar.xz") as archive:
+        (file := folder / f"{name}.gguf").write_bytes(archive.extractfile(file.name).read())
+    return file

@@ -13,6 +13,7 @@ import pytest
 
 import jaxllm
 from jaxllm.batch import Batch
+from jaxllm.ops.backend import Stack
 from jaxllm.runner.programs import Sizes
 from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.kv.manager import CacheManager
@@ -138,3 +139,9 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.005)
+
+
+def mix(backend, x, logits, weights, routing, live):
+    """Routes each row, and runs its experts."""
+    choices = backend.route(logits, None, routing, live)
+    return backend.experts(x, choices, list(map(Stack, weights)), "silu", live)

@@ -227,11 +227,7 @@ def _assemble(
     """Makes one parameter from its tensors, each of which is freed as soon as it is copied."""
     array = read(tensors[0])
     if isinstance(array, QuantizedWeight):
-
-        def own_rows(leaf: Any) -> Any:
-            return np.ascontiguousarray(mapping.view(leaf)).reshape(*spec.shape[:-1], -1)
-
-        return convert(jax.tree.map(own_rows, array), spec)
+        return convert(array, spec)
     array = np.ascontiguousarray(mapping.view(array))
     if len(tensors) > 1:
         types = {FLOATS[tensor.dtype] for tensor in tensors}

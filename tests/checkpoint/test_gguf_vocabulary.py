@@ -4,11 +4,14 @@ import base64
 import json
 from pathlib import Path
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 from gguf import TokenType
 
 from jaxllm.checkpoint.gguf.source import GgufSource
+from jaxllm.checkpoint.gguf.vocabulary import Vocabulary
 from jaxllm.checkpoint.source import FolderSource
 from jaxllm.text.tokenizer import Tokenizer
 from tests import families, gguf_files, tiny
@@ -79,6 +82,11 @@ def test_ids_equal_transformers(tmp_path, style):
         ("llama-bpe", "<s> 123 4 aB .Ċ xyz . e Ì ģ"),
         ("qwen2", "1 2 3 4 aB .Ċ x y z . Ã ©"),
         ("tekken", "<s> 1 2 3 4 a B .Ċ xyz . e Ì ģ"),
+        ("qwen35", "1 2 3 4 aB .Ċ x y z . Ã ©"),
+        ("glm4", "123 4 aB .Ċ xyz . e Ì ģ"),
+        ("gpt-4o", "123 4 a B .Ċ xyz . e Ì ģ"),
+        ("kimi-k2", "123 4 a B .Ċ xyz . e Ì ģ"),
+        ("deepseek-v3", "123 4 aB .Ċ x y z . e Ì ģ"),
     ],
 )
 def test_each_pre_tokenizer_has_its_own_rules(tmp_path, pre, expected):
@@ -87,6 +95,45 @@ def test_each_pre_tokenizer_has_its_own_rules(tmp_path, pre, expected):
     keys["tokens"] += ["12", "123", "1234", "aB", ".Ċ", "xyz"]
     keys["token_type"] += [1] * 6
     assert spelling(translated(tmp_path, keys), "1234aB.\nxyz.e\u0301") == expected
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("qwen2", "It|'s| a我们| क|ि|1|/\n|/x"),
+        ("qwen35", "It|'s| a我们| कि|1|/\n|/x"),
+        ("gpt-4o", "It's| a我们| कि|1|/\n/|x"),
+        ("kimi-k2", "It's| a|我们| कि|1|/\n|/x"),
+        ("deepseek-v3", "It|'s| a|我们| कि|1|/\n|/x"),
+    ],
+)
+def test_words_end_where_the_original_tokenizer_ends_them(tmp_path, pre, expected):
+    """Every run of the text's bytes is a token, so each word becomes one."""
+    keys = converted(tiny.tokenizer_json()) | {"model": "gpt2", "pre": pre, "merges": []}
+    text, letters = expected.replace("|", ""), gguf.vocab.bytes_to_unicode()
+    spelt = "".join(letters[byte] for byte in text.encode())
+    runs = [spelt[i:j] for i in range(len(spelt)) for j in range(i + 2, len(spelt) + 1)]
+    runs = sorted(set(runs), key=len)
+    keys["merges"] = [f"{run[:cut]} {run[cut:]}" for run in runs for cut in range(1, len(run))]
+    keys["tokens"] += [run for run in runs if run not in keys["tokens"]]
+    keys["token_type"] += [1] * len(runs)
+    tokenizer = translated(tmp_path, keys)
+    assert "|".join(tokenizer.decode_all([id]) for id in tokenizer.encode(text)) == expected
+
+
+def test_gemma_4_has_its_own_merges_and_starts_no_word(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "ab", "▁a", "<turn|>"]
+    keys = {"model": "gemma4", "tokens": tokens, "token_type": [2, 3, 3, *[1] * 5, 3]}
+    tokenizer = translated(tmp_path, keys | {"merges": ["▁ a", "a b"], "bos_token_id": 1})
+    assert spelling(tokenizer, "ab ab<turn|>") == "<s> ab ▁a b <turn|>"
+
+
+def test_harmony_goes_on_after_the_end_of_a_message():
+    def ends(*tokens):
+        keys = {"tokens": tokens, "token_type": np.full(len(tokens), 3), "eos_token_id": 0}
+        return Vocabulary(keys).special_ids()["eos_token_id"]
+
+    assert (ends("<|return|>", "<|end|>", "<|call|>"), ends("</s>", "<|end|>")) == ([0, 2], [0, 1])
 
 
 def test_sentencepiece_merges_by_score_and_starts_words_as_the_file_says(tmp_path):

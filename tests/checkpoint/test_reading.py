@@ -246,7 +246,7 @@ def test_an_error_does_not_quote_all_of_a_huge_value(tmp_path, key):
     value = {"quant_method": "awq", "skipped": names} if key == "quantization_config" else names
     with pytest.raises(JaxllmError, match=key) as caught:
         load(write(tmp_path, "llama", {key: value}))
-    assert len(str(caught.value)) < 450
+    assert len(str(caught.value).partition("supported: bloom")[0]) < 450
     assert ("'awq'" in str(caught.value)) == (key == "quantization_config")
 
 

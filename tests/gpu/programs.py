@@ -11,8 +11,7 @@ from jaxllm.runner.programs import Programs
 from tests import tiny
 from tests.gpu.dialects import kernels_of
 from tests.gpu.toolchain import build
-from tests.helpers import sizes_of
-from tests.ops.test_experts import mix
+from tests.helpers import mix, sizes_of
 
 
 def backend_for(target, dialect="triton"):

@@ -22,6 +22,7 @@ from jaxllm.pallas_kernels.mosaic.tuning import MatmulTiling
 from tests import tiny
 from tests.gpu.dialects import MOSAIC, with_dialect
 from tests.helpers import ON_CARD, chunk
+from tests.ops import conformance
 from tests.ops.conformance import shape
 from tests.ops.test_dense import ACTIVATIONS, normal
 from tests.ops.test_quantized import quantized
@@ -117,6 +118,20 @@ def test_rope_on_the_way_to_the_cache(backend, heads, head_dim, half):
 def test_a_window_inside_a_half_written_block(backend):
     short = AttentionProblem(backend, shape(1, 1, 64, 16, "bfloat16", window=3), [40])
     assert short.error([(0, 39, 40)]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shape(2, 1, 64, 16, "bfloat16", sinks=True),
+        shape(2, 1, 512, 16, "bfloat16"),
+        shape(5, 1, 576, 16, "bfloat16", latent_dim=512),
+    ],
+    ids=conformance.name,
+)
+def test_sinks_and_wide_heads_in_a_short_step(backend, shape):
+    backend = replace(backend, kernels=backend.kernels._replace(cache="xla"))
+    assert AttentionProblem(backend, shape, [70, 9]).error([(0, 69, 70), (1, 0, 9)]) < 1e-5
 
 
 def test_a_decode_is_split_into_no_more_parts_than_the_merge_reads(backend):

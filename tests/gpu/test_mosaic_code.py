@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm.batch import Batch, StateSlots
 from jaxllm.models.families import build_model
-from jaxllm.ops.backend import DeltaInputs
+from jaxllm.ops.backend import DeltaInputs, ScanInputs
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests import tiny
 from tests.gpu.programs import backend_for, check_step, compile_experts, compile_ops, compile_step
@@ -36,7 +36,7 @@ def check_kernels(program, names, fast=True):
                 assert operations.count("LDL") + operations.count("STL") < len(operations) / 100
 
 
-@pytest.mark.slow_cases("*-256-*", "*int8*", "*e5m2*")
+@pytest.mark.slow_cases("*-256-*", "*-512-*", "*sinks*", "*int8*", "*e5m2*")
 @pytest.mark.parametrize(
     "shape",
     [
@@ -46,6 +46,9 @@ def check_kernels(program, names, fast=True):
         shape(32, 1, 112, 16, "float16", E5M2),
         shape(32, 8, 80, 16, "bfloat16", "int8"),
         shape(9, 3, 64, 16, "float32"),
+        shape(64, 8, 64, 16, "bfloat16", sinks=True),
+        shape(16, 2, 512, 16, "bfloat16"),
+        shape(128, 1, 576, 16, "bfloat16", latent_dim=512),
     ],
     ids=conformance.name,
 )
@@ -114,15 +117,19 @@ def test_a_store_past_a_narrow_result_keeps_its_column_and_so_is_clipped(size):
     )
 
 
-def test_the_delta_rule_updates_its_states_in_place_with_no_wait_for_the_host():
-    """With the shapes of Qwen3.5-9B."""
-    shapes = [(64, 16, 128)] * 2 + [(64, 32, 128)] + [(64, 32)] * 2 + [(32,)] * 2
-    inputs, states = (
-        DeltaInputs(*(Spec(s, "bfloat16") for s in shapes)),
-        Spec((99, 32, 128, 128), "f4"),
-    )
+# With the shapes of Qwen3.5-9B and of Nemotron 3 Nano: the inputs, and a state.
+DELTA = [(64, 16, 128)] * 2 + [(64, 32, 128)] + [(64, 32)] * 2 + [(32,)] * 2, (32, 128, 128)
+SCAN = [(64, 8, 128)] * 2 + [(64, 64, 64), (64, 64)] + [(64,)] * 3, (64, 128, 64)
+
+
+@pytest.mark.parametrize(
+    ("op", "kind", "shapes"),
+    [("gated_delta_rule", DeltaInputs, DELTA), ("selective_scan", ScanInputs, SCAN)],
+)
+def test_a_recurrence_updates_its_states_in_place_with_no_wait_for_the_host(op, kind, shapes):
+    inputs, states = kind(*(Spec(s, "bfloat16") for s in shapes[0])), Spec((99, *shapes[1]), "f4")
     where = Spec((9,), "int32"), StateSlots(Spec((8,), "int32"), Spec((64,), "int32"))
-    rule = backend_for(TARGET, "mosaic").gated_delta_rule
+    rule = getattr(backend_for(TARGET, "mosaic"), op)
     program = build(TARGET, rule, (inputs, states, *where), donated=1)
     check_kernels(program, {"recurrence"})
     assert program.kernels[0].spilled_bytes == 0

@@ -24,10 +24,13 @@ SHAPES = [
     shape(32, 8, 128, 16, "bfloat16", "int8"),
     shape(32, 32, 96, 32, "float32", **EXTRAS),
     shape(8, 4, 256, 16, "float32"),
+    shape(64, 8, 64, 16, "bfloat16", sinks=True),
+    shape(16, 2, 512, 16, "bfloat16"),
+    shape(128, 1, 576, 16, "bfloat16", latent_dim=512),
 ]
 
 
-def check_kernels(target, program, names, scaled=False):
+def check_kernels(target, program, names, scaled=False, latent=False):
     assert {re.sub(r"_+\d+$", "", kernel.name) for kernel in program.kernels} == names
     for kernel in program.kernels:
         assert kernel.spilled_bytes == 0, kernel.name
@@ -41,6 +44,8 @@ def check_kernels(target, program, names, scaled=False):
             if scaled:
                 assert 0 < kernel.loops[-1].count("LDG.E.U16") <= 32
                 loads.remove("LDG.E.U16")
+            if latent:  # a pass has only 8 bytes of rotated features for each thread
+                loads.remove("LDGSTS.E.64")
             assert {op for op in loads if op not in ("LDG.E", "LDGSTS.E")} in WIDE_LOADS, loads
         elif kernel.name != "merge_parts":
             assert "LDG.E.128" in kernel.sass or "LDG.E.64" in kernel.sass, kernel.name
@@ -53,7 +58,8 @@ ALL = {"write_slots", "copy_pairs", "paged_attention", "merge_parts"}
 @every_card
 @pytest.mark.parametrize("shape", SHAPES, ids=conformance.name)
 def test_kernels_fit_the_card_and_use_it_well(target, shape):
-    check_kernels(target, compile_ops(target, shape), ALL, shape.block.dtype == jnp.int8)
+    is_scaled = shape.block.dtype == jnp.int8
+    check_kernels(target, compile_ops(target, shape), ALL, is_scaled, shape.block.is_latent)
 
 
 @every_card

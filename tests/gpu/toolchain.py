@@ -23,7 +23,7 @@ from jaxllm.pallas_kernels.gpu_info import GpuInfo
 LAUNCHES = "*thunk_sequence.txt"
 OURS = re.compile(
     r"\.entry \w*(paged_attention|merge_parts|write_slots|copy_pairs|sample_row|"
-    r"matmul|normalize|rotate_and_write|delta_rule)"
+    r"matmul|normalize|rotate_and_write|recurrence)"
 )
 
 

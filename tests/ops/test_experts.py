@@ -8,7 +8,7 @@ from scipy.special import expit
 from jaxllm.cpu_kernels import library
 from jaxllm.ops.backend import Routing, Stack
 from jaxllm.ops.self_check.routing import expected_choices
-from tests.helpers import INTERPRETED
+from tests.helpers import INTERPRETED, mix
 from tests.ops.conftest import BACKENDS
 from tests.ops.test_dense import assert_rows, normal
 
@@ -26,11 +26,6 @@ def problem(rows, count, width, inner, dtype):
     gate, up = (normal(2, count, inner, width) / width**0.5).astype(dtype)
     down = (normal(count, width, inner) / inner**0.5).astype(dtype)
     return normal(rows, width), normal(rows, count) * 2, [gate, up, down]
-
-
-def mix(backend, x, logits, weights, routing, live):
-    choices = backend.route(logits, None, routing, live)
-    return backend.experts(x, choices, list(map(Stack, weights)), "silu", live)
 
 
 def run(backend, x, logits, weights, routing, live):

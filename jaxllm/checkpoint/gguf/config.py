@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.checkpoint.gguf.architectures import ARCHITECTURES, ROPE_FACTORS
 from jaxllm.checkpoint.gguf.header import Header
+from jaxllm.checkpoint.gguf.metadata import Keys
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
 from jaxllm.errors import JaxllmError, brief
 from jaxllm.layers.config import Fields
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "t5")
-EMBEDDINGS, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -46,29 +47,8 @@ ROPE_KEYS = {
 }
 
 
-class _Keys(dict[str, Any]):
-    """The metadata of one architecture, without its prefix.
-
-    Indexing a missing key raises an error for the user.
-    """
-
-    def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
-        self.prefix = f"{architecture}."
-        for key, value in metadata.items():
-            if key.startswith(self.prefix):
-                plain = value.tolist() if isinstance(value, np.ndarray) else value
-                self[key.removeprefix(self.prefix)] = plain
-
-    def __missing__(self, key: str) -> Any:
-        raise JaxllmError(f"its metadata has no {self.prefix}{key}")
-
-    def allow(self, key: str, *values: Any) -> None:
-        if key in self and self[key] not in values:
-            raise JaxllmError(f"{self.prefix}{key} is {brief(self[key])}, which is not supported")
-
-
 def check_architecture(name: Any) -> None:
-    if name not in ARCHITECTURES:
+    if str(name) not in ARCHITECTURES:
         raise JaxllmError(
             f"its architecture {brief(name)} is not supported in GGUF files; supported: "
             f"{', '.join(ARCHITECTURES)}"
@@ -83,14 +63,16 @@ def model_config(header: Header) -> Fields | None:
     if architecture is None:
         return None
     check_architecture(architecture)
-    keys, tensors = _Keys(header.metadata, architecture), header.tensors
+    keys, tensors = Keys(header.metadata, architecture), header.tensors
     if "block_count" not in keys:
         return None
     if EMBEDDINGS not in tensors:
         raise JaxllmError(f"it has no tensor {EMBEDDINGS}")
-    for key, values in ONLY.items():
-        keys.allow(key, *values)
-    _log_ignored(keys, [key for key in keys if key.startswith("rope.") and key not in ROPE_KEYS])
+    reads = ARCHITECTURES[architecture].reads
+    for key in sorted(ONLY.keys() - reads):
+        keys.allow(key, *ONLY[key])
+    unknown = sorted(keys.keys() - ROPE_KEYS - {*reads})
+    _log_ignored(keys, [key for key in unknown if key.startswith("rope.")])
     shared = {
         "vocab_size": tensors[EMBEDDINGS].shape[0],
         "tie_word_embeddings": HEAD not in tensors,
@@ -101,32 +83,38 @@ def model_config(header: Header) -> Fields | None:
 
 
 def sampling_defaults(header: Header) -> Fields:
-    given = _Keys(header.metadata, "general.sampling")
+    given = Keys(header.metadata, "general.sampling")
     _log_ignored(given, [key for key in given if key not in SAMPLING])
     fields = {name: given[key] for key, name in SAMPLING.items() if key in given}
     return fields | {"do_sample": True} if fields else {}
 
 
-def _log_ignored(keys: _Keys, ignored: list[str]) -> None:
+def _log_ignored(keys: Keys, ignored: list[str]) -> None:
     if ignored:
         names = ", ".join(brief(keys.prefix + key) for key in ignored)
         log.warning("The GGUF file's %s is ignored", names)
 
 
-def _decoder(architecture: str, keys: _Keys, tensors: Mapping[str, GgufTensor]) -> Fields:
+def _decoder(name: str, keys: Keys, tensors: Mapping[str, GgufTensor]) -> Fields:
+    architecture = ARCHITECTURES[name]
     heads, width = keys["attention.head_count"], keys["embedding_length"]
-    if not (isinstance(heads, int) and isinstance(width, int) and heads > 0):
+    if not (isinstance(heads, int) and isinstance(width, int) and 0 < heads <= width):
         raise JaxllmError(f"it has {brief(heads)} attention heads for a width of {brief(width)}")
-    head_size = keys.get("attention.key_length", width // heads)
-    keys.allow("attention.value_length", head_size)
-    keys.allow("rope.dimension_count", head_size)
+    keys.setdefault("attention.key_length", width // heads)
+    keys.setdefault("attention.head_count_kv", heads)
+    if keys.get("expert_count"):
+        keys.setdefault("feed_forward_length", 0)
+    head_size = keys.size("attention.key_length")
+    for key in ("attention.value_length", "rope.dimension_count"):
+        if key not in architecture.reads:
+            keys.allow(key, head_size)
     fields = {
-        "model_type": architecture,
+        "model_type": architecture.model_type,
         "hidden_size": width,
-        "intermediate_size": keys["feed_forward_length"],
-        "num_hidden_layers": keys["block_count"],
+        "intermediate_size": keys.of_layers_with("feed_forward_length"),
+        "num_hidden_layers": keys.num_layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.get("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.of_layers_with("attention.head_count_kv"),
         "head_dim": head_size,
         "max_position_embeddings": keys["context_length"],
         "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
@@ -135,21 +123,10 @@ def _decoder(architecture: str, keys: _Keys, tensors: Mapping[str, GgufTensor]) 
         "rope_theta": keys.get("rope.freq_base", 10_000.0),
         "rope_scaling": _rope_scaling(keys, tensors.get(ROPE_FACTORS)),
     }
-    window = keys.get("attention.sliding_window") or None
-    if architecture == "olmo2" and window:
-        raise JaxllmError("it is OLMo 3 (olmo2 with a sliding window), which is not supported")
-    if architecture not in ("llama", "mistral"):
-        return fields
-    # llama.cpp calls Mistral and Mixtral llama.
-    if count := keys.get("expert_count"):
-        experts = {"num_local_experts": count, "num_experts_per_tok": keys["expert_used_count"]}
-        return fields | experts | {"model_type": "mixtral", "sliding_window": window}
-    if window or architecture == "mistral":
-        return fields | {"model_type": "mistral", "sliding_window": window}
-    return fields
+    return fields | architecture.fields(keys, tensors, fields)
 
 
-def _rope_scaling(keys: _Keys, factors: GgufTensor | None) -> Fields | None:
+def _rope_scaling(keys: Keys, factors: GgufTensor | None) -> Fields | None:
     kind = keys.get("rope.scaling.type", "linear")
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1
     scaled = kind != "none" and factor != 1
@@ -169,7 +146,7 @@ def _rope_scaling(keys: _Keys, factors: GgufTensor | None) -> Fields | None:
     return scaling
 
 
-def _t5(keys: _Keys, tensors: Mapping[str, GgufTensor]) -> Fields:
+def _t5(keys: Keys, tensors: Mapping[str, GgufTensor]) -> Fields:
     """Returns T5's fields.
 
     The file does not say whether the outputs are scaled, so they are if the head is tied.

@@ -8,11 +8,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
 
+from jaxllm.checkpoint.gguf.splitting import SPLITTINGS
 from jaxllm.errors import JaxllmError, brief
 from jaxllm.files import REPEAT
 from jaxllm.layers.config import Fields
@@ -22,47 +22,11 @@ EMBEDDED = "tokenizer.huggingface.json"
 # Chat models end a turn with these, and a file seldom lists more than one.
 ENDINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    "<\uff5cend▁of▁sentence\uff5c>",
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"),
 )
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"eos": 1, "unknown": 2}}
 NUM_SENTINELS = 100  # T5's <extra_id_N>
-
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_TRIPLE_DIGITS = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_SINGLE_DIGITS = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """How a byte-level tokenizer cuts a text into words."""
-
-    pattern: str | None = None  # by default, GPT-2's
-    digits: bool = False  # each is set apart first
-    nfc: bool = False
-    whole_words: bool = False  # a word that is a token is not merged from its bytes
-    adds_bos: bool = False  # where the file does not say
-
-
-SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "llama-bpe llama3 llama-v3": Splitting(_TRIPLE_DIGITS, whole_words=True, adds_bos=True),
-        "smaug-bpe": Splitting(_TRIPLE_DIGITS, whole_words=True),
-        "dbrx": Splitting(_TRIPLE_DIGITS),
-        "qwen2 deepseek-r1-qwen": Splitting(_SINGLE_DIGITS, nfc=True),
-        "tekken pixtral": Splitting(_TEKKEN, whole_words=True, adds_bos=True),
-        "smollm starcoder refact": Splitting(digits=True),
-        "gpt-2": Splitting(),
-        "olmo mpt": Splitting(nfc=True),
-    }.items()
-    for name in names.split()
-}
 
 
 def unsupported_reason(metadata: Mapping[str, Any]) -> str | None:
@@ -72,8 +36,8 @@ def unsupported_reason(metadata: Mapping[str, Any]) -> str | None:
         return None
     if kind is None or "tokenizer.ggml.tokens" not in metadata:
         return "it has no tokenizer"
-    if kind not in ("gpt2", "llama", "t5"):
-        return f"its tokenizer {brief(kind)} is not supported (gpt2, llama and t5 are)"
+    if kind not in ("gpt2", "llama", "gemma4", "t5"):
+        return f"its tokenizer {brief(kind)} is not supported (gpt2, llama, gemma4 and t5 are)"
     if kind == "gpt2" and pre is None:
         return "it does not name its pre-tokenizer (tokenizer.ggml.pre)"
     if kind == "gpt2" and pre not in SPLITTINGS:
@@ -110,7 +74,10 @@ class Vocabulary:
     def special_ids(self) -> Fields:
         """Returns the special tokens' ids, as fields of config.json."""
         ends = [self._id(role) for role in ("eos", "eot", "eom")]
-        ends += [index for index, token, _ in self._added() if token in ENDINGS]
+        usual = {token: index for index, token, _ in self._added() if token in ENDINGS}
+        ends += usual.values()
+        if "<|call|>" in usual:  # in Harmony, <|end|> closes one message of a turn
+            ends = [index for index in ends if index != usual.get("<|end|>")]
         eos = [index for index in dict.fromkeys(ends) if index is not None]
         ids = {"bos_token_id": self._id("bos"), "pad_token_id": self._id("padding")}
         return ids | {"eos_token_id": eos} if eos else {}
@@ -133,30 +100,31 @@ class Vocabulary:
 
     def _byte_level(self) -> Fields:
         rules = SPLITTINGS[self._keys["pre"]]
-        if "merges" not in self._keys:
-            raise JaxllmError("its metadata has no tokenizer.ggml.merges")
         level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        steps = [level | {"use_regex": rules.pattern is None}]
-        if rules.pattern:
-            split = {"type": "Split", "behavior": "Isolated", "invert": False}
-            steps.insert(0, split | {"pattern": {"Regex": rules.pattern}})
+        split = {"type": "Split", "behavior": "Isolated", "invert": False}
+        steps = [split | {"pattern": {"Regex": pattern}} for pattern in rules.patterns]
+        steps.append(level | {"use_regex": not rules.patterns})
         if rules.digits:
             steps.insert(0, {"type": "Digits", "individual_digits": True})
-        merges = list(self._keys["merges"])
         return {
             "normalizer": {"type": "NFC"} if self._keys.get("normalizer.nfc", rules.nfc) else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "post_processor": self._frame(bos=rules.adds_bos),
             "decoder": level | {"use_regex": True},
-            "model": self._bpe(merges) | {"ignore_merges": rules.whole_words},
+            "model": self._bpe(self._merges()) | {"ignore_merges": rules.whole_words},
         }
+
+    def _merges(self) -> list[Any]:
+        if "merges" not in self._keys:
+            raise JaxllmError("its metadata has no tokenizer.ggml.merges")
+        return list(self._keys["merges"])
 
     def _sentencepiece(self) -> Fields:
         # Llama 2 starts a word after each special token too, and Mistral, since it has had a
         # token for [INST], only at the start. Few files say which.
         usual = "first" if "[INST]" in self._tokens else None
         scheme = self._keys.get("metaspace.prepend_scheme", usual)
-        prefixed = self._keys.get("add_space_prefix", True)
+        prefixed = self._keys.get("add_space_prefix", self._kind == "llama")
         if scheme := scheme if prefixed else "never":
             parts = {"pre_tokenizer": _metaspace(scheme, split=False)}
         else:
@@ -167,10 +135,11 @@ class Vocabulary:
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = {"unk_token": self.special_tokens().get("unk_token"), "fuse_unk": True}
         unknown["byte_fallback"] = "<0x00>" in self._tokens
+        merges = self._merges_by_score() if self._kind == "llama" else self._merges()
         return parts | {
             "post_processor": self._frame(bos=True),
             "decoder": {"type": "Sequence", "decoders": decoders},
-            "model": self._bpe(self._merges_by_score()) | unknown,
+            "model": self._bpe(merges) | unknown,
         }
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
