@@ -6,8 +6,11 @@
 namespace jaxllm {
 namespace {
 
-// Zen 4 gains from prefetching farther ahead. Zen 3, which has no AVX-512, does not.
-constexpr int kFarther = kWidth == 16 ? 6 : 1;
+// Zen 4 gains from prefetching much farther ahead than Zen 3, which has no AVX-512.
+constexpr int kFarther = kWidth == 16 ? 6 : kWidth == 8 ? 2 : 1;
+// Zen 3 reads a tenth faster if a line is prefetched as each is used, and not a pass's all at once.
+template <int Rows>
+constexpr bool kPrefetchesByLine = kWidth == 8 && Rows <= 4;
 
 template <int Rows, int Columns, class T>
 NOINLINE void multiply_panels(const float* x, const Projection& projection, int64_t first,
@@ -28,10 +31,13 @@ NOINLINE void multiply_panels(const float* x, const Projection& projection, int6
 
   Tile<Rows, Columns> tile;
   for (const float* end = x + Rows * depth; x < end; x += Rows * kDepth) {
-    UNROLL for (int c = 0; c < Columns; ++c) {
+    UNROLL for (int c = 0; c < Columns && !kPrefetchesByLine<Rows>; ++c) {
       prefetch_run<kPassSize>(opaque(panels[c] + prefetch.ahead));
     }
     tile.template accumulate<kDepth>(x, [&](int k, int c, int part) INLINE_LAMBDA {
+      if (kPrefetchesByLine<Rows> && part == 0 && k * kLanes * sizeof(T) % kCacheLine == 0) {
+        prefetch_line(panels[c] + prefetch.ahead + k * kLanes);
+      }
       return load_part<kLanes>(k, part, panels[c]);
     });
     UNROLL for (int c = 0; c < Columns; ++c) panels[c] = opaque(panels[c] + kPassSize);

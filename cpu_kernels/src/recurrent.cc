@@ -174,6 +174,48 @@ void delta_strip(const DeltaRule& args, const Gates* gates, int64_t seq, int64_t
   }
 }
 
+// One token, from one slot to another, with the arithmetic of `delta_strip`. It waits for memory,
+// so it goes along whole rows, and meanwhile fetches the next head's state.
+void delta_decode(const DeltaRule& args, const Gates* gates, int64_t seq, int64_t head) {
+  const Sequences& seqs = args.seqs;
+  const int64_t heads = args.value_heads, rows = args.key_dim, width = args.value_dim;
+  const int64_t token = seqs.query_starts[seq], place = (token * heads + head) * width;
+  const int64_t key_head = token * args.key_heads + head / (heads / args.key_heads);
+  const float *key = args.keys + key_head * rows, *query = args.queries + key_head * rows;
+  const float* from = seqs.states + (seqs.reads[seq] * heads + head) * rows * width;
+  float* to = seqs.states + (seqs.writes[token] * heads + head) * rows * width;
+  float *update = scratch<float>(Scratch::kTask, 2 * width), *read_out = update + width;
+  std::memset(update, 0, 2 * width * sizeof(float));
+  const float* ahead = from + rows * width;
+
+  for (int64_t i = 0; i < rows; ++i) {
+    const Vec k = splat(key[i]);
+    for (int64_t c = 0; c < width; c += kLanes, ahead += kLanes / 2) {
+      __builtin_prefetch(ahead, 0, 2);
+      store(update + c, fma(k, load(from + i * width + c), load(update + c)));
+    }
+  }
+  const Gates own = gates[token * heads + head];
+  for (int64_t c = 0; c < width; c += kLanes) {
+    const Vec value = load(args.values + place + c);
+    const Vec error = fma(splat(-own.decay * own.key_scale), load(update + c), value);
+    store(update + c, error * splat(own.beta * own.key_scale));
+  }
+  const Vec decay = splat(own.decay);
+  for (int64_t i = 0; i < rows; ++i) {
+    const Vec k = splat(key[i]), q = splat(query[i]);
+    for (int64_t c = 0; c < width; c += kLanes, ahead += kLanes / 2) {
+      __builtin_prefetch(ahead, 0, 2);
+      const Vec state = fma(k, load(update + c), decay * load(from + i * width + c));
+      store(to + i * width + c, state);
+      store(read_out + c, fma(q, state, load(read_out + c)));
+    }
+  }
+  for (int64_t c = 0; c < width; c += kLanes) {
+    store(args.out + place + c, load(read_out + c) * splat(own.query_scale));
+  }
+}
+
 // The selective scan keeps fewer sums in registers than the delta rule, and so takes wider strips.
 constexpr int kScanVecs = kParts <= 2 ? 4 / kParts : 1;
 constexpr int kScanStrip = kScanVecs * kLanes;
@@ -254,6 +296,9 @@ void gated_delta_rule(const DeltaRule& args) {
     int64_t first = task % strips, end = first + 1;
     // A short chunk waits for memory, and so one thread reads all of a head's adjacent strips.
     if (starts[seq + 1] - starts[seq] < kLongChunk) end = first == 0 ? strips : first;
+    const bool is_decode = starts[seq + 1] - starts[seq] == 1 && args.value_dim % kLanes == 0 &&
+                           args.seqs.reads[seq] && args.seqs.writes[starts[seq]];
+    if (is_decode && first == 0) return delta_decode(args, gates, seq, head);
     for (int64_t column = first * kStrip; column < end * kStrip; column += kStrip) {
       const bool full = column + kStrip <= args.value_dim;
       (full ? delta_strip<true> : delta_strip<false>)(args, gates, seq, head, column);

@@ -24,6 +24,7 @@ class EnginePolicy:
     draft_quantization: Literal["int8"] | None = None
     # A step of up to this many tokens is bound by reading the weights, so drafts are nearly free.
     cheap_tokens: int = 128
+    free_tokens: int = 128  # a step of up to this many takes hardly longer than a step of one
     # The heads to compile beside "detailed", the cheapest first. "adjusting" branches on the
     # device, which makes a GPU wait for the host.
     heads: tuple[HeadName, ...] = ("plain",)
@@ -44,4 +45,6 @@ class EnginePolicy:
 
 
 ACCELERATOR = EnginePolicy()
-HOST = EnginePolicy(token_budget=512, cheap_tokens=16, detailed_rows=(1, 4, 16), prefill_chunk=512)
+HOST = EnginePolicy(
+    token_budget=512, cheap_tokens=16, free_tokens=3, detailed_rows=(1, 4, 16), prefill_chunk=512
+)

@@ -24,8 +24,9 @@ from jaxllm.runner.runner import Runner, mirrored
 from jaxllm.scheduler.sequence import PLACEHOLDER
 from jaxllm.scheduler.step import Chunk, Step
 
-# A sequence gets no further draft once the product of its drafts' probabilities is below this.
-LEAST_CONFIDENCE = 0.3
+# A draft's confidence is the product of its probability and those of the drafts before it. Below
+# the first figure, no draft follows it. Beyond a step's free tokens, it must reach the second.
+LEAST_CONFIDENCE, WORTH_A_TOKEN = 0.1, 0.5
 
 Call = tuple[Hashable, NDArray[np.int32]]  # of the draft's forward pass: a bucket and its inputs
 
@@ -65,15 +66,22 @@ class DraftingRunner(Runner):
 
     def _prepare(self, step: Step) -> None:
         super()._prepare(step)
-        self._fill_in_drafts([step.chunks[index] for index in step.drafted])
+        unread = self._fill_in_drafts(step)
         ends = list(itertools.accumulate(len(chunk.tokens) for chunk in step.chunks))
         step.num_tokens = ends[-1]
         self._latest = {
             chunk.sequence: (range(chunk.start, chunk.start + len(chunk.tokens)), first)
             for chunk, first in zip(step.chunks, [0, *ends], strict=False)
         }
-        chunks = list(map(_one_ahead, step.chunks)) if self._draft.is_mtp else step.chunks
-        self._following = self._calls(chunks, range(step.num_tokens), step.drafted)
+        if self._draft.is_mtp:
+            chunks = list(map(_one_ahead, step.chunks))
+            self._following = self._calls(chunks, range(step.num_tokens), step.drafted)
+            return
+        chunks = step.chunks
+        if not self._draft.model.RECURRENT_OPS:  # what it wrote in running ahead will do
+            chunks = [chunk for index, chunk in enumerate(chunks) if index not in step.drafted]
+            chunks += [_last_token(chunk, behind=0) for chunk in unread]
+        self._following = self._calls(chunks, range(sum(len(chunk.tokens) for chunk in chunks)))
 
     def _read_whole(self, step: Step) -> Sequence[int]:
         return range(len(step.chunks)) if self._draft.is_mtp else super()._read_whole(step)
@@ -81,8 +89,12 @@ class DraftingRunner(Runner):
     def _programs_for(self, sizes: Sizes) -> DraftPrograms:
         return DraftPrograms(self.model, self._shapes, sizes, self._adapters, self._draft)
 
-    def _fill_in_drafts(self, chunks: list[Chunk]) -> None:
-        """Replaces the room that each chunk has for drafts with those that are worth verifying."""
+    def _fill_in_drafts(self, step: Step) -> list[Chunk]:
+        """Replaces the room that each chunk has for drafts with those that are worth verifying.
+
+        Returns the chunks whose last token the draft has not read.
+        """
+        chunks, unread = [step.chunks[index] for index in step.drafted], []
         room = {chunk.sequence: len(chunk.tokens) for chunk in chunks}
         confidence = dict.fromkeys(room, 1.0)
         for chunk in chunks:
@@ -92,16 +104,23 @@ class DraftingRunner(Runner):
             chunks, rows = [chunk for chunk, _ in found], [row for _, row in found]
         else:
             rows = self._run_ahead(chunks, range(len(chunks)))
+        free = self.model.backend.policy.free_tokens - sum(len(c.tokens) for c in step.chunks)
         while chunks:
             going_on = []
             for chunk, row, (token, odds) in zip(chunks, rows, self._predict(rows), strict=True):
+                own = confidence[chunk.sequence] = confidence[chunk.sequence] * odds
+                if free <= 0 and own < WORTH_A_TOKEN:
+                    continue
                 chunk.tokens.append(min(token, self.model.config.vocab_size - 1))
-                confidence[chunk.sequence] *= odds
-                is_confident = confidence[chunk.sequence] >= LEAST_CONFIDENCE
+                free -= 1
+                is_confident = own >= (LEAST_CONFIDENCE if free > 0 else WORTH_A_TOKEN)
                 if is_confident and len(chunk.tokens) < room[chunk.sequence]:
                     going_on.append((chunk, row))
+                else:
+                    unread.append(chunk)
             chunks = [chunk for chunk, _ in going_on]
             rows = self._run_ahead(chunks, [row for _, row in going_on])
+        return unread
 
     def _row_before(self, chunk: Chunk) -> int | None:
         """The draft's hidden state at the position before a chunk, if the last step left it."""
@@ -111,7 +130,7 @@ class DraftingRunner(Runner):
     def _run_ahead(self, chunks: list[Chunk], rows: Sequence[int]) -> list[int]:
         """Has the draft read each chunk's last token, and returns the rows of its hidden states."""
         parts = [_last_token(chunk, behind=self._draft.is_mtp) for chunk in chunks]
-        for call in self._calls(parts, [~row for row in rows]) if parts else ():
+        for call in self._calls(parts, [~row for row in rows]):
             self._call_draft(*call)
         return list(range(len(chunks)))
 
@@ -119,7 +138,7 @@ class DraftingRunner(Runner):
         self, chunks: list[Chunk], sources: Sequence[int], whole: Sequence[int] = ()
     ) -> list[Call]:
         calls, first = [], 0
-        for bucket, inputs, _ in self._passes(chunks, len(sources), whole):
+        for bucket, inputs, _ in self._passes(chunks, len(sources), whole) if chunks else ():
             own = sources[first : (first := first + inputs.batch.num_tokens)]
             calls.append((bucket, pack((inputs, padded(own, len(inputs.batch.tokens))))))
         return calls

@@ -21,6 +21,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 def _always_confident(monkeypatch):
     """Random weights are sure of nothing. Nor are the drafts' weights rounded here."""
     monkeypatch.setattr(drafting, "LEAST_CONFIDENCE", 0)
+    monkeypatch.setattr(drafting, "WORTH_A_TOKEN", 0)
     monkeypatch.setattr(cpu, "POLICY", replace(cpu.POLICY, draft_quantization=None))
 
 
@@ -95,12 +96,13 @@ def test_an_mtp_heads_drafts_equal_those_of_transformers(tmp_path, monkeypatch, 
     assert len(seen[0][1]) == 3
 
 
-def test_drafting_stops_when_the_draft_is_unsure(checkpoint, monkeypatch):
+@pytest.mark.parametrize(("threshold", "most"), [("LEAST_CONFIDENCE", 1), ("WORTH_A_TOKEN", 2)])
+def test_drafting_stops_when_the_draft_is_unsure(checkpoint, monkeypatch, threshold, most):
     llm = LLM(checkpoint, speculative_config={"model": str(checkpoint)}, **SIZES)
-    monkeypatch.setattr(drafting, "LEAST_CONFIDENCE", 1)
+    monkeypatch.setattr(drafting, threshold, 1)
     seen = drafts_of(llm, monkeypatch)
-    llm.generate(PROMPTS, GREEDY)
-    assert {len(drafts) for _, drafts in seen} == {1}
+    llm.generate(PROMPTS[0], GREEDY)
+    assert max(len(drafts) for _, drafts in seen) == most
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,14 @@ from jaxllm.batch import Batch
 from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import choose_weight_specs
 from jaxllm.ops.self_check.problem import AttentionProblem
+from jaxllm.ops.self_check.recurrent import Chunk
 from jaxllm.pallas_kernels.mosaic import matmul
 from jaxllm.pallas_kernels.mosaic.launch import Target, plgpu
 from jaxllm.pallas_kernels.mosaic.tuning import MatmulTiling
 from tests import tiny
 from tests.gpu.dialects import MOSAIC, with_dialect
 from tests.helpers import ON_CARD, chunk
-from tests.ops import conformance
+from tests.ops import conformance, test_recurrent
 from tests.ops.conformance import shape
 from tests.ops.test_dense import ACTIVATIONS, normal
 from tests.ops.test_quantized import quantized
@@ -132,6 +133,15 @@ def test_a_window_inside_a_half_written_block(backend):
 def test_sinks_and_wide_heads_in_a_short_step(backend, shape):
     backend = replace(backend, kernels=backend.kernels._replace(cache="xla"))
     assert AttentionProblem(backend, shape, [70, 9]).error([(0, 69, 70), (1, 0, 9)]) < 1e-5
+
+
+def test_the_scan_in_a_short_step(backend):
+    case = test_recurrent.Scan(1, 19, 2, 40)
+    chunks = [Chunk(4, 2, {2: 9, 4: 2}), Chunk(1, 0, {1: 10})]
+    inputs = test_recurrent.arguments(case, chunks, test_recurrent.pool(case))
+    (out, states), expected = jax.jit(backend.selective_scan)(*inputs), case.expected(*inputs)
+    np.testing.assert_allclose(out, expected[0], atol=2e-5)
+    np.testing.assert_allclose(states[1:], expected[1][1:], atol=2e-5)
 
 
 def test_a_decode_is_split_into_no_more_parts_than_the_merge_reads(backend):

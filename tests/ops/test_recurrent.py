@@ -84,6 +84,7 @@ CASES = {
     "conv of 4 with silu": Convolution(300, 4, False, True),
     "conv of 2 with a bias": Convolution(7, 2, True, False),
     "delta rule": DeltaRule(2, 19, 6, 53),
+    "delta rule of whole vectors": DeltaRule(1, 19, 2, 48),
     "scan": Scan(2, 19, 4, 75),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

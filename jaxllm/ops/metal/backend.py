@@ -55,7 +55,11 @@ class MetalBackend(XlaBackend):
     def policy(self) -> EnginePolicy:
         # A sampler that cannot branch does all its work for greedy rows too, so they get a head.
         return replace(
-            super().policy, token_budget=512, cheap_tokens=128, heads=("greedy", "plain")
+            super().policy,
+            token_budget=512,
+            cheap_tokens=128,
+            free_tokens=8,
+            heads=("greedy", "plain"),
         )
 
     @property
