@@ -49,9 +49,13 @@ CHATS = [
 ]
 
 
-def speculation(name: str, model: str, rounds: int) -> Iterator[Row]:
+def speculation(name: str, model: str, rounds: int, draft: str | None = None) -> Iterator[Row]:
     """The time includes the prompts, and no round finds them in the prefix cache."""
-    engines = [_engine(model, speculative_tokens=n, enable_prefix_caching=False) for n in (None, 0)]
+    options, config = {"enable_prefix_caching": False}, draft and {"model": draft}
+    engines = [
+        _engine(model, None, speculative_config=config, **options),
+        _engine(model, **options),
+    ]
     params = SamplingParams(temperature=0, max_tokens=112)
     for task, turns in (("editing a text", EDITS), ("ordinary chat", CHATS)):
         rates: list[list[float]] = [[], []]
@@ -69,7 +73,8 @@ def speculation(name: str, model: str, rounds: int) -> Iterator[Row]:
                 tokens += len(outputs[0].token_ids)
             for own, taken in zip(rates, seconds, strict=True):
                 own.append(tokens / taken)
-        yield Row(name, f"speculative decoding, {task}", RATE, rates[0], "without", rates[1])
+        method = "a draft model" if draft else "speculative decoding"
+        yield Row(name, f"{method}, {task}", RATE, rates[0], "without", rates[1])
 
 
 def sampling(name: str, model: str, rounds: int) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import jax
+from flax import traverse_util
 
 from jaxllm import host
 from jaxllm.checkpoint.opening import Checkpoint
@@ -19,21 +19,27 @@ STORED_BYTES = 2  # of a weight, a key or a value
 
 @dataclass(frozen=True)
 class Shape:
-    """What a dense decoder's cost depends on."""
+    """What a decoder's cost depends on. Of its experts, only those that a token uses count."""
 
     layer_weights: int
     head_weights: int
-    query_features: int  # of all layers
-    cached_features: int  # of a token: the keys and values of all layers
+    query_features: int  # of all layers that attend
+    cached_features: int  # of a token: the keys and values of those layers
 
     @classmethod
     @functools.cache
     def of(cls, name: str) -> Self:
         model = Checkpoint.open(name, "auto", None, None).model
-        c, shapes = model.config, model.param_shapes()
-        layers = jax.tree.leaves([tree for key, tree in shapes.items() if key.startswith("layers")])
-        features = len(c.kinds) * c.head_size
-        weights = sum(leaf.size for leaf in layers), shapes[model.head_name]["weight"].size
+        c, shapes, infos = model.config, model.param_shapes(), model.param_info()
+        active = sum(
+            leaf.size // c.num_experts * c.num_experts_per_tok
+            if infos[path].role == "expert"
+            else leaf.size
+            for path, leaf in traverse_util.flatten_dict(shapes).items()
+            if path[0].startswith("layers")
+        )
+        features = c.head_size * sum("self_attn" in tree for tree in shapes.values())
+        weights = active, shapes[model.head_name]["weight"].size
         return cls(*weights, features * c.num_attention_heads, 2 * features * c.kv_heads)
 
     def operations(self, tokens: int, predictions: int, keys: int) -> int:

@@ -150,6 +150,7 @@ def measure(
     small = features.sampling, features.long_context, features.pool, processes.idle, padding
     parts = [(name, kind, partial(peers.race, kind)) for name in MODELS for kind in WORKLOADS]
     parts += [(name, title, part) for title, part in both.items() for name in (SMALL, LARGE)]
+    parts += [(LARGEST, "draft model", partial(features.speculation, draft=MODELS[SMALL]))]
     parts += [(SMALL, part.__name__, part) for part in small]
 
     saved, rows = peers.saved, []

@@ -30,7 +30,7 @@ RULES = {
 
 @dataclass(frozen=True)
 class KvHeads:
-    """The axis of a layer's KV heads. With more devices than heads, neighbours hold the same one."""
+    """The axis of a layer's KV heads. With more devices than heads, neighbours hold copies."""
 
     count: int
 

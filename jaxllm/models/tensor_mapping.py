@@ -96,7 +96,7 @@ class TensorMapping:
         return self.own_rows(tensor.swapaxes(first, -1) if self.transposed else tensor, first)
 
     def own_rows(self, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
-        """Takes this part out of an axis that has all `parts`. The groups get an axis of their own."""
+        """Takes this part out of an axis that has all `parts`. The groups get their own axis."""
         if not self.parts:
             return array
         start, end = (sum(self.parts[:i]) // self.groups for i in (self.part, self.part + 1))

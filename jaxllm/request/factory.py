@@ -252,7 +252,7 @@ class RequestFactory:
         self, params: SamplingParams, form: ReplyForm
     ) -> tuple[Mapping[int, bytes], frozenset[int]]:
         """Each token's text, and the special tokens whose text only stop strings may see."""
-        shown, hidden = form.tags if form.parsed else frozenset(), set()
+        shown, hidden = form.tags if form.parsed else frozenset(form.reasoning_tags), set()
         if params.stops and params.skip_special_tokens:
             hidden = self.tokenizer.specials_in(params.stops)
             hidden |= set(form.reasoning_tags)

@@ -20,8 +20,8 @@ class Chunk(msgspec.Struct, gc=False):  # made several times faster than a datac
     start: int
     tables: list[Table]  # of each cache group
     samples: bool  # whether it ends at the sequence's last token, and so yields the next one
-    # By a recurrent group and a position in the chunk, the slot that gets the state there. The state
-    # at the chunk's end goes to the sequence's own slot, unless this names another.
+    # By a recurrent group and a position in the chunk, the slot that gets the state there. The
+    # state at the chunk's end goes to the sequence's own slot, unless this names another.
     checkpoints: Mapping[tuple[int, int], int] | None = None
 
     @property

@@ -21,7 +21,7 @@ class ReplyForm:
     tools: ToolUse = field(default_factory=ToolUse)
     calls: ToolFormat | None = None  # the format of tool calls, if there are tools
     prefill: str = ""  # the start of the answer, if the prompt ends with it
-    # if false, the caller gets the model's raw text, and special tokens stay hidden
+    # If false, the caller gets the raw text, in which only reasoning's special tokens show.
     parsed: bool = True
     reasoning: ReasoningFormat = THINK_TAGS
 

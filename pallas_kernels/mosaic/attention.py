@@ -263,7 +263,7 @@ class _Work:
             column.store(partials.logs, rows, 0, logs)
 
     def _places(self, task: Task, tile: Tile, which: int) -> tuple[Array, Array, Array]:
-        """The rows and columns of this consumer's queries or results, and which of them are real."""
+        """The rows and columns of this consumer's queries or results, and which are real."""
         cache, row = self.fetcher.cache, tile.without(1).iota()
         token, head = self._token_and_head(task, row)
         real = tile.iota(0) < task.own.num_rows - warpgroup() * HEIGHT

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from jaxllm import LLM
+from jaxllm import LLM, SamplingParams
 from jaxllm.text.tools.harmony import TAGS
 from tests import tiny
 from tests.api.conftest import in_thread
@@ -49,3 +49,16 @@ def test_reasoning_ends_at_its_budget_and_a_valid_call_follows(tmp_path, templat
     pieces = [call.function for delta in deltas for call in delta.tool_calls or ()]
     assert pieces[0].name == "plan"
     jsonschema.validate(json.loads("".join(piece.arguments for piece in pieces)), TRIP)
+
+
+@pytest.mark.slow_cases("gemma")
+@pytest.mark.parametrize("name", ["gemma", "harmony"])
+def test_unparsed_text_keeps_the_tags_that_set_reasoning_apart(tmp_path, name):
+    template, tags, _ = MODELS[name]
+    tiny.write_checkpoint(tmp_path)
+    tiny.write_tokenizer(tmp_path, specials=tags, chat_template=template)
+    llm = LLM(tmp_path, max_num_seqs=1, max_num_batched_tokens=64)
+    tag = "<channel|>" if name == "gemma" else "<|message|>"
+    bias = {llm._engine.requests.tokenizer.token_id(tag): 100}
+    params = SamplingParams(temperature=0, max_tokens=1, logit_bias=bias)
+    assert llm.chat([{"role": "user", "content": "Q"}], params)[0].outputs[0].text == tag

@@ -86,6 +86,19 @@ def test_chat_uses_its_adapter(tmp_path, checkpoint):
     assert_one_line(run("chat", checkpoint, *flags, "other=x"), "takes one adapter")
 
 
+@pytest.mark.slow
+def test_a_draft_model_is_named_in_json_or_with_dots(checkpoint):
+    flags = ["chat", checkpoint, "--temperature", 0, "--max-tokens", 30, *SMALL]
+    config = {"model": str(checkpoint), "num_speculative_tokens": 2}
+    dotted = [f"--speculative-config.{key}={value}" for key, value in config.items()]
+    plain = run(*flags, typed="a\n")
+    for own in ["--speculative-config", json.dumps(config)], dotted:
+        result = run(*flags, *own, typed="a\n")
+        assert (result.returncode, result.stdout) == (0, plain.stdout)
+        assert "the draft has" in result.stderr
+    assert_one_line(run(*flags, "--speculative-config", '{"method": "eagle"}'), "eagle")
+
+
 def test_bench_measures_a_server(url, tmp_path):
     shape = ["--input-len", 20, "--output-len", 9, "--num-prompts", 6, "--vocab-size", 300]
     result = run("bench", "serve", "--base-url", url, *shape, "--output-json", tmp_path / "out")

@@ -22,7 +22,7 @@ def _always_confident(monkeypatch):
     """Random weights are sure of nothing. Nor are the drafts' weights rounded here."""
     monkeypatch.setattr(drafting, "LEAST_CONFIDENCE", 0)
     monkeypatch.setattr(drafting, "WORTH_A_TOKEN", 0)
-    monkeypatch.setattr(cpu, "POLICY", replace(cpu.POLICY, draft_quantization=None))
+    monkeypatch.setattr(cpu, "POLICY", replace(cpu.POLICY, draft_quantization=None, free_tokens=3))
 
 
 def drafts_of(llm, monkeypatch):

@@ -38,5 +38,5 @@ def test_the_decay_keeps_its_precision_in_a_quantized_16_bit_model(tmp_path):
 
 def test_a_mesh_that_would_cut_a_key_head_is_refused():
     model = build_model(families.CONFIGS["qwen3_5_text"] | {"num_attention_heads": 8}, XlaBackend())
-    with pytest.raises(jaxllm.JaxllmError, match="2 key heads of linear .* that work: 1, 2$"):
+    with pytest.raises(jaxllm.JaxllmError, match=r"2 key heads of linear .* that work: 1, 2$"):
         model.with_mesh(mesh_of(model=4))

@@ -3,12 +3,14 @@
 import jax
 import pytest
 
+from jaxllm import JaxllmError
 from jaxllm.models.families import build_model
 from jaxllm.ops.select import select_backend
 from jaxllm.options import EngineOptions
 from jaxllm.runner.memory import plan_memory
 from jaxllm.runner.programs import Programs
 from tests import families
+from tests.fixtures import cases
 from tests.helpers import sizes_of
 
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -42,6 +44,43 @@ def test_published_shapes_lower_and_have_their_parameter_counts(name, backend):
     step = programs(model, plan)
     assert len(step.forward(512).lower().out_info[0].cache.layers) == sizes[2]
     assert step.head(model.backend.policy.heads[-1], 256).lower().out_info[1].shape == (256, 2)
+
+
+# Configs as published, less any quantization_config. `parameters` counts what transformers stores
+# for the text model.
+CURRENT = cases.recorded("published")
+H100S = {  # how many are needed in bfloat16, and the bytes of cache that each has for a token
+    "Qwen/Qwen3-VL-2B-Instruct": (1, 28 * 8 * 128 * 4),
+    "Qwen/Qwen3.5-27B": (1, 16 * 4 * 256 * 4),
+    "Qwen/Qwen3.5-35B-A3B": (1, 10 * 2 * 256 * 4),
+    "google/gemma-4-26B-A4B": (1, 5 * 2 * 512 * 4),
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": (1, 6 * 2 * 128 * 4),
+    "openai/gpt-oss-20b": (1, 12 * 8 * 64 * 4),
+    "deepseek-ai/DeepSeek-V3": (32, 61 * 576 * 2),
+    "moonshotai/Kimi-K2-Instruct": (32, 61 * 576 * 2),
+}
+
+
+@pytest.mark.slow_cases("*", but=["*gemma*", "*Nemotron*"])
+@pytest.mark.parametrize("name", CURRENT)
+def test_a_published_config_has_its_parameter_count_and_fits_its_gpus(monkeypatch, name):
+    monkeypatch.setattr(jax.sharding.AbstractMesh, "local_devices", [None])
+    model = build_model(CURRENT[name]["config"], select_backend("xla")).clone(dtype="bfloat16")
+    count, token_bytes = H100S[name]
+
+    def plan_for(count, context=32_768):
+        mesh = jax.sharding.AbstractMesh((count,), ("model",)) if count > 1 else None
+        options = EngineOptions(max_model_len=context, max_num_seqs=8)
+        return plan_memory(model.with_mesh(mesh), options, int(0.9 * 85e9))
+
+    plan = plan_for(count)
+    assert plan.num_params == CURRENT[name]["parameters"]
+    assert 2 * plan.num_params <= count * plan.weight_bytes < 2.1 * plan.num_params
+    short, long = (plan.pools.cost(plan.pools.one_sequence(n)) for n in (16_384, 32_768))
+    assert long - short == 16_384 * token_bytes
+    if count > 1:
+        with pytest.raises(JaxllmError):
+            plan_for(count // 2)
 
 
 @pytest.mark.slow_cases("t5-xla")

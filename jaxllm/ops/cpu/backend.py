@@ -50,6 +50,8 @@ POLICY = replace(
     HOST,
     draft_tokens=8,
     draft_quantization="int8",
+    # Arithmetic grows with the cores, and bandwidth hardly does. Two shared cores have time for 3.
+    free_tokens=min(max(3 * host.available_cores() // 2, 3), HOST.cheap_tokens),
     heads=("adjusting",),
     skip_unread_above=64,
     keeps_executables=jax.__version_info__ >= (0, 10),  # jax-metal's cannot load them

@@ -105,7 +105,7 @@ class RecurrentGroup(CacheGroup):
         table[:] = [kept]
 
     def _supersede(self, allocation: Allocation, count: int) -> None:
-        """Evicts the checkpoint after this many blocks, if it was kept only for being the latest."""
+        """Evicts the checkpoint after this many blocks, if it was kept only as the latest."""
         if count > allocation.tail and not self._stays(allocation, count):
             self.pool.evict(self._find(allocation, count - 1))
 
