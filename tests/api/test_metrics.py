@@ -47,6 +47,7 @@ def test_the_log_has_a_line_under_load_and_none_when_idle(server, monkeypatch, c
     monkeypatch.setattr(status, "SECONDS", 0)
     send(server, "/v1/completions", {"prompt": "a"})
     wait_until(lambda: "Tokens/s: " in caplog.text)
+    wait_until(lambda: not server.engine.busy)  # a step that ran ahead may still be under way
     idle = status.StatusLog(server.engine)
     monkeypatch.setattr(server.server._status, "tick", lambda: None)
     send(server, "/health", method="GET")  # by now the loop has left any earlier tick
