@@ -157,7 +157,8 @@ def _start(
     draft_source = DraftSource.open(model, tokenizer, options)
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         needs = options.block_size, options.cache_dtype, options.batch_invariant
-        any_dtype, draft_model = options.dtype == "auto", draft_source and draft_source.model
+        any_dtype = options.dtype == "auto"
+        draft_model = draft_source.model if draft_source else None
         model = with_backend(model, options.backend, any_dtype, *needs, draft_model)
         if cluster:
             cluster.agree({"their backends": model.backend.name})
@@ -175,7 +176,7 @@ def _start(
             )
             weight_specs = find_weight_specs(model)
             shapes = stack_shapes(model, [file.shapes for file in files])
-            draft = draft_source and draft_source.plan(model)
+            draft = draft_source.plan(model) if draft_source else None
             least = cluster.least if cluster else int
             plan = plan_memory(model, options, usable, weight_specs, shapes, least, draft)
             load = find_params(model, weight_specs)

@@ -123,15 +123,15 @@ class Decoder(nn.Module):
         layers, lengths = self.layers(), step.context.lengths()
         ropes = [(layer.kind.rope, layer.config.rotary_size) for layer in layers]
         angles = {
-            (rope, size): rope and rope.cos_sin(positions, lengths, size)
+            (rope, size): rope.cos_sin(positions, lengths, size) if rope else None
             for rope, size in dict.fromkeys(ropes)
         }
         x = step.mark_invalid(self.embed(tokens, positions, step))
-        inputs = self.layer_inputs(tokens, positions, x, step) or [None] * len(layers)
+        inputs = self.layer_inputs(tokens, positions, x, step)
         last = max(i for i, layer in enumerate(layers) if isinstance(layer.keeps(), GroupSpec))
         for index, layer in enumerate(layers):
-            own = replace(step, context=past.context(index), layer_input=inputs[index])
-            own = replace(own, angles=angles[ropes[index]])
+            own = replace(step, context=past.context(index), angles=angles[ropes[index]])
+            own = replace(own, layer_input=inputs[index] if inputs else None)
             apply = apply_layer if index < last else apply_last_layer
             x, state = apply(self, f"layers_{index}", layer, x, past.state(index), own, remat)
             x, past = tap(index, x) if tap else x, past.with_state(index, state)

@@ -89,12 +89,16 @@ def paged_attention(
         programs=programs,
         split=split,
     )
+    slopes, sinks = (
+        x if x is None else x.astype(jnp.float32)[None] for x in (params.slopes, params.sinks)
+    )
     inputs = Inputs(
         plan,
         queries.reshape(-1, head_dim),
         blocks.reshape(len(blocks) * cache.block_size, -1),
         block_tables,
-        *(x if x is None else x.astype(jnp.float32)[None] for x in (params.slopes, params.sinks)),
+        slopes,
+        sinks,
         params.biases,
     )
     count = schedule.most_partials(programs, cache.kv_heads) * cache.kv_heads * rows

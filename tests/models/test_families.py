@@ -148,3 +148,15 @@ def test_gradients_equal_those_of_torch(tmp_path, name):
     gradient = jax.grad(lambda p: jaxllm.score(model, p, ids, [300], remat=True).sum())(params)
     g, p = (np.float64(ravel_pytree(tree)[0]) for tree in (gradient, params))
     np.testing.assert_allclose([g @ g, g @ p], families.recorded(name)["gradient"], rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("wrapper", "name"), [("kimi_k25", "kimi_k2"), ("mistral3", "mistral")])
+def test_a_multimodal_checkpoint_gives_the_logits_of_its_text_model(tmp_path, wrapper, name):
+    tensors = families.weights(families.recorded(name)["shapes"])
+    tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
+    tensors["vision_tower.patch.weight"] = np.ones(3, np.float32)
+    config = {"model_type": wrapper, "text_config": families.CONFIGS[name]}
+    model, params = load(tiny.write_checkpoint(tmp_path, config, tensors))
+    logits = all_logits(model, params, tiny.TOKENS)[tiny.POSITIONS]
+    np.testing.assert_allclose(logits, expected_logits(name), atol=1e-3)

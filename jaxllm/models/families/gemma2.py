@@ -1,6 +1,7 @@
 """Gemma 2: a norm before and after each branch, local and global layers in turn, and soft caps."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -17,7 +18,7 @@ from jaxllm.models.decoder import Decoder
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma2Config(WindowConfig):
-    NORM = "rms+1"
+    NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms+1"
     FITS_FLOAT16 = False
     ALIASES = {"hidden_activation": "hidden_act"}
 
@@ -64,7 +65,7 @@ class GemmaLayer(Layer):
 
 class Model(Decoder):
     CONFIG = Gemma2Config
-    LAYER = GemmaLayer
+    LAYER: ClassVar[type[Layer]] = GemmaLayer
 
     def embed(self, tokens: Ints, positions: Ints, step: Step) -> jax.Array:
         scale: float = self.config.hidden_size**0.5

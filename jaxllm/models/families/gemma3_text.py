@@ -1,6 +1,8 @@
 """Gemma 3: Gemma 2 with normalised heads, and five local layers, with their own RoPE, in six."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from jaxllm.layers.config import OTHER_MODALITIES, Config, Size
 from jaxllm.layers.rope import Positive
@@ -13,7 +15,7 @@ from jaxllm.models.families import gemma2
 class Gemma3Config(gemma2.Gemma2Config, LocalRopeConfig):
     QK_NORM = "heads"
     THETA = 1e6
-    ONLY = {"attn_logit_softcapping": ()}
+    ONLY: ClassVar[Mapping[str, tuple[Any, ...]]] = {"attn_logit_softcapping": ()}
     UNUSED_TENSORS = (*Config.UNUSED_TENSORS, OTHER_MODALITIES)
 
     vocab_size: Size = 262_208

@@ -49,7 +49,7 @@ class Gemma4Config(gemma3_text.Gemma3Config, ExpertsConfig):
         if not given.get("attention_k_eq_v"):
             given = given | {"num_global_key_value_heads": None}
         if isinstance(overrides := given.get("per_layer_config"), dict):
-            own = next(iter(overrides.values()), {})
+            own: Any = next(iter(overrides.values()), {})
             known = isinstance(own, dict) and own.keys() <= {"head_dim", "num_key_value_heads"}
             if not known or any(other != own for other in overrides.values()):
                 raise JaxllmError(

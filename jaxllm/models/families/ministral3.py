@@ -16,6 +16,7 @@ from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.mixers.attention import SelfAttention
 from jaxllm.layers.rope import without_keys
+from jaxllm.models.decoder import TEXT_PREFIXES, Decoder
 from jaxllm.models.families import mistral
 
 
@@ -52,9 +53,10 @@ class Ministral3Layer(Layer):
         return ScaledAttention(self.config, self.kind, name="self_attn")
 
 
-class Model(mistral.Model):
+class Model(Decoder):
     CONFIG = Ministral3Config
     LAYER = Ministral3Layer
+    PREFIXES = TEXT_PREFIXES
 
     config: Ministral3Config
 

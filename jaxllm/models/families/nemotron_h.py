@@ -55,7 +55,7 @@ class NemotronConfig(MambaConfig, SigmoidExpertsConfig):
     @classmethod
     def complete(cls, given: Fields) -> Fields:
         keys = "layers_block_type", "layer_types", "hybrid_override_pattern"
-        listed = next((given[key] for key in keys if isinstance(given.get(key), list | str)), [])
+        listed = next((given[key] for key in keys if isinstance(given.get(key), list | str)), "")
         types = [TYPES.get(str(name), name) for name in listed]
         if "full_attention" not in types:
             raise JaxllmError(f"config.json's {keys[0]} or {keys[2]} has no attention layer")

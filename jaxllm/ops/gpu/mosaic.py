@@ -189,7 +189,7 @@ class MosaicOps(Dialect):
         )
         return jnp.concatenate([attend(cache=part) for part in cache.by_values()], axis=2)
 
-    def gated_delta_rule(
+    def gated_delta_rule(  # type: ignore[override]
         self, inputs: DeltaInputs, states: Array, query_starts: Ints, slots: StateSlots
     ) -> tuple[Array, Array]:
         a, b, a_log, dt_bias = (x.astype(jnp.float32) for x in inputs[3:])
@@ -199,7 +199,7 @@ class MosaicOps(Dialect):
         outputs, states = recurrent.update_states(tokens, states, *where, target=self.target)
         return outputs, states
 
-    def selective_scan(
+    def selective_scan(  # type: ignore[override]
         self, inputs: ScanInputs, states: Array, query_starts: Ints, slots: StateSlots
     ) -> tuple[Array, Array]:
         dt, a_log, dt_bias, skip = (x.astype(jnp.float32) for x in inputs[3:])

@@ -177,7 +177,7 @@ def run_rows(inputs: Inputs, width: int) -> Array:
 
     @jax.checkpoint
     def run_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Array]:
-        y, state = _chunk(_Tokens.of(inputs._make([*chunk, *constants])), state)
+        y, state = _chunk(_Tokens.of(type(inputs)(*chunk, *constants)), state)
         return state, y.astype(inputs.values.dtype)
 
     def run_row(row: list[Array]) -> Array:
