@@ -231,11 +231,11 @@ def _assemble(
     array = np.ascontiguousarray(mapping.view(array))
     if len(tensors) > 1:
         types = {FLOATS[tensor.dtype] for tensor in tensors}
-        array = np.empty(
-            (len(tensors), *array.shape), array.dtype if len(types) == 1 else "float32"
-        )
-        for index, tensor in enumerate(tensors):
-            array[index] = mapping.view(read(tensor))
+        dtype = array.dtype if len(types) == 1 else "float32"
+        stack = np.empty((len(tensors), *array.shape), dtype)
+        stack[0], array = array, stack
+        for index, tensor in enumerate(tensors[1:], start=1):
+            stack[index] = mapping.view(read(tensor))
     return convert(array.reshape(spec.shape), spec)
 
 

@@ -1,8 +1,10 @@
 """The runner for speculative decoding with a draft model or an MTP head.
 
 The draft's layers are in the same cache as the model's, and *follow* it: after each step's head,
-they compute that step's tokens too. So prefix caching, forks and swapping need to know nothing of
-them. Before a step, they run ahead one token at a time, for as long as they are confident.
+they compute what they lack of that step's tokens. So prefix caching, forks and swapping need to
+know nothing of them.
+
+Before a step, they run ahead one token at a time, for as long as they are confident.
 """
 
 import itertools
@@ -69,11 +71,11 @@ class DraftingRunner(Runner):
         unread = self._fill_in_drafts(step)
         ends = list(itertools.accumulate(len(chunk.tokens) for chunk in step.chunks))
         step.num_tokens = ends[-1]
-        self._latest = {
-            chunk.sequence: (range(chunk.start, chunk.start + len(chunk.tokens)), first)
-            for chunk, first in zip(step.chunks, [0, *ends], strict=False)
-        }
         if self._draft.is_mtp:
+            self._latest = {
+                chunk.sequence: (range(chunk.start, chunk.start + len(chunk.tokens)), first)
+                for chunk, first in zip(step.chunks, [0, *ends], strict=False)
+            }
             chunks = list(map(_one_ahead, step.chunks))
             self._following = self._calls(chunks, range(step.num_tokens), step.drafted)
             return

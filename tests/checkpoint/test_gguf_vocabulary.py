@@ -134,6 +134,7 @@ def test_harmony_goes_on_after_the_end_of_a_message():
         return Vocabulary(keys).special_ids()["eos_token_id"]
 
     assert (ends("<|return|>", "<|end|>", "<|call|>"), ends("</s>", "<|end|>")) == ([0, 2], [0, 1])
+    assert ends("</s>", "<|im_end|>", "<|im_end|>") == [0, 1, 2]
 
 
 def test_sentencepiece_merges_by_score_and_starts_words_as_the_file_says(tmp_path):

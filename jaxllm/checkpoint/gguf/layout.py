@@ -15,6 +15,7 @@ from jaxllm.checkpoint.gguf.rearranged import Floats, Indices, Rearranged
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
 from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder, ParamPath
+from jaxllm.models.tensor_mapping import TensorMapping
 
 # A decoder's tensors, each with the module whose weight and bias it holds. Modules with a space
 # between them are joined in that order, if the model has them. The first tensor that exists counts.
@@ -150,7 +151,9 @@ class Layout:
         whole = (*parts[path][:axis], sum(sizes), *parts[path][axis + 1 :])
         tensor, rows, columns = self._tensor(name, whole), None, None
         if len(parts) > 1:
-            rows = _part(sizes, list(parts).index(path), self._groups(name, own))
+            index, groups = list(parts).index(path), self._groups(name, own)
+            joined = TensorMapping(name, parts=tuple(sizes), part=index, groups=groups)
+            rows = joined.own_rows(np.arange(sum(sizes))).ravel()
         if self._kind.paired and PAIRED.search(name):
             tensor = replace(tensor, paired=self._config.head_size)
         if self._kind.tiled and VALUE_HEADS.match(own):
@@ -199,9 +202,3 @@ class Layout:
         if self._config.NORM == "rms+1" and name.endswith("norm.weight") and path[-1] != "gain":
             return lambda stored: stored - 1
         return None
-
-
-def _part(sizes: list[int], index: int, groups: int) -> Indices:
-    """The rows of one part of a tensor that has, for each group, its share of each part."""
-    start, end = (sum(sizes[:i]) // groups for i in (index, index + 1))
-    return np.arange(sum(sizes)).reshape(groups, -1)[:, start:end].ravel()

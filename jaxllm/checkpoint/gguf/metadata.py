@@ -32,9 +32,9 @@ class Keys(dict[str, Any]):
         """Returns the values of those keys that the file has, under their new names."""
         return {name: self[key] for key, name in names.items() if key in self}
 
-    def size(self, key: str, least: int = 1) -> int:
+    def size(self, key: str) -> int:
         value = self[key]
-        if not (isinstance(value, int) and value >= least):
+        if not (isinstance(value, int) and value >= 1):
             raise JaxllmError(f"{self.prefix}{key} is {brief(value)}; expected a count")
         return value
 

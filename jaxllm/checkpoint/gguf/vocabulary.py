@@ -74,10 +74,10 @@ class Vocabulary:
     def special_ids(self) -> Fields:
         """Returns the special tokens' ids, as fields of config.json."""
         ends = [self._id(role) for role in ("eos", "eot", "eom")]
-        usual = {token: index for index, token, _ in self._added() if token in ENDINGS}
-        ends += usual.values()
-        if "<|call|>" in usual:  # in Harmony, <|end|> closes one message of a turn
-            ends = [index for index in ends if index != usual.get("<|end|>")]
+        usual = {index: token for index, token, _ in self._added() if token in ENDINGS}
+        ends += usual
+        if "<|call|>" in usual.values():  # in Harmony, <|end|> closes one message of a turn
+            ends = [index for index in ends if index is None or usual.get(index) != "<|end|>"]
         eos = [index for index in dict.fromkeys(ends) if index is not None]
         ids = {"bos_token_id": self._id("bos"), "pad_token_id": self._id("padding")}
         return ids | {"eos_token_id": eos} if eos else {}
