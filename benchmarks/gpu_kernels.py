@@ -208,7 +208,8 @@ def delta_rule(seqs: int, each: int, heads: int, size: int) -> Case:
 
 def all_cases() -> list[Case]:
     sizes = [(1, 1, 32768), (64, 1, 4096), (256, 1, 1024), (2, 1024, 1024), (1, 2048, 8192)]
-    quantized = [(16, "Q8_0"), (16, "Q4_K"), (16, "Q6_K"), (2048, "Q4_K")]
+    quantized = [(16, name) for name in ("FP8", "Q8_0", "INT4", "Q4_K", "Q6_K", "IQ4_XS", "NVFP4")]
+    quantized += [(256, "FP8"), (2048, "FP8"), (2048, "Q4_K")]
     return [
         *(attention(*size, calls=16) for size in sizes),
         attention(64, 1, 4096, 16, "float8_e4m3fn"),

@@ -27,7 +27,8 @@ NO_FLOATS, NO_INTS = np.zeros((0, 0), np.float32), np.zeros(0, np.int32)
 def embed(table: PackedWeight, ids: Ints, live: Array) -> Array:
     vocab, width = table.shape
     (rows,) = ids.shape
-    return _call("embed", [_floats(rows, width)], live, ids, table.panels, vocab=np.int64(vocab))[0]
+    operands = live, ids, *table.operands
+    return _call("embed", [_floats(rows, width)], *operands, vocab=np.int64(vocab))[0]
 
 
 class Norm(NamedTuple):
@@ -90,13 +91,13 @@ def _projections(
 ) -> Iterator[Array]:
     for weight, bias in zip(weights, biases, strict=True):
         _expect("linear's input", x, len(x), *weight.shape[1:])
-        yield from (weight.panels, _optional("a bias", bias, weight.shape[0]))
+        yield from (*weight.operands, _optional("a bias", bias, weight.shape[0]))
 
 
 def head_linear(x: Array, weight: PackedWeight, live: Array) -> Array:
     heads, outputs, inputs = weight.shape
     _expect("head_linear's input", x, len(x), heads, inputs)
-    return _call("head_linear", [_floats(len(x), heads, outputs)], live, x, weight.panels)[0]
+    return _call("head_linear", [_floats(len(x), heads, outputs)], live, x, *weight.operands)[0]
 
 
 def route(
@@ -142,18 +143,20 @@ def experts(
     _expect("the experts' input", x, len(x), width)
     for array in choices:
         _expect("the router's choices", array, len(x), choices[0].shape[1])
-    weights, biases = [], []
+    operands = [live, x, *choices]
     for (weight, table), shape in (
         (gate, (inner, width)),
         (up, (inner, width)),
         (down, (width, inner)),
     ):
-        weights.append(_optional_panels("the experts' matrices", weight, count, *shape))
-        biases.append(_optional_panels("the experts' biases", table, count, shape[0]))
+        operands += _optional_weight("the experts' matrices", weight, count, *shape)
+        operands += _optional_weight("the experts' biases", table, count, shape[0])
+        operands.append(NO_INTS if weight is None or weight.order is None else weight.order)
     return _call(
         "experts",
         [x],
-        *(live, x, *choices, *weights, *biases),
+        *operands,
+        count=np.int64(count),
         inner=np.int64(inner),
         activation=np.int64(ACTIVATIONS.index(kind)),
     )[0]
@@ -373,11 +376,11 @@ def _optional(what: str, array: Array | None, *shape: int, absent: Any = NO_FLOA
     return array
 
 
-def _optional_panels(what: str, weight: PackedWeight | None, *shape: int) -> Any:
+def _optional_weight(what: str, weight: PackedWeight | None, *shape: int) -> tuple[Any, Any]:
     if weight is None:
-        return NO_FLOATS
+        return NO_FLOATS, NO_INTS
     _expect(what, weight, *shape)
-    return weight.panels
+    return weight.operands
 
 
 def _call(

@@ -56,7 +56,7 @@ class SpeculativeConfig:
     """The most draft tokens for a sequence in one step."""
     revision: str | None = None
     """The draft model's branch, tag or commit."""
-    quantization: Literal["int8", "int4"] | None = None
+    quantization: Literal["fp8", "int8", "int4"] | None = None
     """Rounds the draft model's weights. By default, as --quantization, or to int8 on a CPU."""
     # vLLM's bounds on an n-gram's length. Here the length adapts, so they change nothing.
     prompt_lookup_min: Annotated[int | None, Parameter(name_transform=str, show=False)] = None
@@ -91,8 +91,8 @@ class EngineOptions:
     """A file that holds a Hugging Face token. By default, HF_TOKEN or the token saved by login."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto is the checkpoint's own, if the device has it."""
-    quantization: Literal["int8", "int4"] | None = None
-    """Rounds the large matrices to integers while loading, with a scale for every 32 weights."""
+    quantization: Literal["fp8", "int8", "int4"] | None = None
+    """Rounds the large matrices while loading. A quantized checkpoint needs no such option."""
     lora_modules: Annotated[tuple[str, ...], SEVERAL] = ()
     """LoRA adapters for requests to choose from. Each is NAME=PATH: a PEFT folder or hub id."""
     kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3", "int8"] = "auto"
@@ -156,8 +156,8 @@ class EngineOptions:
                 object.__setattr__(self, name, Path(value).expanduser())
         object.__setattr__(self, "lora_modules", _lora_modules(self.lora_modules))
         object.__setattr__(self, "speculative_config", _speculative(self.speculative_config))
-        if self.quantization not in (None, "int8", "int4"):
-            self._refuse("quantization", "int8 or int4")
+        if self.quantization not in (None, "fp8", "int8", "int4"):
+            self._refuse("quantization", "fp8, int8 or int4")
         if self.block_size % 8:
             self._refuse("block_size", "a multiple of 8")
         if not (isinstance(self.swap_space, int | float) and 0 <= self.swap_space < math.inf):

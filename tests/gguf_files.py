@@ -58,8 +58,13 @@ KEYS = {
     "rope.freq_base": ["rope_theta"],
     "expert_count": ["num_local_experts"],
 }
-# Where in a block its float16 scales are.
-SCALES = {"Q4_K": slice(0, 4), "Q5_K": slice(0, 4), "Q6_K": slice(208, 210)}
+# The types that the library cannot round to, and where in a block their float16 scales start.
+SCALES = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q3_K": [108], "Q2_K": [80, 82]}
+SCALES |= {f"IQ{name}": [0] for name in ["4_NL", "4_XS", "3_S", "3_XXS", "2_S", "2_XS", "2_XXS"]}
+SCALES |= {"IQ1_S": [0], "IQ1_M": []}
+# Their sizes, so that weights are near zero on average and about as large in every type.
+SIZES = {"Q4_K": [2e-4, 15e-4], "Q5_K": [1e-4, 15e-4], "Q6_K": [5e-5], "Q2_K": [4e-3, 6e-3]}
+SIZES |= {"IQ4_XS": [5e-5], "IQ4_NL": [1e-3], "IQ3_S": [4e-4], "IQ3_XXS": [4e-4]}
 
 
 def vocabulary():
@@ -91,16 +96,17 @@ def metadata(config):
 
 
 def encode(tensor, kind):
-    """Its rows as they are stored. The library cannot round to K types, so those are random."""
+    """Its rows as they are stored. They are random, if the library cannot round to the type."""
     if kind not in SCALES:
         return gguf.quantize(tensor, GGMLQuantizationType[kind])
-    size, rng = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1], np.random.RandomState()
+    (block, size), rng = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[kind]], np.random.RandomState()
     rng.seed(tensor.ravel()[:1].view(np.uint32))
-    blocks = rng.randint(0, 256, (tensor.size // 256, size), np.uint8)
-    scales = blocks[:, SCALES[kind]].view(np.float16)
-    # A Q4_K or Q5_K floor's scale is such that the weights are near zero on average.
-    sizes = {"Q4_K": [2e-4, 15e-4], "Q5_K": [1e-4, 15e-4], "Q6_K": [5e-5]}[kind]
-    scales[:] = rng.uniform(0.5, 1.5, (len(blocks), 1)) * sizes
+    blocks = rng.randint(0, 256, (tensor.size // block, size), np.uint8)
+    sizes = rng.uniform(0.5, 1.5, len(blocks))
+    for first, own in zip(SCALES[kind], SIZES.get(kind, [1.5e-3]), strict=False):
+        blocks[:, first : first + 2].view(np.float16)[:, 0] = sizes * own
+    if kind == "IQ1_M":  # the last byte has the top four bits of its scale
+        blocks[:, -1] = blocks[:, -1] & 15 | 16
     return blocks.reshape(*tensor.shape[:-1], -1)
 
 

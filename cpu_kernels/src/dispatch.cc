@@ -1,5 +1,6 @@
 // Chooses, at run time, which instruction set's build of the kernels is used.
 #include <atomic>
+#include <cstring>
 #include <vector>
 
 #include "kernels.h"
@@ -166,25 +167,35 @@ const QuantizedKernels& quantized_kernels() {
   return *chosen.load(std::memory_order_relaxed)->quantized;
 }
 
+namespace {
+
+bool are_alike(const Weight& a, const Weight& b) {
+  if (a.layout && b.layout) return std::memcmp(a.layout, b.layout, sizeof(Layout)) == 0;
+  return a.dtype == b.dtype;
+}
+
+Linear linear_for(const Isa& isa, const Weight& weight, int64_t rows) {
+  if (weight.dtype == Dtype::kBfloat16) return isa.bfloat16.linear;
+  if (!weight.layout) return isa.table->linear;
+  if (weight.layout->format == Layout::kFloat8) return isa.table->float8_linear;
+  return rows < isa.many_rows ? isa.quantized->linear : isa.many_quantized_rows;
+}
+
+}  // namespace
+
 void project(const Input& input, const Projection* projections, int count) {
   const Isa& isa = *chosen.load(std::memory_order_relaxed);
   for (int first = 0, end = 0; first < count; first = end) {
     const Weight& weight = projections[first].weight;
-    const auto alike = [&](const Weight& other) {
-      return other.dtype == weight.dtype && other.slab_bytes == weight.slab_bytes;
-    };
-    while (end < count && alike(projections[end].weight)) ++end;
-    const Linear quantized =
-        input.rows < isa.many_rows ? isa.quantized->linear : isa.many_quantized_rows;
-    const Linear linear = weight.slab_bytes                  ? quantized
-                          : weight.dtype == Dtype::kBfloat16 ? isa.bfloat16.linear
-                                                             : isa.table->linear;
-    linear(input, projections + first, end - first);
+    while (end < count && are_alike(weight, projections[end].weight)) ++end;
+    linear_for(isa, weight, input.rows)(input, projections + first, end - first);
   }
 }
 
 void look_up(const int32_t* ids, int64_t rows, const Weight& table, float* out) {
-  (table.slab_bytes ? quantized_kernels().embed : kernels().embed)(ids, rows, table, out);
+  if (!table.layout) return kernels().embed(ids, rows, table, out);
+  const bool is_float8 = table.layout->format == Layout::kFloat8;
+  (is_float8 ? kernels().float8_embed : quantized_kernels().embed)(ids, rows, table, out);
 }
 
 void attend(const Attention& args) {

@@ -37,6 +37,37 @@ INLINE void store_low_bytes(int8_t* to, const Vec& v) {
 #endif
 }
 
+INLINE Words extend(Shorts shorts) {
+#if defined(JAXLLM_AVX2)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)shorts);
+#else
+  return __builtin_convertvector(shorts, Words);
+#endif
+}
+
+// A register with a copy of the table in each 16 bytes.
+INLINE Words repeat_table(const uint8_t (&table)[16]) {
+  Words words;
+  for (int i = 0; i < kWidth; ++i) words[i] = read<uint32_t>(table + i % 4 * 4);
+  return words;
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+INLINE Words look_up_bytes(Words table, Words codes) {
+#if defined(JAXLLM_AVX512)
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(JAXLLM_AVX2)
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(JAXLLM_NEON)
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+  uint8_t entries[16], bytes[16];
+  std::memcpy(entries, &table, 16), std::memcpy(bytes, &codes, 16);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return read<Words>(bytes);
+#endif
+}
+
 // Quad Q of a group of activations, as Sum::add takes it.
 template <int Q>
 INLINE Ints fetch_quad(const int8_t* values) {
@@ -50,13 +81,13 @@ INLINE Ints fetch_quad(const int8_t* values) {
 // Each section below defines:
 //   kSignedCodes     whether codes are multiplied as signed bytes
 //   kPairsSaturate   whether two neighbouring products must add up within 16 bits
-//   Sum<Bits>        whose add<Q> adds to its `total`; called for four quads or all eight
+//   Sum<Chain>       whose add<Q> adds to its `total`; called for four quads or all eight
 
 #if defined(JAXLLM_AVX512_VNNI) || defined(JAXLLM_AVX512_AMX) || defined(JAXLLM_AVX2_VNNI)
 
 constexpr bool kSignedCodes = false, kPairsSaturate = false;
 
-template <int Bits>
+template <int Chain>
 struct Sum {
   Ints total{};
 
@@ -90,19 +121,18 @@ INLINE Ints add_pairs(Halves x) {
 }
 #endif
 
-// The fewer bits a code has, the more quads can be added before the sums must be widened.
-template <int Bits>
+// `Chain` quads are added in 16 bits before the sums are widened.
+template <int Chain>
 struct Sum {
-  static constexpr int kChain = greater(1, 128 >> Bits);
   Ints total{};
   Halves chain{};
 
   template <int Q>
   INLINE void add(Ints codes, Ints quad) {
     const Halves pairs = multiply_pairs(codes, quad);
-    chain = Q % kChain ? chain + pairs : pairs;
+    chain = Q % Chain ? chain + pairs : pairs;
     asm("" : "+v"(chain));  // free to regroup the sums, compilers spill them
-    if (Q % kChain == kChain - 1) total += add_pairs(chain);
+    if (Q % Chain == Chain - 1) total += add_pairs(chain);
   }
 };
 
@@ -110,7 +140,7 @@ struct Sum {
 
 constexpr bool kSignedCodes = true, kPairsSaturate = false;
 
-template <int Bits>
+template <int Chain>
 struct Sum {
   Ints total{};
 

@@ -23,23 +23,36 @@ void for_each_matrix(int64_t count, double largest_share, const F& f) {
 // Runs one expert on `rows` rows of x, which it replaces with its results.
 void run_expert(const Experts& args, int32_t expert, float* x, int64_t rows) {
   const int64_t width = args.up.weight.in_features, inner = args.up.weight.out_features;
-  float* biases = scratch<float>(Scratch::kMatrix, 2 * inner + width + rows * inner);
-  float* mixed = biases + 2 * inner + width;
+  float* biases = scratch<float>(Scratch::kMatrix, (rows + 1) * (2 * inner + width));
+  float *mixed = biases + 2 * inner + width, *reordered = mixed + rows * inner;
   const auto projection = [&](const Stack& stack, float* bias, float* out) {
     if (stack.biases.panels) look_up(&expert, 1, stack.biases, bias);
     return Projection{matrix_of(stack.weight, expert), stack.biases.panels ? bias : nullptr, out};
+  };
+  const auto input = [&](const Stack& stack, const float* from) {
+    if (!stack.orders) return Input{from, rows};
+    const int64_t count = stack.weight.in_features;
+    const int32_t* order = stack.orders + expert * count;
+    for (int64_t at = 0; at < rows * count; at += count) {
+      for (int64_t k = 0; k < count; ++k) {
+        reordered[at + k] = from[at + lesser<uint32_t>(order[k], count - 1)];
+      }
+    }
+    return Input{reordered, rows};
   };
   Projection up = projection(args.up, biases, mixed);
   if (args.gate.weight.panels) {
     up.epilogue = Epilogue::kGate, up.activation = args.activation;
     const Projection both[] = {projection(args.gate, biases + inner, mixed), up};
-    project({x, rows}, both, 2);
+    const bool share_input = !args.gate.orders && !args.up.orders;
+    project(input(args.gate, x), both, share_input ? 2 : 1);
+    if (!share_input) project(input(args.up, x), &up, 1);
   } else {
-    project({x, rows}, &up, 1);
+    project(input(args.up, x), &up, 1);
     activate(args.activation, mixed, nullptr, rows, inner, mixed);
   }
   const Projection down = projection(args.down, biases + 2 * inner, x);
-  project({mixed, rows}, &down, 1);
+  project(input(args.down, mixed), &down, 1);
 }
 
 // Only the chosen experts' weights are read, each once for all of its rows.

@@ -35,13 +35,19 @@ Dtype dtype_of(const Any& buffer) {
 template <class Buffer>
 int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
 
+// An optional operand comes as an empty array when it is absent.
+template <class Buffer>
+auto* optional(const Buffer& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
 // Describes a packed weight, or one that is absent. Of a stack of `count`, it describes the first.
-Weight weight_of(const Any& panels, int64_t in_features, int64_t out_features, int64_t count = 1) {
+Weight weight_of(const Any& panels, const S32& layout, int64_t in_features, int64_t out_features,
+                 int64_t count = 1) {
   if (panels.element_count() == 0) return {};
-  const Dtype dtype = dtype_of(panels);
-  const int64_t slab_bytes = dtype == Dtype::kInt8 ? panels.dimensions().back() : 0;
+  const auto* own = reinterpret_cast<const Layout*>(optional(layout));
   const int64_t bytes = static_cast<int64_t>(panels.size_bytes()) / count;
-  return {panels.untyped_data(), dtype, in_features, out_features, slab_bytes, bytes};
+  return {panels.untyped_data(), dtype_of(panels), in_features, out_features, own, bytes};
 }
 
 // Zeroes the rows of `out` past the live ones, and returns how many are live.
@@ -55,12 +61,6 @@ int64_t pad(Result<Buffer>& out, int64_t live) {
 }
 
 int64_t scalar(const S32& buffer) { return *buffer.typed_data(); }
-
-// An optional operand comes as an empty array when it is absent.
-template <class Buffer>
-auto* optional(const Buffer& buffer) {
-  return buffer.element_count() ? buffer.typed_data() : nullptr;
-}
 
 Error check_range(const char* what, const int32_t* values, int64_t count, int64_t end,
                   int64_t first = 0) {
@@ -93,11 +93,14 @@ Input input_of(int64_t rows, const F32& x, const F32& gain, const F32& bias, flo
   return {x.typed_data(), rows, {optional(gain), optional(bias), eps}};
 }
 
-Projection projection_of(const F32& x, const Any& panels, const F32& bias, Result<F32>& out) {
-  return {weight_of(panels, dim(x, 1), dim(*out, 1)), optional(bias), out->typed_data()};
+// The operands are each weight's panels, layout and bias.
+Projection projection_of(const F32& x, ffi::RemainingArgs operands, size_t index, Result<F32>& out) {
+  const Any panels = operands.get<Any>(3 * index).value();
+  const S32 layout = operands.get<S32>(3 * index + 1).value();
+  const F32 bias = operands.get<F32>(3 * index + 2).value();
+  return {weight_of(panels, layout, dim(x, 1), dim(*out, 1)), optional(bias), out->typed_data()};
 }
 
-// The operands are each weight and then its bias.
 Error Project(S32 live, F32 x, F32 gain, F32 norm_bias, ffi::RemainingArgs operands, float eps,
               ffi::RemainingRets outs) {
   std::vector<Projection> projections;
@@ -106,25 +109,24 @@ Error Project(S32 live, F32 x, F32 gain, F32 norm_bias, ffi::RemainingArgs opera
   for (size_t i = 0; i < outs.size(); ++i) {
     Result<F32> out = outs.get<F32>(i).value();
     rows = pad(out, scalar(live));
-    const Any panels = operands.get<Any>(2 * i).value();
-    projections.push_back(projection_of(x, panels, operands.get<F32>(2 * i + 1).value(), out));
+    projections.push_back(projection_of(x, operands, i, out));
   }
   project(input_of(rows, x, gain, norm_bias, eps), projections.data(),
           static_cast<int>(projections.size()));
   return Error::Success();
 }
 
-Error GatedLinear(S32 live, F32 x, F32 gain, F32 norm_bias, Any gate, F32 gate_bias, Any up,
-                  F32 up_bias, float eps, int64_t kind, Result<F32> out) {
-  Projection both[] = {projection_of(x, gate, gate_bias, out), projection_of(x, up, up_bias, out)};
+Error GatedLinear(S32 live, F32 x, F32 gain, F32 norm_bias, ffi::RemainingArgs operands, float eps,
+                  int64_t kind, Result<F32> out) {
+  Projection both[] = {projection_of(x, operands, 0, out), projection_of(x, operands, 1, out)};
   both[1].epilogue = Epilogue::kGate, both[1].activation = static_cast<Activation>(kind);
   project(input_of(pad(out, scalar(live)), x, gain, norm_bias, eps), both, 2);
   return Error::Success();
 }
 
 // The result aliases the first argument, which is the residual.
-Error AddLinear(F32, S32 live, F32 x, Any panels, F32 bias, Result<F32> out) {
-  Projection projection = projection_of(x, panels, bias, out);
+Error AddLinear(F32, S32 live, F32 x, ffi::RemainingArgs operands, Result<F32> out) {
+  Projection projection = projection_of(x, operands, 0, out);
   projection.epilogue = Epilogue::kAdd;
   project({x.typed_data(), pad(out, scalar(live))}, &projection, 1);
   return Error::Success();
@@ -148,30 +150,35 @@ Error Route(S32 live, F32 logits, F32 bias, int64_t groups, int64_t chosen_group
   return Error::Success();
 }
 
-Error Mix(S32 live, F32 x, S32 experts, F32 shares, Any gate, Any up, Any down, Any gate_biases,
-          Any up_biases, Any down_biases, int64_t inner, int64_t activation, Result<F32> out) {
-  const int64_t width = dim(x, 1), count = dim(up, 0);
-  const auto stack = [=](const Any& panels, const Any& biases, int64_t inputs, int64_t outputs) {
-    return Stack{weight_of(panels, inputs, outputs, count), weight_of(biases, outputs, count)};
+// For the gate, the up and the down, the operands are the panels and the layout of the weights, the
+// same of the biases, and the orders.
+Error Mix(S32 live, F32 x, S32 experts, F32 shares, ffi::RemainingArgs operands, int64_t count,
+          int64_t inner, int64_t activation, Result<F32> out) {
+  const int64_t width = dim(x, 1);
+  const auto stack = [&](size_t index, int64_t inputs, int64_t outputs) {
+    const auto panels = [&](size_t i) { return operands.get<Any>(5 * index + i).value(); };
+    const auto ints = [&](size_t i) { return operands.get<S32>(5 * index + i).value(); };
+    return Stack{weight_of(panels(0), ints(1), inputs, outputs, count),
+                 weight_of(panels(2), ints(3), outputs, count), optional(ints(4))};
   };
   kernels().experts({x.typed_data(), experts.typed_data(), shares.typed_data(),
-                     stack(gate, gate_biases, width, inner), stack(up, up_biases, width, inner),
-                     stack(down, down_biases, inner, width), pad(out, scalar(live)), count,
-                     dim(experts, 1), static_cast<Activation>(activation), out->typed_data()});
+                     stack(0, width, inner), stack(1, width, inner), stack(2, inner, width),
+                     pad(out, scalar(live)), count, dim(experts, 1),
+                     static_cast<Activation>(activation), out->typed_data()});
   return Error::Success();
 }
 
-Error ProjectHeads(S32 live, F32 x, Any panels, Result<F32> out) {
+Error ProjectHeads(S32 live, F32 x, Any panels, S32 layout, Result<F32> out) {
   const int64_t heads = dim(x, 1);
-  kernels().head_linear({x.typed_data(), weight_of(panels, dim(x, 2), dim(*out, 2), heads),
+  kernels().head_linear({x.typed_data(), weight_of(panels, layout, dim(x, 2), dim(*out, 2), heads),
                          pad(out, scalar(live)), heads, out->typed_data()});
   return Error::Success();
 }
 
-Error Embed(S32 live, S32 ids, Any table, int64_t vocab, Result<F32> out) {
+Error Embed(S32 live, S32 ids, Any table, S32 layout, int64_t vocab, Result<F32> out) {
   const int64_t rows = pad(out, scalar(live));
   RETURN_IF_ERROR(check_range("token id", ids.typed_data(), rows, vocab));
-  look_up(ids.typed_data(), rows, weight_of(table, dim(*out, 1), vocab), out->typed_data());
+  look_up(ids.typed_data(), rows, weight_of(table, layout, dim(*out, 1), vocab), out->typed_data());
   return Error::Success();
 }
 
@@ -376,18 +383,19 @@ HANDLER(linear, Project,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().RemainingArgs().Attr<float>("eps")
         .RemainingRets())
 HANDLER(gated_linear, GatedLinear,
-        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<F32>().Arg<Any>().Arg<F32>()
+        .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().RemainingArgs()
         .Attr<float>("eps").Attr<int64_t>("kind").Ret<F32>())
-HANDLER(add_linear, AddLinear, .Arg<F32>().Arg<S32>().Arg<F32>().Arg<Any>().Arg<F32>().Ret<F32>())
-HANDLER(embed, Embed, .Arg<S32>().Arg<S32>().Arg<Any>().Attr<int64_t>("vocab").Ret<F32>())
+HANDLER(add_linear, AddLinear, .Arg<F32>().Arg<S32>().Arg<F32>().RemainingArgs().Ret<F32>())
+HANDLER(embed, Embed,
+        .Arg<S32>().Arg<S32>().Arg<Any>().Arg<S32>().Attr<int64_t>("vocab").Ret<F32>())
 HANDLER(route, Route,
         .Arg<S32>().Arg<F32>().Arg<F32>().Attr<int64_t>("groups").Attr<int64_t>("chosen_groups")
         .Attr<bool>("sigmoid").Attr<bool>("rescale").Attr<float>("scale").Attr<float>("epsilon")
         .Ret<S32>().Ret<F32>())
 HANDLER(experts, Mix,
-        .Arg<S32>().Arg<F32>().Arg<S32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-        .Arg<Any>().Arg<Any>().Attr<int64_t>("inner").Attr<int64_t>("activation").Ret<F32>())
-HANDLER(head_linear, ProjectHeads, .Arg<S32>().Arg<F32>().Arg<Any>().Ret<F32>())
+        .Arg<S32>().Arg<F32>().Arg<S32>().Arg<F32>().RemainingArgs().Attr<int64_t>("count")
+        .Attr<int64_t>("inner").Attr<int64_t>("activation").Ret<F32>())
+HANDLER(head_linear, ProjectHeads, .Arg<S32>().Arg<F32>().Arg<Any>().Arg<S32>().Ret<F32>())
 HANDLER(add_lora, AddLora,
         .Arg<F32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Ret<F32>())
 HANDLER(norm, Normalize,

@@ -8,6 +8,7 @@
 #include "adjust.h"
 #include "cache_write.h"
 #include "experts.h"
+#include "float8.h"
 #include "linear.h"
 #include "routing.h"
 #include "rowwise.h"
@@ -22,9 +23,9 @@ void gated_delta_rule(const DeltaRule& args);
 void selective_scan(const Scan& args);
 
 extern const Kernels table = {
-    linear, embed, route, experts, head_linear, add_lora, norm, apply_rope, activate, soft_cap, add,
-    reshape_and_cache, paged_attention, causal_conv, gated_delta_rule, selective_scan, adjust,
-    sample,
+    linear, embed, float8_linear, float8_embed, route, experts, head_linear, add_lora, norm,
+    apply_rope, activate, soft_cap, add, reshape_and_cache, paged_attention, causal_conv,
+    gated_delta_rule, selective_scan, adjust, sample,
 };
 
 }  // namespace jaxllm::JAXLLM_ISA

@@ -9,8 +9,7 @@
 
 namespace jaxllm {
 
-// How weights and cached keys and values are stored. Only a cache has the 8-bit floats. A weight
-// of bytes is quantized.
+// How weights and cached keys and values are stored. A weight of bytes is quantized.
 enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8E5M2, kFloat8E4M3, kInt8 };
 
 constexpr int kLanes = 16;   // floats in a Vec, on every instruction set
@@ -23,14 +22,31 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 constexpr int64_t padded_depth(int64_t in_features) { return round_up(in_features, kGroup); }
 
+enum class ScaleType : int32_t { kFloat16, kBfloat16, kFloat32, kExponent };
+
+// How a quantized weight is stored. packing.py writes it, and slab.h reads it.
+struct Layout {
+  static constexpr int32_t kFloat8 = -1;
+
+  int32_t format;  // its index in slab.h's list, or kFloat8 for float8.h
+  int32_t block;   // input features in a slab
+  int32_t head_bytes, slab_bytes;
+  ScaleType scale_type;
+  int32_t has_zero_points;
+  // A code, or its entry in the table, stands for (it - zero) * unit.
+  int32_t zero;
+  float unit;
+  uint8_t table[16];
+};
+
 // A weight matrix as panels (see panel.h and slab.h) of kLanes output features. Zeros pad the input
 // features to their padded_depth, or to whole slabs, and the panels to a multiple of kStreams.
 struct Weight {
   const void* panels;
   Dtype dtype;
   int64_t in_features, out_features;
-  int64_t slab_bytes;  // 0 unless it is quantized
-  int64_t bytes;       // of all its panels
+  const Layout* layout;  // null unless it is quantized
+  int64_t bytes;         // of all its panels
 };
 
 // RMSNorm, or with a bias LayerNorm, which first takes away the mean.
@@ -75,6 +91,7 @@ struct Routing {
 struct Stack {
   Weight weight;  // the first expert's, which the others' follow in memory
   Weight biases;  // a table with a row for each expert
+  const int32_t* orders;  // [count, in_features] the input that each column takes, or null
 };
 
 struct Experts {
@@ -214,6 +231,8 @@ using Linear = void (*)(const Input& input, const Projection* projections, int c
 struct Kernels {
   Linear linear;
   void (*embed)(const int32_t* ids, int64_t rows, const Weight& table, float* out);
+  Linear float8_linear;
+  decltype(embed) float8_embed;
   void (*route)(const Routing& args);
   void (*experts)(const Experts& args);
   void (*head_linear)(const HeadLinear& args);

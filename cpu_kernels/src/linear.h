@@ -79,6 +79,22 @@ void multiply_strip(const float* packed, Split tiles, int64_t first, int count,
   }
 }
 
+// Packs the input, times `scale`, as the left side of one tile after another.
+inline const float* pack_tiles(const Input& input, Split tiles, int64_t features, int64_t depth,
+                               float scale) {
+  float* packed = scratch<float>(Scratch::kShared, input.rows * depth);
+  parallel_rows(tiles.parts, 4 * kTileRows * depth, [&](int64_t t) {
+    const int64_t first = tiles.start(t);
+    const int length = tiles.length(t);
+    for (int r = 0; r < length; ++r) {
+      const float* x = input_rows(input, first + r, 1, features);
+      pack_row(x, features, depth, scale, r, length, packed + first * depth);
+    }
+    pair_up(packed + first * depth, length * depth);
+  });
+  return packed;
+}
+
 // Projects the same input through several weights of one type, packing it and waking the threads
 // only once.
 template <class T>
@@ -88,17 +104,7 @@ void linear_as(const Input& input, const Projection* projections, int count) {
   const int64_t features = projections[0].weight.in_features;
   const int64_t depth = padded_depth(features);
   const Split tiles = Split::at_most(rows, kTileRows);
-
-  float* packed = scratch<float>(Scratch::kShared, rows * depth);
-  parallel_rows(tiles.parts, 4 * kTileRows * depth, [&](int64_t t) {
-    const int64_t first = tiles.start(t);
-    const int length = tiles.length(t);
-    for (int r = 0; r < length; ++r) {
-      const float* x = input_rows(input, first + r, 1, features);
-      pack_row(x, features, depth, 1, r, length, packed + first * depth);
-    }
-    pair_up(packed + first * depth, length * depth);
-  });
+  const float* packed = pack_tiles(input, tiles, features, depth, 1);
 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     multiply_strip<T>(packed, tiles, first, length, projection, strip);

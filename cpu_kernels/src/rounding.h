@@ -13,13 +13,11 @@ constexpr int kRoundedAtOnce = 8;  // groups of a tile, in one task
 // From here to 2^22 either way, floats are whole numbers, and their bits count like an integer's.
 constexpr float kMagic = 0x1.8p23f;
 
-// (sum - kMagic) * scale. kMagic times a scale is exact, so one fused instruction does it.
+// (sum - kMagic) * scale. Where kMagic times a scale is exact, one fused instruction does it.
+template <class Format>
 INLINE Floats scaled(Ints sum, Floats scale) {
-#ifdef JAXLLM_PORTABLE
+  if constexpr (kFuses && !Format::kWideScales) return fused((Floats)sum, scale, scale * -kMagic);
   return ((Floats)sum - kMagic) * scale;
-#else
-  return fused((Floats)sum, scale, scale * -kMagic);
-#endif
 }
 
 // One group of one row's activations. A tile's lie as [groups, rows].
@@ -30,7 +28,7 @@ struct Rounded {
   // What each run's integer sum starts from: kMagic, less what the codes' zero will add. So the
   // sum ends as a float, with no conversion.
   float starts[Format::kRuns];
-  float minus_total;  // of the activations, for the floors
+  float minus_totals[Format::kRuns];  // of the activations, for the floors
 };
 
 // Returns the magnitudes of `x`. With `Paired`, neighbours that have one sign are added up.
@@ -46,7 +44,7 @@ INLINE Vec sizes(const Vec& x) {
 // its two products stay within 255 * 128. That costs a third of a bit, and saves a quarter of the
 // instructions that keeping the signs apart would take.
 template <class Format>
-INLINE void round_group(const float* x, Rounded<Format>& out) {
+INLINE void round_group(const float* x, const Layout& layout, Rounded<Format>& out) {
   constexpr bool kPaired = kPairsSaturate && Format::kBits == 8;
   const Vec halves[] = {load(x), load(x + kLanes)}, rounder = splat(kMagic);
   const float top = max_lanes(max(sizes<kPaired>(halves[0]), sizes<kPaired>(halves[1])));
@@ -61,16 +59,18 @@ INLINE void round_group(const float* x, Rounded<Format>& out) {
   float total = 0;
   UNROLL for (int run = 0; run < Format::kRuns; ++run) {
     const float sum = sum_lanes(rounded[run]);
-    out.starts[run] = kMagic - Format::kZero * sum;
+    out.starts[run] = kMagic - Format::zero(layout) * sum;
+    out.minus_totals[run] = -sum * scale;
     total += sum;
   }
-  out.scale = total == total ? scale : total;
-  out.minus_total = -total * scale;
+  out.scale = total == total ? scale * layout.unit : total;
 }
 
 // Rounds some groups of a tile's rows.
 template <class Format>
-void round_groups(const float* x, int rows, int64_t features, int64_t first, Rounded<Format>* out) {
+void round_groups(const float* x, int rows, const Weight& weight, int64_t first,
+                  Rounded<Format>* out) {
+  const int64_t features = weight.in_features;
   for (int r = 0; r < rows; ++r) {
     for (int64_t g = first; g < first + kRoundedAtOnce && g * kGroup < features; ++g) {
       const float* from = x + r * features + g * kGroup;
@@ -79,14 +79,15 @@ void round_groups(const float* x, int rows, int64_t features, int64_t first, Rou
         for (int i = 0; i < kGroup; ++i) padded[i] = i < left ? from[i] : 0;
         from = padded;
       }
-      round_group(from, out[g * rows + r]);
+      round_group(from, *weight.layout, out[g * rows + r]);
     }
   }
 }
 
 // Rounds all rows, tile after tile. A kernel may read up to kLanes entries beyond the last.
 template <class Format>
-const Rounded<Format>* round_rows(const Input& input, Split tiles, int64_t features) {
+const Rounded<Format>* round_rows(const Input& input, Split tiles, const Weight& weight) {
+  const int64_t features = weight.in_features;
   const float* x = input.x;
   if (input.norm.gain) {  // the tasks below have only parts of rows
     float* normed = scratch<float>(Scratch::kNormed, input.rows * features);
@@ -97,7 +98,7 @@ const Rounded<Format>* round_rows(const Input& input, Split tiles, int64_t featu
   auto* rounded = scratch<Rounded<Format>>(Scratch::kShared, tiles.total * groups + kLanes);
   parallel_rows(tiles.parts * pieces, tiles.length(0) * kRoundedAtOnce * kGroup, [&](int64_t task) {
     const int64_t t = task / pieces, row = tiles.start(t), first = task % pieces * kRoundedAtOnce;
-    round_groups(x + row * features, tiles.length(t), features, first, rounded + row * groups);
+    round_groups(x + row * features, tiles.length(t), weight, first, rounded + row * groups);
   });
   return rounded;
 }

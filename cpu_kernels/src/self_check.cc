@@ -59,8 +59,8 @@ float linear_error(const Weight& weight, Linear reference) {
 
 float bfloat16_error() {
   const auto panels = random_bfloat16(kWidth * kWidth);
-  return linear_error({panels.data(), Dtype::kBfloat16, kWidth, kWidth, 0, 2 * kWidth * kWidth},
-                      kernels().linear);
+  const Weight weight{panels.data(), Dtype::kBfloat16, kWidth, kWidth, nullptr, 2 * kWidth * kWidth};
+  return linear_error(weight, kernels().linear);
 }
 
 float quantized_error() {
@@ -69,7 +69,8 @@ float quantized_error() {
   std::vector<int8_t> slabs;
   // As the upper half of a float16, each of these bytes gives a scale of a moderate size.
   for (float value : random_floats(kBytes)) slabs.push_back(static_cast<int8_t>(56 + 8 * value));
-  return linear_error({slabs.data(), Dtype::kInt8, kWidth, kWidth, kSlabBytes, kBytes},
+  const Layout layout{0, kGroup, 2 * kLanes, kSlabBytes, ScaleType::kFloat16, false, 128, 1, {}};
+  return linear_error({slabs.data(), Dtype::kInt8, kWidth, kWidth, &layout, kBytes},
                       quantized_kernels().linear);
 }
 

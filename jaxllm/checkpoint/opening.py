@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from jaxllm.checkpoint import weights
+from jaxllm.checkpoint import matching
+from jaxllm.checkpoint.quantized.scheme import Scheme
 from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
-from jaxllm.checkpoint.tensors import may_store, read_tensors
+from jaxllm.checkpoint.tensors import may_store
 from jaxllm.checkpoint.tokenizer import ArrayTokenizer
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.families import build_model
@@ -35,6 +36,7 @@ class Checkpoint:
     tokenizer: ArrayTokenizer
     own_dtype: bool  # whether the type is the checkpoint's, since none was asked for
     gguf: "GgufSource | None"  # the source, if it is one
+    scheme: Scheme | None  # if it has quantized safetensors
 
     @classmethod
     def open(
@@ -70,31 +72,39 @@ class Checkpoint:
             model = model.clone(gguf_files=gguf.files)
         if check_head and model.config.tie_word_embeddings:
             if gguf:
-                model = weights.untie_own_head(gguf.tensors, model)
-            elif may_store(source, weights.HEAD):
-                model = weights.untie_own_head(read_tensors(source), model)
+                model = matching.untie_own_head(gguf.tensors, model)
+            elif may_store(source, "lm_head"):
+                model = matching.untie_own_head(matching.find_tensors(source), model)
         own_dtype = dtype == "auto"
         if own_dtype and gguf:
             dtype = gguf.dtype(model)
         elif own_dtype:
-            dtype = settings.dtype or weights.stored_dtype(weights.find_parameters(source, model))
+            dtype = settings.dtype or matching.stored_dtype(matching.find_parameters(source, model))
         model = model.clone(dtype=dtype, eos_ids=tuple(eos_ids), folder=source.folder.absolute())
-        return cls(source, model, tokenizer, own_dtype, gguf)
+        return cls(source, model, tokenizer, own_dtype, gguf, settings.scheme)
 
-    def parameters(self) -> weights.Parameters:
+    def parameters(self) -> matching.Parameters:
         """Downloads the weights, and checks their shapes."""
         if self.gguf:
             return self.gguf.parameters(self.model)
-        return weights.find_parameters(self.source, self.model)
+        return matching.find_parameters(self.source, self.model)
 
     def weight_specs(self, model: Decoder, quantization: Quantization | None) -> Params:
         """Chooses the weights' specs, for the type that `model` got with its backend."""
+        kept = {*DTYPES} if self.gguf and self.own_dtype else set()
+        if model.dtype != self.model.dtype:  # the device lacks the checkpoint's type
+            kept.discard(self.model.dtype)
         if self.gguf:
-            kept = {*DTYPES} if self.own_dtype else set()
-            if model.dtype != self.model.dtype:  # the device lacks the checkpoint's type
-                kept.discard(self.model.dtype)
-            return self.gguf.weight_specs(model, quantization, kept)
-        return choose_weight_specs(model, quantization)
+            parameters = self.gguf.parameters(model)
+        elif self.scheme:
+            parameters = matching.peek_parameters(self.source, self.scheme, model)
+        else:
+            return choose_weight_specs(model, quantization)
+        return matching.stored_specs(self.source.name, parameters, model, quantization, kept)
+
+    @property
+    def has_own_formats(self) -> bool:
+        return bool(self.gguf or self.scheme)
 
 
 def with_backend(

@@ -43,8 +43,9 @@ def adopt_params(model: Decoder, specs: Params, params: Params) -> Params:
     def adopt(path: ParamPath, weight: Weight) -> Weight:
         spec = flat_specs[path]
         held, wanted = _describe(weight), _describe(spec)
-        if held != wanted and not is_plain(weight):
-            raise ArgumentError(f"params were prepared in {held}; expected {wanted}")
+        if (held, format_of(weight)) != (wanted, format_of(spec)) and not is_plain(weight):
+            other = " with other groups or scales" if held == wanted else ""
+            raise ArgumentError(f"params were prepared in {held}; expected {wanted}{other}")
         if isinstance(weight, ShardedWeight):
             own = weight.weight
             typed = own if is_plain(own) else replace(own, dtype=spec.dtype)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import msgspec
 
+from jaxllm.checkpoint.quantized.scheme import Scheme, read_scheme
 from jaxllm.checkpoint.source import Source
 from jaxllm.errors import JaxllmError, brief
 from jaxllm.files import read_json
@@ -37,6 +38,7 @@ def generation_fields(config: dict[str, Any]) -> dict[str, Any]:
 class Settings:
     config: dict[str, Any]  # config.json
     generation: dict[str, Any]  # generation_config.json, or else such settings of config.json
+    scheme: Scheme | None  # if its weights are quantized
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -48,7 +50,10 @@ class Settings:
         config = text_fields(config)
         if (start := generation.get("decoder_start_token_id")) is not None:
             config["decoder_start_token_id"] = start  # as in transformers' `generate`
-        return cls(config, generation)
+        scheme = read_scheme(source, config)
+        if scheme and scheme.has_cache_scales:
+            config["has_cache_scales"] = True
+        return cls(config, generation, scheme)
 
     @property
     def dtype(self) -> str | None:

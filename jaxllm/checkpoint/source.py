@@ -4,13 +4,14 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, Self
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import TensorInfo
 
 from jaxllm.checkpoint.hub_cache import HubCache
 from jaxllm.errors import JaxllmError, brief, first_line
@@ -134,8 +135,8 @@ class HubSource:
             raise _explain(self.unreachable, self.name, None, lacking)
         return False
 
-    def peek(self, file: str) -> Collection[str] | None:
-        """Asks the hub for the tensor names in a safetensors file, without downloading it.
+    def peek(self, file: str) -> Mapping[str, TensorInfo] | None:
+        """Asks the hub for the tensors' types and shapes, without downloading their file.
 
         Returns None if the file is already here, or if the hub does not tell.
         """
@@ -144,7 +145,7 @@ class HubSource:
         try:
             return hub.parse_safetensors_file_metadata(
                 self.name, file, revision=self.folder.name, token=self.token
-            ).tensors.keys()
+            ).tensors
         except Exception:  # the download will be retried, and its error explained
             return None
 

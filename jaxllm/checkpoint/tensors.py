@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,12 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from jaxllm.checkpoint.source import INDEX, SINGLE, HubSource, Source, read_index
+from jaxllm.checkpoint.source import INDEX, SINGLE, HubSource, Source, read_index, weight_files
 from jaxllm.errors import JaxllmError, first_line
+from jaxllm.ops.rounding import is_rounding_of
+from jaxllm.quantized import QuantFormat
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+DTYPES = FLOATS | {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "uint8"}  # the second is an exponent
+DTYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 COMPARED = 1 << 15  # elements at a time, so that they stay in the CPU's cache
 COMPARED_ROWS = 4096  # are converted to float32 at a time
+PEEKS = 8  # headers that the hub is asked for at once
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,30 @@ class Tensor:
     dtype: str
     offset: int  # of its bytes in the file
 
+    @property
+    def format(self) -> QuantFormat | None:
+        """The format of the QuantizedWeight that reading it gives, if it gives one."""
+        return None
+
+    def expecting(self, shape: tuple[int, ...]) -> "Tensor":
+        """Returns the tensor, once it has been checked against the model's shape for it."""
+        if self.shape != shape:
+            raise JaxllmError(
+                f"tensor {self.name} has shape {self.shape}; config.json gives {shape}"
+            )
+        return self
+
+    def is_spare(self) -> bool:
+        """Whether a model that has no place for it loses nothing."""
+        return False
+
     def read(self) -> Any:
         with _open(self.file) as shard:
             return shard.get_tensor(self.name)
 
     def map(self) -> Any:
         """Like `read`, but the array is memory-mapped, so it changes if the file does."""
-        return np.memmap(self.file, jnp.dtype(FLOATS[self.dtype]), "r", self.offset, self.shape)
+        return np.memmap(self.file, jnp.dtype(DTYPES[self.dtype]), "r", self.offset, self.shape)
 
     def read_part(self, dim: int, span: slice) -> Any:
         """Reads a range of one axis.
@@ -49,12 +72,13 @@ class Tensor:
     def check_type(self) -> None:
         if self.dtype not in FLOATS:
             raise JaxllmError(
-                f"tensor {self.name} has type {self.dtype}; supported: {', '.join(FLOATS)}"
+                f"tensor {self.name} has type {self.dtype}; supported: {', '.join(FLOATS)}, and "
+                "quantized weights that come with their scales and a quantization_config"
             )
 
     def equals(self, other: Self) -> bool:
         """Whether all values are the same. It stops reading at the first difference."""
-        if self.shape != other.shape:
+        if self.shape != other.shape or self.format or other.format:
             return False
         pairs = zip(self._runs(), other._runs(), strict=True)
         if self.dtype == other.dtype:  # bytes are far quicker to compare than 16-bit floats
@@ -64,9 +88,14 @@ class Tensor:
     def approximates(self, other: NDArray[Any]) -> bool:
         """Whether rounding explains all differences from `other`, which has the same shape."""
         own = self.read()
-        for first in range(0, len(own), COMPARED_ROWS):
-            a, b = (x[first : first + COMPARED_ROWS].astype(np.float32) for x in (other, own))
-            if not np.allclose(a, b, rtol=2**-7, atol=1e-6):
+        for first in range(0, len(other), COMPARED_ROWS):
+            rows = slice(first, first + COMPARED_ROWS)
+            mine, theirs = own[rows], other[rows].astype(np.float32)
+            if self.format:
+                is_close = is_rounding_of(mine, theirs)
+            else:
+                is_close = np.allclose(theirs, mine.astype(np.float32), rtol=2**-7, atol=1e-6)
+            if not is_close:
                 return False
         return True
 
@@ -84,7 +113,7 @@ class Tensor:
 
 
 class Zeros(Tensor):
-    """A bias that the checkpoint leaves out, and that is read as zeros."""
+    """A vector that the checkpoint leaves out, and that is read as zeros."""
 
     def read(self) -> Any:
         return np.zeros(self.shape, np.float32)
@@ -98,17 +127,42 @@ def read_tensors(source: Source) -> dict[str, Tensor]:
     return {t.name: t for shard in _fetch_shards(source) for t in _read_header(shard)}
 
 
-def may_store(source: Source, ending: str) -> bool:
-    """Whether the checkpoint may have a tensor whose name has this ending.
+def peek_tensors(source: Source) -> dict[str, Tensor]:
+    """Like `read_tensors`, but it downloads no weights if the hub gives their headers.
+
+    So the tensors have their types and shapes, and may not be read.
+    """
+    if not isinstance(source, HubSource):
+        return read_tensors(source)
+    if SINGLE not in (source.files or [SINGLE]):
+        source.fetch(INDEX)
+    files = weight_files(source.folder)
+    absent = [file for file in files if not (source.folder / file).is_file()]
+    with ThreadPoolExecutor(PEEKS) as pool:
+        headers = dict(zip(absent, pool.map(source.peek, absent), strict=True))
+    if None in headers.values():
+        return read_tensors(source)
+    tensors = []
+    for file in sorted({*files} - {INDEX}):
+        path, header = source.folder / file, headers.get(file)
+        remote = (
+            Tensor(path, name, tuple(t.shape), t.dtype, 0) for name, t in (header or {}).items()
+        )
+        tensors += _read_header(path) if header is None else remote
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def may_store(source: Source, module: str) -> bool:
+    """Whether the checkpoint may have a tensor of a module with this name.
 
     It downloads no weights, and so returns True unless the hub or the index rules that out.
     """
-    names = source.peek(SINGLE) if isinstance(source, HubSource) else None
+    names: Collection[str] | None = source.peek(SINGLE) if isinstance(source, HubSource) else None
     if names is None:
         if source.fetch(SINGLE) or not source.fetch(INDEX):
             return True
         names = read_index(source.folder)
-    return any(name.endswith(ending) for name in names)
+    return any(name.rpartition(".")[0].endswith(module) for name in names)
 
 
 def _fetch_shards(source: Source) -> list[Path]:

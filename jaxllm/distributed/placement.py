@@ -19,8 +19,9 @@ from jax.sharding import Mesh
 
 from jaxllm.distributed.mesh import ShardedWeight, assemble, constrain, shardings
 from jaxllm.distributed.sharding import MODEL, Axes, Partition, TensorParallel
+from jaxllm.errors import ArgumentError
 from jaxllm.ops.backend import Weight
-from jaxllm.quantized import QuantizedWeight, format_of
+from jaxllm.quantized import QuantizedWeight, format_of, is_reordered
 
 Path = tuple[str, ...]
 Tree = dict[str, Any]
@@ -91,10 +92,15 @@ class Placement:
         if partition is None:
             return None
         inner = partition.dim == len(weight.shape) - 1
+        if inner and len(weight.shape) > 2 and is_reordered(weight):
+            raise ArgumentError(
+                "this checkpoint's experts have an activation order, so devices cannot share one; "
+                "add --enable-expert-parallel"
+            )
         if not self.plain:
             return partition.in_whole_blocks(block) if inner else partition
         width, rest = divmod(partition.total, self.split.size)
-        uneven = rest or (inner and width % block)
+        uneven = rest or (inner and width % block) or is_reordered(weight)
         return (
             None
             if uneven
@@ -132,6 +138,8 @@ class Placement:
         like, tree = jax.tree.flatten(_resized(weight, partition.dim, partition.width))
 
         def spread(array: jax.Array, like: Any) -> jax.Array:
+            if array is getattr(weight, "order", None) and partition.dim == array.ndim - 2:
+                return jnp.concatenate([array] * self.split.size, partition.dim)
             if partition.is_even:
                 return array
             width, widths = like.shape[partition.dim], [(0, 0)] * array.ndim

@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxllm.errors import ArgumentError
 from jaxllm.ops.backend import Weight
+from jaxllm.quantized import is_reordered
 
 MODEL, DATA = "model", "data"  # the axes of a mesh
 RULES = {
@@ -135,7 +136,12 @@ class TensorParallel:
         return total
 
     def align(self, x: jax.Array, axis: Axis, weight: Weight) -> jax.Array:
-        """Pads an input with zeros, to match a quantized shard that is extended to whole blocks."""
+        """Pads an input with zeros, to match a quantized shard that is extended to whole blocks.
+
+        A shard of reordered columns has some of every device's features, and so gets them all.
+        """
+        if is_reordered(weight):
+            return self.gather(x, axis, self.size * x.shape[1])
         if weight.shape[1] == x.shape[1]:
             return x
         offset = self.first(axis, x.shape[1]) % weight.format.block

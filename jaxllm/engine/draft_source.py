@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from jaxllm.checkpoint import weights
+from jaxllm.checkpoint import matching, weights
 from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.checkpoint.preparing import Preparer
-from jaxllm.checkpoint.source import FolderSource
+from jaxllm.checkpoint.settings import Settings
+from jaxllm.checkpoint.source import FolderSource, Source
 from jaxllm.distributed.sharding import check_size
 from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder
@@ -25,11 +26,17 @@ class DraftSource:
 
     model: Decoder
     checkpoint: Checkpoint | None  # unless it is the model's own
+    source: Source
     options: EngineOptions
 
     @classmethod
-    def open(cls, model: Decoder, tokenizer: Tokenizer, options: EngineOptions) -> Self | None:
-        """Returns None if drafts, if any, come from a sequence's own text."""
+    def open(
+        cls, model: Decoder, tokenizer: Tokenizer, options: EngineOptions, source: Source | None
+    ) -> Self | None:
+        """Returns None if drafts, if any, come from a sequence's own text.
+
+        `source` has the model's files, unless the caller has loaded it.
+        """
         config = options.speculative_config
         if config is None or config.method == "ngram":
             return None
@@ -39,7 +46,8 @@ class DraftSource:
                     "--speculative-config asks for an MTP head, and none is supported in this "
                     f"{'GGUF file' if model.gguf_files else 'model'}; name a draft model instead"
                 )
-            return cls(mtp_head(model), None, options)
+            source = source or FolderSource("the model", model.origin())
+            return cls(mtp_head(model), None, source, options)
         found = Checkpoint.open(config.model, model.dtype, config.revision, options.hf_token_path)
         c = found.model.config
         if c.marker is not None or model.config.marker is not None:
@@ -51,7 +59,7 @@ class DraftSource:
             )
         what = "for the draft model, --tensor-parallel-size"
         check_size(model.num_shards, c.divided_counts, c.kv_head_counts, what)
-        return cls(found.model.clone(num_shards=model.num_shards), found, options)
+        return cls(found.model.clone(num_shards=model.num_shards), found, found.source, options)
 
     def plan(self, target: Decoder) -> Draft:
         """The draft on the backend and the devices of its `target`, with its weight specs."""
@@ -59,10 +67,14 @@ class DraftSource:
         model = self.model.clone(**{name: getattr(target, name) for name in names})
         config, policy = self.options.speculative_config, target.backend.policy
         asked: Any = config and config.quantization
-        if self.checkpoint and self.checkpoint.gguf:
+        if self.checkpoint and self.checkpoint.has_own_formats:
             return Draft(model, self.checkpoint.weight_specs(model, asked))
-        quantization = asked or self.options.quantization or policy.draft_quantization
-        specs = choose_weight_specs(model, quantization)
+        if scheme := None if self.checkpoint else Settings.read(self.source).scheme:
+            parameters = matching.peek_parameters(self.source, scheme, model)
+            specs = matching.stored_specs(self.source.name, parameters, model, asked)
+        else:
+            quantization = asked or self.options.quantization or policy.draft_quantization
+            specs = choose_weight_specs(model, quantization)
         borrowed = () if self.checkpoint else BORROWED
         return Draft(model, {name: own for name, own in specs.items() if name not in borrowed})
 
@@ -73,7 +85,7 @@ class DraftSource:
             parameters = self.checkpoint.parameters()
         else:
             source = FolderSource("the model, whose MTP head was asked for,", model.origin())
-            parameters = weights.find_parameters(source, model)
+            parameters = matching.find_parameters(source, model)
         groups = [group for group in model.weight_groups() if group[0][0] in specs]
         placement = model.placement(specs) if model.mesh else None
         params = weights.load_params(parameters, specs, groups, Preparer(model), placement)

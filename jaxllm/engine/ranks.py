@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.checkpoint.weights import Parameters
+from jaxllm.checkpoint.matching import Parameters
 from jaxllm.distributed.cluster import Cluster, Order
 from jaxllm.models.decoder import Decoder
 from jaxllm.options import EngineOptions

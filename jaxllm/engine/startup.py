@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.checkpoint import weights
+from jaxllm.checkpoint import matching, weights
 from jaxllm.checkpoint.opening import Checkpoint, with_backend
 from jaxllm.checkpoint.peft.adapter_file import AdapterFile
 from jaxllm.checkpoint.preparing import (
@@ -23,7 +23,7 @@ from jaxllm.checkpoint.preparing import (
     weight_specs_of,
 )
 from jaxllm.checkpoint.settings import Settings
-from jaxllm.checkpoint.source import FolderSource
+from jaxllm.checkpoint.source import FolderSource, Source
 from jaxllm.collector import collecting_rarely
 from jaxllm.distributed.cluster import Cluster
 from jaxllm.distributed.sharding import MODEL
@@ -79,7 +79,15 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         generation = Settings.read(FolderSource("", model.origin())).generation
         defaults = sampling_defaults(generation, model.config.vocab_size)
     return _start(
-        model, find_weight_specs, find_params, found.tokenizer, options, defaults, 0, cluster
+        model,
+        find_weight_specs,
+        find_params,
+        found.tokenizer,
+        options,
+        defaults,
+        0,
+        cluster,
+        found.source,
     )
 
 
@@ -114,7 +122,7 @@ def start_loaded_engine(
 
 
 def _load(
-    model: Decoder, parameters: weights.Parameters, weight_specs: Params, make_runner: MakeRunner
+    model: Decoder, parameters: matching.Parameters, weight_specs: Params, make_runner: MakeRunner
 ) -> Runner:
     preparer, placement = Preparer(model), model.placement(weight_specs) if model.mesh else None
     groups = model.weight_groups()
@@ -146,6 +154,7 @@ def _start(
     defaults: dict[str, Any],
     resident_bytes: int,
     cluster: Cluster | None = None,
+    source: Source | None = None,
 ) -> Engine:
     """`find_params` downloads and checks the weights, and returns what reads them."""
     size, nnodes = options.tensor_parallel_size, cluster.size if cluster else 1
@@ -154,7 +163,7 @@ def _start(
     model = model.clone(expert_parallel=options.enable_expert_parallel)
     tokenizer.chat_template.check()
     files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
-    draft_source = DraftSource.open(model, tokenizer, options)
+    draft_source = DraftSource.open(model, tokenizer, options, source)
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         needs = options.block_size, options.cache_dtype, options.batch_invariant
         any_dtype = options.dtype == "auto"

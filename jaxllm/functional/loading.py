@@ -33,7 +33,7 @@ def load(
 ) -> tuple[Decoder, Params, ArrayTokenizer]:
     """Returns a model, its parameters as a nested dict of plain arrays, and its tokenizer.
 
-    With `quantization`, or from a GGUF file, the large matrices are QuantizedWeights instead.
+    With `quantization`, or from a quantized checkpoint, the large matrices are QuantizedWeights.
 
     With a `mesh`, the weights are sharded over its axis "model", and `generate` and `score` divide
     their rows over its axis "data".

@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 from jaxllm.checkpoint.peft.adapter_file import WEIGHTS, WRAPPER, factor_names, hub_id
 from jaxllm.checkpoint.peft.config import CONFIG, describe_adapter
 from jaxllm.checkpoint.preparing import check_params, map_weights, weight_dtype
+from jaxllm.checkpoint.quantized import scheme
 from jaxllm.checkpoint.replacing import Layout, replacing, weights_metadata
 from jaxllm.checkpoint.settings import generation_fields
 from jaxllm.checkpoint.source import INDEX, SINGLE, FolderSource, read_index
@@ -54,6 +55,7 @@ def _save_model(model: Decoder, params: Params, target: Path) -> None:
     files = {name: read_bytes(origin.folder / name) for name in COPIED if origin.fetch(name)}
     stated = read_json(origin.folder / "config.json")
     config = model.config.with_tying(text_fields(stated)) | generation_fields(stated)
+    config = {key: value for key, value in config.items() if key not in scheme.KEYS}
     for key in {"dtype", "torch_dtype"} & config.keys() or ["dtype"]:
         config[key] = weight_dtype(model, params)
     files["config.json"] = _json(config)
@@ -132,7 +134,10 @@ Tensors = dict[str, list[_Part]]
 def _write_weights(model: Decoder, params: Params, folder: Path, metadata: dict[str, str]) -> None:
     tensors: Tensors = {}
     heads = {path[0] for path in model.with_role("head")}  # which lie outside the base model
-    for path, array in traverse_util.flatten_dict(map_weights(lambda x: x, params)).items():
+    flat = traverse_util.flatten_dict(map_weights(lambda x: x, params))
+    for path in model.with_role("cache_scale"):  # they belong to the quantized checkpoint
+        del flat[path]
+    for path, array in flat.items():
         mapping, prefix = model.stored(path), "" if path[0] in heads else model.PREFIXES[0]
         for expert, name in enumerate(mapping.names(array.shape)):
             part = _Part(mapping, array, expert if EXPERT in mapping.name else None)

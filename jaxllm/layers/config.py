@@ -96,6 +96,7 @@ class Config:
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    has_cache_scales: bool = False  # which a quantized checkpoint may bring for an FP8 cache
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
@@ -275,14 +276,7 @@ class ClassicConfig(Config):
 
 
 def _refuse_other_kinds(fields: Mapping[str, Any]) -> None:
-    """Refuses a checkpoint that is quantized, or that is not for generating text."""
-    if quantization := fields.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise JaxllmError(
-            f"config.json has a quantization_config{f' for {brief(method)}' if method else ''}, "
-            "which is not supported; serve the unquantized model with --quantization, or a GGUF "
-            "file"
-        )
+    """Refuses a checkpoint that is not for generating text."""
     names = fields.get("architectures") or []
     names = names if isinstance(names, list) else [names]
     if names and all(OTHER_HEAD.search(str(name)) for name in names):

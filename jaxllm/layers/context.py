@@ -18,6 +18,10 @@ Angles = tuple[jax.Array, jax.Array]  # the cosines and sines of a RoPE, [tokens
 class Context(Protocol):
     """A pytree that gives tokens their past, so that the layers need not know about paging."""
 
+    @property
+    def is_float8(self) -> bool:
+        """Whether it rounds keys and values to e4m3, whose range is narrow."""
+
     def attend(
         self,
         queries: jax.Array,

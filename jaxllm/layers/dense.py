@@ -28,6 +28,8 @@ class Dense:
     row_lengths: Array
     key_range: KeyRange = field(default_factory=KeyRange)
 
+    is_float8 = False
+
     def attend(
         self,
         queries: Array,

@@ -14,6 +14,7 @@ from jaxllm.errors import ArgumentError
 from jaxllm.layers.context import Step
 from jaxllm.ops.backend import Activation, Weight
 from jaxllm.ops.gradients import take
+from jaxllm.quantized import is_reordered, split_order
 
 # A weight's role decides whether it is quantized, and whether a LoRA adapter may target it.
 Role = Literal[
@@ -26,6 +27,7 @@ Role = Literal[
     "router",  # chooses the experts. This role and those below are kept as they are.
     "table",  # rows that are looked up, such as learned positions
     "float32",  # a small vector that is held in float32, whatever the model's type
+    "cache_scale",  # the same, and only a quantized checkpoint has it
     "other",  # a gain, a bias, or anything else
 ]
 
@@ -101,9 +103,10 @@ class Linear(nn.Module):
             return project(x, step, self)[0]
         (weight, bias), stacks = self.weights("projection"), adapter_stacks(self)
         if not is_sharded:
-            y = step.backend.output_linear(x, weight, step.live, bias)
+            y = step.backend.output_linear(*_in_stored_order(x, weight), step.live, bias)
             return step.add_lora(x, y, stacks) if stacks else y
-        (y,) = step.backend.linear(step.split.align(x, self.axes[1], weight), [weight], step.live)
+        own, weight = _in_stored_order(step.split.align(x, self.axes[1], weight), weight)
+        (y,) = step.backend.linear(own, [weight], step.live)
         y = step.split.sum(step.add_lora(x, y, stacks) if stacks else y)
         return y if bias is None else (y + bias.astype(jnp.float32)).astype(y.dtype)
 
@@ -138,18 +141,29 @@ def project(x: jax.Array, step: Step, *layers: Linear) -> list[jax.Array]:
     A backend may fuse their weights, so these layers must always be applied together.
     """
     weights, biases = _weights(layers)
-    outputs = step.backend.linear(x, weights, step.live, biases)
+    if any(map(is_reordered, weights)):  # each may have an order of its own
+        inputs = zip((_in_stored_order(x, weight) for weight in weights), biases, strict=True)
+        outputs = [step.backend.linear(y, [w], step.live, [bias])[0] for (y, w), bias in inputs]
+    else:
+        outputs = step.backend.linear(x, weights, step.live, biases)
     pairs = zip(outputs, map(adapter_stacks, layers), strict=True)
     return [step.add_lora(x, y, stacks) if stacks else y for y, stacks in pairs]
 
 
 def project_gated(x: jax.Array, step: Step, kind: Activation, *layers: Linear) -> jax.Array:
     """The activation of the first of two projections, times the second."""
-    if any(map(adapter_stacks, layers)):  # an adapter comes before the activation
+    weights, biases = _weights(layers)
+    # An adapter comes before the activation.
+    if any(map(adapter_stacks, layers)) or any(map(is_reordered, weights)):
         gate, up = project(x, step, *layers)
         return step.backend.activate(kind, gate, up, step.live)
-    weights, biases = _weights(layers)
     return step.backend.gated_linear(x, weights, step.live, biases, kind)
+
+
+def _in_stored_order(x: jax.Array, weight: Weight) -> tuple[jax.Array, Weight]:
+    """GPTQ's activation order stores a matrix's columns by group, so its input has to follow."""
+    weight, order = split_order(weight)
+    return x if order is None else jnp.asarray(x)[:, order[0]], weight
 
 
 def _weights(layers: Sequence[Linear]) -> tuple[Sequence[Weight], Sequence[jax.Array | None]]:

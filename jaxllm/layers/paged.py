@@ -40,6 +40,10 @@ class Paged:
         window = spec.window if isinstance(spec, SlidingWindow) else None
         return cls(backend, cache.dtype, backend.plan(batch, {window}))
 
+    @property
+    def is_float8(self) -> bool:
+        return bool(jnp.dtype(self.dtype) == jnp.float8_e4m3fn)
+
     def attend(
         self,
         queries: Array,

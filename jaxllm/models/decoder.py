@@ -222,7 +222,8 @@ class Decoder(nn.Module):
     @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
         """Where a parameter is in a checkpoint."""
-        mapping, c = TensorMapping(self.tensor_name(path)), self.config
+        is_cache_scale = path[-1].endswith("_log2_scale")
+        mapping, c = TensorMapping(self.tensor_name(path), optional=is_cache_scale), self.config
         if EXPERT not in mapping.name:
             return mapping
         assert isinstance(c, ExpertsConfig)

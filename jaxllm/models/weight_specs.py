@@ -16,19 +16,19 @@ from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.rounding import quantize
 from jaxllm.quantized import FORMATS, QuantFormat, QuantizedWeight
 
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["fp8", "int8", "int4"]
 
 
 def choose_weight_specs(model: Decoder, quantization: Quantization | None = None) -> Params:
     """Returns the parameter tree with a weight spec at each leaf."""
     if quantization is not None and quantization not in get_args(Quantization):
-        raise ArgumentError(f"quantization is {quantization!r}; it must be int8, int4 or None")
+        raise ArgumentError(f"quantization is {quantization!r}; it must be fp8, int8, int4 or None")
     infos = model.param_info()
 
     def spec(path: Any, leaf: Any) -> Any:
         format = quantization and _format(model, quantization, infos[path].role, leaf.shape)
         if format is None:
-            dtype = "float32" if infos[path].role == "float32" else model.dtype
+            dtype = "float32" if infos[path].role in ("float32", "cache_scale") else model.dtype
             return jax.ShapeDtypeStruct(leaf.shape, dtype)
         return QuantizedWeight.abstract(format, leaf.shape, model.dtype)
 
@@ -64,6 +64,8 @@ def _format(
     """Returns None for the roles whose weights are small and sensitive, which stay unquantized."""
     if role not in ("projection", "per_head", "expert", "embedding", "head"):
         return None
+    if quantization == "fp8":  # as in vLLM, and in the FP8 checkpoints that people publish
+        return None if role in ("embedding", "head") else FORMATS["FP8"].fitted(shape[-1])
     if quantization == "int8":
         return FORMATS["Q8_0"]
     # The head's errors go straight into the logits. A K format loses less, if its blocks fit.

@@ -11,7 +11,7 @@ tiling and the other rows. That is batch invariance.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxllm.pallas_kernels.integers import divide, quotient
-from jaxllm.pallas_kernels.mosaic import tensor_cores, tiles
+from jaxllm.pallas_kernels.mosaic import float8, tensor_cores, tiles
 from jaxllm.pallas_kernels.mosaic.launch import (
     Ref,
     Target,
@@ -32,7 +32,13 @@ from jaxllm.pallas_kernels.mosaic.launch import (
 from jaxllm.pallas_kernels.mosaic.pipeline import Loop, Pipeline
 from jaxllm.pallas_kernels.mosaic.tiles import MATRIX, Tile
 from jaxllm.pallas_kernels.mosaic.tuning import MatmulTiling
-from jaxllm.pallas_kernels.mosaic.weights import SLAB, DirectReader, Reader, reader_type
+from jaxllm.pallas_kernels.mosaic.weights import (
+    SLAB,
+    DirectReader,
+    Float8Reader,
+    Reader,
+    reader_type,
+)
 
 Array = jax.Array
 BAND = 2048  # tokens whose inputs stay in the L2 cache while all the weights pass by
@@ -41,6 +47,7 @@ HELD = 64  # input features whose weights are in registers at one time
 
 class Operands(NamedTuple):
     x: Any  # [pieces * rows, in_features]
+    row_scales: Any  # [1, rows] if x has been rounded to FP8, or None
     weights: Any  # each [out_features, in_features], with those of experts end to end
     biases: Any  # each [1, out_features], or None
     live: Any  # [1]
@@ -97,14 +104,19 @@ def _launch(
     gate: Callable[[Array], Array] | None = None,
 ) -> list[Array]:
     sizes = tuple(weight.shape[-2] for weight in weights)[: 1 if gate else None]
-    reader = reader_type(weights[0])(target, tiling.depth)
+    reader = reader_type(target, weights[0])(target, tiling.depth)
     # Copies take rows by eights, if there are as many. Parts and pieces take whole tiles.
     is_stacked = tiling.splits > 1 or x.dtype == jnp.float32
     multiple = tiling.tokens if is_stacked else min(len(x), 8)
-    x = jnp.pad(x, [(0, -len(x) % multiple), (0, -x.shape[1] % 64)])
+    x = jnp.pad(x, [(0, -len(x) % multiple), (0, -x.shape[1] % reader.line)])
+    row_scales = None
+    if isinstance(reader, Float8Reader):
+        x, row_scales = float8.round_rows(x)
+        weights = [replace(w, planes=(w.planes[0].view(x.dtype),)) for w in weights]
     shape = _Shape(tiling, reader, len(x), x.shape[1], sizes, x.dtype, gate)
     operands = Operands(
         jnp.concatenate(tensor_cores.pieces(x, x.dtype)),
+        None if row_scales is None else row_scales[None],
         jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), list(weights)),
         [None if bias is None else bias[None] for bias in biases],
         jnp.asarray(live, jnp.int32).reshape(1),
@@ -237,6 +249,8 @@ class _Work:
             inputs = [self.x_ring.at[stage, piece] for piece in range(self.x_ring.shape[1])]
             if isinstance(reader, DirectReader):
                 return multiply(sums, [ring], inputs)
+            if isinstance(reader, Float8Reader):
+                return self._add_float8_pass(task, index, ring, inputs, sums)
             slabs = [
                 reader.read(
                     functools.partial(self._with_matrix, task, slab, self.refs.weights),
@@ -253,7 +267,7 @@ class _Work:
             return sums
 
         zeros = Tile(reader.target, (tiling.slabs * SLAB, tiling.tokens), MATRIX).full(0)
-        sums = loop(add_pass, zeros)
+        sums = self._scale_rows(task, loop(add_pass, zeros))
         features = [task.feature + offset + self._slab_offset(i) for i in range(tiling.slabs)]
         results = [
             self._add_bias(task, slab, feature, sums[slab * SLAB : (slab + 1) * SLAB])
@@ -286,6 +300,32 @@ class _Work:
 
         for slab in range(2 if shape.gate else 1):
             self._with_matrix(task, slab, self.refs.weights, functools.partial(copy_slab, slab))
+
+    def _add_float8_pass(
+        self, task: Task, index: Array, ring: Ref, inputs: list[Ref], sums: Array
+    ) -> Array:
+        shape, results = self.shape, []
+        reader: Any = shape.reader
+        tile = Tile(reader.target, (SLAB, shape.tiling.tokens), MATRIX)
+        for slab in range(shape.tiling.slabs):
+            scales = reader.scales(
+                functools.partial(self._with_matrix, task, slab, self.refs.weights),
+                task.weight_row + warpgroup() * shape.own_features + self._slab_offset(slab),
+                task.split * shape.passes + index,
+            )
+            codes = [ring.at[pl.ds(slab * SLAB, SLAB)]]
+            block = tensor_cores.multiply(reader.target, None, codes, inputs, transposed=True)
+            own = sums[slab * SLAB : (slab + 1) * SLAB] + block * tile.repeat(scales, 1)
+            results.append(lax.optimization_barrier(own))  # which frees the block's registers
+        return jnp.concatenate(results)
+
+    def _scale_rows(self, task: Task, sums: Array) -> Array:
+        if (ref := self.refs.row_scales) is None:
+            return sums
+        tile = Tile(self.shape.reader.target, sums.shape, MATRIX)
+        tokens = tile.without(0)
+        rows = jnp.minimum(task.row + tokens.iota(), ref.shape[1] - 1)
+        return sums * tile.repeat(tokens.load(ref, 0, rows, step=1), 0)
 
     def _add_bias(self, task: Task, slab: int, feature: Array, sums: Array) -> Array:
         if all(bias is None for bias in self.refs.biases):

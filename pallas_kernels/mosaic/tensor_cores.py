@@ -60,7 +60,8 @@ def multiply(
     pairs = [(left[i], right[order - i]) for order in orders for i in range(order + 1)]
     if sums is not None and len(pairs) > 1:
         return sums + multiply(target, None, left, right, transposed=transposed)
-    if target.interpret:  # numpy chooses its order by the shapes, so it always gets the same depth
+    # numpy chooses its order by the shapes, so it always gets the same depth. FP8 has only one.
+    if target.interpret and left[0].dtype.itemsize > 1:
         pairs = [part for pair in pairs for part in _by_depth(*pair, transposed)]
     if target.is_hopper and left[0].shape[1] % WGMMA_DEPTH == 0:
         return _wgmma(sums, shape, pairs, transposed)

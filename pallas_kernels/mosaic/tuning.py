@@ -11,7 +11,15 @@ from jax.experimental import pallas as pl
 from jaxllm.pallas_kernels.mosaic import tensor_cores
 from jaxllm.pallas_kernels.mosaic.keys import KEYS, MOST_VALUES, VALUES, Cache
 from jaxllm.pallas_kernels.mosaic.launch import Target
-from jaxllm.pallas_kernels.mosaic.weights import SLAB, DirectReader, QuantizedReader, reader_type
+from jaxllm.pallas_kernels.mosaic.tiles import LINE_BYTES
+from jaxllm.pallas_kernels.mosaic.weights import (
+    SLAB,
+    DirectReader,
+    Float8Reader,
+    QuantizedReader,
+    Reader,
+    reader_type,
+)
 
 RESERVED_BYTES = 3072  # of a program's shared memory, for its barriers and its reductions
 
@@ -74,7 +82,7 @@ def choose_matmul(
     expert_rows: int | None = None,
 ) -> MatmulTiling:
     """`split` allows split-K. With `expert_rows`, each run of that many rows has its own expert."""
-    (rows, features), reader = x.shape, reader_type(weights[0])
+    (rows, features), reader = x.shape, reader_type(target, weights[0])
     outputs = sum(weight.shape[-2] for weight in weights)
     tokens = max(pl.next_power_of_2(expert_rows or rows), 16)
     least_slabs = 2 if gated else 1
@@ -83,11 +91,19 @@ def choose_matmul(
         panel = SLAB * tiling.slabs * tiling.consumers
         return int(pl.cdiv(rows, tiling.tokens) * pl.cdiv(outputs, panel))
 
-    if x.dtype == jnp.float32 or reader not in (DirectReader, QuantizedReader):
-        depth = 1024 // weights[0].format.planes[0] if reader is QuantizedReader else 64
+    # A row's codes fill a line of the ring, unless they have two bits.
+    depth = (
+        64 if reader in (Reader, DirectReader) else 256 if weights[0].format.planes[0] == 4 else 128
+    )
+    if x.dtype == jnp.float32 or reader is Reader:
         choices = [MatmulTiling(16, least_slabs, 1, depth)]
+    elif reader is Float8Reader:
+        choices = [
+            MatmulTiling(min(tokens, 128), least_slabs, 2, depth),
+            MatmulTiling(min(tokens, 64), least_slabs, 1, depth, per_core=2),
+            MatmulTiling(min(tokens, 32), least_slabs, 1, depth, per_core=2),
+        ][2 if tokens <= 32 else 0 :]
     elif reader is QuantizedReader:
-        depth = 1024 // weights[0].format.planes[0]  # a row's codes fill a line of the ring
         choices = [MatmulTiling(min(tokens, 32), least_slabs, 1, depth, per_core=2)]
         if target.is_hopper:
             # With a second plane and floors, two slabs leave registers for only half the sums.
@@ -119,8 +135,10 @@ def choose_matmul(
 
 def _with_stages(target: Target, tiling: MatmulTiling, dtype: Any, weight: Any) -> MatmulTiling:
     """Makes the ring as long as fits."""
-    stage = 2 * tensor_cores.count_pieces(dtype) * tiling.tokens * tiling.depth
-    if (reader := reader_type(weight)(target, tiling.depth)).copies(weight):
+    reader = reader_type(target, weight)(target, tiling.depth)
+    lines = tensor_cores.count_pieces(dtype) * tiling.tokens * tiling.depth // reader.line
+    stage = lines * LINE_BYTES
+    if reader.copies(weight):
         array, columns = reader.to_copy(weight)
         stage += tiling.consumers * tiling.slabs * SLAB * columns * array.dtype.itemsize
     staging = 4 * math.prod(tiling.staging(jnp.float32))

@@ -6,17 +6,17 @@ A reader handles 64 rows of a matrix at a time, for one pass's input features.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.pallas_kernels.integers import quotient
-from jaxllm.pallas_kernels.mosaic import instructions, tiles
+from jaxllm.pallas_kernels.mosaic import float8, instructions, tiles
 from jaxllm.pallas_kernels.mosaic.launch import Ref, Target, plgpu
 from jaxllm.pallas_kernels.mosaic.tiles import MATRIX, Tile
-from jaxllm.quantized import GROUP, QuantizedWeight
+from jaxllm.quantized import GROUP, QuantizedWeight, Widen
 
 Array = jax.Array
 # It calls a function with the references of the task's matrix, and returns its result.
@@ -30,6 +30,7 @@ SLAB = 64  # output features: the height of a wgmma
 class Reader:
     target: Target
     depth: int  # input features in a pass
+    line: ClassVar[int] = 64  # features of x in a line of the ring
 
     @staticmethod
     def copies(weight: Any) -> bool:
@@ -65,7 +66,8 @@ class QuantizedReader(Reader):
 
     @staticmethod
     def copies(weight: QuantizedWeight) -> bool:
-        return tiles.can_copy(weight.planes[0].shape, jnp.uint8)
+        """A pass takes only a quarter of a line from a plane of two bits."""
+        return weight.format.planes[0] > 2 and tiles.can_copy(weight.planes[0].shape, jnp.uint8)
 
     def to_copy(self, weight: QuantizedWeight) -> tuple[Any, int]:
         return weight.planes[0], self.depth * weight.format.planes[0] // 8
@@ -78,7 +80,7 @@ class QuantizedReader(Reader):
             if self.target.is_hopper:  # or the copy engine could overtake these loads
                 plgpu.commit_smem()
         format, eighth = small.format, Tile(self.target, (SLAB, 8), MATRIX)
-        unbiased, column = replace(small, format=replace(format, zero=0)), eighth.iota(1)
+        column = eighth.iota(1)
 
         # It is 127 + 23. A constant that the compiler can see costs a move for each weight.
         ones = 150 + (row >> 31)
@@ -90,18 +92,27 @@ class QuantizedReader(Reader):
             shifts = place // size * bits + (column >> 2 if size < 8 else 0)
             return self._pairs(plane[:, start : start + 8]), shifts + 8 * (column & 1)
 
-        def dequantize(feature: int) -> Array:
-            """Shifting and converting integers is slow. A code stays where it is in its word, and
-            gets the exponent with which its lowest bit counts in ones."""
+        def extract(feature: int, index: int) -> Array:
+            words, shifts = field(planes[index], format.planes[index], feature)
+            return words >> shifts & (1 << format.planes[index]) - 1
+
+        def decode(feature: int) -> Array:
+            high = extract(feature, 1) << format.planes[0] if len(planes) > 1 else None
+            if format.table or format.is_float:
+                codes = extract(feature, 0)
+                return jnp.asarray(format.decode(codes if high is None else codes | high))
+            # Shifting is slow. An integer stays where it is in its word, and gets the exponent with
+            # which its lowest bit counts in ones.
             words, shifts = field(planes[0], format.planes[0], feature)
             exponent, mask = (ones - shifts) << 23, ((1 << format.planes[0]) - 1) << shifts
             codes = words & mask | exponent
-            if len(planes) > 1:
-                words, own = field(planes[1], format.planes[1], feature)
-                codes |= (words >> own & (1 << format.planes[1]) - 1) << (shifts + format.planes[0])
+            if high is not None:
+                codes |= high << shifts
             biased, bias = (lax.bitcast_convert_type(x, jnp.float32) for x in (codes, exponent))
-            floats = biased - (bias + format.zero)
-            return unbiased.combine([floats], lambda x, run: eighth.repeat(x[feature // run], 1))
+            return biased - (bias + format.zero)
+
+        def dequantize(feature: int) -> Array:
+            return small.scale(decode(feature), lambda x, run: eighth.repeat(x[feature // run], 1))
 
         return lambda first, end: jnp.concatenate(list(map(dequantize, range(first, end, 8))), 1)
 
@@ -119,13 +130,10 @@ class QuantizedReader(Reader):
         last_row = refs.scales.shape[0] - 1
         rows = jnp.minimum(row + column.iota(), last_row)
 
-        def scales(ref: Ref, run: int | None) -> list[Array] | None:
-            if ref is None or run is None:
-                return None
+        def scales(ref: Ref, run: int, widen: Widen) -> list[Array]:
             first = quotient(index * self.depth, run)
             places = [first + offset for offset in range(max(self.depth // run, 1))]
-            loaded = (column.load(ref, rows, jnp.minimum(x, ref.shape[1] - 1)) for x in places)
-            return [x.astype(jnp.float32) for x in loaded]
+            return [widen(column.load(ref, rows, jnp.minimum(x, ref.shape[1] - 1))) for x in places]
 
         def plane(ref: Ref, bits: int) -> Array:
             size, groups = GROUP * bits // 8, self.depth // GROUP
@@ -136,18 +144,30 @@ class QuantizedReader(Reader):
             return tile.load(ref, jnp.minimum(row + tile.iota(0), last_row), columns)
 
         pairs = enumerate(zip(refs.planes, format.planes, strict=True))
-        return replace(
-            refs,
-            planes=tuple(plane(*pair) if i or copied is None else None for i, pair in pairs),
-            scales=scales(refs.scales, format.block),
-            factors=scales(refs.factors, format.run),
-            floor_scales=scales(refs.floor_scales, format.block),
-            floors=scales(refs.floors, format.run),
-        )
+        planes = tuple(plane(*pair) if i or copied is None else None for i, pair in pairs)
+        return replace(refs.map_scales(scales), planes=planes)
 
 
-def reader_type(weight: Any) -> type[Reader]:
+class Float8Reader(QuantizedReader):
+    """For Hopper's FP8 matmul, which reads the codes from the ring. A pass is one block."""
+
+    line = 128
+
+    def scales(self, with_matrix: WithMatrix, row: Array, index: Array) -> Array:
+        """Loads the slab's scales, as a column."""
+        column = Tile(self.target, (SLAB, 8), MATRIX).without(1)
+
+        def load(refs: QuantizedWeight) -> Array:
+            last_row, last_block = (size - 1 for size in refs.scales.shape)
+            rows = jnp.minimum(row + column.iota(), last_row)
+            return column.load(refs.scales, rows, jnp.minimum(index, last_block))
+
+        return jnp.asarray(with_matrix(load))
+
+
+def reader_type(target: Target, weight: Any) -> type[Reader]:
     if isinstance(weight, QuantizedWeight):
-        return QuantizedReader
+        is_direct = float8.applies(target.gpu, weight) and QuantizedReader.copies(weight)
+        return Float8Reader if is_direct else QuantizedReader
     is_direct = weight.dtype.itemsize == 2 and tiles.can_copy(weight.shape, weight.dtype)
     return DirectReader if is_direct else Reader

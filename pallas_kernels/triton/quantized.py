@@ -2,7 +2,8 @@
 
 A byte of a 4-bit plane has one code from each half of its group. Rather than put them in order, a
 pass multiplies the groups' first halves and then their second halves, each with the activations
-that belong to it. So every byte of a plane is loaded once, along with its neighbours.
+that belong to it. So every byte of a plane is loaded once, along with its neighbours. A 2-bit plane
+goes by quarters. FP8 is dequantized too, since Pallas keeps Triton from Hopper's FP8 matmul.
 
 The weights are the left side of each matmul, which Hopper can take from registers, and which lets
 the right side be as narrow as a decode's few rows. A matrix with too few output features to fill
@@ -10,7 +11,6 @@ the GPU uses split-K: programs share out its input features, and XLA adds their 
 """
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -25,8 +25,6 @@ from jaxllm.pallas_kernels.triton.language import arange
 from jaxllm.quantized import GROUP, QuantizedWeight
 
 Array = jax.Array
-# Converting integers is slow. From 2^23 on, a float32's low bits count in ones.
-BIAS, BIAS_BITS = 2**23, 0x4B000000
 
 
 def can_index(weight: QuantizedWeight) -> bool:
@@ -143,22 +141,20 @@ def _dequantize(refs: QuantizedWeight, load: Any, parts: int) -> list[Array]:
         shifts = lax.div(part * run + arange(run), size) * bits
         return repeated.reshape(columns, groups, run) >> shifts[None, None] & (1 << bits) - 1
 
-    loaded: dict[int, Array] = {}
+    def spread(part: int, array: Array, count: int) -> Array:
+        """Gives one part's scales or factors as [columns, groups or 1, 1], which broadcasts."""
+        if count < GROUP:
+            halves = jnp.split(array.reshape(columns, groups, 2), 2, axis=2)
+            return halves[part * run // count]
+        if 1 < array.shape[1] < groups:
+            array = jnp.broadcast_to(array[..., None], (*array.shape, count // GROUP))
+        return array.reshape(columns, -1, 1)
 
-    def spread(part: int, ref: Any, count: int) -> Array:
-        """Loads one part's scales or factors as [columns, groups or 1, 1], which broadcasts."""
-        if id(ref) not in loaded:
-            loaded[id(ref)] = load(ref, count).astype(jnp.float32)
-        if count >= GROUP:
-            return loaded[id(ref)][..., None]
-        return jnp.split(loaded[id(ref)].reshape(columns, groups, parts), parts, axis=2)[part]
-
-    biased, results = replace(refs, format=replace(format, zero=BIAS + format.zero)), []
+    loaded, results = refs.map_scales(lambda ref, count, widen: widen(load(ref, count))), []
     for part in range(parts):
         codes = field(planes[0], format.planes[0], part)
         if len(planes) > 1:
             codes |= field(planes[1], format.planes[1], part) << format.planes[0]
-        floats = (codes | BIAS_BITS).view(jnp.float32)
-        weights = biased.combine([floats], functools.partial(spread, part))
+        weights = loaded.scale(format.decode(codes), functools.partial(spread, part))
         results.append(weights.reshape(columns, -1))
     return results

@@ -62,7 +62,7 @@ class MatmulTiling:
     """The shape of one launch of the quantized matmul."""
 
     columns: int  # output features of a program
-    depth: int  # input features per pass; at most 256, so that a pass lies in one block
+    depth: int  # input features per pass
     stages: int
     warps: int
 

@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int kMost = 16;  // operands, results, attributes or axes
+constexpr int kMost = 32;  // operands, results, attributes or axes
 enum Request { kHandler, kNumber, kText };
 
 void receive(void* to, size_t size) {

@@ -41,7 +41,7 @@ def test_the_tiles_keep_their_sums_in_registers(compiler, flags, floats):
 
 @pytest.mark.parametrize("compiler", [toolchain.gcc, toolchain.clang], ids=["gcc", "clang"])
 def test_the_matrix_instructions_keep_their_blocks_in_registers(compiler):
-    """There are six heights of bfloat16 tile, and six quantized formats."""
+    """There are six heights of bfloat16 tile, and more quantized formats."""
     source = toolchain.SOURCES / "src/mmla/kernels.cc"
     flags = *FLAGS, "-march=armv8.2-a+i8mm+bf16", "-DJAXLLM_ISA=neon_mmla"
     runs = LABEL_OR_BRANCH.split(toolchain.run(*compiler(), *flags, "-S", source, "-o", "-"))

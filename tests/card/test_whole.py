@@ -8,12 +8,11 @@ import pytest
 
 import jaxllm
 from jaxllm.ops.select import select_backend
-from jaxllm.quantized import FORMATS
 from tests import tiny
 from tests.fixtures import cases
 from tests.helpers import assert_beams, beam_searches, load, padded
-from tests.ops.test_gpu_quantized import assert_product
-from tests.ops.test_quantized import quantized
+from tests.ops.test_gpu_quantized import assertion_for, inputs
+from tests.quantized_weights import KINDS, quantized
 
 both_backends = pytest.mark.parametrize("backend", ["pallas", "xla"])
 PROMPTS = [tiny.TOKENS[a:b] for a, b in [(0, 50), (0, 64), (0, 290), (7, 8), (9, 42), (100, 220)]]
@@ -60,10 +59,10 @@ def test_bfloat16_decoding_stays_close_to_float32(tmp_path, dialect):
     assert np.abs(out.logprobs - np.stack(expected)).mean() < 0.02
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("rows", [1, 32, 64, 300])
 def test_quantized_products_at_every_choice_of_tiles(name, rows):
     """With aligned rows, as in real models, whose loads are wide and asynchronous."""
     weight, matrix = quantized(name, 1024, 2048, dtype="bfloat16")
-    x = np.random.default_rng(0).standard_normal((rows, 2048)).astype("bfloat16")
-    assert_product(jax.jit(select_backend("pallas").logits)(x, weight, rows), x, matrix)
+    x, backend = inputs(rows, 2048, dtype="bfloat16"), select_backend("pallas")
+    assertion_for(backend, weight)(jax.jit(backend.logits)(x, weight, rows), x, matrix)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 from pathlib import Path
 
 import gguf
@@ -14,15 +15,18 @@ from flax import traverse_util
 import jaxllm
 from jaxllm import JaxllmError
 from jaxllm.checkpoint.gguf import tensor
+from jaxllm.checkpoint.gguf.header import read_header
+from jaxllm.checkpoint.gguf.rearranged import Rearranged
 from jaxllm.checkpoint.opening import Checkpoint
 from jaxllm.quantized import QuantizedWeight
 from tests import families, gguf_files, tiny
 from tests.gguf_files import dequantized, encode_all, write, write_model
 from tests.helpers import all_logits, load
 from tests.models.test_families import expected_logits
+from tests.ops.test_dense import normal
 
 FLOATS = ["F32", "F16", "BF16"]
-QUANTIZED = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+QUANTIZED = ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "TQ2_0", "TQ1_0", "MXFP4", *gguf_files.SCALES]
 DEQUANTIZE = jax.jit(QuantizedWeight.dequantize)
 WIDE = tiny.BASE | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
 WIDE |= {"num_attention_heads": 8, "attention_bias": True}
@@ -97,6 +101,48 @@ def test_a_t5_that_stores_its_tied_head_still_scales_its_outputs(tmp_path):
     assert model.config.scale_decoder_outputs
 
 
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_each_types_values_equal_the_librarys_in_any_part(tmp_path, kind):
+    stored = encode_all({"x": normal(3, 5, 512)}, kind)
+    own = read_header([write(tmp_path / "x.gguf", {}, stored)]).tensors["x"]
+    expected = dequantized(stored)["x"]
+    np.testing.assert_array_equal(DEQUANTIZE(own.read()), expected)
+    part = own.read_part(2, slice(256, 512))
+    jax.tree.map(
+        np.testing.assert_array_equal, part.planes[0], np.split(own.read().planes[0], 2, 2)[1]
+    )
+
+
+@pytest.mark.parametrize(("number", "bits", "values"), [(41, 1, [-1, 1]), (42, 2, [-1, 0, 1, 2])])
+def test_the_types_that_are_newer_than_the_library(tmp_path, number, bits, values):
+    """Q1_0 and Q2_0 have a scale, and then 16 bytes of codes in order, as Q4_0 has 18 bytes."""
+    data = encode_all({"x": normal(3, 64)}, "Q4_0")["x"][0]
+    file = write(tmp_path / "x.gguf", {}, {"x": (data, gguf.GGMLQuantizationType.Q4_0)})
+    old, new = struct.pack("<QQI", 64, 3, 2), struct.pack("<QQI", 256 // bits, 3, number)
+    file.write_bytes(file.read_bytes().replace(old, new))
+    blocks = data.reshape(6, 18)
+    codes = blocks[:, 2:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    expected = np.float32(values)[codes].reshape(6, -1) * blocks[:, :2].view(np.float16)
+    own = read_header([file]).tensors["x"]
+    for result in DEQUANTIZE(own.read()), own.dequantize():
+        np.testing.assert_array_equal(result, expected.reshape(3, -1))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "F32"])
+def test_columns_that_move_by_less_than_a_block_keep_their_values(tmp_path, kind):
+    stored = encode_all({"x": normal(6, 512)}, kind)
+    source = read_header([write(tmp_path / "x.gguf", {}, stored)]).tensors["x"]
+    columns = np.arange(512).reshape(2, 2, 128).swapaxes(0, 1).ravel()
+    own = Rearranged.of(source, (3, 512), rows=np.array([4, 2, 3]), columns=columns)
+    expected = dequantized(stored)["x"][[4, 2, 3]][:, columns]
+    np.testing.assert_array_equal(values({"x": own.read()})["x"], expected)
+    np.testing.assert_array_equal(values({"x": own.read_part(0, slice(1, 3))})["x"], expected[1:])
+    halves = [jax.tree.leaves(own.read_part(1, slice(i, i + 256))) for i in (0, 256)]
+    for whole, *parts in zip(jax.tree.leaves(own.read()), *halves, strict=True):
+        np.testing.assert_array_equal(np.concatenate(parts, axis=1), whole)
+
+
+@pytest.mark.slow_cases("*", but=[*FLOATS, "Q8_0", "Q4_K", "IQ2_XS"])
 @pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
 def test_values_and_types_stay_as_stored(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(tensor, "CHUNK_BYTES", 20_000)  # most take several, the last one short
@@ -113,7 +159,8 @@ def test_values_and_types_stay_as_stored(tmp_path, monkeypatch, kind):
         assert str(file) not in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.parametrize("kind", quick(FLOATS + QUANTIZED, but=[*FLOATS, "Q4_0", "Q5_0", "Q5_K"]))
+@pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
+@pytest.mark.slow_cases("*", but=["auto-Q8_0", "auto-Q4_K", "auto-IQ4_XS"])
 @pytest.mark.parametrize("backend", quick(["auto", "xla"], but=["xla"]))
 def test_logits_equal_those_of_the_dequantized_values(tmp_path, kind, backend):
     file, reference = wide_pair(tmp_path, kind)
@@ -269,14 +316,14 @@ def test_a_damaged_header_gets_an_error_of_ours_or_none(tmp_path):
 
 
 ONE = np.ones(72, np.float32), gguf.GGMLQuantizationType.F32
-OTHER_TYPE = np.zeros((72, 110), np.uint8), gguf.GGMLQuantizationType.Q3_K
+OTHER_TYPE = np.zeros((72, 36), np.uint8), gguf.GGMLQuantizationType.NVFP4
 
 
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
         ({"general.architecture": "gemma2"}, {}, "architecture 'gemma2' is not supported"),
-        ({}, {"blk.1.ffn_up.weight": OTHER_TYPE}, "type Q3_K (blk.1.ffn_up.weight); supported: "),
+        ({}, {"blk.1.ffn_up.weight": OTHER_TYPE}, "blk.1.ffn_up.weight in the type NVFP4, which"),
         ({}, {"blk.0.attn_q_norm.weight": ONE}, "blk.0.attn_q_norm.weight, which a llama model"),
         (
             {},

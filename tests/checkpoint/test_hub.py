@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests import gguf_files, tiny
+from tests import gguf_files, quantized_files, tiny
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 FETCH = """
@@ -81,8 +81,10 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if not (self.server.folder / file[3]).exists():
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        self.server.asked.add(file[3])
         body = (self.server.folder / file[3]).read_bytes()
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self.reply(206, {}, body[int(span[1]) : int(span[2]) + 1])
+        self.server.asked.add(file[3])
         self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
 
     do_HEAD = do_GET
@@ -240,3 +242,19 @@ def test_a_token_opens_a_gated_model(fetch, tmp_path, way):
 )
 def test_a_model_that_cannot_be_had_gets_one_line(fetch, arguments, message):
     assert re.fullmatch(f".*{message}.*", fetch(*arguments))
+
+
+def test_a_quantized_checkpoint_is_planned_before_its_weights_download(hub, env):
+    script = """
+import jaxllm
+from jaxllm.checkpoint.opening import Checkpoint
+from jaxllm.models.weight_specs import describe_weight_specs
+found = Checkpoint.open("org/open", "auto", None, None)
+print(describe_weight_specs(found.weight_specs(found.model, None)))
+print(*(file.name for file in found.source.folder.glob("*.safetensors")), sep=",")
+print(jaxllm.load("org/open")[1]["layers_0"]["mlp"]["up_proj"]["weight"])
+"""
+    shutil.rmtree(hub.folder)
+    quantized_files.write(hub.folder, "modelopt-FP8")  # whose settings have a file of their own
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["FP8", "", "QuantizedWeight(FP8, (256, 128))"], done.stderr

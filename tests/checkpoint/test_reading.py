@@ -243,11 +243,11 @@ def test_a_file_in_another_encoding_is_named(tmp_path):
 )
 def test_an_error_does_not_quote_all_of_a_huge_value(tmp_path, key):
     names = [f"model.layers.{index}.mlp.gate" for index in range(500)]
-    value = {"quant_method": "awq", "skipped": names} if key == "quantization_config" else names
-    with pytest.raises(JaxllmError, match=key) as caught:
+    value = {"quant_method": "hqq", "skipped": names} if key == "quantization_config" else names
+    with pytest.raises(JaxllmError, match=key.removesuffix("ization_config")) as caught:
         load(write(tmp_path, "llama", {key: value}))
     assert len(str(caught.value).partition("supported: bloom")[0]) < 450
-    assert ("'awq'" in str(caught.value)) == (key == "quantization_config")
+    assert ("'hqq'" in str(caught.value)) == (key == "quantization_config")
 
 
 @pytest.mark.parametrize(("name", "expected"), [("llama", "float16"), ("gemma2", "bfloat16")])

@@ -36,12 +36,34 @@ def test_rounding_loses_less_than_that_of_gguf(name):
     )
 
 
-@pytest.mark.parametrize(("name", "bits"), [("Q8_0", 8), ("Q4_0", 4), ("Q4_K", 4), ("Q6_K", 6)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("Q8_0", 8), ("Q4_0", 4), ("Q5_1", 5), ("Q4_K", 4), ("Q6_K", 6), ("Q2_K", 2)]
+)
 def test_rounding_takes_any_shape_in_several_pieces(monkeypatch, name, bits):
     monkeypatch.setattr(rounding, "PIECE", 2048)
     stack = normal(3, 5, 300) * np.float32([0, 1e-3, 1, 30, 1])[:, None]
     steps = abs(stack).max(axis=-1, keepdims=True) / 2 ** (bits - 1)
     assert (abs(round_trip(stack, name) - stack) <= 1.5 * steps).all()
+
+
+def test_fp8_keeps_three_bits_of_every_weight_and_leaves_the_embeddings_alone(checkpoint):
+    rounded, plain = (
+        traverse_util.flatten_dict(jaxllm.load(checkpoint, quantization=q)[1])
+        for q in ("fp8", None)
+    )
+    quantized = {path: w for path, w in rounded.items() if isinstance(w, QuantizedWeight)}
+    assert quantized.keys() == {path for path in plain if path[-2].endswith("_proj")}
+    for path, weight in quantized.items():
+        result = jax.jit(QuantizedWeight.dequantize)(weight)
+        np.testing.assert_allclose(
+            result, plain[path], rtol=2**-4, atol=2**-18 * abs(plain[path]).max()
+        )
+
+
+@pytest.mark.parametrize("name", ["IQ4_XS", "NVFP4", "INT4"])
+def test_a_format_that_needs_its_own_tool_is_not_rounded_to(name):
+    with pytest.raises(jaxllm.JaxllmError, match=f"weights cannot be rounded to {name}"):
+        round_trip(normal(2, 256), name)
 
 
 def test_the_large_matrices_are_quantized_and_the_head_gets_more_bits(tmp_path):
@@ -54,7 +76,7 @@ def test_the_large_matrices_are_quantized_and_the_head_gets_more_bits(tmp_path):
     }
     large = "embed_tokens q_proj k_proj v_proj o_proj experts_gate experts_up experts_down"
     assert formats == dict.fromkeys(large.split(), "Q4_0") | {"lm_head": "Q8_0"}
-    with pytest.raises(jaxllm.JaxllmError, match="quantization is 'awq'; it must be int8, int4"):
+    with pytest.raises(jaxllm.JaxllmError, match="quantization is 'awq'; it must be fp8, int8"):
         jaxllm.load(folder, quantization="awq")
 
 

@@ -26,7 +26,7 @@ from tests.helpers import ON_CARD, chunk
 from tests.ops import conformance, test_recurrent
 from tests.ops.conformance import shape
 from tests.ops.test_dense import ACTIVATIONS, normal
-from tests.ops.test_quantized import quantized
+from tests.quantized_weights import quantized
 
 
 @pytest.fixture(params=MOSAIC)

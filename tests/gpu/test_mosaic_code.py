@@ -16,6 +16,7 @@ from tests.gpu.toolchain import HOPPER, build
 from tests.gpu.toolchain import MOSAIC_TARGET as TARGET
 from tests.ops import conformance
 from tests.ops.conformance import E4M3, E5M2, shape
+from tests.quantized_weights import KINDS
 
 Spec = jax.ShapeDtypeStruct
 STEP = {"normalize", "matmul", "rotate_and_write", "paged_attention", "merge_parts"}
@@ -23,7 +24,7 @@ EXTRAS = {"window": 4096, "soft_cap": 30.0, "alibi": True}
 COPY, MULTIPLY = ("UTMALDG", "HGMMA") if TARGET is HOPPER else ("LDGSTS", "HMMA")
 
 
-def check_kernels(program, names, fast=True):
+def check_kernels(program, names, fast=True, multiply=MULTIPLY):
     """A `fast` kernel's copies are asynchronous, and its inner loop hardly spills."""
     assert {kernel.name.removesuffix("_mosaic_gpu_kernel") for kernel in program.kernels} == names
     for kernel in program.kernels:
@@ -32,7 +33,7 @@ def check_kernels(program, names, fast=True):
             operations = [operation.split(".")[0] for operation in kernel.loops[0]]
             if fast:
                 assert COPY in kernel.sass, kernel.name
-                assert MULTIPLY in operations, kernel.name
+                assert multiply in operations, kernel.name
                 assert operations.count("LDL") + operations.count("STL") < len(operations) / 100
 
 
@@ -75,8 +76,8 @@ def test_a_llama_layer_decodes_in_ten_launches_that_a_cuda_graph_can_hold():
     assert kinds <= launches | {"kAsyncStart", "kAsyncDone"}  # which only fork and join
 
 
-@pytest.mark.slow_cases("*", but=["16-bfloat16-Q4_K", "2048-bfloat16-Q6_K"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow_cases("*", but=["16-bfloat16-Q4_K", "2048-bfloat16-Q6_K", "*-bfloat16-FP8"])
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize(("rows", "dtype"), [(16, "bfloat16"), (2048, "bfloat16"), (64, "float32")])
 def test_a_quantized_mlp_fits_the_card_and_expands_no_weight(rows, dtype, name):
     backend = backend_for(TARGET, "mosaic")
@@ -86,9 +87,10 @@ def test_a_quantized_mlp_fits_the_card_and_expands_no_weight(rows, dtype, name):
             backend.gated_linear(x, weights[:2], live, None, "silu"), weights[2:], live
         )
 
-    weights = [QuantizedWeight.abstract(FORMATS[name], (4096, 4096), dtype)] * 3
+    weights = [QuantizedWeight.abstract(KINDS[name], (4096, 4096), dtype)] * 3
     program = build(TARGET, mlp, (Spec((rows, 4096), dtype), weights, Spec((), "int32")))
-    check_kernels(program, {"matmul"}, fast=dtype != "float32")
+    is_float8 = TARGET is HOPPER and name == "FP8" and dtype != "float32"
+    check_kernels(program, {"matmul"}, dtype != "float32", "QGMMA" if is_float8 else MULTIPLY)
     assert program.compiled.memory_analysis().temp_size_in_bytes < 4096 * (2048 + 2 * rows)
 
 

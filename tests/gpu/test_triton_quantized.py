@@ -12,8 +12,9 @@ from jaxllm.ops.backend import Choices, Stack
 from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests.gpu.programs import backend_for, compile_experts
 from tests.gpu.toolchain import TARGETS, build
+from tests.quantized_weights import KINDS
 
-# Between them, these have every format, card, type and choice of tiles.
+# Between them, these have every sort of code, card, type and choice of tiles.
 QUICK = {
     ("sm_90a", "Q4_0", 1, "bfloat16"),
     ("sm_80", "Q8_0", 16, "float16"),
@@ -21,12 +22,17 @@ QUICK = {
     ("sm_80", "Q5_0", 64, "bfloat16"),
     ("sm_90a", "Q4_K", 2048, "bfloat16"),
     ("sm_89", "Q5_K", 2048, "float32"),
+    ("sm_90a", "FP8", 2048, "bfloat16"),
+    ("sm_80", "FP8", 1, "bfloat16"),
+    ("sm_90a", "NVFP4", 16, "float16"),
+    ("sm_89", "INT4", 1, "bfloat16"),
+    ("sm_80", "IQ2_S", 1, "bfloat16"),
 }
 SIZES = [(1, "bfloat16"), (16, "float16"), (32, "bfloat16"), (64, "bfloat16"), (2048, "bfloat16")]
 
 
 def every_case():
-    for target, name, size in itertools.product(TARGETS, FORMATS, [*SIZES, (2048, "float32")]):
+    for target, name, size in itertools.product(TARGETS, KINDS, [*SIZES, (2048, "float32")]):
         case = target.arch, name, *size
         marks = () if case in QUICK else pytest.mark.slow
         yield pytest.param(target, name, *size, marks=marks, id="-".join(map(str, case)))
@@ -34,7 +40,7 @@ def every_case():
 
 def compile_product(target, name, rows, dtype, shape):
     x = jax.ShapeDtypeStruct((rows, shape[1]), dtype)
-    weight = QuantizedWeight.abstract(FORMATS[name], shape, dtype)
+    weight = QuantizedWeight.abstract(KINDS[name], shape, dtype)
     return build(target, backend_for(target).dialect("triton").quantized_matmul, (x, weight))
 
 

@@ -58,7 +58,6 @@ def test_null_means_absent():
         ({"model_type": "qwen3_5_text", "linear_num_value_heads": 24}, "linear_num_key_heads"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "only 8 experts"),
         ({"model_type": "t5", "num_layers": 1, "feed_forward_proj": "x"}, "feed_forward_proj"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps` is nan"),
         ({"hidden_size": None}, "hidden_size"),
         ({"vocab_size": "many"}, "vocab_size"),

@@ -17,7 +17,7 @@ from jaxllm.runner.programs import Programs
 from tests import tiny
 from tests.helpers import sizes_of
 from tests.ops.test_dense import ACTIVATIONS, assert_rows, normal
-from tests.ops.test_quantized import quantized
+from tests.quantized_weights import quantized
 
 every_kind = pytest.mark.parametrize("kinds", ["bfloat16", "float16", "Q4_0", "Q8_0 bfloat16"])
 # The longest rows take AMX several passes.

@@ -7,9 +7,10 @@ import pytest
 
 from jaxllm.cpu_kernels import library
 from jaxllm.ops.select import select_backend
-from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
+from jaxllm.quantized import QuantizedWeight, to_planes
 from tests.ops.test_dense import assert_rows, normal
-from tests.ops.test_quantized import every_format, exact, quantized
+from tests.ops.test_quantized import every_format, exact
+from tests.quantized_weights import KINDS, quantized, values_of
 
 
 @pytest.fixture(params=library.load().isas)
@@ -18,14 +19,20 @@ def backend(request, kernels):
     return select_backend("cpu")
 
 
-def of_integers(name, values):
-    """A weight whose scales and factors are all 1, and which has no floors."""
-    format = FORMATS[name]
-    like = QuantizedWeight.abstract(format, values.shape, "float32")
-    fills = {"scales": 1, "factors": 1, "floor_scales": 0, "floors": 0}
+def of_codes(name, codes):
+    """A weight whose scales and factors are all 1, and which has no floors or zero points."""
+    format = KINDS[name]
+    like = QuantizedWeight.abstract(format, codes.shape, "float32")
+    fills = {"scales": 127 if format.scale_dtype == "uint8" else 1}
+    fills |= {"factors": 0x38 if format.is_float else 1}
+    fills |= {"floor_scales": 0, "floors": 0, "zero_points": 0}
     present = {key: array for key in fills if (array := getattr(like, key)) is not None}
     arrays = {key: np.full(array.shape, fills[key], array.dtype) for key, array in present.items()}
-    return replace(like, planes=to_planes(np.uint8(values + format.zero), format), **arrays)
+    return replace(like, planes=to_planes(np.uint8(codes), format), **arrays)
+
+
+def of_integers(name, values):
+    return of_codes(name, values + KINDS[name].zero)
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
@@ -41,14 +48,15 @@ def test_each_activation_is_within_half_of_its_own_group_s_step(backend, kernels
 
 @every_format
 def test_the_largest_products_neither_saturate_nor_wrap(backend, name):
-    format = FORMATS[name]
+    values = values_of(KINDS[name])
     patterns = (np.arange(16)[:, None] >> np.arange(256) % 4 & 1).astype(bool)
-    values = np.where(patterns, 0, 2 ** sum(format.planes) - 1) - format.zero
+    codes = np.where(patterns, np.nanargmin(values), np.nanargmax(values))
     x = np.where(patterns, -127, 127)
-    (result,) = backend.linear(np.float32(x), [of_integers(name, values)], np.int32(16))
-    expected = x @ values.T
-    # Of a pair that counts together, each is 63.5 steps and may become 64.
-    tolerance = abs(expected).max() * (1 / 126 if name == "Q8_0" else 1e-6)
+    (result,) = backend.linear(np.float32(x), [of_codes(name, codes)], np.int32(16))
+    expected = x @ values[codes].T
+    # With codes of 8 bits, each of a pair that counts together is 63.5 steps and may become 64.
+    is_paired = name in ("Q8_0", "INT8", "IQ4_NL", "IQ4_XS")
+    tolerance = abs(expected).max() * (1 / 126 if is_paired else 1e-6)
     np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
 
 
@@ -59,6 +67,7 @@ def test_the_largest_pair_does_not_saturate(backend):
     assert any(np.allclose(steps, [size, -size], rtol=1e-6) for size in (63, 63.5, 64))
 
 
+@pytest.mark.slow_cases("*", but=["*Q8_0*", "*Q4_K*", "*Q2_K*", "*FP8", "*NVFP4*"])
 @every_format
 def test_many_rows_and_features(backend, name):
     """In several tiles and row blocks."""
@@ -73,7 +82,7 @@ def test_a_row_has_the_same_bits_in_any_batch(backend, kernels, name):
     weight = backend.prepare(quantized(name, 130, 300)[0])
     kernels.configure(kernels.isa, 1)
     (whole,) = backend.linear(x, [weight], np.int32(60), [bias])
-    for live in (0, 1, 2, 7, 48, 49):
+    for live in (0, 1, 2, 4, 7, 48, 49):
         kernels.configure(kernels.isa, 1 + live % 4)
         part = np.asarray(backend.linear(np.roll(x, live, 0), [weight], np.int32(live), [bias])[0])
         np.testing.assert_array_equal(part[:live], np.asarray(whole)[60 - live :])

@@ -15,7 +15,7 @@ from jaxllm.ops.select import select_backend
 from jaxllm.ops.self_check.problem import AttentionProblem
 from tests.ops.conformance import shape
 from tests.ops.test_dense import normal
-from tests.ops.test_quantized import quantized
+from tests.quantized_weights import quantized
 
 THREADS = 9, 16, 61, 128
 

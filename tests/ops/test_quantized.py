@@ -1,46 +1,23 @@
 """Every backend's operations on quantized weights, in every format, against float64."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 from scipy.special import expit
 
 from jaxllm.ops.backend import Routing
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.ops.xla import quantized as xla_quantized
-from jaxllm.quantized import FORMATS, QuantizedWeight, to_planes
+from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests.ops.test_dense import assert_rows, normal
 from tests.ops.test_experts import run as run_experts
+from tests.quantized_weights import KINDS, quantized, values_of
 
-every_format = pytest.mark.parametrize("name", FORMATS)
-
-
-def quantized(name, *shape, dtype="float32"):
-    """A weight of random codes and scales, and the float64 matrix that it stands for."""
-    format, rng = FORMATS[name], np.random.default_rng(shape)
-    like = QuantizedWeight.abstract(format, shape, dtype)
-    padded, levels = like.scales.shape[-1] * format.block, 2 ** sum(format.planes)
-    codes = rng.integers(0, levels, (*shape[:-1], padded), np.uint8)
-
-    def draw_scales(size):  # of both signs, and some subnormal
-        return (rng.standard_normal(like.scales.shape) * size / shape[-1] ** 0.5).astype(np.float16)
-
-    def spread(array):
-        return array.astype(float).repeat(padded // array.shape[-1], -1)
-
-    scales, factors, floor_scales, floors = draw_scales(2 / levels), None, None, None
-    if format.run:
-        scales /= 64
-        factors = rng.integers(*(0, 64) if format.has_floors else (-128, 128), like.factors.shape)
-        factors = factors.astype(np.int8)
-    matrix = spread(scales) * (codes.astype(float) - format.zero)
-    matrix *= spread(factors) if format.run else 1
-    if format.has_floors:
-        floor_scales, floors = draw_scales(1 / 64), rng.integers(0, 64, factors.shape, np.int8)
-        matrix -= spread(floor_scales) * spread(floors)
-    arrays = to_planes(codes, format), scales, factors, floor_scales, floors
-    return QuantizedWeight(*arrays, format, shape[-1], like.dtype), matrix[..., : shape[-1]]
+every_format = pytest.mark.parametrize("name", KINDS)
 
 
 def exact(rows, features):
@@ -73,19 +50,27 @@ def test_one_call_takes_several_formats_and_floats(backend):
 def test_embed_reads_the_stored_values(backend, name):
     (table, matrix), ids = quantized(name, 101, 300), np.array([100, 0, 17, 17, 64, 5], np.int32)
     result = jax.jit(backend.embed)(backend.prepare(backend.prepare(table)), ids, np.int32(5))
-    assert_rows(result, matrix[ids].astype(np.float32), 5, tolerance=0)
+    # With a float32 scale and a zero point, the kernels may round two products and not one.
+    tolerance = 1e-6 if name == "INT4-float32" else 0
+    assert_rows(result, matrix[ids].astype(np.float32), 5, tolerance=tolerance)
 
 
-def test_experts(backend):
+@pytest.mark.parametrize(
+    ("names", "reordered"),
+    [(["Q4_0", "Q5_K", "Q6_K"], False), (["MXFP4", "NVFP4", "INT4"], False), (["FP8"] * 3, True)],
+    ids=["K", "FP4", "reordered"],
+)
+def test_experts(backend, names, reordered):
     x, logits = exact(21, 70), normal(21, 5)
-    shapes = ("Q4_0", 5, 83, 70), ("Q5_K", 5, 83, 70), ("Q6_K", 5, 70, 83)
-    weights, (gate, up, down) = zip(*(quantized(*shape) for shape in shapes), strict=True)
+    shapes = zip(names, [(5, 83, 70), (5, 83, 70), (5, 70, 83)], strict=True)
+    pairs = (quantized(name, *shape, reordered=reordered) for name, shape in shapes)
+    weights, (gate, up, down) = zip(*pairs, strict=True)
     best = logits.argmax(axis=1)
     gates, ups = (np.einsum("ri,roi->ro", x, matrix[best]) for matrix in (gate, up))
     inner = gates * expit(gates) * ups
     result = run_experts(backend, x, logits, weights, Routing(1, True), 20)
     # `cpu` rounds the inner activations, each by at most half a step.
-    steps = abs(inner).max(axis=1, keepdims=True) / 127 * (backend.name == "cpu")
+    steps = abs(inner).max(axis=1, keepdims=True) / 127 * (backend.name == "cpu" and not reordered)
     error = abs(result - np.einsum("ri,roi->ro", inner, down[best]))
     assert (error < 1e-5 + steps / 2 * np.linalg.norm(down[best], axis=2) * 3)[:20].all()
 
@@ -93,9 +78,19 @@ def test_experts(backend):
 def test_what_is_not_finite_shows_in_its_row_alone(backend):
     x = normal(6, 70)
     x[0, 0], x[2, 69], x[3, 40], x[4], x[5] = np.nan, -np.nan, -np.inf, 0, 1e-37
-    weights = [quantized(name, 20, 70)[0] for name in ("Q8_0", "Q4_K")]
+    weights = [quantized(name, 20, 70)[0] for name in ("Q8_0", "Q4_K", "FP8")]
     for result in jax.jit(backend.linear)(x, weights, np.int32(6)):
         assert np.isfinite(result).sum(axis=1).tolist() == [0, 20, 0, 0, 20, 20]
+
+
+def test_every_fp8_code_has_its_value_with_few_rows_and_with_many(backend):
+    codes = np.flatnonzero(np.isfinite(values_of(FORMATS["FP8"]))).astype(np.uint8)
+    codes = codes[:, None].repeat(128, axis=1)
+    like = QuantizedWeight.abstract(FORMATS["FP8"], codes.shape, "float32")
+    weight = replace(like, planes=(codes,), scales=np.ones((254, 1), np.float32))
+    for rows in (2, 9):
+        result = backend.logits(np.eye(rows, 128, dtype=np.float32), weight, np.int32(rows))
+        np.testing.assert_array_equal(result, codes.view(float8_e4m3fn).astype(float).T[:rows])
 
 
 def test_a_matrix_in_slices_has_the_right_product_and_gradient(monkeypatch):

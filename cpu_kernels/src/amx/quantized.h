@@ -16,25 +16,27 @@ template <class Format>
 struct Unpacked {
   int8_t codes[kQuads][kRowBytes];
   float scales[Format::kRuns][kLanes];
-  float floors[kLanes];
+  float floors[Format::kRuns][kLanes];
 };
 
 template <class Format>
-INLINE void unpack(const char* panel, int64_t groups, Unpacked<Format>* out) {
+INLINE void unpack(const Slabs& slabs, const char* panel, uint8_t zero, Unpacked<Format>* out) {
   using Codes = uint8_t __attribute__((vector_size(sizeof(Ints))));
-  for (int64_t g = 0; g < groups; ++g, ++out) {
-    const typename Format::Group group(panel, g);
+  for (int64_t g = 0; g < slabs.groups; ++g, ++out) {
+    const typename Format::Group group(slabs, panel, g);
     const auto put = [](void* to, auto value)
                          INLINE_LAMBDA { std::memcpy(to, &value, sizeof value); };
     UNROLL for (int part = 0; part < kParts; ++part) {
       each_index<kQuads>([&](auto q) INLINE_LAMBDA {
-        put(out->codes[q] + part * sizeof(Ints),
-            (Codes)group.template codes<q>(part) - uint8_t{Format::kZero});
+        put(out->codes[q] + part * sizeof(Ints), (Codes)group.template codes<q>(part) - zero);
       });
       UNROLL for (int run = 0; run < Format::kRuns; ++run) {
-        put(out->scales[run] + part * kWidth, group.scale(run, part));
+        const Floats scale = group.scale(run, part);
+        put(out->scales[run] + part * kWidth, scale);
+        if constexpr (Format::kFloors) {
+          put(out->floors[run] + part * kWidth, group.floor(run, part, scale));
+        }
       }
-      if constexpr (Format::kFloors) put(out->floors + part * kWidth, group.floor(part));
     }
   }
 }
@@ -66,14 +68,15 @@ NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpack
       const int64_t step = round + tile - 3;
       if (step < 0 || step >= steps) return;
       const Rounded<Format>* group = x + step / kRuns * rows;
-      const Vec scales = load(panel[step / kRuns].scales[kScaled % kRuns]);
-      const Vec floors = Format::kFloors ? load(panel[step / kRuns].floors) : splat(0);
+      constexpr int kRun = kScaled % kRuns;
+      const Vec scales = load(panel[step / kRuns].scales[kRun]);
+      const Vec floors = Format::kFloors ? load(panel[step / kRuns].floors[kRun]) : splat(0);
       UNROLL for (int r = 0; r < kTileHeight; ++r) {
         Vec sum;
         UNROLL for (int i = 0; i < kParts; ++i) {
           sum.part[i] = __builtin_convertvector(read<Ints>(sums[kScaled][r] + i * kWidth), Floats);
         }
-        if (Format::kFloors) totals[r] = fma(splat(group[r].minus_total), floors, totals[r]);
+        if (Format::kFloors) totals[r] = fma(splat(group[r].minus_totals[kRun]), floors, totals[r]);
         totals[r] = fma(sum * scales, splat(group[r].scale), totals[r]);
       }
     });
@@ -83,10 +86,11 @@ NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpack
 
 template <class Format>
 void tile_linear_in(const Input& input, const Projection* projections, int count) {
-  const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
-  const int64_t panel_bytes = Format::panel_bytes(features);
+  const Weight& weight = projections[0].weight;
+  const Slabs slabs(weight);
+  const int64_t groups = slabs.groups, panel_bytes = slabs.panel_bytes;
   const Split bands = Split::at_most(input.rows, kTileHeight);
-  const Rounded<Format>* rounded = round_rows<Format>(input, bands, features);
+  const Rounded<Format>* rounded = round_rows<Format>(input, bands, weight);
 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     const UsingTiles tiles(kTileHeight, kGroup / Format::kRuns);
@@ -94,7 +98,7 @@ void tile_linear_in(const Input& input, const Projection* projections, int count
     for (int i = 0; i < strip.count; ++i) {
       const int64_t index = strip.first + i * strip.spacing;
       const char* panel = static_cast<const char*>(projection.weight.panels) + index * panel_bytes;
-      unpack(panel, groups, unpacked);
+      unpack(slabs, panel, Format::zero(*weight.layout), unpacked);
       const char* next =
           panel + (i + 1 < strip.count ? strip.spacing : 1 - i * strip.spacing) * panel_bytes;
       Prefetcher prefetcher(next, panel_bytes, length * groups * Format::kRuns);

@@ -18,15 +18,18 @@ constexpr int kSharingPairs = 24;    // of rows, that share one unpacking of a g
 template <class Format>
 struct RoundedPair {
   Words values[kOctets];
-  Floats scale, minus_total, starts[Format::kRuns];
+  Floats scale, minus_totals[Format::kRuns], starts[Format::kRuns];
 
   void set(const Rounded<Format>& a, const Rounded<Format>& b) {
     const auto both = [](float x, float y) { return Floats{x, x, y, y}; };
     for (int i = 0; i < kOctets; ++i) {
       values[i] = (Words)vcombine_s8(vld1_s8(a.values + 8 * i), vld1_s8(b.values + 8 * i));
     }
-    scale = both(a.scale, b.scale), minus_total = both(a.minus_total, b.minus_total);
-    for (int run = 0; run < Format::kRuns; ++run) starts[run] = both(a.starts[run], b.starts[run]);
+    scale = both(a.scale, b.scale);
+    for (int run = 0; run < Format::kRuns; ++run) {
+      starts[run] = both(a.starts[run], b.starts[run]);
+      minus_totals[run] = both(a.minus_totals[run], b.minus_totals[run]);
+    }
   }
 };
 
@@ -40,12 +43,13 @@ INLINE void add_blocks(const RoundedPair<Format>* x, int pairs, typename Format:
     pair_columns((Words)group.template codes<2 * i>(part),
                  (Words)group.template codes<2 * i + 1>(part), codes[i]);
   });
-  Floats scales[kRuns][2], floors[2] = {};
-  UNROLL for (int b = 0; b < 2; ++b) {
-    const auto for_both_rows = [=](Floats four) { return join_halves(four, four, b); };
-    UNROLL for (int run = 0; run < kRuns; ++run) scales[run][b] =
-        for_both_rows(group.scale(run, part));
-    if constexpr (Format::kFloors) floors[b] = for_both_rows(group.floor(part));
+  Floats scales[kRuns][2], floors[kRuns][2];
+  UNROLL for (int run = 0; run < kRuns; ++run) {
+    const Floats scale = group.scale(run, part);
+    const Floats floor = Format::kFloors ? group.floor(run, part, scale) : Floats{};
+    UNROLL for (int b = 0; b < 2; ++b) {  // for both rows
+      scales[run][b] = join_halves(scale, scale, b), floors[run][b] = join_halves(floor, floor, b);
+    }
   }
   for (const RoundedPair<Format>* end = x + pairs; x < end; ++x, totals += 2 * kParts) {
     Floats total[] = {totals[0], totals[1]};
@@ -55,8 +59,8 @@ INLINE void add_blocks(const RoundedPair<Format>* x, int pairs, typename Format:
         UNROLL for (int b = 0; b < 2; ++b) add_int8_block(sums[b], x->values[i], codes[i][b]);
       }
       UNROLL for (int b = 0; b < 2; ++b) {
-        if (Format::kFloors) total[b] = fused(x->minus_total, floors[b], total[b]);
-        total[b] = fused(scaled(sums[b], scales[run][b]), x->scale, total[b]);
+        if (Format::kFloors) total[b] = fused(x->minus_totals[run], floors[run][b], total[b]);
+        total[b] = fused(scaled<Format>(sums[b], scales[run][b]), x->scale, total[b]);
       }
     }
     totals[0] = total[0], totals[1] = total[1];
@@ -65,14 +69,16 @@ INLINE void add_blocks(const RoundedPair<Format>* x, int pairs, typename Format:
 
 // Multiplies a tile, which is [groups, pairs], with a panel.
 template <class Format>
-NOINLINE void multiply_rounded_pairs(const RoundedPair<Format>* x, int pairs, const char* panel,
-                                     int64_t groups, float* sums) {
+NOINLINE void multiply_rounded_pairs(const RoundedPair<Format>* x, int pairs, const Weight& weight,
+                                     int64_t index, float* sums) {
+  const Slabs slabs(weight);
+  const char* panel = static_cast<const char*>(weight.panels) + index * slabs.panel_bytes;
   constexpr int kAhead = 2048;  // bytes
   Floats totals[kSharingPairs][2 * kParts];
   std::memset(totals, 0, pairs * sizeof *totals);
-  for (int64_t g = 0; g < groups; ++g, x += pairs) {
-    const typename Format::Group group(panel, g);
-    prefetch_run<Format::kHeadBytes + Format::kGroupBytes>(group.bytes + kAhead);
+  for (int64_t g = 0; g < slabs.groups; ++g, x += pairs) {
+    const typename Format::Group group(slabs, panel, g);
+    prefetch_run<Format::kGroupBytes + kCacheLine>(group.bytes + kAhead);
     for (int part = 0; part < kParts; ++part) add_blocks(x, pairs, group, part, *totals + 2 * part);
   }
   for (int p = 0; p < pairs; ++p) {
@@ -86,7 +92,7 @@ template <class Format>
 void pair_linear_in(const Input& input, const Projection* projections, int count) {
   const int64_t rows = input.rows;
   const int64_t features = projections[0].weight.in_features, groups = ceil_div(features, kGroup);
-  const Rounded<Format>* rounded = round_rows<Format>(input, Split{rows, rows}, features);
+  const auto* rounded = round_rows<Format>(input, Split{rows, rows}, projections[0].weight);
   const Split tiles = Split::at_most(ceil_div(rows, 2), kSharingPairs);
   auto* paired = scratch<RoundedPair<Format>>(Scratch::kRepacked, tiles.total * groups);
   // A last row that has no partner is paired with itself.
@@ -104,12 +110,11 @@ void pair_linear_in(const Input& input, const Projection* projections, int count
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     for (int i = 0; i < strip.count; ++i) {
       const int64_t index = strip.first + i * strip.spacing;
-      const char* panel = static_cast<const char*>(projection.weight.panels) +
-                          index * Format::panel_bytes(features);
       for (int64_t t = first; t < first + length; ++t) {
         const int64_t pair = tiles.start(t);
         float sums[2 * kSharingPairs * kLanes];
-        multiply_rounded_pairs(paired + pair * groups, tiles.length(t), panel, groups, sums);
+        multiply_rounded_pairs(paired + pair * groups, tiles.length(t), projection.weight, index,
+                               sums);
         write_sums(sums, kLanes, lesser<int64_t>(2 * tiles.length(t), rows - 2 * pair), projection,
                    2 * pair, index * kLanes);
       }

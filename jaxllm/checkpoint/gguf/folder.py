@@ -18,6 +18,7 @@ from typing import Any
 from jaxllm.checkpoint.gguf import vocabulary
 from jaxllm.checkpoint.gguf.config import check_architecture, model_config, sampling_defaults
 from jaxllm.checkpoint.gguf.header import Header
+from jaxllm.checkpoint.quantized import scheme
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.user_cache import cache_folder
 from jaxllm.errors import JaxllmError, first_line
@@ -65,7 +66,7 @@ def translate(header: Header, beside: Beside) -> Path:
             raise JaxllmError("it does not describe its model, and no config.json lies beside it")
         config, borrowed = read_json(file), beside.find(GENERATION)
         check_architecture(config.get("model_type"))
-        config.pop("quantization_config", None)
+        config = {key: value for key, value in config.items() if key not in scheme.KEYS}
     else:
         try:
             build_model(config, XlaBackend())

@@ -1,6 +1,7 @@
 """A GGUF file's metadata and its list of tensors, read with the gguf library and checked."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,15 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 from gguf import GGUFValueType
 
+from jaxllm.checkpoint.gguf.blocks import BLOCKS
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
 from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.quantized import FORMATS
 
-TYPES = (*FLOATS, *FORMATS)
+# The second has the types that llama.cpp has added since the gguf library's release.
+TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType} | {
+    42: "Q2_0",
+    43: "F8_E4M3",
+}
 _LENGTH = struct.Struct("<Q")  # before each string
 
 
@@ -70,6 +77,12 @@ class _Reader(gguf.GGUFReader):
     minute and 600 MB.
     """
 
+    entries: list[gguf.ReaderField]  # one for each tensor
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        """The library would fail on a type that it does not know, and not name the tensor."""
+        self.entries = fields
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
             raise EOFError
@@ -103,41 +116,67 @@ def _read_part(file: Path) -> Header:
     reader = _open(file)
     if reader.byte_order != "I":
         raise JaxllmError(f"{file} is big-endian; gguf-convert-endian converts it")
-    tensors = {}
-    for t in reader.tensors:
-        shape, dtype = tuple(t.shape.tolist()[::-1]), t.tensor_type.name
-        tensors[t.name] = GgufTensor(file, t.name, shape, dtype, t.data_offset, t.n_bytes)
-    if refused := {t.dtype: t.name for t in tensors.values() if t.dtype not in TYPES}:
-        listed = ", ".join(f"{dtype} ({name})" for dtype, name in sorted(refused.items()))
-        raise JaxllmError(
-            f"{file} has tensors of type {listed}; supported: {', '.join(TYPES)}, as in most "
-            "Q4_K_M, Q5_K_M, Q6_K and Q8_0 files"
-        )
+    tensors = {entry.name: _tensor(file, reader.data_offset, entry) for entry in reader.entries}
+    if len(tensors) < len(reader.entries):
+        raise JaxllmError(f"{file} is damaged: it lists a tensor twice; {_again(file)}")
+    if cut := [t for t in tensors.values() if t.offset + t.num_bytes > len(reader.data)]:
+        raise _truncated(file, f", before the end of the tensor {cut[0].name:.100}")
     metadata = {name: _value(field) for name, field in reader.fields.items()}
     return Header(
         metadata, tensors, hashlib.sha256(reader.data.data[: reader.data_offset]).digest()
     )
 
 
+def _tensor(file: Path, start: int, entry: gguf.ReaderField) -> GgufTensor:
+    *_, sizes, number, offset = (part.tolist() for part in entry.parts)
+    name, shape, kind = entry.name, tuple(sizes[::-1]), TYPE_NAMES.get(number[0], str(number[0]))
+    if kind in FLOATS:
+        block, size = 1, jnp.dtype(FLOATS[kind]).itemsize
+    elif kind in BLOCKS:
+        block, size = FORMATS[kind].block, BLOCKS[kind][0].itemsize
+    else:
+        raise JaxllmError(
+            f"{file} has the tensor {name:.100} in the type {kind}, which is not supported; those "
+            "that llama-quantize writes are"
+        )
+    if not shape or shape[-1] % block:
+        raise JaxllmError(
+            f"{file} is damaged: the {kind} tensor {name:.100} has the shape {shape[:8]}; "
+            f"{_again(file)}"
+        )
+    return GgufTensor(
+        file, name, shape, kind, int(start) + offset[0], math.prod(shape) // block * size
+    )
+
+
+def _again(file: Path) -> str:
+    return f"delete {file.resolve()} and download it again"
+
+
+def _truncated(file: Path, where: str = "") -> JaxllmError:
+    size = file.stat().st_size
+    return JaxllmError(f"{file} is truncated: it ends after {size:,} bytes{where}; {_again(file)}")
+
+
 def _open(file: Path) -> _Reader:
-    again = f"delete {file.resolve()} and download it again"
     try:
         with file.open("rb") as opened:
             start = opened.read(4)
         if not b"GGUF".startswith(start):
-            raise JaxllmError(f"{file} is not a GGUF file (it starts with {start!r}); {again}")
+            raise JaxllmError(
+                f"{file} is not a GGUF file (it starts with {start!r}); {_again(file)}"
+            )
         if not start:
             raise EOFError
         return _Reader(file)
     except OSError as error:
         raise JaxllmError(f"cannot read {file}: {error.strerror}") from None
     except EOFError:
-        size = file.stat().st_size
-        raise JaxllmError(f"{file} is truncated: it ends after {size:,} bytes; {again}") from None
+        raise _truncated(file) from None
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
         raise JaxllmError(
-            f"{file} is damaged, or has a version or a tensor type that the gguf library does not "
-            f"know ({first_line(error)}); supported types: {', '.join(TYPES)}"
+            f"{file} is damaged, or has a version that the gguf library does not know "
+            f"({first_line(error)})"
         ) from None
 
 

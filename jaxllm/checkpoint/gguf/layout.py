@@ -169,7 +169,7 @@ class Layout:
             raise JaxllmError(f"{self._name} has no tensor {name}")
         size = math.prod(shape)
         # The converter gives some vectors the shape that its operations broadcast from.
-        if max(shape) == size == math.prod(tensor.shape) and not tensor.is_quantized:
+        if max(shape) == size == math.prod(tensor.shape) and not tensor.format:
             return replace(tensor, shape=shape)
         if tensor.shape != shape:
             raise JaxllmError(

@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
-from jaxllm.checkpoint.tensors import FLOATS
-from jaxllm.ops.rounding import quantize
-from jaxllm.quantized import FORMATS, QuantizedWeight
+from jaxllm.quantized import QuantFormat, QuantizedWeight
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -31,48 +29,59 @@ class Rearranged(GgufTensor):
         steps = {name: step for name, step in steps.items() if step is not None}
         if not steps:
             return source
-        dtype = source.dtype
-        if "restore" in steps or len(shape) == 1:
-            dtype = "F32"
-        elif "columns" in steps and not _keeps_blocks(steps["columns"], dtype):
-            dtype = "Q8_0"  # the finest format, since these weights must be rounded again
+        dtype = "F32" if "restore" in steps or len(shape) == 1 else source.dtype
         place = source.offset, source.num_bytes
         return cls(source.file, source.name, shape, dtype, *place, source=source, **steps)
 
+    @property
+    def format(self) -> QuantFormat | None:
+        """Quantized columns stay where they are, since they may move by less than a block."""
+        format = super().format
+        return format and replace(format, is_reordered=self.columns is not None)
+
     def read(self) -> Any:
-        if self.dtype == self.source.dtype and not self.restore:
-            return self._select(self.source.read())
-        values = self.dequantize()
-        return quantize(values, self.weight_spec("float32")) if self.is_quantized else values
+        if self.dtype != self.source.dtype or self.restore:
+            return self.dequantize()
+        return self._select(self._read_rows(self.rows))
 
     def read_part(self, dim: int, span: slice) -> Any:
-        return _take(self.read(), np.arange(span.start, span.stop), dim)
+        if self.rows is not None and dim == len(self.shape) - 2 and not self.restore:
+            return self._select(self._read_rows(self.rows[span]))
+        weight, index = self.read(), (*[slice(None)] * dim, span)
+        if not isinstance(weight, QuantizedWeight):
+            return weight[index]
+        if dim < weight.ndim - 1:
+            return weight.map_rows(lambda array: array[index])
+
+        def take(array: Any) -> Any:
+            first, end = (
+                x * array.shape[-1] // weight.in_features for x in (span.start, span.stop)
+            )
+            return array[..., first:end]
+
+        return replace(jax.tree.map(take, weight), in_features=span.stop - span.start)
 
     def dequantize(self) -> Floats:
-        values = self._select(self.source.dequantize())
+        values = self.source.dequantize()
+        if self.rows is not None:
+            values = values.take(self.rows, max(values.ndim - 2, 0))
+        values = self._select(values)
         return (self.restore(values) if self.restore else values).reshape(self.shape)
 
+    def _read_rows(self, rows: Indices | None) -> Any:
+        """Reads no more of the source than the whole heads that these rows span."""
+        if rows is None:
+            return self.source.read()
+        axis, head = max(len(self.shape) - 2, 0), self.source.paired or 1
+        first, end = rows.min() // head * head, (rows.max() // head + 1) * head
+        weight = self.source.read_part(axis, slice(int(first), int(end)))
+        return jax.tree.map(lambda array: array.take(rows - first, axis), weight)
+
     def _select(self, weight: Any) -> Any:
-        if self.rows is not None:
-            weight = _take(weight, self.rows, max(weight.ndim - 2, 0))
-        return weight if self.columns is None else _take(weight, self.columns, weight.ndim - 1)
-
-
-def _take(weight: Any, indices: Indices, axis: int) -> Any:
-    """Along a quantized weight's last axis, the indices must be whole blocks."""
-    if not isinstance(weight, QuantizedWeight) or axis < weight.ndim - 1:
-        return jax.tree.map(lambda leaf: leaf.take(indices, axis), weight)
-    block, rows = weight.format.block, weight.shape[:-1]
-
-    def take_blocks(leaf: Any) -> Any:
-        blocks = leaf.reshape(*rows, weight.in_features // block, -1)
-        return blocks.take(indices[::block] // block, axis).reshape(*rows, -1)
-
-    return replace(jax.tree.map(take_blocks, weight), in_features=len(indices))
-
-
-def _keeps_blocks(columns: Indices, dtype: str) -> bool:
-    if dtype in FLOATS:
-        return True
-    blocks = columns.reshape(-1, FORMATS[dtype].block)
-    return bool((np.diff(blocks) == 1).all())
+        """Puts the columns in their order."""
+        if self.columns is None:
+            return weight
+        if not isinstance(weight, QuantizedWeight):
+            return weight.take(self.columns, -1)
+        format, order = replace(weight.format, is_reordered=True), np.argsort(self.columns)
+        return replace(weight, format=format, order=order[None].astype(np.int32))

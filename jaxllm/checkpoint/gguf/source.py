@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from flax import traverse_util
-
-from jaxllm.checkpoint import weights
+from jaxllm.checkpoint import matching
 from jaxllm.checkpoint.gguf.architectures import ARCHITECTURES
 from jaxllm.checkpoint.gguf.config import EMBEDDINGS
 from jaxllm.checkpoint.gguf.folder import Beside, translate
@@ -15,13 +13,10 @@ from jaxllm.checkpoint.gguf.header import Header, read_header
 from jaxllm.checkpoint.gguf.layout import Layout
 from jaxllm.checkpoint.gguf.tensor import GgufTensor
 from jaxllm.checkpoint.source import PART, FolderSource, Source, split_parts
-from jaxllm.checkpoint.tensors import FLOATS
-from jaxllm.errors import ArgumentError, JaxllmError
+from jaxllm.errors import JaxllmError
 from jaxllm.files import read_json
-from jaxllm.models.decoder import Decoder, Params
+from jaxllm.models.decoder import Decoder
 from jaxllm.models.tensor_mapping import TensorMapping
-from jaxllm.models.weight_specs import Quantization, choose_weight_specs
-from jaxllm.quantized import QuantizedWeight
 
 # For activations and the cache beside quantized weights. A file does not say what its model was
 # trained in, and some Qwen2 and T5 models overflow float16.
@@ -60,46 +55,20 @@ class GgufSource(FolderSource):
     def tensors(self) -> Mapping[str, GgufTensor]:
         return self.header.tensors
 
-    def parameters(self, model: Decoder) -> weights.Parameters:
+    def parameters(self, model: Decoder) -> matching.Parameters:
         """Finds each of the model's parameters among the tensors, and checks its shape."""
         if EMBEDDINGS not in self.tensors:  # it keeps Hugging Face's names, as candle's do
-            return weights.match_parameters(self.name, self.tensors, model)
+            return matching.match_parameters(self.name, self.tensors, model)
         model_type = read_json(self.folder / "config.json")["model_type"]  # if the file names none
         kind = ARCHITECTURES[self.header.metadata.get("general.architecture", model_type)]
         found = Layout(self.name, self.tensors, kind, model).find_all()
         return {
-            path: weights.Parameter(tensor.shape, TensorMapping(tensor.name), [tensor])
+            path: matching.Parameter(tensor.shape, TensorMapping(tensor.name), [tensor])
             for path, tensor in found.items()
         }
 
     def dtype(self, model: Decoder) -> str:
         parameters = self.parameters(model)
-        if any(map(_is_quantized, parameters.values())):
+        if any(parameter.format for parameter in parameters.values()):
             return QUANTIZED_DTYPE
-        return weights.stored_dtype(parameters)
-
-    def weight_specs(
-        self, model: Decoder, quantization: Quantization | None, kept: set[str]
-    ) -> Params:
-        """Returns each parameter's weight spec.
-
-        A quantized tensor keeps its format, and a tensor whose type is in `kept` keeps that type.
-        """
-        parameters = self.parameters(model)
-        if quantization and any(map(_is_quantized, parameters.values())):
-            raise ArgumentError(
-                f"{self.name} is quantized already, and {quantization} would round it twice; leave "
-                "out --quantization, or take an F16, BF16 or F32 file"
-            )
-
-        def spec(path: Any, chosen: Any) -> Any:
-            tensor: Any = parameters[path].tensors[0]
-            own = tensor.weight_spec(model.dtype)
-            plain = not isinstance(chosen, QuantizedWeight)
-            return own if tensor.is_quantized or (plain and own.dtype.name in kept) else chosen
-
-        return dict(traverse_util.path_aware_map(spec, choose_weight_specs(model, quantization)))
-
-
-def _is_quantized(parameter: weights.Parameter) -> bool:
-    return parameter.tensors[0].dtype not in FLOATS
+        return matching.stored_dtype(parameters)

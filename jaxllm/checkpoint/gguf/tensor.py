@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from jaxllm.checkpoint.gguf.blocks import split_blocks
 from jaxllm.checkpoint.tensors import FLOATS, Tensor
 from jaxllm.errors import JaxllmError
-from jaxllm.quantized import FORMATS, QuantizedWeight
+from jaxllm.quantized import FORMATS, QuantFormat, QuantizedWeight
 
 CHUNK_BYTES = 1 << 18  # are read at once, so that their temporaries stay in the CPU's cache
+NEWER_TYPES = "Q1_0", "Q2_0"  # than the gguf library's release, which cannot dequantize them
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,14 @@ class GgufTensor(Tensor):
     runs: tuple[int, int] | None = None
 
     @property
-    def is_quantized(self) -> bool:
-        """Whether it is kept quantized.
-
-        A quantized vector is not: it is dequantized to float32, which is exact.
-        """
-        return self.dtype in FORMATS and len(self.shape) > 1
+    def format(self) -> QuantFormat | None:
+        """A quantized vector has none: it is dequantized to float32, which is exact."""
+        return FORMATS.get(self.dtype) if len(self.shape) > 1 else None
 
     def weight_spec(self, dtype: str) -> Any:
         """Returns the weight spec that holds it as it is stored, in a model of type `dtype`."""
-        if self.is_quantized:
-            return QuantizedWeight.abstract(FORMATS[self.dtype], self.shape, dtype)
+        if self.format:
+            return QuantizedWeight.abstract(self.format, self.shape, dtype)
         return jax.ShapeDtypeStruct(self.shape, jnp.dtype(FLOATS.get(self.dtype, "float32")))
 
     def read(self) -> Any:
@@ -49,7 +47,7 @@ class GgufTensor(Tensor):
         leaves = [np.empty(leaf.shape, leaf.dtype) for leaf in wanted]
         rooms = [leaf.reshape(-1).view(np.uint8) for leaf in leaves]
         for rows in self._chunks():
-            parts = split_blocks(rows, self.dtype) if self.is_quantized else [rows.reshape(-1)]
+            parts = split_blocks(rows, self.dtype) if self.format else [rows.reshape(-1)]
             for index, part in enumerate(parts):
                 rooms[index][: len(part)] = part
                 rooms[index] = rooms[index][len(part) :]
@@ -81,18 +79,6 @@ class GgufTensor(Tensor):
             return np.array_equal(self.dequantize(), other.dequantize())
         return all(map(np.array_equal, self._chunks(), other._chunks()))
 
-    def approximates(self, other: NDArray[Any]) -> bool:
-        """Compares each row by itself, so that one retrained token's embedding is noticed."""
-        if not self.is_quantized:
-            return super().approximates(other)
-        weight, first = self.read(), 0
-        for rows in self._chunks():
-            span = slice(first, first := first + len(rows))
-            errors = _row_rms(self._dequantize_rows(rows) - other[span].astype(np.float32))
-            if not (errors <= _rounding_limits(weight[span])).all():
-                return False
-        return True
-
     def dequantize(self) -> NDArray[np.float32]:
         """Returns its float32 values, as the gguf library computes them."""
         values = np.concatenate([self._dequantize_rows(rows) for rows in self._chunks()])
@@ -104,7 +90,13 @@ class GgufTensor(Tensor):
         return self._dequantize_rows(next(self._chunks()))
 
     def _dequantize_rows(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
-        return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype])
+        if self.dtype not in NEWER_TYPES:
+            return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype])
+        shape = len(rows), self.shape[-1]
+        specs, tree = jax.tree.flatten(QuantizedWeight.abstract(FORMATS[self.dtype], shape, "f4"))
+        parts = zip(split_blocks(rows, self.dtype), specs, strict=True)
+        weight = tree.unflatten(part.view(spec.dtype).reshape(spec.shape) for part, spec in parts)
+        return np.asarray(weight.dequantize())
 
     def _chunks(self) -> Iterator[NDArray[np.uint8]]:
         """Yields chunks [rows, bytes of a row], with a matrix's rows in Hugging Face's order."""
@@ -135,23 +127,3 @@ class GgufTensor(Tensor):
         return (
             rows.reshape(-1, self.paired // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         )
-
-
-def _rounding_limits(weight: QuantizedWeight) -> NDArray[np.float32]:
-    """The largest root-mean-square error that quantizing can have left in each row.
-
-    Rounding moves a weight by at most half of the step between two codes, and by 0.29 of it on
-    average. That leaves room for the few weights that a quantizer clips to get a finer step.
-    """
-    format, steps = weight.format, weight.scales.astype(np.float32)
-    multiples = 2 ** sum(format.planes)  # how many times its scale a weight can be
-    if format.run:
-        steps = steps.repeat(format.block // format.run, axis=-1) * weight.factors
-        multiples *= 64
-    underflow = multiples * 2**-25  # the scale of a row that is nearly zero is lost in float16
-    return np.maximum(_row_rms(steps) / 2, np.float32(underflow))
-
-
-def _row_rms(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-    rms: NDArray[np.float32] = np.sqrt(np.square(rows).mean(axis=-1))
-    return rms

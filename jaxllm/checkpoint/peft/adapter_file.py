@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from jaxllm.checkpoint.matching import Parameters, find_parameters
 from jaxllm.checkpoint.peft.config import CONFIG, MERGE, AdapterConfig
 from jaxllm.checkpoint.source import FolderSource, HubSource, read_token
 from jaxllm.checkpoint.tensors import FLOATS
-from jaxllm.checkpoint.weights import Parameters, find_parameters
 from jaxllm.errors import JaxllmError, first_line
 from jaxllm.files import read_json
 from jaxllm.layers.config import OTHER_MODALITIES

@@ -46,7 +46,8 @@ def verify(
 ) -> None:
     """Compare a model's greedy tokens and logprobs on this machine with transformers' in float32.
 
-    For a GGUF file, transformers is given the values that the gguf library reads from it.
+    For a GGUF file, transformers is given the values that the gguf library reads from it. For
+    another quantized checkpoint, it is given those that jaxllm reads.
 
     Parameters
     ----------
@@ -105,7 +106,10 @@ def verify(
     )
     exact = held == options.cache_dtype(used.dtype) == "float32"
     limit = EXACT if exact else QUANTIZED if quantized else ROUNDED
-    if options.quantization == "int4":  # what it loses depends on the model, and is only reported
+    if options.quantization in (
+        "fp8",
+        "int4",
+    ):  # what it loses depends on the model, and is only reported
         limit = math.inf
     if not mean <= limit:
         raise JaxllmError(f"the logprobs differ from transformers' by more than {limit} on average")

@@ -6,14 +6,21 @@ from typing import Any
 from flax import traverse_util
 
 from jaxllm.checkpoint.opening import Checkpoint
+from jaxllm.checkpoint.weights import load_params
 from jaxllm.functional.saving import save
 
 
 def plain_folder(found: Checkpoint, spare: Path) -> Path:
-    """The checkpoint's folder. A GGUF file is first dequantized to float32 into `spare`."""
-    if not found.gguf:
+    """The checkpoint's folder. Quantized weights are first dequantized into `spare`."""
+    if not found.has_own_formats:
         return found.source.folder
-    tensors: Any = {path: own.tensors[0] for path, own in found.parameters().items()}
-    values = {path: tensor.dequantize() for path, tensor in tensors.items()}
-    save(found.model, traverse_util.unflatten_dict(values), spare)
+    model, parameters = found.model.clone(dtype="float32"), found.parameters()
+    if found.gguf:  # by the gguf library
+        tensors: Any = {path: own.tensors[0] for path, own in parameters.items()}
+        params = traverse_util.unflatten_dict({path: t.dequantize() for path, t in tensors.items()})
+    else:
+        params = load_params(
+            parameters, found.weight_specs(model, None), model.weight_groups(), list
+        )
+    save(model, params, spare)
     return spare

@@ -53,8 +53,13 @@ class SelfAttention(nn.Module):
                 (q, k), angles = step.backend.apply_rope(q, k, *angles, step.live), None
             q = self._normalise(q.reshape(len(x), -1), "q", step).reshape(q.shape)
             k = self._normalise(k.reshape(len(x), -1), "k", step).reshape(k.shape)
+        if scales := self._cache_scales(step):
+            q, k, v = (
+                (y * s).astype(y.dtype)
+                for y, s in [(q, scales[0]), (k, 1 / scales[0]), (v, 1 / scales[1])]
+            )
         mixed, state = step.context.attend(q, k, v, state, self._attention_params(step), angles)
-        mixed = mixed.reshape(len(x), -1)
+        mixed = ((mixed * scales[1]).astype(mixed.dtype) if scales else mixed).reshape(len(x), -1)
         if gate:
             mixed = step.backend.activate("sigmoid", gate[0], mixed, step.live)
         return output(mixed, step), state
@@ -74,6 +79,18 @@ class SelfAttention(nn.Module):
         axis: Axis = "heads" if name == "q" else KvHeads(c.kv_heads)
         whole = split.gather(x, axis, c.qkv_sizes[f"{name}_proj"])
         return split.own(Norm(c, name=f"{name}_norm")(whole, step), axis, dim=1)
+
+    @nn.nowrap
+    def _cache_scales(self, step: Step) -> list[jax.Array]:
+        """What keys and values are divided by for an FP8 cache, if the checkpoint says so."""
+        c = self.config
+        if not c.has_cache_scales or any(kind.shares is not None for kind in c.kinds):
+            return []  # a layer that reads another's keys would need its scales too
+        exponents = [
+            parameter(self, f"{name}_log2_scale", nn.initializers.zeros, (1,), role="cache_scale")
+            for name in "kv"
+        ]
+        return list(map(jnp.exp2, exponents)) if step.context.is_float8 else []
 
     @nn.nowrap
     def _attention_params(self, step: Step) -> AttentionParams:

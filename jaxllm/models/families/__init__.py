@@ -41,7 +41,8 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     model_type = str(fields.get("model_type"))
     if model_type not in MULTIMODAL or not isinstance(fields.get("text_config"), dict):
         return dict(fields)
-    shared = "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "quantization_config"
+    shared = ["dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"]
+    shared += "quantization_config", "compression_config"
     outer = {key: fields[key] for key in shared if fields.get(key) is not None}
     text, text_type = fields["text_config"], MULTIMODAL[model_type]
     if model_type == "mistral3":

@@ -63,7 +63,7 @@ class MosaicOps(Dialect):
     ) -> list[Array]:
         """Each run of weights that are read alike is one launch."""
         pairs, results = zip(weights, biases or [None] * len(weights), strict=True), []
-        for _, run in itertools.groupby(pairs, lambda pair: _kind(pair[0])):
+        for _, run in itertools.groupby(pairs, lambda pair: self._kind(pair[0])):
             own, own_biases = zip(*run, strict=True)
             if self._covers(own[0]):
                 results += self._multiply(x, own, own_biases, live, own[0].dtype)
@@ -75,7 +75,7 @@ class MosaicOps(Dialect):
         self, x: Array, weights: Sequence[Weight], live: Array, biases: Biases, kind: Activation
     ) -> Array:
         gate, up = weights
-        if kind not in GATES or _kind(gate) != _kind(up) or not self._covers(gate):
+        if kind not in GATES or self._kind(gate) != self._kind(up) or not self._covers(gate):
             return super().gated_linear(x, weights, live, biases, kind)
         return self._multiply(x, weights, biases or [None] * 2, live, gate.dtype, GATES[kind])[0]
 
@@ -104,7 +104,7 @@ class MosaicOps(Dialect):
     def expert_gated_linear(
         self, tiles: Array, weights: Sequence[Weight], layout: ExpertTiles, kind: Activation
     ) -> Array:
-        if kind not in GATES or _kind(weights[0]) != _kind(weights[1]):
+        if kind not in GATES or self._kind(weights[0]) != self._kind(weights[1]):
             return super().expert_gated_linear(tiles, weights, layout, kind)
         return self._multiply_experts(tiles, weights, layout, GATES[kind])
 
@@ -226,7 +226,12 @@ class MosaicOps(Dialect):
 
     def _covers(self, weight: Weight) -> bool:
         """cuBLAS is faster with a weight that the kernel would have to load through registers."""
-        return self.batch_invariant or reader_type(weight) is not Reader
+        return self.batch_invariant or reader_type(self.target, weight) is not Reader
+
+    def _kind(self, weight: Weight) -> tuple[Any, ...]:
+        """Weights of one kind can share a launch."""
+        reader = reader_type(self.target, weight)
+        return weight.dtype, format_of(weight), reader, reader.copies(weight)
 
     def _multiply(
         self,
@@ -265,9 +270,3 @@ def _with_gradient(
     function = jax.custom_jvp(kernel)
     function.defjvp(functools.partial(jax.jvp, plain))
     return function
-
-
-def _kind(weight: Weight) -> tuple[Any, ...]:
-    """Weights of one kind can share a launch."""
-    reader = reader_type(weight)
-    return weight.dtype, format_of(weight), reader, reader.copies(weight)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -186,10 +187,25 @@ def _quantized(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     x, codes = rng.integers(-1, 2, (ROWS, shape[1])), rng.integers(64, size=shape, dtype=np.uint8)
     scales, factors = 2.0 ** rng.integers(-2, 2, (96, 4)), rng.integers(-3, 4, (96, 64), np.int8)
     matrix = scales.repeat(256, axis=1) * factors.repeat(16, axis=1) * (codes - 32.0)
-    arrays = to_planes(codes, format), scales.astype(np.float16), factors, None, None
-    weight = QuantizedWeight(*arrays, format, shape[1], jnp.dtype(dtype))
+    weight = replace(
+        QuantizedWeight.abstract(format, shape, dtype),
+        planes=to_planes(codes, format),
+        scales=scales.astype(np.float16),
+        factors=factors,
+    )
     inputs = x.astype(np.float32), weight, np.int32(ROWS)
     yield _trial("a quantized matmul", backend.logits, inputs, x @ matrix.T)
+
+    # FP8 may have a kernel of its own, which rounds x. These values it leaves as they are.
+    values, scales = rng.integers(-4, 5, shape), 2.0 ** rng.integers(-2, 2, (96, 8))
+    weight = replace(
+        QuantizedWeight.abstract(FORMATS["FP8"], shape, dtype),
+        planes=(values.astype(jnp.float8_e4m3fn).view(np.uint8),),
+        scales=scales.astype(np.float32),
+    )
+    inputs = 7 * x.astype(np.float32), weight, np.int32(ROWS)
+    expected = 7 * x @ (values * scales.repeat(128, axis=1)).T
+    yield _trial("an FP8 matmul", backend.logits, inputs, expected)
 
 
 def _experts(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:

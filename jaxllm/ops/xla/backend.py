@@ -31,7 +31,7 @@ from jaxllm.ops.xla import recurrent as xla_recurrent
 from jaxllm.ops.xla import routing as xla_routing
 from jaxllm.ops.xla import sampling as xla_sampling
 from jaxllm.ops.xla.defaults import Defaults
-from jaxllm.quantized import QuantizedWeight
+from jaxllm.quantized import QuantizedWeight, is_reordered, split_order
 
 
 def _gelu_tanh(x: jax.Array) -> jax.Array:
@@ -134,7 +134,12 @@ class XlaBackend(Defaults):
         layout = xla_experts.ExpertTiles.make(choices, down.weight.shape[0], live, self.cumsum_rows)
 
         def project(tiles: jax.Array, stack: Stack) -> jax.Array:
-            y = self.expert_linear(tiles, stack.weight, layout)
+            weight, orders = split_order(stack.weight)
+            if orders is not None:
+                tiles = jax.vmap(lambda tile, order: tile[:, order[0]])(
+                    tiles, orders[layout.owners]
+                )
+            y = self.expert_linear(tiles, weight, layout)
             if stack.biases is None:
                 return y
             return (y + self.embed(stack.biases, layout.owners, live)[:, None]).astype(y.dtype)
@@ -142,7 +147,7 @@ class XlaBackend(Defaults):
         tiles = jnp.asarray(x)[layout.sources]
         if len(inputs) == 1:
             inner = self.activate(kind, project(tiles, inputs[0]), None, layout.used)
-        elif all(stack.biases is None for stack in inputs):
+        elif all(s.biases is None and not is_reordered(s.weight) for s in inputs):
             inner = self.expert_gated_linear(tiles, [s.weight for s in inputs], layout, kind)
         else:
             gates, ups = (project(tiles, stack) for stack in inputs)

@@ -58,4 +58,4 @@ def _dequantize_after(earlier: jax.Array, weight: QuantizedWeight) -> jax.Array:
     Without it, XLA would dequantize the whole model before the first layer, or ahead of a loop.
     """
     never = earlier[0, 0] + 1 < earlier[0, 0]
-    return jax.tree.map(lambda x: jnp.where(never, 0, x), weight).dequantize()  # type: ignore[no-any-return]
+    return weight.map_rows(lambda x: jnp.where(never, 0, x)).dequantize()
