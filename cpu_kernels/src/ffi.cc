@@ -94,7 +94,8 @@ Input input_of(int64_t rows, const F32& x, const F32& gain, const F32& bias, flo
 }
 
 // The operands are each weight's panels, layout and bias.
-Projection projection_of(const F32& x, ffi::RemainingArgs operands, size_t index, Result<F32>& out) {
+Projection projection_of(const F32& x, ffi::RemainingArgs operands, size_t index,
+                         Result<F32>& out) {
   const Any panels = operands.get<Any>(3 * index).value();
   const S32 layout = operands.get<S32>(3 * index + 1).value();
   const F32 bias = operands.get<F32>(3 * index + 2).value();

@@ -39,12 +39,10 @@ struct ViaFloat16 {
 struct ViaBfloat16 {
   static constexpr float kInputScale = 0x1p80f, kSumScale = 0x1p40f;
 
-  // The first part has the even lanes. Half of the shifts are multiplications, for other ports.
+  // The first part has the even lanes.
   static INLINE Floats widen(const char* codes, int k, int part) {
-    const __m256i raw = read<__m256i>(upper_bytes(codes, k));
-    const __m256i moved =
-        k % 2 ? _mm256_srai_epi16(raw, 4) : _mm256_mulhi_epi16(raw, _mm256_set1_epi16(1 << 12));
-    return (Floats)((part ? (Words)moved : (Words)moved << 16) & 0x87f00000);
+    const Words moved = (Words)_mm256_srai_epi16(read<__m256i>(upper_bytes(codes, k)), 4);
+    return (Floats)((part ? moved : moved << 16) & 0x87f00000);
   }
   static INLINE Vec in_order(const Vec& sums) {
     const Floats low = _mm256_unpacklo_ps(sums.part[0], sums.part[1]);
@@ -96,7 +94,8 @@ NOINLINE void multiply_few(const float* x, const Weight& weight, const char* sla
     Tile<Rows, Columns> tile;
     for (const float* end = x + Rows * block; x < end; x += Rows * kDepth) {
       tile.template accumulate<kDepth>(x, [&](int k, int c, int part) INLINE_LAMBDA {
-        if (part == 0 && k * kLanes % kCacheLine == 0) prefetch_line(codes[c] + kAhead + k * kLanes);
+        const int at = k * kLanes;
+        if (part == 0 && at % kCacheLine == 0) prefetch_line(codes[c] + kAhead + at);
         return Widening::widen(codes[c], k, part);
       });
       UNROLL for (int c = 0; c < Columns; ++c) codes[c] = opaque(codes[c] + kPassSize);
@@ -183,7 +182,8 @@ INLINE void for_each_float8_strip(const Input& input, float scale, const Project
       }
     }
   };
-  for_each_strip<kTileRows>(projections, count, tiles, Columns, Columns, depth * sizeof(float), run);
+  for_each_strip<kTileRows>(projections, count, tiles, Columns, Columns, depth * sizeof(float),
+                            run);
 }
 
 template <class Widening>
@@ -215,8 +215,9 @@ inline void float8_embed(const int32_t* ids, int64_t rows, const Weight& table, 
   const int64_t width = table.in_features, block = table.layout->block;
   parallel_rows(rows, width * kLanes, [&](int64_t row) {
     const int lane = ids[row] % kLanes;
+    const char* panel = first_slab(table, ids[row] / kLanes);
     for (int64_t k = 0; k < width; ++k) {
-      const char* slab = first_slab(table, ids[row] / kLanes) + k / block * table.layout->slab_bytes;
+      const char* slab = panel + k / block * table.layout->slab_bytes;
       const Floats values = ViaFloat16::widen(slab + kScaleBytes, k % block, lane / kWidth);
       const float scale = read<float>(slab + lane * sizeof(float));
       out[row * width + k] = values[lane % kWidth] * ViaFloat16::kSumScale * scale;

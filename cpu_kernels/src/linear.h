@@ -8,7 +8,7 @@ namespace {
 
 // Zen 4 gains from prefetching much farther ahead than Zen 3, which has no AVX-512.
 constexpr int kFarther = kWidth == 16 ? 6 : kWidth == 8 ? 2 : 1;
-// Zen 3 reads a tenth faster if a line is prefetched as each is used, and not a pass's all at once.
+// Zen 1 reads a tenth faster if a line is prefetched as each is used, and not a pass's all at once.
 template <int Rows>
 constexpr bool kPrefetchesByLine = kWidth == 8 && Rows <= 4;
 

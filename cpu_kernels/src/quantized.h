@@ -12,52 +12,109 @@ namespace jaxllm {
 namespace {
 
 constexpr int kDotRows = 48;  // that share one unpacking of a group's codes
+constexpr int kStripLanes = kStreams * kLanes;
 constexpr int kLookAhead = kWidth == 16 ? 2048 : 1024;  // bytes, in each panel
-
-// Adds a group's products to the totals of kHeld registers of output features, in every row. The
-// codes are unpacked once and stay in registers, while the rows and their totals pass by.
 template <class Format>
-INLINE void add_group(const Rounded<Format>* x, int rows, const Slabs& slabs, const char* panels,
-                      int64_t panel_stride, int64_t index, int first, float* totals) {
-  constexpr int kRunQuads = kQuads / Format::kRuns;
+constexpr int kLinesAhead = ceil_div(Format::kGroupBytes + 2 * kLanes, kCacheLine);  // and a head
+
+// One group of kHeld registers of output features, unpacked.
+template <class Format>
+struct HeldGroup {
   Ints codes[kHeld][kQuads];
   Floats scales[kHeld][Format::kRuns], floors[kHeld][Format::kRuns] = {};
-  UNROLL for (int i = 0; i < kHeld; ++i) {
-    const typename Format::Group group(slabs, panels + (first + i) / kParts * panel_stride, index);
-    const int part = (first + i) % kParts;
-    each_index<kQuads>([&](auto q) INLINE_LAMBDA { codes[i][q] = group.template codes<q>(part); });
-    UNROLL for (int run = 0; run < Format::kRuns; ++run) {
-      scales[i][run] = group.scale(run, part);
-      if constexpr (Format::kFloors) floors[i][run] = group.floor(run, part, scales[i][run]);
+
+  // They start at register `first` of the panels, which are `stride` apart.
+  INLINE HeldGroup(const Slabs& slabs, const char* panels, int64_t stride, int64_t index,
+                   int first) {
+    UNROLL for (int i = 0; i < kHeld; ++i) {
+      const typename Format::Group group(slabs, panels + (first + i) / kParts * stride, index);
+      const int part = (first + i) % kParts;
+      each_index<kQuads>([&](auto q)
+                             INLINE_LAMBDA { codes[i][q] = group.template codes<q>(part); });
+      UNROLL for (int run = 0; run < Format::kRuns; ++run) {
+        scales[i][run] = group.scale(run, part);
+        if constexpr (Format::kFloors) floors[i][run] = group.floor(run, part, scales[i][run]);
+      }
     }
   }
-  totals += first * kWidth;
-  const Rounded<Format>* end = x + rows;
-  do {
-    Floats total[kHeld];
-    UNROLL for (int i = 0; i < kHeld; ++i) total[i] = read<Floats>(totals + i * kWidth);
+
+  // Adds its products with some rows to their totals.
+  template <int Rows>
+  INLINE void add(const Rounded<Format>* x, float* totals) const {
+    constexpr int kRunQuads = kQuads / Format::kRuns, kCount = Rows * kHeld;
+    const auto place = [=](int n) { return totals + n / kHeld * kStripLanes + n % kHeld * kWidth; };
+    Floats total[kCount];
     each_index<Format::kRuns>([&](auto run) INLINE_LAMBDA {
-      Sum<Format::kChain> sums[kHeld];
-      UNROLL for (auto& sum : sums) sum.total = (Ints)broadcast(x->starts[run]);
+      Sum<Format::kChain> sums[kCount];
+      UNROLL for (int n = 0; n < kCount; ++n) {
+        sums[n].total = (Ints)broadcast(x[n / kHeld].starts[run]);
+      }
       each_index<kRunQuads>([&](auto step) INLINE_LAMBDA {
         constexpr int kQuad = decltype(run)::value * kRunQuads + decltype(step)::value;
-        const Ints quad = fetch_quad<kQuad>(x->values);
-        UNROLL for (int i = 0; i < kHeld; ++i) sums[i].template add<kQuad>(codes[i][kQuad], quad);
-      });
-      UNROLL for (int i = 0; i < kHeld; ++i) {
-        const Floats product = scaled<Format>(sums[i].total, scales[i][run]);
-        if constexpr (Format::kFloors) {
-          total[i] = fused(broadcast(x->minus_totals[run]), floors[i][run], total[i]);
+        UNROLL for (int n = 0; n < kCount; ++n) {
+          const Ints quad = fetch_quad<kQuad>(x[n / kHeld].values);
+          sums[n].template add<kQuad>(codes[n % kHeld][kQuad], quad);
         }
-        total[i] = fused(product, broadcast(x->scale), total[i]);
+      });
+      UNROLL for (int n = 0; n < kCount; ++n) {
+        const Rounded<Format>& own = x[n / kHeld];
+        const Floats product = scaled<Format>(sums[n].total, scales[n % kHeld][run]);
+        if (run == 0) total[n] = read<Floats>(place(n));
+        if constexpr (Format::kFloors) {
+          total[n] = fused(broadcast(own.minus_totals[run]), floors[n % kHeld][run], total[n]);
+        }
+        total[n] = fused(product, broadcast(own.scale), total[n]);
       }
     });
-    UNROLL for (int i = 0; i < kHeld; ++i) {
-      const Floats value = total[i];
-      std::memcpy(totals + i * kWidth, &value, sizeof value);
+    UNROLL for (int n = 0; n < kCount; ++n) {
+      const Floats value = total[n];
+      std::memcpy(place(n), &value, sizeof value);
     }
-    totals += kStreams * kLanes;
-  } while (++x < end);
+  }
+};
+
+// Adds a group's products to every row's totals. The codes are unpacked once and stay in registers,
+// while the rows and their totals pass by.
+template <class Format>
+INLINE void add_to_rows(const Rounded<Format>* x, int rows, const Slabs& slabs, const char* panels,
+                        int64_t stride, int64_t index, float* totals) {
+  // AVX2 holds only one register of outputs. With a long chain, two rows at once keep it busier.
+  constexpr int kTogether = kWidth == 8 && Format::kChain >= 4 && Format::kRuns == 1 ? 2 : 1;
+  const char* later = typename Format::Group(slabs, panels, index).bytes + kLookAhead;
+  for (int first = 0; first < kStreams * kParts; first += kHeld) {
+    // Prefetch a few lines at a time, in order: bursts or jumps lose a third of the bandwidth.
+    constexpr int kLines = kLinesAhead<Format>;
+    constexpr int kShare = ceil_div(kLines * kHeld, kStreams * kParts);
+    UNROLL for (int line = 0; line < kShare; ++line) {
+      const char* at = later + lesser(first / kHeld * kShare + line, kLines - 1) * kCacheLine;
+      UNROLL for (int c = 0; c < kStreams; ++c) prefetch_line(at + c * stride);
+    }
+    const HeldGroup<Format> held(slabs, panels, stride, index, first);
+    float* own = totals + first * kWidth;
+    const Rounded<Format>* row = x;
+    for (; row + kTogether <= x + rows; row += kTogether, own += kTogether * kStripLanes) {
+      held.template add<kTogether>(row, own);
+    }
+    if (kTogether > 1 && rows % 2) held.template add<1>(row, own);
+  }
+}
+
+// The same for a lone decode on AVX2, where finding and unpacking the codes is half of the work.
+template <class Format>
+INLINE void add_to_lone_row(const Rounded<Format>* x, const Slabs& slabs, const char* panel,
+                            int64_t stride, int64_t index, float* totals) {
+  constexpr int kShare = ceil_div(kLinesAhead<Format>, kParts);
+  for (const float* end = totals + kStripLanes; totals < end; totals += kLanes, panel += stride) {
+    const char* later = typename Format::Group(slabs, panel, index).bytes + kLookAhead;
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      UNROLL for (int i = 0; i < kShare; ++i) {
+        const int line = part * kShare + i;
+        if (line < kLinesAhead<Format>) prefetch_line(later + line * kCacheLine);
+      }
+      HeldGroup<Format>(slabs, panel, 0, index, part).template add<1>(x, totals + part * kWidth);
+    }
+    x = opaque(x);  // or the compiler would hold all its quads, and spill
+  }
 }
 
 // Multiplies a tile's rows with a strip of kStreams panels.
@@ -69,24 +126,20 @@ NOINLINE void multiply_slabs(const Rounded<Format>* x, int rows, const Projectio
   const char* panels =
       static_cast<const char*>(projection.weight.panels) + strip.first * slabs.panel_bytes;
 
-  alignas(kCacheLine) float totals[kDotRows * kStreams * kLanes];
+  alignas(kCacheLine) float totals[kDotRows * kStripLanes];
   for (int i = 0; i < rows * kStreams; ++i) store(totals + i * kLanes, splat(0));
-  for (int64_t g = 0; g < slabs.groups; ++g, x += rows) {
-    const char* later = typename Format::Group(slabs, panels, g).bytes + kLookAhead;
-    for (int first = 0; first < kStreams * kParts; first += kHeld) {
-      // Prefetch a few lines at a time, in order: bursts or jumps lose a third of the bandwidth.
-      constexpr int kLines = ceil_div(Format::kGroupBytes, kCacheLine) + 1;
-      constexpr int kShare = ceil_div(kLines * kHeld, kStreams * kParts);
-      UNROLL for (int line = 0; line < kShare; ++line) {
-        const char* at = later + lesser(first / kHeld * kShare + line, kLines - 1) * kCacheLine;
-        UNROLL for (int c = 0; c < kStreams; ++c) prefetch_line(at + c * stride);
-      }
-      add_group<Format>(x, rows, slabs, panels, stride, g, first, totals);
+  if (kWidth == 8 && rows == 1) {
+    for (int64_t g = 0; g < slabs.groups; ++g) {
+      add_to_lone_row<Format>(x + g, slabs, panels, stride, g, totals);
+    }
+  } else {
+    for (int64_t g = 0; g < slabs.groups; ++g) {
+      add_to_rows<Format>(x + g * rows, rows, slabs, panels, stride, g, totals);
     }
   }
   for (int c = 0; c < kStreams; ++c) {
     const int64_t column = (strip.first + c * strip.spacing) * kLanes;
-    write_sums(totals + c * kLanes, kStreams * kLanes, rows, projection, row, column);
+    write_sums(totals + c * kLanes, kStripLanes, rows, projection, row, column);
   }
 }
 
@@ -98,7 +151,7 @@ void linear_in(const Input& input, const Projection* projections, int count) {
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     for (int64_t t = first; t < first + length; ++t) {
       const int64_t row = tiles.start(t);
-      multiply_slabs(rounded + row * groups, tiles.length(t), projection, strip, row);
+      multiply_slabs<Format>(rounded + row * groups, tiles.length(t), projection, strip, row);
     }
   };
   for_each_strip<kDotRows>(projections, count, tiles, kStreams, kStreams,

@@ -21,15 +21,17 @@ INLINE Floats scaled(Ints sum, Floats scale) {
 }
 
 // One group of one row's activations. A tile's lie as [groups, rows].
-template <class Format>
-struct Rounded {
+template <int Runs>
+struct RoundedGroup {
   int8_t values[kGroup];
   float scale;  // not finite if an activation is not
   // What each run's integer sum starts from: kMagic, less what the codes' zero will add. So the
   // sum ends as a float, with no conversion.
-  float starts[Format::kRuns];
-  float minus_totals[Format::kRuns];  // of the activations, for the floors
+  float starts[Runs];
+  float minus_totals[Runs];  // of the activations, for the floors
 };
+template <class Format>
+using Rounded = RoundedGroup<Format::kRuns>;
 
 // Returns the magnitudes of `x`. With `Paired`, neighbours that have one sign are added up.
 template <bool Paired>
@@ -43,11 +45,10 @@ INLINE Vec sizes(const Vec& x) {
 // The largest size becomes 127. Where pairs saturate, 8-bit codes need the same of each pair: then
 // its two products stay within 255 * 128. That costs a third of a bit, and saves a quarter of the
 // instructions that keeping the signs apart would take.
-template <class Format>
-INLINE void round_group(const float* x, const Layout& layout, Rounded<Format>& out) {
-  constexpr bool kPaired = kPairsSaturate && Format::kBits == 8;
+template <int Runs, bool Paired>
+INLINE void round_group(const float* x, int zero, float unit, RoundedGroup<Runs>& out) {
   const Vec halves[] = {load(x), load(x + kLanes)}, rounder = splat(kMagic);
-  const float top = max_lanes(max(sizes<kPaired>(halves[0]), sizes<kPaired>(halves[1])));
+  const float top = max_lanes(max(sizes<Paired>(halves[0]), sizes<Paired>(halves[1])));
   const float scale = greater(top * (1 / 127.f), __FLT_MIN__);
   Vec rounded[2];
   UNROLL for (int h = 0; h < 2; ++h) {
@@ -55,21 +56,21 @@ INLINE void round_group(const float* x, const Layout& layout, Rounded<Format>& o
     store_low_bytes(out.values + h * kLanes, biased);
     rounded[h] = biased - rounder;
   }
-  if (Format::kRuns == 1) rounded[0] = rounded[0] + rounded[1];
+  if (Runs == 1) rounded[0] = rounded[0] + rounded[1];
   float total = 0;
-  UNROLL for (int run = 0; run < Format::kRuns; ++run) {
+  UNROLL for (int run = 0; run < Runs; ++run) {
     const float sum = sum_lanes(rounded[run]);
-    out.starts[run] = kMagic - Format::zero(layout) * sum;
+    out.starts[run] = kMagic - zero * sum;
     out.minus_totals[run] = -sum * scale;
     total += sum;
   }
-  out.scale = total == total ? scale * layout.unit : total;
+  out.scale = total == total ? scale * unit : total;
 }
 
 // Rounds some groups of a tile's rows.
-template <class Format>
-void round_groups(const float* x, int rows, const Weight& weight, int64_t first,
-                  Rounded<Format>* out) {
+template <int Runs, bool Paired>
+NOINLINE void round_groups(const float* x, int rows, const Weight& weight, int zero, int64_t first,
+                           RoundedGroup<Runs>* out) {
   const int64_t features = weight.in_features;
   for (int r = 0; r < rows; ++r) {
     for (int64_t g = first; g < first + kRoundedAtOnce && g * kGroup < features; ++g) {
@@ -79,7 +80,7 @@ void round_groups(const float* x, int rows, const Weight& weight, int64_t first,
         for (int i = 0; i < kGroup; ++i) padded[i] = i < left ? from[i] : 0;
         from = padded;
       }
-      round_group(from, *weight.layout, out[g * rows + r]);
+      round_group<Runs, Paired>(from, zero, weight.layout->unit, out[g * rows + r]);
     }
   }
 }
@@ -98,7 +99,9 @@ const Rounded<Format>* round_rows(const Input& input, Split tiles, const Weight&
   auto* rounded = scratch<Rounded<Format>>(Scratch::kShared, tiles.total * groups + kLanes);
   parallel_rows(tiles.parts * pieces, tiles.length(0) * kRoundedAtOnce * kGroup, [&](int64_t task) {
     const int64_t t = task / pieces, row = tiles.start(t), first = task % pieces * kRoundedAtOnce;
-    round_groups(x + row * features, tiles.length(t), weight, first, rounded + row * groups);
+    round_groups<Format::kRuns, kPairsSaturate && Format::kBits == 8>(
+        x + row * features, tiles.length(t), weight, Format::zero(*weight.layout), first,
+        rounded + row * groups);
   });
   return rounded;
 }

@@ -59,8 +59,9 @@ float linear_error(const Weight& weight, Linear reference) {
 
 float bfloat16_error() {
   const auto panels = random_bfloat16(kWidth * kWidth);
-  const Weight weight{panels.data(), Dtype::kBfloat16, kWidth, kWidth, nullptr, 2 * kWidth * kWidth};
-  return linear_error(weight, kernels().linear);
+  constexpr int64_t kBytes = 2 * kWidth * kWidth;
+  return linear_error({panels.data(), Dtype::kBfloat16, kWidth, kWidth, nullptr, kBytes},
+                      kernels().linear);
 }
 
 float quantized_error() {

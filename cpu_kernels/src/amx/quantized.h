@@ -12,15 +12,16 @@ namespace jaxllm {
 namespace {
 
 // One group of one panel, as signed bytes and float32 factors.
-template <class Format>
+template <int Runs>
 struct Unpacked {
   int8_t codes[kQuads][kRowBytes];
-  float scales[Format::kRuns][kLanes];
-  float floors[Format::kRuns][kLanes];
+  float scales[Runs][kLanes];
+  float floors[Runs][kLanes];
 };
 
 template <class Format>
-INLINE void unpack(const Slabs& slabs, const char* panel, uint8_t zero, Unpacked<Format>* out) {
+INLINE void unpack(const Slabs& slabs, const char* panel, uint8_t zero,
+                   Unpacked<Format::kRuns>* out) {
   using Codes = uint8_t __attribute__((vector_size(sizeof(Ints))));
   for (int64_t g = 0; g < slabs.groups; ++g, ++out) {
     const typename Format::Group group(slabs, panel, g);
@@ -43,11 +44,11 @@ INLINE void unpack(const Slabs& slabs, const char* panel, uint8_t zero, Unpacked
 
 // Multiplies a band of `rows` with a panel. The totals stay in vector registers. Each run of each
 // group is a step, and the tiles work some steps ahead of the scaling of their sums.
-template <class Format>
-NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpacked<Format>* panel,
+template <int Runs, bool Floors>
+NOINLINE void multiply_unpacked(const RoundedGroup<Runs>* x, int rows, const Unpacked<Runs>* panel,
                                 int64_t groups, Prefetcher& prefetcher, float* out) {
-  constexpr int kRuns = Format::kRuns, kRunBytes = kGroup / kRuns;
-  const int64_t steps = groups * kRuns;
+  constexpr int kRunBytes = kGroup / Runs;
+  const int64_t steps = groups * Runs;
   alignas(kCacheLine) int32_t sums[kSumTiles][kTileHeight][kLanes];
   Vec totals[kTileHeight];
   UNROLL for (Vec& total : totals) total = splat(0);
@@ -57,9 +58,9 @@ NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpack
       constexpr int kStored = (tile + 3) % kSumTiles, kScaled = (tile + 1) % kSumTiles;
       if (const int64_t step = round + tile; step < steps) {
         zero_tile<tile>();
-        load_tile<kLeft + tile % 2>(x[step / kRuns * rows].values + tile % kRuns * kRunBytes,
+        load_tile<kLeft + tile % 2>(x[step / Runs * rows].values + tile % Runs * kRunBytes,
                                     sizeof *x);
-        load_tile<kRight + tile % 2>(panel[step / kRuns].codes[tile % kRuns * kRunBytes / 4],
+        load_tile<kRight + tile % 2>(panel[step / Runs].codes[tile % Runs * kRunBytes / 4],
                                      kRowBytes);
         multiply_int8<tile, kLeft + tile % 2, kRight + tile % 2>();
       }
@@ -67,16 +68,16 @@ NOINLINE void multiply_unpacked(const Rounded<Format>* x, int rows, const Unpack
       prefetcher.advance();
       const int64_t step = round + tile - 3;
       if (step < 0 || step >= steps) return;
-      const Rounded<Format>* group = x + step / kRuns * rows;
-      constexpr int kRun = kScaled % kRuns;
-      const Vec scales = load(panel[step / kRuns].scales[kRun]);
-      const Vec floors = Format::kFloors ? load(panel[step / kRuns].floors[kRun]) : splat(0);
+      const RoundedGroup<Runs>* group = x + step / Runs * rows;
+      constexpr int kRun = kScaled % Runs;
+      const Vec scales = load(panel[step / Runs].scales[kRun]);
+      const Vec floors = Floors ? load(panel[step / Runs].floors[kRun]) : splat(0);
       UNROLL for (int r = 0; r < kTileHeight; ++r) {
         Vec sum;
         UNROLL for (int i = 0; i < kParts; ++i) {
           sum.part[i] = __builtin_convertvector(read<Ints>(sums[kScaled][r] + i * kWidth), Floats);
         }
-        if (Format::kFloors) totals[r] = fma(splat(group[r].minus_totals[kRun]), floors, totals[r]);
+        if (Floors) totals[r] = fma(splat(group[r].minus_totals[kRun]), floors, totals[r]);
         totals[r] = fma(sum * scales, splat(group[r].scale), totals[r]);
       }
     });
@@ -94,19 +95,19 @@ void tile_linear_in(const Input& input, const Projection* projections, int count
 
   const auto multiply = [&](const Projection& projection, Strip strip, int64_t first, int length) {
     const UsingTiles tiles(kTileHeight, kGroup / Format::kRuns);
-    auto* unpacked = scratch<Unpacked<Format>>(Scratch::kOperands, groups);
+    auto* unpacked = scratch<Unpacked<Format::kRuns>>(Scratch::kOperands, groups);
     for (int i = 0; i < strip.count; ++i) {
       const int64_t index = strip.first + i * strip.spacing;
       const char* panel = static_cast<const char*>(projection.weight.panels) + index * panel_bytes;
-      unpack(slabs, panel, Format::zero(*weight.layout), unpacked);
+      unpack<Format>(slabs, panel, Format::zero(*weight.layout), unpacked);
       const char* next =
           panel + (i + 1 < strip.count ? strip.spacing : 1 - i * strip.spacing) * panel_bytes;
       Prefetcher prefetcher(next, panel_bytes, length * groups * Format::kRuns);
       for (int64_t band = first; band < first + length; ++band) {
         const int64_t row = bands.start(band);
         alignas(kCacheLine) float totals[kTileHeight * kLanes];
-        multiply_unpacked(rounded + row * groups, bands.length(band), unpacked, groups, prefetcher,
-                          totals);
+        multiply_unpacked<Format::kRuns, Format::kFloors>(
+            rounded + row * groups, bands.length(band), unpacked, groups, prefetcher, totals);
         write_sums(totals, kLanes, bands.length(band), projection, row, index * kLanes);
       }
     }

@@ -79,7 +79,9 @@ NOINLINE void multiply_rounded_pairs(const RoundedPair<Format>* x, int pairs, co
   for (int64_t g = 0; g < slabs.groups; ++g, x += pairs) {
     const typename Format::Group group(slabs, panel, g);
     prefetch_run<Format::kGroupBytes + kCacheLine>(group.bytes + kAhead);
-    for (int part = 0; part < kParts; ++part) add_blocks(x, pairs, group, part, *totals + 2 * part);
+    for (int part = 0; part < kParts; ++part) {
+      add_blocks<Format>(x, pairs, group, part, *totals + 2 * part);
+    }
   }
   for (int p = 0; p < pairs; ++p) {
     UNROLL for (int i = 0; i < kParts; ++i) {
