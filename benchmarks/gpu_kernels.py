@@ -123,7 +123,7 @@ def mlp(rows: int, width: int, inner: int, calls: int, format: str | None = None
         return jnp.asarray(backend.output_linear(y, weights[2], live, None))
 
     return Case(
-        "quantized_matmul" if format else "matmul",
+        "float8" if format == "FP8" else "quantized_matmul" if format else "matmul",
         f"MLP, {rows} rows, {format or 'bfloat16'}",
         call,
         lambda: [(normal(rows, width), filled(specs)) for _ in range(calls)],

@@ -88,7 +88,7 @@ def _normed(x: Array, norm: Norm) -> tuple[Array, Array, Array]:
 
 def _projections(
     x: Array, weights: Sequence[PackedWeight], biases: Sequence[Array | None]
-) -> Iterator[Array]:
+) -> Iterator[Any]:
     for weight, bias in zip(weights, biases, strict=True):
         _expect("linear's input", x, len(x), *weight.shape[1:])
         yield from (*weight.operands, _optional("a bias", bias, weight.shape[0]))
@@ -143,7 +143,7 @@ def experts(
     _expect("the experts' input", x, len(x), width)
     for array in choices:
         _expect("the router's choices", array, len(x), choices[0].shape[1])
-    operands = [live, x, *choices]
+    operands: list[Any] = [live, x, *choices]
     for (weight, table), shape in (
         (gate, (inner, width)),
         (up, (inner, width)),

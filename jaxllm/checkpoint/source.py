@@ -7,11 +7,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import TensorInfo
 
 from jaxllm.checkpoint.hub_cache import HubCache
 from jaxllm.errors import JaxllmError, brief, first_line
@@ -135,7 +134,7 @@ class HubSource:
             raise _explain(self.unreachable, self.name, None, lacking)
         return False
 
-    def peek(self, file: str) -> Mapping[str, TensorInfo] | None:
+    def peek(self, file: str) -> Mapping[str, Any] | None:
         """Asks the hub for the tensors' types and shapes, without downloading their file.
 
         Returns None if the file is already here, or if the hub does not tell.

@@ -142,7 +142,7 @@ def peek_tensors(source: Source) -> dict[str, Tensor]:
         headers = dict(zip(absent, pool.map(source.peek, absent), strict=True))
     if None in headers.values():
         return read_tensors(source)
-    tensors = []
+    tensors: list[Tensor] = []
     for file in sorted({*files} - {INDEX}):
         path, header = source.folder / file, headers.get(file)
         remote = (

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.pallas_kernels.mosaic.launch import Target
 from jaxllm.quantized import format_of
 
 DTYPE, LARGEST = jnp.float8_e4m3fn, 448.0
 BLOCK = 128
 
 
-def applies(gpu: GpuInfo, weight: Any) -> bool:
+def applies(target: Target, weight: Any) -> bool:
     """Otherwise an FP8 weight is dequantized like any other."""
     format = format_of(weight)
-    if gpu.capability != 90 or format is None or weight.dtype == jnp.float32:
+    if not target.multiplies_float8 or format is None or weight.dtype == jnp.float32:
         return False
     return format.is_float8 and format.block == BLOCK
 

@@ -28,6 +28,7 @@ class Target:
 
     gpu: GpuInfo
     interpret: bool = False
+    multiplies_float8: bool = False  # which only Hopper may
 
     @property
     def is_hopper(self) -> bool:

@@ -167,7 +167,7 @@ class Float8Reader(QuantizedReader):
 
 def reader_type(target: Target, weight: Any) -> type[Reader]:
     if isinstance(weight, QuantizedWeight):
-        is_direct = float8.applies(target.gpu, weight) and QuantizedReader.copies(weight)
+        is_direct = float8.applies(target, weight) and QuantizedReader.copies(weight)
         return Float8Reader if is_direct else QuantizedReader
     is_direct = weight.dtype.itemsize == 2 and tiles.can_copy(weight.shape, weight.dtype)
     return DirectReader if is_direct else Reader

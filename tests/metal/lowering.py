@@ -18,10 +18,10 @@ def model_of(name, backend, dtype):
     return build_model(families.CONFIGS[name], backend).clone(dtype=dtype)
 
 
-def step_programs(model, cache_dtype=None, quantization=None):
-    specs = model.cache_layout(16, jax.numpy.dtype(cache_dtype or model.dtype))
-    sizes = sizes_of(specs, 64, 512, 4, 32, swap=1)
-    return Programs(model, choose_weight_specs(model, quantization), sizes).all()
+def step_programs(model, cache_dtype=None, specs=None):
+    layout = model.cache_layout(16, jax.numpy.dtype(cache_dtype or model.dtype))
+    sizes = sizes_of(layout, 64, 512, 4, 32, swap=1)
+    return Programs(model, specs or choose_weight_specs(model), sizes).all()
 
 
 def operations(function, arguments, platform):

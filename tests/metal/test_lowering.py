@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import path_aware_map
 from jax import lax
 from jax._src import xla_bridge
 
@@ -18,6 +19,7 @@ from jaxllm.models.weight_specs import choose_weight_specs
 from jaxllm.ops.metal.backend import MetalBackend
 from jaxllm.ops.self_check.check import find_fault
 from jaxllm.ops.xla import XlaBackend
+from jaxllm.quantized import FORMATS, QuantizedWeight
 from tests import families
 from tests.metal import lowering
 from tests.metal.operations import IMPLEMENTED
@@ -92,8 +94,24 @@ def test_so_does_a_step_with_quantized_weights(backend):
     """At these sizes, int4 takes Q4_K, Q4_0 and Q6_K."""
     model = lowering.model_of("mixtral", backend, dtype_for(backend))
     model = model.clone(config=dataclasses.replace(model.config, hidden_size=768))
-    programs = lowering.step_programs(model, quantization="int4")
+    programs = lowering.step_programs(model, specs=choose_weight_specs(model, "int4"))
     assert_fine(backend, {key: programs[key] for key in [next(iter(programs)), ("greedy", 4)]})
+
+
+@every_plugin
+def test_and_one_with_fp8_fp4_tables_and_an_activation_order(backend):
+    model = lowering.model_of("mixtral", backend, dtype_for(backend))
+    ordered = dataclasses.replace(FORMATS["INT4"], is_reordered=True)
+    formats = {"q_proj": "FP8", "k_proj": "NVFP4", "v_proj": "IQ2_S", "experts_gate": "MXFP4"}
+
+    def spec(path, plain):
+        if path[-2] not in (*formats, "o_proj", "experts_down"):
+            return plain
+        format = FORMATS.get(formats.get(path[-2]), ordered)
+        return QuantizedWeight.abstract(format, plain.shape, model.dtype)
+
+    programs = lowering.step_programs(model, specs=path_aware_map(spec, choose_weight_specs(model)))
+    assert_fine(backend, dict([next(iter(programs.items()))]))
 
 
 @pytest.mark.new_jax

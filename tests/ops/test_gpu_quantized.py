@@ -37,13 +37,9 @@ def assert_float8_product(result, x, matrix):
 
 
 def assertion_for(backend, weight):
-    is_hopper = backend.gpu.capability == 90 and weight.dtype != "float32"
-    is_whole = backend.kernels.quantized_matmul == "mosaic" and weight.shape[-2] % 8 == 0
-    return (
-        assert_float8_product
-        if is_hopper and is_whole and weight.format == KINDS["FP8"]
-        else assert_product
-    )
+    is_float8 = backend.kernels.float8 == "mosaic" and weight.format == KINDS["FP8"]
+    is_direct = is_float8 and weight.dtype != "float32" and weight.shape[-2] % 8 == 0
+    return assert_float8_product if is_direct else assert_product
 
 
 def inputs(*shape, dtype):

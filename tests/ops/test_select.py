@@ -26,7 +26,9 @@ from tests.fixtures import cases
 from tests.ops.conformance import shape
 
 SMALL = [shape(32, 1, 16, 16, "float32")]
-TRITON = Kernels(*["triton"] * len(Kernels()))._replace(matmul="xla", norm="xla", recurrent="xla")
+TRITON = Kernels(*["triton"] * len(Kernels()))._replace(
+    matmul="xla", norm="xla", recurrent="xla", float8="xla"
+)
 MOSAIC = Kernels(*["mosaic"] * len(Kernels()))._replace(routing="xla")
 
 
@@ -68,6 +70,7 @@ def kernels_for(pretend, monkeypatch):
     def kernels_for(capability, dialects, name="auto", **options):
         def lack(backend, dialect, operation, shape=None):
             has_kernel = dialect in (getattr(TRITON, operation), getattr(MOSAIC, operation))
+            has_kernel &= operation != "float8" or backend.gpu.capability == 90
             if dialect != "xla" and not (dialect in dialects and has_kernel):
                 return f"no {dialect}"
             return None if dialect == "xla" else Dialect.lacks(backend, operation, shape)
@@ -84,13 +87,18 @@ def kernels_for(pretend, monkeypatch):
 
 def test_triton_leads_and_mosaic_does_what_it_cannot(kernels_for):
     assert kernels_for("9.0", ["triton"]) == TRITON
-    assert kernels_for("9.0", ["mosaic", "triton"]) == TRITON._replace(recurrent="mosaic")
+    assert kernels_for("9.0", ["mosaic", "triton"]) == TRITON._replace(
+        recurrent="mosaic", float8="mosaic"
+    )
     assert kernels_for("9.0", ["mosaic"]) == MOSAIC
-    assert kernels_for("8.0", ["mosaic"]) == MOSAIC._replace(matmul="xla", norm="xla")
+    assert kernels_for("8.0", ["mosaic"]) == MOSAIC._replace(matmul="xla", norm="xla", float8="xla")
 
 
 def test_a_dialect_can_be_asked_for(kernels_for, monkeypatch):
-    for name, capability, expected in (("mosaic", "8.0", MOSAIC), ("triton", "9.0", TRITON)):
+    for name, capability, expected in (
+        ("mosaic", "8.0", MOSAIC._replace(float8="xla")),
+        ("triton", "9.0", TRITON),
+    ):
         monkeypatch.setenv("JAXLLM_GPU_KERNEL", name)
         assert kernels_for(capability, ["mosaic", "triton"]) == expected
     monkeypatch.setenv("JAXLLM_GPU_KERNEL", "cuda")
@@ -125,7 +133,8 @@ def test_batch_invariance_is_given_or_refused(kernels_for, checkpoint, monkeypat
         patch.setenv("VLLM_BATCH_INVARIANT", "1")
         with pytest.raises(JaxllmError, match="--batch-invariant needs cpu or pallas, not xla"):
             jaxllm.load(checkpoint, backend="xla")
-    assert kernels_for("8.0", ["mosaic", "triton"], batch_invariant=True) == MOSAIC
+    assert kernels_for("9.0", ["mosaic", "triton"], batch_invariant=True) == MOSAIC
+    assert kernels_for("8.0", ["mosaic"], batch_invariant=True) == MOSAIC._replace(float8="xla")
     with pytest.raises(JaxllmError, match=r"--batch-invariant is unavailable: .* no mosaic"):
         kernels_for("8.0", ["triton"], batch_invariant=True)
 

@@ -26,7 +26,7 @@ def split_blocks(data: Array, name: str) -> list[Array]:
     dtype, split = BLOCKS[name]
     blocks = data.reshape(-1).view(dtype)
     leaves = split(blocks)
-    if "low" not in blocks.dtype.names:  # its first leaf has a byte for each code
+    if "low" not in (dtype.names or ()):  # its first leaf has a byte for each code
         leaves[:1] = to_planes(leaves[0].reshape(len(blocks), -1), FORMATS[name])
     return [np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in leaves]
 
@@ -35,7 +35,8 @@ def _in_groups(blocks: Array) -> list[Array]:
     """For the types whose blocks of 32 already have their low bits as a plane has."""
     names, leaves = blocks.dtype.fields or (), [blocks["low"]]
     if "high" in names:
-        leaves.append(sum(np.take(_SCATTERED, blocks["high"][:, i]) << 2 * i for i in range(4)))
+        parts = [np.take(_SCATTERED, blocks["high"][:, i]) << 2 * i for i in range(4)]
+        leaves.append(np.bitwise_or.reduce(parts))
     return [*leaves, blocks["scale"], *([-blocks["least"]] if "least" in names else [])]
 
 

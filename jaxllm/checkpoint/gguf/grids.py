@@ -80,7 +80,8 @@ def _odd(numbers: Array) -> Array:
 
 def _sizes(name: str, points: Array) -> Array:
     """Returns uint64 [blocks, 32], in which each byte is the index of a weight's size."""
-    return np.take(_grid(name), points).reshape(len(points), -1).view(np.uint64)
+    sizes: Array = np.take(_grid(name), points).reshape(len(points), -1).view(np.uint64)
+    return sizes
 
 
 @functools.cache

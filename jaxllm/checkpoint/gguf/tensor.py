@@ -95,8 +95,8 @@ class GgufTensor(Tensor):
         shape = len(rows), self.shape[-1]
         specs, tree = jax.tree.flatten(QuantizedWeight.abstract(FORMATS[self.dtype], shape, "f4"))
         parts = zip(split_blocks(rows, self.dtype), specs, strict=True)
-        weight = tree.unflatten(part.view(spec.dtype).reshape(spec.shape) for part, spec in parts)
-        return np.asarray(weight.dequantize())
+        leaves = (part.view(spec.dtype).reshape(spec.shape) for part, spec in parts)
+        return np.asarray(jax.tree.unflatten(tree, leaves).dequantize())
 
     def _chunks(self) -> Iterator[NDArray[np.uint8]]:
         """Yields chunks [rows, bytes of a row], with a matrix's rows in Hugging Face's order."""

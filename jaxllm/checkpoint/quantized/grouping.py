@@ -45,7 +45,7 @@ class CacheScale(Tensor):
         largest = float(Tensor.map(self).astype(np.float32).max())  # it may have one for each head
         if not 0 < largest < math.inf:
             raise JaxllmError(f"tensor {self.name} is {largest}; {self.file} may be damaged")
-        return np.float32([math.ceil(math.log2(largest))])
+        return np.full(1, math.ceil(math.log2(largest)), np.float32)
 
     map = read
 

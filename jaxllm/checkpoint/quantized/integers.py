@@ -119,7 +119,8 @@ class Gptq(Integers):
         if not self.scheme.lowers_zero_points:
             return unpack(words, self.bits, rows)
         if 32 % self.bits:
-            return unpack(words, self.bits, rows) + 1 & (1 << self.bits) - 1
+            raised: Array = (unpack(words, self.bits, rows) + 1) % (1 << self.bits)
+            return raised
         # GPTQModel lowers a whole word at once, so that a zero point of 0 borrows from the next.
         ones = np.uint32((2**32 - 1) // ((1 << self.bits) - 1))
         return unpack(words.view(np.uint32) + ones, self.bits, rows)
@@ -149,7 +150,7 @@ def num_words(count: int, bits: int) -> int:
 
 
 def unpack(words: Array, bits: int, span: slice) -> Array:
-    """Reads a range of each row's codes, which start at a multiple of 32, from its lowest bits up."""
+    """Reads a range of each row's codes, lowest bits first. It must start at a multiple of 32."""
     own = words[:, span.start // GROUP * bits : num_words(span.stop, bits)]
     codes, count = np.ascontiguousarray(own).view(np.uint8), span.stop - span.start
     if bits == 4:

@@ -35,6 +35,8 @@ class Kernels(NamedTuple):
     matmul: DialectName = "xla"
     quantized_matmul: DialectName = "xla"
     experts: DialectName = "xla"
+    # Hopper's FP8 matmul, for linear layers and experts. Without it, those two dequantize FP8.
+    float8: DialectName = "xla"
     routing: DialectName = "xla"
     norm: DialectName = "xla"
     recurrent: DialectName = "xla"  # the delta rule, and Mamba-2's scan
@@ -54,11 +56,13 @@ def _by(operation: str, method: str) -> Callable[..., Any]:
     return run
 
 
-def _by_weights(method: str) -> Callable[..., Any]:
+def _by_weights(method: str, is_for_experts: bool = False) -> Callable[..., Any]:
     def run(self: "PallasBackend", x: jax.Array, weights: Weight, *rest: Any, **named: Any) -> Any:
         own = weights if isinstance(weights, list | tuple) else [weights]
-        is_quantized = any(isinstance(weight, QuantizedWeight) for weight in own)
-        operation = "quantized_matmul" if is_quantized else "matmul"
+        formats = [weight.format for weight in own if isinstance(weight, QuantizedWeight)]
+        operation = "experts" if is_for_experts else "quantized_matmul" if formats else "matmul"
+        if self.kernels.float8 != "xla" and any(format.is_float8 for format in formats):
+            operation = "float8"
         return _by(operation, method)(self, x, weights, *rest, **named)
 
     return run
@@ -77,10 +81,10 @@ class PallasBackend(Dialect):
     logits = _by_weights("logits")
     output_linear = logits  # rounding these results would add a seventh to a logprob's error
     add_lora = _by("matmul", "add_lora")
-    head_linear = _by("experts", "head_linear")
+    head_linear = _by_weights("head_linear", is_for_experts=True)
     route = _by("routing", "route")
-    expert_linear = _by("experts", "expert_linear")
-    expert_gated_linear = _by("experts", "expert_gated_linear")
+    expert_linear = _by_weights("expert_linear", is_for_experts=True)
+    expert_gated_linear = _by_weights("expert_gated_linear", is_for_experts=True)
     norm = _by("norm", "norm")
     branch_norm = _by("norm", "branch_norm")
     gated_delta_rule = _by("recurrent", "gated_delta_rule")
@@ -89,7 +93,12 @@ class PallasBackend(Dialect):
 
     def dialect(self, name: DialectName) -> Dialect:
         kind = _dialect_type(name)
-        return kind(self.platform, gpu=self.gpu, batch_invariant=self.batch_invariant)
+        return kind(
+            self.platform,
+            gpu=self.gpu,
+            batch_invariant=self.batch_invariant,
+            multiplies_float8=self.kernels.float8 == name == "mosaic",
+        )
 
     @property
     def name(self) -> str:

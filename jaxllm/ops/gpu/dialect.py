@@ -36,6 +36,7 @@ class Dialect(XlaBackend):
 
     gpu: GpuInfo
     batch_invariant: bool = False
+    multiplies_float8: bool = False  # whether FP8 weights go to the tensor cores as they are
 
     @property
     def interpret(self) -> bool:

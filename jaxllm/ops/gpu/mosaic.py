@@ -41,10 +41,10 @@ GATES = {kind: ACTIVATIONS[kind] for kind in ("silu", "gelu_tanh", "relu")}  # t
 class MosaicOps(Dialect):
     @property
     def target(self) -> Target:
-        return Target(self.gpu, self.interpret)
+        return Target(self.gpu, self.interpret, self.multiplies_float8)
 
     def lacks(self, operation: str, shape: AttentionShape | None) -> str | None:
-        if operation == "routing":
+        if operation == "routing" or (operation == "float8" and not self.target.is_hopper):
             return "it has no such kernel"
         if (reason := super().lacks(operation, shape)) or operation != "attention" or not shape:
             return reason

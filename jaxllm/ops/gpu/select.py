@@ -66,7 +66,8 @@ def _order(backend: PallasBackend, operation: str) -> list[DialectName]:
     if named not in (None, "triton", "mosaic"):
         raise JaxllmError(f"JAXLLM_GPU_KERNEL is {named!r}; it must be triton or mosaic")
     if backend.batch_invariant:  # the portable routing adds in one order too
-        return ["xla" if operation == "routing" else "mosaic"]
+        choices: dict[str, list[DialectName]] = {"routing": ["xla"], "float8": ["mosaic", "xla"]}
+        return choices.get(operation, ["mosaic"])
     if named:
         return ["mosaic" if named == "mosaic" else "triton", "xla"]
     # XLA does these well. Mosaic's save launches if the whole layer is Mosaic's, as on a Hopper.

@@ -23,7 +23,7 @@ class TritonOps(Dialect):
             language.api()
         except ImportError:
             return f"jax {jax.__version__} has no Triton backend"
-        if operation in ("matmul", "norm", "recurrent"):
+        if operation in ("matmul", "norm", "recurrent", "float8"):
             return "it has no such kernel"
         return super().lacks(operation, shape)
 

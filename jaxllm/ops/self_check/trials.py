@@ -51,6 +51,7 @@ def trials(backend: Backend, shape: AttentionShape, only: str | None = None) -> 
         "matmul": _matmuls(backend, dtype),
         # The other accelerators have no kernel for it.
         "quantized_matmul": _quantized(backend, dtype) if "pallas" in backend.name else (),
+        "float8": _float8(backend, dtype) if "pallas" in backend.name else (),
         "experts": _experts(backend, dtype) if shape.routing else (),
         "routing": _routing(backend, shape.routing) if shape.routing else (),
         "norm": _norms(backend),
@@ -196,15 +197,19 @@ def _quantized(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
     inputs = x.astype(np.float32), weight, np.int32(ROWS)
     yield _trial("a quantized matmul", backend.logits, inputs, x @ matrix.T)
 
-    # FP8 may have a kernel of its own, which rounds x. These values it leaves as they are.
+
+def _float8(backend: Backend, dtype: DTypeLike) -> Iterator[Trial]:
+    """The FP8 matmul rounds x, and these values it leaves as they are."""
+    rng, shape = np.random.default_rng(0), (96, 1024)
+    x = 7 * rng.integers(-1, 2, (ROWS, shape[1]))
     values, scales = rng.integers(-4, 5, shape), 2.0 ** rng.integers(-2, 2, (96, 8))
     weight = replace(
         QuantizedWeight.abstract(FORMATS["FP8"], shape, dtype),
         planes=(values.astype(jnp.float8_e4m3fn).view(np.uint8),),
         scales=scales.astype(np.float32),
     )
-    inputs = 7 * x.astype(np.float32), weight, np.int32(ROWS)
-    expected = 7 * x @ (values * scales.repeat(128, axis=1)).T
+    inputs = x.astype(np.float32), weight, np.int32(ROWS)
+    expected = x @ (values * scales.repeat(128, axis=1)).T
     yield _trial("an FP8 matmul", backend.logits, inputs, expected)
 
 

@@ -136,9 +136,7 @@ class XlaBackend(Defaults):
         def project(tiles: jax.Array, stack: Stack) -> jax.Array:
             weight, orders = split_order(stack.weight)
             if orders is not None:
-                tiles = jax.vmap(lambda tile, order: tile[:, order[0]])(
-                    tiles, orders[layout.owners]
-                )
+                tiles = layout.reorder(tiles, orders)
             y = self.expert_linear(tiles, weight, layout)
             if stack.biases is None:
                 return y

@@ -52,6 +52,12 @@ class ExpertTiles(NamedTuple):
         owners = arrays.owners(ends, tiles)
         return cls(sources[:-1].reshape(tiles, tile), owners, ends[-1], places, shares)
 
+    def reorder(self, tiles: jax.Array, orders: jax.Array) -> jax.Array:
+        """Puts each tile's features in its expert's order. `orders` is [experts, 1, features]."""
+        count, height, features = tiles.shape
+        places = orders[self.owners, 0] + features * jnp.arange(count)[:, None]
+        return tiles.swapaxes(1, 2).reshape(-1, height)[places].swapaxes(1, 2)
+
     def mix(self, outs: jax.Array) -> jax.Array:
         """Mixes the tiles' results into [rows, width]. Those of unused tiles may be anything."""
         shares, own = self.shares[..., None], outs.reshape(-1, outs.shape[2])[self.places]
