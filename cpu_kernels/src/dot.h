@@ -121,18 +121,21 @@ INLINE Ints add_pairs(Halves x) {
 }
 #endif
 
-// `Chain` quads are added in 16 bits before the sums are widened.
+// `Chain` quads are added in 16 bits before the sums are widened. They may wrap around on the way.
 template <int Chain>
 struct Sum {
+  using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
   Ints total{};
-  Halves chain{};
+  Wrapping chain{};
+
+  // Gives the two sums that the next chain starts from.
+  INLINE void start_chain(int32_t both) { chain = (Wrapping)(Ints{} + both); }
 
   template <int Q>
   INLINE void add(Ints codes, Ints quad) {
-    const Halves pairs = multiply_pairs(codes, quad);
-    chain = Q % Chain ? chain + pairs : pairs;
+    chain += (Wrapping)multiply_pairs(codes, quad);
     asm("" : "+v"(chain));  // free to regroup the sums, compilers spill them
-    if (Q % Chain == Chain - 1) total += add_pairs(chain);
+    if (Q % Chain == Chain - 1) total += add_pairs((Halves)chain), chain = Wrapping{};
   }
 };
 

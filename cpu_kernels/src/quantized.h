@@ -53,6 +53,9 @@ struct HeldGroup {
         constexpr int kQuad = decltype(run)::value * kRunQuads + decltype(step)::value;
         UNROLL for (int n = 0; n < kCount; ++n) {
           const Ints quad = fetch_quad<kQuad>(x[n / kHeld].values);
+          if constexpr (Format::kWraps && kQuad % Format::kChain == 0) {
+            sums[n].start_chain(read<int32_t>(x[n / kHeld].chain_starts[kQuad / Format::kChain]));
+          }
           sums[n].template add<kQuad>(codes[n % kHeld][kQuad], quad);
         }
       });

@@ -30,8 +30,21 @@ struct RoundedGroup {
   float starts[Runs];
   float minus_totals[Runs];  // of the activations, for the floors
 };
+
+// For a Format that wraps. Each half of the group is a chain, which has two 16-bit sums of eight
+// products. They start from minus what the entries' zero will add, and so end within their range.
+struct WrappingGroup : RoundedGroup<1> {
+  int16_t chain_starts[2][2];
+};
+
 template <class Format>
-using Rounded = RoundedGroup<Format::kRuns>;
+using Rounded = std::conditional_t<Format::kWraps, WrappingGroup, RoundedGroup<Format::kRuns>>;
+
+// The sum of the first pair of each quad, or of the second.
+INLINE float sum_pairs(const Vec& x, int which) {
+  static constexpr float kOnes[] = {1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1};
+  return sum_lanes(x * load(kOnes + 2 * which));
+}
 
 // Returns the magnitudes of `x`. With `Paired`, neighbours that have one sign are added up.
 template <bool Paired>
@@ -44,17 +57,30 @@ INLINE Vec sizes(const Vec& x) {
 
 // The largest size becomes 127. Where pairs saturate, 8-bit codes need the same of each pair: then
 // its two products stay within 255 * 128. That costs a third of a bit, and saves a quarter of the
-// instructions that keeping the signs apart would take.
-template <int Runs, bool Paired>
-INLINE void round_group(const float* x, int zero, float unit, RoundedGroup<Runs>& out) {
+// instructions that keeping the signs apart would take. In a WrappingGroup, a sum's eight sizes
+// also stay within 254 steps, or 258 once rounded, and 258 * 127 fits in 16 bits. That costs about
+// half a bit more, which is little beside the error of 4-bit weights.
+template <int Runs, bool Paired, class Group>
+INLINE void round_group(const float* x, int zero, float unit, Group& out) {
+  constexpr bool kWraps = std::is_same_v<Group, WrappingGroup>;
   const Vec halves[] = {load(x), load(x + kLanes)}, rounder = splat(kMagic);
-  const float top = max_lanes(max(sizes<Paired>(halves[0]), sizes<Paired>(halves[1])));
+  float top = max_lanes(max(sizes<Paired>(halves[0]), sizes<Paired>(halves[1])));
+  UNROLL for (int i = 0; i < 4 * kWraps; ++i) {
+    top = greater(top, sum_pairs(sizes<false>(halves[i / 2]), i % 2) / 2);
+  }
   const float scale = greater(top * (1 / 127.f), __FLT_MIN__);
   Vec rounded[2];
   UNROLL for (int h = 0; h < 2; ++h) {
     const Vec biased = halves[h] * splat(1 / scale) + rounder;  // the integer is in the lowest bits
     store_low_bytes(out.values + h * kLanes, biased);
     rounded[h] = biased - rounder;
+  }
+  if constexpr (kWraps) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float start = kMagic - zero * sum_pairs(rounded[i / 2], i % 2);
+      out.chain_starts[i / 2][i % 2] = read<int16_t>(&start);
+    }
+    zero = 0;
   }
   if (Runs == 1) rounded[0] = rounded[0] + rounded[1];
   float total = 0;
@@ -68,9 +94,9 @@ INLINE void round_group(const float* x, int zero, float unit, RoundedGroup<Runs>
 }
 
 // Rounds some groups of a tile's rows.
-template <int Runs, bool Paired>
+template <int Runs, bool Paired, class Group>
 NOINLINE void round_groups(const float* x, int rows, const Weight& weight, int zero, int64_t first,
-                           RoundedGroup<Runs>* out) {
+                           Group* out) {
   const int64_t features = weight.in_features;
   for (int r = 0; r < rows; ++r) {
     for (int64_t g = first; g < first + kRoundedAtOnce && g * kGroup < features; ++g) {

@@ -45,8 +45,10 @@ struct Format {
   static constexpr int kRuns = greater(Runs, 1);        // parts of a group that are scaled apart
   static constexpr bool kFlipped = kSignedCodes && kBits == 8;
   static constexpr bool kWideScales = With == kFloatFactors || (kFloors && !Runs);  // float32
-  // The fewer bits a code has, the more quads can be added in 16 bits.
-  static constexpr int kChain = lesser(greater(1, 128 >> kBits), kQuads / kRuns);
+  // The fewer bits a code has, the more quads can be added in 16 bits. A table's wide entries get
+  // a long chain all the same, from activations that are rounded to suit it (see rounding.h).
+  static constexpr bool kWraps = kPairsSaturate && EntryBits == 8;
+  static constexpr int kChain = kWraps ? 4 : lesser(greater(1, 128 >> kBits), kQuads / kRuns);
 
   static constexpr int kCodeBytes = (Low + High) * kLanes * 4;
   static constexpr int kGroupBytes = kCodeBytes + Runs * (1 + kFloors) * kLanes;

@@ -60,6 +60,16 @@ def test_the_largest_products_neither_saturate_nor_wrap(backend, name):
     np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("name", ["IQ4_NL", "IQ4_XS"])
+def test_a_table_s_longest_chain_ends_within_16_bits(backend, name):
+    """The eight sizes of one sum add up to 254, and each is then rounded up."""
+    sizes = np.zeros((16, 16), np.float32)
+    sizes[:, [0, 1, 4, 5, 8, 9, 12, 13]] = [31.5] * 7 + [33.5]
+    x, codes = np.float32([[1], [-1]]) * sizes.ravel(), np.uint8([[0] * 256, [15] * 256])
+    (result,) = backend.linear(x, [of_codes(name, codes)], np.int32(2))
+    np.testing.assert_allclose(result, x @ values_of(KINDS[name])[codes].T, rtol=258 / 254 - 0.999)
+
+
 def test_the_largest_pair_does_not_saturate(backend):
     x, weight = np.float32([[63.5] * 32, [-63.5] * 32]), of_integers("Q8_0", np.full((1, 32), 127))
     (result,) = backend.linear(x, [weight], np.int32(2))
@@ -71,7 +81,7 @@ def test_the_largest_pair_does_not_saturate(backend):
 @every_format
 def test_many_rows_and_features(backend, name):
     """In several tiles and row blocks."""
-    x, (weight, matrix) = exact(101, 8200), quantized(name, 70, 8200)
+    x, (weight, matrix) = exact(101, 8200, name), quantized(name, 70, 8200)
     (result,) = backend.linear(x, [weight], np.int32(100))
     assert_rows(result, x @ matrix.T, 100)
 

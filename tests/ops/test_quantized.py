@@ -20,10 +20,11 @@ from tests.quantized_weights import KINDS, quantized, values_of
 every_format = pytest.mark.parametrize("name", KINDS)
 
 
-def exact(rows, features):
+def exact(rows, features, name=""):
     """Activations that rounding to bytes leaves as they are, and each group's scale its own."""
+    most = 21 if name.startswith("IQ4") else 63  # for those, eight sizes may add up to 254
     rng, groups = np.random.default_rng([rows, features]), -(-features // 32)
-    x = rng.integers(-63, 64, (rows, groups, 32))
+    x = rng.integers(-most, most + 1, (rows, groups, 32))
     x[..., 0], x[..., 1] = rng.choice([-127, 127], (rows, groups)), 0
     x = x * 2.0 ** rng.integers(-9, -5, (rows, groups, 1))
     return x.reshape(rows, -1)[:, :features].astype(np.float32)
@@ -32,7 +33,11 @@ def exact(rows, features):
 @every_format
 @pytest.mark.parametrize(("rows", "live", "features", "out"), [(1, 1, 577, 65), (64, 51, 300, 130)])
 def test_linear(backend, name, rows, live, features, out):
-    x, bias, (weight, matrix) = exact(rows, features), normal(out), quantized(name, out, features)
+    x, bias, (weight, matrix) = (
+        exact(rows, features, name),
+        normal(out),
+        quantized(name, out, features),
+    )
     linear = jax.jit(lambda weight: backend.linear(x, [weight], np.int32(live), [bias])[0])
     assert_rows(linear(backend.prepare(weight)), x @ matrix.T + bias, live)
 
