@@ -1,4 +1,4 @@
-"""Mean KL divergence from float32 of jaxllm's int8 and int4, beside llama.cpp's Q8_0 and Q4_0.
+"""Mean KL divergence from float32 of each --quantization, beside llama.cpp's Q8_0 and Q4_0.
 
     python benchmarks/quality.py --llama-perplexity PATH --text prose.txt --gguf Q8_0.gguf ...
 
@@ -57,7 +57,7 @@ def compare(
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
         report(weights, "jaxllm", size, our_logprobs(loaded, params, tokens))
 
-    for quantization in ("int8", "int4"):
+    for quantization in ("fp8", "int8", "int4"):
         report_ours(quantization, model, quantization=quantization)
     for file in gguf:
         theirs = their_logprobs(llama_perplexity, file, text, tokens)

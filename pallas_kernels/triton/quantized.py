@@ -65,7 +65,7 @@ def _multiply(
     interpret: bool,
 ) -> Array:
     outs, features = weight.shape[-2:]
-    tiling = tuning.choose_matmul(rows, weight.format.planes, x.dtype)
+    tiling = tuning.choose_matmul(rows, weight.format, x.dtype)
     grid = pl.cdiv(len(x), rows), pl.cdiv(outs, tiling.columns)
     passes = tuning.passes_per_split(gpu, tiling, grid[0] * grid[1], features)
     splits = pl.cdiv(features, passes * tiling.depth)

@@ -7,6 +7,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxllm.pallas_kernels.gpu_info import GpuInfo
+from jaxllm.quantized import QuantFormat
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,14 @@ def matmul_rows(rows: int, activations: DTypeLike) -> int:
     return int(min(max(pl.next_power_of_2(rows), 16), most))
 
 
-def choose_matmul(rows: int, planes: tuple[int, ...], activations: DTypeLike) -> MatmulTiling:
-    """Chooses the shape for tiles of `rows`, and a format with planes of these bits."""
+def choose_matmul(rows: int, format: QuantFormat, activations: DTypeLike) -> MatmulTiling:
+    """Chooses the shape for tiles of `rows`."""
+    planes = format.planes
     if activations == jnp.float32:
         return MatmulTiling(64, 32 if planes == (8,) else 64, 3, 4)  # or Ada spills registers
     if rows > 64:
-        return MatmulTiling(128, 64, 3, 8)
+        # With bytes for codes, a thread loads the scales of each of its rows by itself.
+        return MatmulTiling(64 if planes == (8,) and format.has_zero_points else 128, 64, 3, 8)
     # A decode's pass reads a whole cache line of each row. With two planes it reads half of one,
     # or a core would have the shared memory for only one program.
     return MatmulTiling(64, 256 if planes == (4,) and rows <= 32 else 128, 3, 4)
