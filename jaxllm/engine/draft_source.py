@@ -69,7 +69,7 @@ class DraftSource:
         asked: Any = config and config.quantization
         if self.checkpoint and self.checkpoint.has_own_formats:
             return Draft(model, self.checkpoint.weight_specs(model, asked))
-        if scheme := None if self.checkpoint else Settings.read(self.source).scheme:
+        if not self.checkpoint and (scheme := Settings.read(self.source).scheme):
             parameters = matching.peek_parameters(self.source, scheme, model)
             specs = matching.stored_specs(self.source.name, parameters, model, asked)
         else:

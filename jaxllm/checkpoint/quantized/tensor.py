@@ -35,9 +35,7 @@ class QuantizedTensor(Tensor):
     Packed shapes do not always tell the matrix's, so it has none until `expecting` gives it one.
     """
 
-    parts: Mapping[str, Tensor] = field(
-        compare=False
-    )  # by their roles, such as "codes" and "scales"
+    parts: Mapping[str, Tensor] = field(compare=False)  # by role, such as "codes" or "scales"
     scheme: Scheme
     layout: QuantFormat | None = None
 

@@ -53,13 +53,11 @@ class SelfAttention(nn.Module):
                 (q, k), angles = step.backend.apply_rope(q, k, *angles, step.live), None
             q = self._normalise(q.reshape(len(x), -1), "q", step).reshape(q.shape)
             k = self._normalise(k.reshape(len(x), -1), "k", step).reshape(k.shape)
+        attention = self._attention_params(step)
         if scales := self._cache_scales(step):
-            q, k, v = (
-                (y * s).astype(y.dtype)
-                for y, s in [(q, scales[0]), (k, 1 / scales[0]), (v, 1 / scales[1])]
-            )
-        mixed, state = step.context.attend(q, k, v, state, self._attention_params(step), angles)
-        mixed = ((mixed * scales[1]).astype(mixed.dtype) if scales else mixed).reshape(len(x), -1)
+            q, k, v = _times(q, scales[0]), _times(k, 1 / scales[0]), _times(v, 1 / scales[1])
+        mixed, state = step.context.attend(q, k, v, state, attention, angles)
+        mixed = (_times(mixed, scales[1]) if scales else mixed).reshape(len(x), -1)
         if gate:
             mixed = step.backend.activate("sigmoid", gate[0], mixed, step.live)
         return output(mixed, step), state
@@ -101,6 +99,10 @@ class SelfAttention(nn.Module):
             sinks = parameter(self, "sinks", nn.initializers.zeros, shape, role="float32")
             whole = replace(whole, sinks=sinks)
         return whole.map_arrays(lambda x: step.split.own(jnp.asarray(x), "heads"))
+
+
+def _times(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return (x * factor).astype(x.dtype)
 
 
 def pairs_to_halves(x: jax.Array, size: int) -> jax.Array:
