@@ -58,10 +58,13 @@ class QuantFormat:
         if self.table is None:
             return _as_float(codes | BIAS_BITS) - (BIAS + self.zero)
         entries, zero, unit = as_bytes(self.table)
-        first, *others = entries.view(np.int32).tolist()
-        word = jnp.int32(first)
-        for index, other in enumerate(others, start=1):
-            word = jnp.where(codes >= 4 * index, jnp.int32(other), word)
+        words: list[Any] = list(map(jnp.int32, entries.view(np.int32)))
+        for bit in (4, 8)[: len(words) // 2]:  # each halves the words that may hold the entry
+            words = [
+                jnp.where(codes & bit != 0, b, a)
+                for a, b in zip(words[::2], words[1::2], strict=True)
+            ]
+        (word,) = words
         return (_as_float(word >> (codes << 3 & 24) & 255 | BIAS_BITS) - (BIAS + zero)) * unit
 
     def fitted(self, in_features: int) -> Self:
