@@ -17,6 +17,14 @@ constexpr int kLookAhead = kWidth == 16 ? 2048 : 1024;  // bytes, in each panel
 template <class Format>
 constexpr int kLinesAhead = ceil_div(Format::kGroupBytes + 2 * kLanes, kCacheLine);  // and a head
 
+template <class Format, int Q>
+INLINE void add_quad(Sum<Format::kChain>& sum, Ints codes, const Rounded<Format>& x) {
+  if constexpr (Format::kWraps && Q % Format::kChain == 0) {
+    sum.start_chain(read<int32_t>(x.chain_starts[Q / Format::kChain]));
+  }
+  sum.template add<Q>(codes, fetch_quad<Q>(x.values));
+}
+
 // One group of kHeld registers of output features, unpacked.
 template <class Format>
 struct HeldGroup {
@@ -52,11 +60,7 @@ struct HeldGroup {
       each_index<kRunQuads>([&](auto step) INLINE_LAMBDA {
         constexpr int kQuad = decltype(run)::value * kRunQuads + decltype(step)::value;
         UNROLL for (int n = 0; n < kCount; ++n) {
-          const Ints quad = fetch_quad<kQuad>(x[n / kHeld].values);
-          if constexpr (Format::kWraps && kQuad % Format::kChain == 0) {
-            sums[n].start_chain(read<int32_t>(x[n / kHeld].chain_starts[kQuad / Format::kChain]));
-          }
-          sums[n].template add<kQuad>(codes[n % kHeld][kQuad], quad);
+          add_quad<Format, kQuad>(sums[n], codes[n % kHeld][kQuad], x[n / kHeld]);
         }
       });
       UNROLL for (int n = 0; n < kCount; ++n) {

@@ -160,7 +160,7 @@ def test_values_and_types_stay_as_stored(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
-@pytest.mark.slow_cases("*", but=["auto-Q8_0", "auto-Q4_K", "auto-IQ4_XS"])
+@pytest.mark.slow_cases("*", but=["auto-Q4_K"])
 @pytest.mark.parametrize("backend", quick(["auto", "xla"], but=["xla"]))
 def test_logits_equal_those_of_the_dequantized_values(tmp_path, kind, backend):
     file, reference = wide_pair(tmp_path, kind)

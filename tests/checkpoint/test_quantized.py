@@ -58,7 +58,11 @@ def edit_settings(folder, **changes):
     return folder
 
 
-@pytest.mark.slow_cases("compressed-*A16", "*hybrid", "awq-*", "*-channel", but=["*W4A16", "*MX*"])
+# Between them, these have every way of packing.
+PACKINGS = ["fp8-block", "modelopt-NVFP4", "mxfp4-*", "*W4A16_ASYM", "*W8A8", "awq", "gptq-3"]
+
+
+@pytest.mark.slow_cases("*", but=[*PACKINGS, "gptq-act-order"])
 @every_file
 def test_weights_equal_the_librarys_and_take_the_room_of_the_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(tensor, "PIECE", 96 * 128)  # several pieces, of which the last is short
@@ -78,10 +82,7 @@ def test_weights_equal_the_librarys_and_take_the_room_of_the_file(tmp_path, monk
     assert size < 1.1 * (folder / "model.safetensors").stat().st_size
 
 
-QUICK = ["fp8-deepseek", "mxfp4-gpt-oss", "modelopt-NVFP4", "gptq-act-order-mixture"]
-
-
-@pytest.mark.slow_cases("*", but=[*(f"{name}-cpu" for name in QUICK), "gptq-act-order-xla"])
+@pytest.mark.slow_cases("*", but=["fp8-deepseek-cpu", "gptq-act-order-mixture-cpu"])
 @pytest.mark.parametrize("backend", ["xla", "cpu"])
 @every_file
 def test_logprobs_match_the_librarys_model(tmp_path, name, backend):
@@ -92,7 +93,7 @@ def test_logprobs_match_the_librarys_model(tmp_path, name, backend):
     assert errors.mean() < (0.03 if backend == "cpu" else 1e-4 if is_exact else 0.01)
 
 
-@pytest.mark.slow_cases("*", but=["fp8-deepseek", "gptq-act-order"])
+@pytest.mark.slow_cases("*", but=["gptq-act-order"])
 @pytest.mark.parametrize(
     "name",
     [

@@ -77,7 +77,7 @@ def test_the_largest_pair_does_not_saturate(backend):
     assert any(np.allclose(steps, [size, -size], rtol=1e-6) for size in (63, 63.5, 64))
 
 
-@pytest.mark.slow_cases("*", but=["*Q8_0*", "*Q4_K*", "*Q2_K*", "*FP8", "*NVFP4*"])
+@pytest.mark.slow_cases("*", but=["*Q4_K", "*FP8"])
 @every_format
 def test_many_rows_and_features(backend, name):
     """In several tiles and row blocks."""
@@ -86,6 +86,7 @@ def test_many_rows_and_features(backend, name):
     assert_rows(result, x @ matrix.T, 100)
 
 
+@pytest.mark.slow_cases("portable-*", "amx_twin-*", but=["*Q4_K", "*Q2_K", "*FP8"])
 @every_format
 def test_a_row_has_the_same_bits_in_any_batch(backend, kernels, name):
     x, bias = normal(60, 300), normal(130)

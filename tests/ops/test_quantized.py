@@ -30,6 +30,7 @@ def exact(rows, features, name=""):
     return x.reshape(rows, -1)[:, :features].astype(np.float32)
 
 
+@pytest.mark.slow_cases("xla-1-*", "portable-1-*", but=["*Q4_K", "*FP8"])
 @every_format
 @pytest.mark.parametrize(("rows", "live", "features", "out"), [(1, 1, 577, 65), (64, 51, 300, 130)])
 def test_linear(backend, name, rows, live, features, out):
@@ -51,6 +52,7 @@ def test_one_call_takes_several_formats_and_floats(backend):
         assert_rows(result, x.astype(float) @ matrix.T, 3)
 
 
+@pytest.mark.slow_cases("xla-*", "portable-*", but=["*Q4_K", "*FP8"])
 @every_format
 def test_embed_reads_the_stored_values(backend, name):
     (table, matrix), ids = quantized(name, 101, 300), np.array([100, 0, 17, 17, 64, 5], np.int32)
