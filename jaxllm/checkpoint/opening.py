@@ -78,8 +78,12 @@ class Checkpoint:
         own_dtype = dtype == "auto"
         if own_dtype and gguf:
             dtype = gguf.dtype(model)
+        elif own_dtype and settings.dtype:
+            dtype = settings.dtype
+        elif own_dtype and settings.scheme:
+            dtype = matching.stored_dtype(matching.peek_parameters(source, settings.scheme, model))
         elif own_dtype:
-            dtype = settings.dtype or matching.stored_dtype(matching.find_parameters(source, model))
+            dtype = matching.stored_dtype(matching.find_parameters(source, model))
         model = model.clone(dtype=dtype, eos_ids=tuple(eos_ids), folder=source.folder.absolute())
         return cls(source, model, tokenizer, own_dtype, gguf, settings.scheme)
 

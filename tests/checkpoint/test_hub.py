@@ -256,5 +256,7 @@ print(jaxllm.load("org/open")[1]["layers_0"]["mlp"]["up_proj"]["weight"])
 """
     shutil.rmtree(hub.folder)
     quantized_files.write(hub.folder, "modelopt-FP8")  # whose settings have a file of their own
+    config = json.loads((hub.folder / "config.json").read_text())
+    tiny.write_json(hub.folder / "config.json", config | {"dtype": None})  # as gpt-oss's has none
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["FP8", "", "QuantizedWeight(FP8, (256, 128))"], done.stderr
