@@ -75,7 +75,7 @@ def iq1_m(blocks: Array) -> list[Array]:
 
 
 def _odd(numbers: Array) -> Array:
-    return (2 * numbers + 1).astype(np.int8)
+    return np.asarray(2 * numbers + 1, np.int8)
 
 
 def _sizes(name: str, points: Array) -> Array:
