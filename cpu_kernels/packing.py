@@ -90,7 +90,8 @@ def pack_quantized(weight: QuantizedWeight) -> PackedWeight:
     expected = QuantizedWeight.abstract(weight.format, weight.shape, weight.dtype)
     if _layout(weight) != _layout(expected):
         raise ValueError(f"{weight} has the arrays {_layout(weight)}, expected {_layout(expected)}")
-    return PackedWeight(_slabs(weight), weight.shape, weight.dtype, weight.format, weight.order)
+    order = None if weight.order is None else jnp.asarray(weight.order)
+    return PackedWeight(_slabs(weight), weight.shape, weight.dtype, weight.format, order)
 
 
 def _kernel(format: QuantFormat) -> int:

@@ -132,6 +132,15 @@ def test_two_devices_with_an_adapter_compute_what_plain_weights_do(tmp_path, nam
     np.testing.assert_allclose(served, scores[0, 1:], atol=1e-4)
 
 
+@pytest.mark.slow_cases("*", but=["gptq-act-order-mixture"])
+@every_file
+def test_the_cpu_engine_serves_it_from_its_folder(tmp_path, name):
+    llm = jaxllm.LLM(write(tmp_path, name), max_num_seqs=1, max_model_len=32, dtype="float32")
+    (result,) = llm.generate(TOKENS, jaxllm.SamplingParams(max_tokens=0, prompt_logprobs=0))
+    served = [own[t].logprob for t, own in zip(TOKENS[1:], result.prompt_logprobs[1:], strict=True)]
+    assert abs(served - np.diag(expected(tmp_path, "logprobs"), 1)).mean() < 0.03
+
+
 def test_experts_with_an_activation_order_are_not_cut_in_parts(tmp_path):
     with pytest.raises(JaxllmError, match=r"activation order.*add --enable-expert-parallel"):
         jaxllm.LLM(write(tmp_path, "gptq-act-order-mixture"), tensor_parallel_size=2)
