@@ -1,4 +1,4 @@
-"""Matches a checkpoint's tensors to a model's parameters, and reads none of their values."""
+"""Matches a checkpoint's tensors to a model's parameters, before the weights are loaded."""
 
 import math
 from collections.abc import Collection, Mapping

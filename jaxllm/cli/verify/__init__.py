@@ -106,10 +106,8 @@ def verify(
     )
     exact = held == options.cache_dtype(used.dtype) == "float32"
     limit = EXACT if exact else QUANTIZED if quantized else ROUNDED
-    if options.quantization in (
-        "fp8",
-        "int4",
-    ):  # what it loses depends on the model, and is only reported
+    # What these formats lose depends on the model, and is only reported.
+    if options.quantization in ("fp8", "int4"):
         limit = math.inf
     if not mean <= limit:
         raise JaxllmError(f"the logprobs differ from transformers' by more than {limit} on average")
