@@ -19,8 +19,11 @@ from jaxllm.api.options import ServerOptions, check_names
 from jaxllm.api.protocols import tokens
 from jaxllm.api.protocols.chat import ChatBody
 from jaxllm.api.protocols.completions import CompletionBody, GenerateBody
+from jaxllm.api.protocols.embeddings import CohereEmbedBody, EmbeddingsBody
 from jaxllm.api.protocols.messages import MessagesBody
+from jaxllm.api.protocols.pooling import PoolingBody
 from jaxllm.api.protocols.responses import ResponseBody
+from jaxllm.api.protocols.scores import ClassifyBody, RerankBody, ScoreBody
 from jaxllm.api.service import Service
 from jaxllm.engine.async_engine import BackgroundEngine
 
@@ -34,6 +37,11 @@ def create_app(
         _generating("/v1/responses", ResponseBody, "Reply as OpenAI's Responses API does."),
         _generating("/v1/messages", MessagesBody, "Reply as Anthropic's Messages API does."),
         _generating("/generate", GenerateBody, "One text in, and one out."),
+        _pooling(["/v1/embeddings"], EmbeddingsBody, "Embed texts."),
+        _pooling(["/v2/embed"], CohereEmbedBody, "Embed texts, as Cohere's API does."),
+        _pooling(["/v1/rerank", "/v2/rerank", "/rerank"], RerankBody, "Rank documents."),
+        _pooling(["/score", "/v1/score"], ScoreBody, "Score pairs of texts."),
+        _pooling(["/classify"], ClassifyBody, "Classify texts, or get their rewards."),
         _computing("/v1/messages/count_tokens", MessagesBody, tokens.count_tokens, "Count tokens."),
         _computing("/tokenize", tokens.TokenizeBody, tokens.tokenize, "Text or a chat to ids."),
         _computing("/detokenize", tokens.DetokenizeBody, tokens.detokenize, "Ids to text."),
@@ -61,6 +69,14 @@ def _generating(path: str, kind: type[GeneratingBody], summary: str) -> HTTPRout
         return await service.generate(request, kind)
 
     return post(path, status_code=200, summary=summary, body=kind)(handle)
+
+
+def _pooling(paths: list[str], kind: type[PoolingBody[Any]], summary: str) -> HTTPRouteHandler:
+    async def handle(request: HttpRequest, state: State) -> Response[Any]:
+        service: Service = state.service
+        return await service.pool(request, kind)
+
+    return post(paths, status_code=200, summary=summary, body=kind)(handle)
 
 
 def _computing(path: str, kind: type[Body], answer: Any, summary: str) -> HTTPRouteHandler:

@@ -14,16 +14,20 @@ from jaxllm.api.http import access, transport
 from jaxllm.api.http.lanes import Lanes
 from jaxllm.api.http.outbox import Outbox, Outlet
 from jaxllm.api.http.transport import HttpRequest
-from jaxllm.api.jobs.bodies import B, GeneratingBody, parse
-from jaxllm.api.jobs.job import Job, Json, Reply, Submission
+from jaxllm.api.jobs.bodies import B, Body, GeneratingBody, parse
+from jaxllm.api.jobs.job import FEW_PROMPTS, Job, Json, Reply, new_id
+from jaxllm.api.protocols.pooling import PoolingBody
 from jaxllm.api.stream import ReplyStream
 from jaxllm.engine.async_engine import BackgroundEngine, Mailbox
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
+from jaxllm.request.request import Request
+from jaxllm.request.tasks import Task
 
 log = logging.getLogger(__name__)
 
 FEW_TOKENS = 4096  # a whole reply with no more, and with no logprobs, is written on the loop
+FEW_COMMAS = 128  # a small body with no more has few inputs, and is tokenized on the loop
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Service:
         return Response(data, media_type="application/json")
 
     async def generate(self, http: HttpRequest, kind: type[GeneratingBody]) -> Response[Any]:
-        """Handles a route that runs the model. All checks come before any header is sent."""
+        """Handles a route that generates text. All checks come before any header is sent."""
         reply, streams = await self._prepare(http, kind)
         mailbox = self.engine.submit(reply.submission.requests)
         close = functools.partial(self.engine.close, mailbox)
@@ -83,18 +87,52 @@ class Service:
             close()
         return Response(data, media_type="application/json")
 
+    async def pool(self, http: HttpRequest, kind: type[PoolingBody[Any]]) -> Response[Any]:
+        """Handles a route that embeds, scores or classifies."""
+        caller = access.caller(http)
+
+        def admit() -> tuple[PoolingBody[Any], Task]:
+            body = self._parse(upload.data, kind)
+            self.engine.check_room()
+            params = body.params(self._adapter(body), body.prefix_salt(caller))
+            task = body.task(self.factory, params)
+            self._log(new_id("pool"), task.requests)
+            return body, task
+
+        async def run() -> bytes:
+            async for _ in self.engine.read(mailbox):
+                pass
+            reply = functools.partial(body.whole, task, self._adapter(body) or self.model_name)
+            if len(task.requests) <= FEW_PROMPTS:
+                return msgspec.json.encode(reply())
+            return await asyncio.to_thread(lambda: transport.encode_in_pieces(reply()))
+
+        async with self.lanes.read(http) as upload:
+            if upload.data.count(b",") > FEW_COMMAS or upload.lane:
+                body, task = await (upload.lane or self.lanes.medium).run(http, admit)
+            else:
+                body, task = await self.lanes.on_loop(admit)
+        mailbox = self.engine.submit(task.requests)
+        try:
+            data = await transport.while_connected(http, run())
+        finally:
+            self.engine.close(mailbox)
+        return Response(data, media_type="application/json")
+
     async def _prepare(self, http: HttpRequest, kind: type[GeneratingBody]) -> tuple[Reply, bool]:
         """Reads, checks and admits a request. Returns its Reply, and whether to stream it."""
         caller = access.caller(http)
 
         def parse_job() -> tuple[GeneratingBody, Job]:
+            self.factory.check_generates()
             body = self._parse(upload.data, kind)
             self.engine.check_room()
             return body, body.job(self.factory)
 
         def admit(body: GeneratingBody, job: Job) -> tuple[Reply, bool]:
-            adapter = body.model if body.model in self.factory.adapters else None
-            submission = self._admit(job, adapter, body.prefix_salt(caller))
+            adapter, salt = self._adapter(body), body.prefix_salt(caller)
+            submission = job.admit(self.factory, self.model_name, adapter, salt)
+            self._log(submission.key, submission.requests)
             return body.reply(submission), bool(body.stream)
 
         async with self.lanes.read(http) as upload:
@@ -110,13 +148,13 @@ class Service:
         self.check_model(body.model)
         return body
 
-    def _admit(self, job: Job, adapter: str | None, salt: bytes) -> Submission:
-        submission = job.admit(self.factory, self.model_name, adapter, salt)
-        for request in submission.requests if self.log_requests else ():
+    def _adapter(self, body: Body) -> str | None:
+        return body.model if body.model in self.factory.adapters else None
+
+    def _log(self, key: str, requests: list[Request]) -> None:
+        for request in requests if self.log_requests else ():
             # %r keeps a prompt from forging a line of the log, or steering the terminal.
-            prompt = submission.tokenizer.decode_all(request.prompt)
-            log.info("Request %s: %r", submission.key, prompt)
-        return submission
+            log.info("Request %s: %r", key, self.factory.tokenizer.decode_all(request.prompt))
 
     async def _whole(self, reply: Reply, mailbox: Mailbox) -> bytes:
         events = [reply.submission.event(delta) async for delta in self.engine.read(mailbox)]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxllm.engine.llm import LLM
     from jaxllm.errors import JaxllmError
     from jaxllm.functional.adapters import load_adapter, new_adapter
+    from jaxllm.functional.embedding import embed
     from jaxllm.functional.generating import Generation, generate
     from jaxllm.functional.loading import load
     from jaxllm.functional.saving import save
@@ -31,6 +32,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "embed",
     "generate",
     "load",
     "load_adapter",
@@ -52,6 +54,7 @@ _HOMES = {
     "RequestOutput": "request.results",
     "SamplingParams": "request.params",
     "StructuredOutputsParams": "request.params",
+    "embed": "functional.embedding",
     "generate": "functional.generating",
     "load": "functional.loading",
     "load_adapter": "functional.adapters",

@@ -88,6 +88,8 @@ class Batch:
     unread: Ints | None = None
     # [tokens, hidden] For an MTP head, the hidden state from which each token was predicted.
     hidden: jax.Array | None = None
+    # [seqs] For a cross-encoder, the position at which the second text of each pair starts.
+    second_texts: Ints | None = None
     # Its maker has checked every id, position and block, so the model need not.
     validated: bool = field(default=False, metadata={"static": True})
 
@@ -111,6 +113,12 @@ class Batch:
     def owners(self) -> jax.Array:
         """[tokens] each token's sequence. Padding belongs to the last."""
         return arrays.owners(jnp.asarray(self.query_starts[1:]), len(self.tokens))
+
+    @property
+    def token_types(self) -> jax.Array | None:
+        if self.second_texts is None:
+            return None
+        return (jnp.asarray(self.second_texts)[self.owners] <= self.positions).astype(jnp.int32)
 
     def state_in_blocks(self) -> StateSlots:
         """For a cache with a slot for each block, which has the state after its last token."""

@@ -167,7 +167,7 @@ class Upload:
 
 class Lanes:
     def __init__(self, is_busy: Callable[[], bool]) -> None:
-        self._medium, self._large = Lane(6, 2, is_busy), Lane(1, 1, is_busy)
+        self.medium, self._large = Lane(6, 2, is_busy), Lane(1, 1, is_busy)
         self._small = Lane(32, 16)
         self._brief: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
 
@@ -254,4 +254,4 @@ class Lanes:
     def _lane_for(self, size: int) -> Lane | None:
         if size <= SMALL_BODY_BYTES:
             return None
-        return self._medium if size <= MEDIUM_BODY_BYTES else self._large
+        return self.medium if size <= MEDIUM_BODY_BYTES else self._large

@@ -33,8 +33,18 @@ class Body(msgspec.Struct, kw_only=True):
         """Translates or refuses the fields of a request that this body does not declare."""
 
 
-class GeneratingBody(Body, kw_only=True):
-    """The body of a route that runs the model. Its fields mean what they do in SamplingParams."""
+class RunningBody(Body, kw_only=True):
+    """The body of a route that runs the model."""
+
+    cache_salt: str | None = None
+
+    def prefix_salt(self, caller: bytes) -> bytes:
+        """Requests share cached prefixes only if they have the same key and `cache_salt`."""
+        return hashlib.sha256(caller + (self.cache_salt or "").encode()).digest()
+
+
+class GeneratingBody(RunningBody, kw_only=True):
+    """The body of a route that generates text. Its fields mean what they do in SamplingParams."""
 
     unsupported: ClassVar[tuple[str, ...]] = ()  # inherited fields that this route cannot honour
 
@@ -62,15 +72,10 @@ class GeneratingBody(Body, kw_only=True):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    cache_salt: str | None = None
 
     @classmethod
     def adopt(cls, given: dict[str, Any]) -> None:
         spellings.translate(given, *_own_and_other_fields(cls))
-
-    def prefix_salt(self, caller: bytes) -> bytes:
-        """Requests share cached prefixes only if they have the same key and `cache_salt`."""
-        return hashlib.sha256(caller + (self.cache_salt or "").encode()).digest()
 
     def job(self, factory: RequestFactory) -> Job:
         raise NotImplementedError

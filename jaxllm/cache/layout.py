@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 from jaxllm.cache.specs import (
     CacheSpec,
     CrossAttention,
+    EncoderOnly,
     GroupSpec,
     KeysAndValues,
     Latent,
@@ -43,7 +44,7 @@ class PoolArray(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a layer's state is: in one array, or for a recurrent or stateless layer in a tuple."""
+    """Where a layer's state is: in one array, or for other than paged attention in a tuple."""
 
     group: int
     arrays: int | tuple[int, ...]
@@ -98,7 +99,7 @@ class CacheLayout:
                 return place(spec.layer)
             group, names = homes[layer]
             own = tuple(numbers[name] for name in names)
-            return Place(group, own if isinstance(spec, Recurrent) else own[0])
+            return Place(group, own if isinstance(spec, Recurrent | EncoderOnly) else own[0])
 
         crossing = [group.pool for group in groups if isinstance(group.spec, CrossAttention)]
         lengths = len(listed) if crossing else None
@@ -131,6 +132,8 @@ def _rank(spec: GroupSpec) -> int:
 
 def _contents(spec: GroupSpec) -> tuple[Contents, ...]:
     """What one block holds of one layer. Groups can share a pool if this is equal."""
+    if isinstance(spec, EncoderOnly):
+        return ()
     if isinstance(spec, KeysAndValues):
         return (KeysAndValues(spec.kv_heads, spec.head_dim),)
     return spec.arrays if isinstance(spec, Recurrent) else (spec,)

@@ -36,6 +36,11 @@ class CrossAttention(KeysAndValues):
 
 
 @dataclass(frozen=True)
+class EncoderOnly(KeysAndValues):
+    """Keys and values that last only while the layer runs, so that its blocks take no memory."""
+
+
+@dataclass(frozen=True)
 class Latent:
     """One vector for every token, which all heads derive their keys and values from."""
 

@@ -13,9 +13,10 @@ from flax import traverse_util
 from jaxllm.checkpoint.quantized.grouping import group_tensors
 from jaxllm.checkpoint.quantized.scheme import Scheme
 from jaxllm.checkpoint.quantized.tensor import QuantizedTensor
+from jaxllm.checkpoint.sentence_transformers import dense_files
 from jaxllm.checkpoint.settings import Settings
 from jaxllm.checkpoint.source import Source
-from jaxllm.checkpoint.tensors import FLOATS, Tensor, Zeros, peek_tensors, read_tensors
+from jaxllm.checkpoint.tensors import FLOATS, Tensor, Zeros, peek_tensors, read_header, read_tensors
 from jaxllm.errors import ArgumentError, JaxllmError, brief
 from jaxllm.models.decoder import Decoder, ParamPath, Params
 from jaxllm.models.tensor_mapping import PerHeadMapping, TensorMapping
@@ -57,7 +58,8 @@ def find_tensors(source: Source) -> dict[str, Tensor]:
 
 def find_parameters(source: Source, model: Decoder) -> Parameters:
     """Returns the tensors for each parameter path. All are checked before any is read."""
-    parameters = match_parameters(source.name, find_tensors(source), model)
+    tensors = find_tensors(source) | _dense_tensors(source, model)
+    parameters = match_parameters(source.name, tensors, model)
     for parameter in parameters.values():
         for tensor in parameter.tensors:
             tensor.check_type()
@@ -66,7 +68,21 @@ def find_parameters(source: Source, model: Decoder) -> Parameters:
 
 def peek_parameters(source: Source, scheme: Scheme, model: Decoder) -> Parameters:
     """Finds a quantized checkpoint's formats, if possible before its weights are downloaded."""
-    return _locate(source.name, group_tensors(peek_tensors(source), scheme), model, {})
+    tensors = group_tensors(peek_tensors(source), scheme) | _dense_tensors(source, model)
+    return _locate(source.name, tensors, model, {})
+
+
+def _dense_tensors(source: Source, model: Decoder) -> dict[str, Tensor]:
+    """The tensors of a pooler's layers that are in folders of their own."""
+    tensors: dict[str, Tensor] = {}
+    for folder, file in dense_files(model.config.pooling).items():
+        if not source.fetch(file):
+            raise JaxllmError(
+                f"{source.name} has no {file}, and jaxllm never unpickles a .bin file; if you "
+                "trust it, convert it: SentenceTransformer(MODEL).save(FOLDER)"
+            )
+        tensors |= {f"{folder}/{own.name}": own for own in read_header(source.folder / file)}
+    return tensors
 
 
 def untie_own_head(tensors: Mapping[str, Tensor], model: Decoder) -> Decoder:
@@ -76,7 +92,7 @@ def untie_own_head(tensors: Mapping[str, Tensor], model: Decoder) -> Decoder:
     embeddings = _named(tensors, model, mapping.name, *mapping.fallbacks)
     if not (heads and embeddings) or heads[0].equals(embeddings[0]):
         return model
-    return model.clone(config=replace(model.config, tie_word_embeddings=False))
+    return model.with_config(tie_word_embeddings=False)
 
 
 def match_parameters(checkpoint: str, tensors: Mapping[str, Tensor], model: Decoder) -> Parameters:
@@ -138,7 +154,7 @@ def _locate(
 
     parameters = {}
     for path, leaf in traverse_util.flatten_dict(model.param_shapes()).items():
-        mapping = model.stored(path)
+        mapping = model.mapping(path)
         if (other := mapping.otherwise) and _named(tensors, model, other.name, *other.fallbacks):
             mapping = other
         if model.config.tie_word_embeddings and path == EMBEDDINGS:

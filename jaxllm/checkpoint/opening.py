@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from jaxllm.checkpoint import matching
 from jaxllm.checkpoint.quantized.scheme import Scheme
+from jaxllm.checkpoint.sentence_transformers import read_pooling
 from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
 from jaxllm.checkpoint.tensors import may_store
@@ -20,6 +21,7 @@ from jaxllm.ops.backend import AttentionShape
 from jaxllm.ops.select import select_backend, select_with_dtype
 from jaxllm.ops.xla import XlaBackend
 from jaxllm.text.tokenizer import FILES
+from jaxllm.text.wordpiece import WORDPIECES
 
 if TYPE_CHECKING:
     from jaxllm.checkpoint.gguf.source import GgufSource
@@ -58,8 +60,11 @@ class Checkpoint:
         source = gguf or open_source(name, revision, token_path)
         settings = Settings.read(source)
         model = build_model(settings.config, XlaBackend())
+        model = model.with_config(pooling=read_pooling(source, model.config.pooling))
         for file in FILES:
             source.fetch(file)
+        if not source.fetch(FILES[0]):
+            source.fetch(WORDPIECES)
         tokenizer = ArrayTokenizer(source.folder, chat_template)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
         if "adapter_config.json" in source.listing("."):
@@ -70,7 +75,7 @@ class Checkpoint:
             )
         if gguf:
             model = model.clone(gguf_files=gguf.files)
-        if check_head and model.config.tie_word_embeddings:
+        if check_head and model.config.tie_word_embeddings and not model.config.pooling:
             if gguf:
                 model = matching.untie_own_head(gguf.tensors, model)
             elif may_store(source, "lm_head"):

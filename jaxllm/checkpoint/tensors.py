@@ -124,7 +124,7 @@ class Zeros(Tensor):
 
 def read_tensors(source: Source) -> dict[str, Tensor]:
     """Downloads the weights, and reads their headers."""
-    return {t.name: t for shard in _fetch_shards(source) for t in _read_header(shard)}
+    return {t.name: t for shard in _fetch_shards(source) for t in read_header(shard)}
 
 
 def peek_tensors(source: Source) -> dict[str, Tensor]:
@@ -148,7 +148,7 @@ def peek_tensors(source: Source) -> dict[str, Tensor]:
         remote = (
             Tensor(path, name, tuple(t.shape), t.dtype, 0) for name, t in (header or {}).items()
         )
-        tensors += _read_header(path) if header is None else remote
+        tensors += read_header(path) if header is None else remote
     return {tensor.name: tensor for tensor in tensors}
 
 
@@ -188,7 +188,7 @@ def _fetch_shards(source: Source) -> list[Path]:
     return [source.folder / shard for shard in shards]
 
 
-def _read_header(file: Path) -> list[Tensor]:
+def read_header(file: Path) -> list[Tensor]:
     """Parses a shard's header. The library validates it, but does not expose the offsets."""
     with _open(file), file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))

@@ -14,31 +14,30 @@ from jaxllm.text.chat.template import Chat
 from jaxllm.text.chat_encoder import ChatEncoder
 from jaxllm.text.tokenizer import Tokenizer
 
+Ids = NDArray[np.int32]
+
 
 class ArrayTokenizer(Tokenizer):
     def batch(
         self, prompts: str | Sequence[str | Messages], length: int | None = None
-    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    ) -> tuple[Ids, Ids]:
         """Returns token ids [prompts, length], padded on the right with zeros, and the lengths.
 
         A prompt is a text, or a list of messages for the chat template, which opens the assistant's
         turn unless the chat ends with one. `length` is by default the longest prompt's; a fixed one
         lets every batch use the same compiled program.
         """
-        rows = [
-            self._ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
-        if not rows:
-            raise ArgumentError("there are no prompts")
-        lengths = np.array(list(map(len, rows)), np.int32)
-        if length is not None and length < lengths.max():
-            raise ArgumentError(
-                f"prompt {lengths.argmax()} has {lengths.max()} tokens, and length is {length}"
-            )
-        ids = np.zeros((len(rows), length or lengths.max()), np.int32)
-        for padded, row in zip(ids, rows, strict=True):
-            padded[: len(row)] = row
-        return ids, lengths
+        several = [prompts] if isinstance(prompts, str) else prompts
+        return _padded(list(map(self._ids, several)), length)
+
+    def batch_pairs(
+        self, pairs: Sequence[tuple[str, str]], length: int | None = None
+    ) -> tuple[Ids, Ids, Ids]:
+        """Like `batch`, for a cross-encoder's queries and documents, and with `first_lengths`."""
+        encode = functools.partial(self.encode, add_special_tokens=False)
+        joined = [self.join_pair(encode(query), encode(document)) for query, document in pairs]
+        ids, lengths = _padded([tokens for tokens, _ in joined], length)
+        return ids, lengths, np.array([first for _, first in joined], np.int32)
 
     def decode(self, tokens: ArrayLike | Sequence[int], lengths: ArrayLike | None = None) -> Any:
         """The text of each row of tokens [..., T], in nested lists. One row gives a string.
@@ -72,3 +71,17 @@ class ArrayTokenizer(Tokenizer):
     @functools.cached_property
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self, self.chat_template)
+
+
+def _padded(rows: Sequence[list[int]], length: int | None) -> tuple[Ids, Ids]:
+    if not rows:
+        raise ArgumentError("there are no prompts")
+    lengths = np.array(list(map(len, rows)), np.int32)
+    if length is not None and length < lengths.max():
+        raise ArgumentError(
+            f"prompt {lengths.argmax()} has {lengths.max()} tokens, and length is {length}"
+        )
+    ids = np.zeros((len(rows), length or lengths.max()), np.int32)
+    for padded, row in zip(ids, rows, strict=True):
+        padded[: len(row)] = row
+    return ids, lengths

@@ -52,6 +52,7 @@ def chat(
     from jaxllm.engine.startup import start_engine
 
     engine = start_engine(model, replace(options, max_num_seqs=1))
+    engine.requests.check_generates()
     engine.requests.chat_template.require()
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     messages = opening

@@ -40,6 +40,8 @@ class DraftSource:
         config = options.speculative_config
         if config is None or config.method == "ngram":
             return None
+        if model.config.pooling:
+            raise JaxllmError(f"{model.config.pooling.kind} takes no --speculative-config")
         if config.model is None:
             if model.config.mtp_layer is None or model.gguf_files:
                 raise JaxllmError(
@@ -52,6 +54,8 @@ class DraftSource:
         c = found.model.config
         if c.marker is not None or model.config.marker is not None:
             raise JaxllmError("an encoder-decoder can neither have a draft model nor be one")
+        if c.pooling:
+            raise JaxllmError(f"the draft model {config.model} is {c.pooling.kind}")
         if _sample_ids(found.tokenizer) != _sample_ids(tokenizer):
             raise JaxllmError(
                 f"the draft model {config.model} has another tokenizer than the model; choose a "

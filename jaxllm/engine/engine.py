@@ -128,7 +128,7 @@ class Engine:
             self._masks.wait()
             return []
         pending, outputs, constrained = self._pending[0], self._outputs, self._masks.constrained
-        failed, tokens, logprobs, tops, rejected = pending.read()
+        failed, tokens, logprobs, tops, rejected, pooled = pending.read()
         self.scheduler.finish(pending.step, failed)
         deltas = self._fail_owners(failed, NAN_MESSAGE) if failed else []
 
@@ -164,6 +164,12 @@ class Engine:
                 deltas += self._fail(
                     request, EngineError(f"the request failed: {first_line(error)}")
                 )
+        for sequence, vector in pooled:
+            if output := outputs.get(sequence):
+                output.request.pooled, output.request.latest = vector, time.monotonic()
+                self.end(output)
+                deltas += output.request.closing("stop")
+                ended.append(output.request)
         self.scheduler.commit_drafts(pending.step)
         self.stats.step_tokens.add(pending.step.num_tokens)
         self.stats.generated(served, time.monotonic())

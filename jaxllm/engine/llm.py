@@ -5,20 +5,30 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 from jaxllm.engine import foreground
 from jaxllm.engine.startup import start_engine, start_loaded_engine
-from jaxllm.errors import ArgumentError, RequestError
+from jaxllm.errors import ArgumentError, EngineError, RequestError
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.options import EngineOptions
+from jaxllm.request import tasks
 from jaxllm.request.output import Delta
 from jaxllm.request.params import SamplingParams
+from jaxllm.request.pooling import Input, PoolingParams
 from jaxllm.request.request import Request
-from jaxllm.request.results import RequestOutput, gather
+from jaxllm.request.results import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    gather,
+)
 from jaxllm.text.chat.messages import Messages
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.reply import PLAIN, ReplyForm
@@ -75,9 +85,7 @@ class LLM:
         `adapter` is a name in `lora_modules`, or a list with a name or None for each prompt.
         A prompt on which the model computes NaN ends with the reason "error", and the others go on.
         """
-        batch: Sequence[Any] = prompts
-        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)):
-            batch = [prompts]
+        batch = _several(prompts)
         return self._complete(batch, [PLAIN] * len(batch), sampling_params, adapter)
 
     def chat(
@@ -100,11 +108,72 @@ class LLM:
         if not messages or not isinstance(messages[0], list | tuple):
             chats = [messages]
         factory = self._engine.requests
+        factory.check_generates()
         shared = ToolUse.parse(tools), chat_template_kwargs or {}
         ending = add_generation_prompt, continue_final_message
         encoded = [factory.encode_chat(Chat(chat, *shared, *ending)) for chat in chats]
         prompts, forms = zip(*encoded, strict=True)
         return self._complete(prompts, forms, sampling_params, adapter)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt | Messages],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        adapter: str | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Embeds one input or many, each a text, token ids or a conversation.
+
+        `dimensions` keeps that many leading features. `prompt_name` chooses one of the checkpoint's
+        prompts, such as "query". An input that is too long is refused, unless
+        `truncate_prompt_tokens` says how many tokens to keep; -1 keeps what fits.
+        """
+        params = PoolingParams(
+            prompt_name=prompt_name, truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter
+        )
+        task = tasks.Embed(self._engine.requests, _pooling_inputs(prompts), params, dimensions)
+        return self._pool(task, lambda vector: EmbeddingOutput(vector.tolist()))
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt | Messages],
+        *,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        adapter: str | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Takes inputs as `embed` does. Without `use_activation`, it gives logits or rewards."""
+        params = PoolingParams(truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter)
+        inputs = _pooling_inputs(prompts)
+        task = tasks.Classify(self._engine.requests, inputs, params, use_activation)
+        return self._pool(task, lambda pair: ClassificationOutput(pair[0], pair[1].tolist()))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        adapter: str | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores how well each document answers the one query, or the query in its own place."""
+        params = PoolingParams(truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter)
+        texts = _several(queries), _several(documents)
+        task = tasks.Score(self._engine.requests, *texts, params, use_activation)
+        return self._pool(task, ScoringOutput)
+
+    def _pool(
+        self, task: tasks.Task, wrap: Callable[[Any], Pooled]
+    ) -> list[PoolingRequestOutput[Pooled]]:
+        with self._lock, contextlib.closing(foreground.run(self._engine, task.requests)) as stream:
+            for delta in stream:
+                if error := delta.request.error:
+                    raise EngineError(f"input {task.requests.index(delta.request)}: {error}")
+        pairs = zip(task.requests, task.results(), strict=False)
+        return [PoolingRequestOutput(request.prompt, wrap(result)) for request, result in pairs]
 
     def _complete(
         self,
@@ -138,6 +207,24 @@ class LLM:
             if request.error:
                 log.warning("Prompt %d failed: %s", index, request.error)
         return list(deltas.values())
+
+
+def _several(prompts: Any) -> Sequence[Any]:
+    is_one = isinstance(prompts, str | Mapping)
+    several: Sequence[Any] = (
+        [prompts] if is_one or (len(prompts) and isinstance(prompts[0], Integral)) else prompts
+    )
+    return several
+
+
+def _pooling_inputs(prompts: Any) -> list[Input]:
+    """A conversation is whole as it stands, so the assistant's turn is not opened after it."""
+
+    def is_chat(given: Any) -> bool:
+        return isinstance(given, list) and bool(given) and isinstance(given[0], Mapping)
+
+    inputs = [prompts] if is_chat(prompts) else _several(prompts)
+    return [Chat(own, add_generation_prompt=False) if is_chat(own) else own for own in inputs]
 
 
 def _unparsed(form: ReplyForm, params: SamplingParams) -> ReplyForm:

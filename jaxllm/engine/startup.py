@@ -42,7 +42,9 @@ from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.devices import check_parallel_size, find_mesh
 from jaxllm.runner.drafting import DraftingRunner
 from jaxllm.runner.memory import MemoryPlan, gigabytes, plan_memory
+from jaxllm.runner.pooling import PoolingRunner
 from jaxllm.runner.runner import Runner
+from jaxllm.runner.sampling import SamplingRunner
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -200,7 +202,9 @@ def _start(
             if files:
                 names = ", ".join(options.adapters)
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
-            make_runner: Callable[..., Runner] = Runner
+            make_runner: Callable[..., Runner] = (
+                PoolingRunner if model.config.pooling else SamplingRunner
+            )
             if draft_source and draft:
                 own, form = gigabytes(num_bytes(draft.params)), describe_weight_specs(draft.params)
                 log.info("Of those weights, the draft has %s in %s.", own, form)
@@ -212,6 +216,7 @@ def _start(
         runner.broadcast = cluster.broadcast if cluster.rank == 0 else None
     manager, budget = plan.cache_manager(options.enable_prefix_caching), plan.max_num_batched_tokens
     scheduler = Scheduler(manager, plan.max_num_seqs, budget, plan.speculation)
+    pooling = model.config.pooling
     requests = RequestFactory(
         tokenizer,
         vocab_size=model.config.vocab_size,
@@ -224,6 +229,9 @@ def _start(
         reasoning_parser=options.reasoning_parser,
         adapters=tuple(options.adapters),
         rope=RopeLengths.of(model.config.ropes),
+        pooling=pooling,
+        pooled_width=pooling.width(model.config.embedding_size) if pooling else 0,
+        reads_whole_prompts=model.config.reads_whole_prompts,
     )
     return Engine(requests, scheduler, runner, options.async_scheduling, weight_specs)
 
@@ -239,9 +247,8 @@ def _own_mesh(model: Decoder, size: int) -> Mesh | None:
 def _log_plan(plan: MemoryPlan, dtype: str) -> None:
     slots = min((plan.num_blocks[pool] for pool in plan.layout.recurrent_pools), default=0)
     states = f" and {slots:,} recurrent states" if slots else ""
+    cache = f"{plan.cache_tokens:,} tokens{states}, {gigabytes(plan.cache_bytes)} when full"
     log.info(
         f"Weights: {plan.num_params / 1e6:,.0f}M, {gigabytes(plan.weight_bytes)} in {dtype}. "
-        f"Context: {plan.max_model_len:,} tokens. "
-        f"Cache: {plan.cache_tokens:,} tokens{states}, "
-        f"{gigabytes(plan.cache_bytes)} when full."
+        f"Context: {plan.max_model_len:,} tokens. Cache: {cache if plan.cache_bytes else 'none'}."
     )

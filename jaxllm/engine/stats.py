@@ -59,7 +59,7 @@ class Stats:
             self.request_prompt_tokens.add(len(request.prompt))
             self.request_generated_tokens.add(request.num_generated)
             self.total_time.add((request.latest or request.scheduled) - request.arrived)
-            self.decode_time.add(request.latest - request.first)
+            self.decode_time.add(request.first and request.latest - request.first)
             later = request.num_generated / (request.params.best_of or 1) - 1
             if later > 0:
                 self.time_per_token.add((request.latest - request.first) / later)

@@ -20,7 +20,7 @@ from jaxllm.functional.loop import Loop, Rows, Shared
 from jaxllm.layers.dense import encoder_lengths
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
-from jaxllm.models.decoder import Decoder, Params, check_model
+from jaxllm.models.decoder import Decoder, Params, check_generates
 from jaxllm.ops.xla.penalties import Penalties
 
 Setting = ArrayLike | Sequence[float] | None  # one value, or one for each prompt
@@ -88,7 +88,7 @@ def generate(
         checks.count("max_tokens", max_tokens),
         checks.count("n", 1 if n is None else n),
     )
-    check_model(model)
+    check_generates(model, "generate")
     model.backend.check_generate()
     if adapter is not None:
         adapter = check_adapter(model, adapter)

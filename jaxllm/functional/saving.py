@@ -4,14 +4,18 @@ import contextlib
 import json
 import math
 import os
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
 from numpy.typing import NDArray
+from safetensors.numpy import save as to_bytes
 from safetensors.numpy import save_file
 
+from jaxllm.checkpoint import sentence_transformers
 from jaxllm.checkpoint.peft.adapter_file import WEIGHTS, WRAPPER, factor_names, hub_id
 from jaxllm.checkpoint.peft.config import CONFIG, describe_adapter
 from jaxllm.checkpoint.preparing import check_params, map_weights, weight_dtype
@@ -21,15 +25,17 @@ from jaxllm.checkpoint.settings import generation_fields
 from jaxllm.checkpoint.source import INDEX, SINGLE, FolderSource, read_index
 from jaxllm.errors import JaxllmError
 from jaxllm.files import read_bytes, read_json
+from jaxllm.layers.config import Config
 from jaxllm.models.adapters import Adapter, check_adapter, find_targets, is_adapter
 from jaxllm.models.decoder import Decoder, Params, check_model
 from jaxllm.models.families import text_fields
 from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.ops.xla.quantized import dequantize
 from jaxllm.text.tokenizer import FILES
+from jaxllm.text.wordpiece import WORDPIECES
 
 SHARD_BYTES = 5 * 10**9  # the most in one file, and so in host memory at once
-COPIED = sorted({"generation_config.json", *FILES} - {"config.json"})
+COPIED = sorted({"generation_config.json", *FILES, WORDPIECES} - {"config.json"})
 
 
 def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str]) -> None:
@@ -51,19 +57,25 @@ def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str
 
 
 def _save_model(model: Decoder, params: Params, target: Path) -> None:
-    origin = FolderSource("", model.origin())
-    files = {name: read_bytes(origin.folder / name) for name in COPIED if origin.fetch(name)}
+    origin, pooling = FolderSource("", model.origin()), model.config.pooling
+    copied = [*COPIED, *(pooling.files if pooling else ())]
+    files = {name: read_bytes(origin.folder / name) for name in copied if origin.fetch(name)}
+    tensors = _tensors(model, params)
+    for folder, file in sentence_transformers.dense_files(pooling).items():
+        own = [name for name in tensors if name.startswith(f"{folder}/")]
+        arrays = {name.rpartition("/")[2]: _assemble(tensors.pop(name)) for name in own}
+        files[file] = to_bytes(arrays, {"format": "pt"})
     stated = read_json(origin.folder / "config.json")
     config = model.config.with_tying(text_fields(stated)) | generation_fields(stated)
     config = {key: value for key, value in config.items() if key not in scheme.KEYS}
     for key in {"dtype", "torch_dtype"} & config.keys() or ["dtype"]:
         config[key] = weight_dtype(model, params)
     files["config.json"] = _json(config)
-    with replacing(target, _model_layout(target), files) as staged:
-        _write_weights(model, params, staged, weights_metadata(files))
+    with replacing(target, _model_layout(target, files), files) as staged:
+        _write_weights(tensors, staged, weights_metadata(files))
 
 
-def _model_layout(target: Path) -> Layout:
+def _model_layout(target: Path, new: Iterable[str]) -> Layout:
     config, weights = _earlier_config(target / "config.json"), [SINGLE, INDEX]
     if text_fields(config) != config:
         raise JaxllmError(
@@ -73,7 +85,8 @@ def _model_layout(target: Path) -> Layout:
     with contextlib.suppress(JaxllmError):
         weights += sorted({s for s in read_index(target).values() if s.endswith(".safetensors")})
     is_whole = "model_type" in config and any((target / n).is_file() for n in (SINGLE, INDEX))
-    return Layout("config.json", weights, COPIED, is_whole)
+    others = sorted({*COPIED, *sentence_transformers.TOP_FILES, *new} - {"config.json"})
+    return Layout("config.json", weights, others, is_whole)
 
 
 def _earlier_config(file: Path) -> dict[str, Any]:
@@ -84,12 +97,16 @@ def _earlier_config(file: Path) -> dict[str, Any]:
 
 
 def _save_adapter(model: Decoder, adapter: Adapter, target: Path) -> None:
-    targets = find_targets(model)
+    def renamed(by_module: Mapping[str, Any]) -> dict[str, Any]:
+        usual = re.compile(f"^{re.escape(model.PREFIXES[0])}")
+        return {usual.sub(model.prefix, name): own for name, own in by_module.items()}
+
+    targets, adapter = renamed(find_targets(model)), renamed(adapter)
     parts = [mapping for name in adapter for mapping in targets[name].parts.values()]
     # A short name such as "up_proj" must not choose an expert's module too.
     others = [model.stored(path).name.rpartition(".")[0] for path in model.with_role("expert")]
     config = describe_adapter(adapter, [*targets, *others]) | {
-        "task_type": "CAUSAL_LM" if model.config.marker is None else "SEQ_2_SEQ_LM",
+        "task_type": _task_type(model.config),
         "base_model_name_or_path": hub_id(model) or (model.folder and str(model.folder)),
         "fan_in_fan_out": any(mapping.transposed for mapping in parts),
         "bias": "none",
@@ -103,6 +120,13 @@ def _save_adapter(model: Decoder, adapter: Adapter, target: Path) -> None:
     layout = Layout(CONFIG, [WEIGHTS], (), is_whole)
     with replacing(target, layout, {CONFIG: _json(config)}) as staged:
         _write_tensors(arrays, staged / WEIGHTS, {"format": "pt"})
+
+
+def _task_type(config: Config) -> str | None:
+    """With SEQ_CLS, peft would look for a copy of the classifier in the adapter."""
+    if config.pooling:
+        return None if config.pooling.labels else "FEATURE_EXTRACTION"
+    return "CAUSAL_LM" if config.marker is None else "SEQ_2_SEQ_LM"
 
 
 def _json(fields: dict[str, Any]) -> bytes:
@@ -131,17 +155,21 @@ class _Part(NamedTuple):
 Tensors = dict[str, list[_Part]]
 
 
-def _write_weights(model: Decoder, params: Params, folder: Path, metadata: dict[str, str]) -> None:
+def _tensors(model: Decoder, params: Params) -> Tensors:
     tensors: Tensors = {}
-    heads = {path[0] for path in model.with_role("head")}  # which lie outside the base model
+    outside = {"pooler", *(path[0] for path in model.with_role("head"))}  # of the base model
     flat = traverse_util.flatten_dict(map_weights(lambda x: x, params))
     for path in model.with_role("cache_scale"):  # they belong to the quantized checkpoint
         del flat[path]
     for path, array in flat.items():
-        mapping, prefix = model.stored(path), "" if path[0] in heads else model.PREFIXES[0]
+        mapping, prefix = model.mapping(path), "" if path[0] in outside else model.prefix
         for expert, name in enumerate(mapping.names(array.shape)):
             part = _Part(mapping, array, expert if EXPERT in mapping.name else None)
             tensors.setdefault(prefix + name, []).append(part)
+    return tensors
+
+
+def _write_weights(tensors: Tensors, folder: Path, metadata: dict[str, str]) -> None:
     shards: list[Tensors] = [{}]
     for name, parts in tensors.items():
         if shards[-1] and _size(shards[-1] | {name: parts}) > SHARD_BYTES:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_type_h
 import msgspec
 
 from jaxllm.errors import JaxllmError, brief, first_line
+from jaxllm.layers.pooling import Pooling
 from jaxllm.layers.rope import Rope, rope_fields
 from jaxllm.ops.backend import Activation, AttentionParams
 
@@ -42,8 +43,6 @@ OTHER_MODALITIES = (
     r"|embed_vision|embed_audio)\."
 )
 ANY = (...,)  # in a family's ONLY, allows any value
-# Classes of transformers that give labels, scores or vectors in place of the next token.
-OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward|EncoderModel")
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,7 @@ class Config:
     NORM: ClassVar[Literal["rms", "rms+1", "layer"]] = "rms"  # "rms+1" stores its gain minus 1
     QK_NORM: ClassVar[Literal["whole", "heads", "rotated heads"] | None] = None
     GATED_ATTENTION: ClassVar[bool] = False  # a sigmoid of the input scales each head's output
+    IS_ENCODER: ClassVar[bool] = False  # every token sees all the others, and there is no cache
 
     vocab_size: Size
     hidden_size: Size
@@ -97,6 +97,7 @@ class Config:
     attention_bias: bool = False
     mlp_bias: bool = False
     has_cache_scales: bool = False  # which a quantized checkpoint may bring for an FP8 cache
+    pooling: Pooling | None = None  # if the model has a pooler in place of an output head
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
@@ -104,7 +105,6 @@ class Config:
 
         A null counts as absent, except for a field that may be None.
         """
-        _refuse_other_kinds(fields)
         for key in cls.IGNORED:
             if fields.get(key):
                 log.warning("config.json's %s is ignored, as it is by transformers", key)
@@ -115,7 +115,7 @@ class Config:
         given |= {name: given[alias] for name, alias in spelling.items()}
         length = {"max_position_embeddings": cls.max_position_embeddings}  # which RoPE reads
         try:
-            given = cls.complete(length | given | {"rope": None})
+            given = cls.complete(length | given | {"rope": None, "pooling": None})
             for key, values in {**IMPLEMENTED, **cls.ONLY}.items():
                 if given.get(key) is not None and given[key] not in values and values != ANY:
                     raise JaxllmError(
@@ -193,6 +193,12 @@ class Config:
     def marker(self) -> int | None:
         """In an encoder-decoder, the token with which a sequence passes to the decoder."""
         return None
+
+    @property
+    def reads_whole_prompts(self) -> bool:
+        """Whether a prompt must be computed in one step, with no chunked prefill."""
+        pools_all = self.pooling is not None and self.pooling.reads_all_tokens
+        return self.IS_ENCODER or self.marker is not None or pools_all
 
     @property
     def kv_heads(self) -> int:
@@ -273,17 +279,6 @@ class ClassicConfig(Config):
     @property
     def gated(self) -> bool:
         return False
-
-
-def _refuse_other_kinds(fields: Mapping[str, Any]) -> None:
-    """Refuses a checkpoint that is not for generating text."""
-    names = fields.get("architectures") or []
-    names = names if isinstance(names, list) else [names]
-    if names and all(OTHER_HEAD.search(str(name)) for name in names):
-        raise JaxllmError(
-            f"config.json's architecture {brief(names[0])} does not generate text, and is not "
-            "supported; only causal and sequence-to-sequence language models are"
-        )
 
 
 def _may_be_none(hint: Any) -> bool:

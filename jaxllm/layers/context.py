@@ -54,6 +54,9 @@ class Context(Protocol):
     def lengths(self) -> jax.Array:
         """[tokens] how long each token's sequence is taken to be, for RoPEs that depend on it."""
 
+    def encoding(self, kv_heads: int, head_dim: int) -> tuple["Context", State]:
+        """An encoder's view, in which a token sees its whole sequence, and its layers' state."""
+
     def split(self, tokens: Ints, marker: int, state: State) -> "Halves":
         """An encoder-decoder's view.
 
@@ -99,6 +102,7 @@ class Step:
     invalid: jax.Array | None = None  # [tokens] those of sequences that cannot be computed
     relative_biases: jax.Array | None = None  # AttentionParams.biases, if all layers share them
     layer_input: jax.Array | None = None  # [tokens, ...] from `Decoder.layer_inputs`
+    token_types: jax.Array | None = None  # [tokens] 1 in the second text of a pair, or else 0
     # The widest type of the layer's matrices. It is None if a caller may change what a norm reads.
     weight_dtype: Any = field(default=None, metadata={"static": True})
 

@@ -86,6 +86,9 @@ class Dense:
     def lengths(self) -> Array:
         return jnp.repeat(self.row_lengths, self.width)
 
+    def encoding(self, kv_heads: int, head_dim: int) -> tuple["Dense", State]:
+        return replace(self, key_range=KeyRange(ends=self.row_lengths)), None
+
     def split(self, tokens: Ints, marker: int, state: State) -> Halves:
         """The encoder and the decoder both compute every token, and differ in the keys they see."""
         lens = encoder_lengths(tokens.reshape(-1, self.width), self.row_lengths, marker)

@@ -12,7 +12,14 @@ from jaxllm.batch import Batch, Ints, StateSlots
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.cache.specs import Recurrent, SlidingWindow
 from jaxllm.layers.context import Angles, Half, Halves, State
-from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, KeyRange, ScanInputs
+from jaxllm.ops.backend import (
+    AttentionParams,
+    Backend,
+    BlockSpec,
+    DeltaInputs,
+    KeyRange,
+    ScanInputs,
+)
 
 Array = jax.Array
 
@@ -96,6 +103,16 @@ class Paged:
         part, rows = _part(batch, unread, jnp.diff(batch.query_starts) - unread)
         places = jnp.arange(len(rows)) - (batch.query_starts - part.query_starts)[1:][batch.owners]
         return Half(rows, part.num_tokens, replace(self, batch=part)), jnp.maximum(places, 0)
+
+    def encoding(self, kv_heads: int, head_dim: int) -> tuple[Self, State]:
+        """Each sequence must be whole. The layers take turns with one small pool."""
+        batch: Batch = jax.tree.map(jnp.asarray, self.batch)
+        counts = jnp.diff(batch.query_starts)
+        batch, num_blocks = self._scratch(batch, counts)
+        spec = BlockSpec(batch.block_size, kv_heads, head_dim, self.dtype)
+        block = self.backend.block_layout(spec)
+        scratch = jnp.zeros((num_blocks, *block.shape), block.dtype)
+        return replace(self, batch=batch, key_range=KeyRange(ends=counts)), scratch
 
     def split(self, tokens: Ints, marker: int, state: State) -> Halves:
         """A sequence's first step must have all the encoder's tokens.

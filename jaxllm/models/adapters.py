@@ -62,7 +62,7 @@ def find_targets(model: Decoder) -> dict[str, Target]:
             )
     # A tied head has no weight of its own, and may still have an adapter.
     head = Target(c.embedding_size, c.vocab_size, "head", {(HEAD,): TensorMapping(HEAD)})
-    return targets | {HEAD: head}
+    return targets if c.pooling else targets | {HEAD: head}
 
 
 def is_adapter(tree: Any) -> bool:

@@ -38,6 +38,8 @@ from jaxllm.layers.moe import ExpertsConfig
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.paged import Paged
 from jaxllm.layers.past import Past
+from jaxllm.layers.pooler import PooledRows, Pooler
+from jaxllm.layers.pooling import DenseLayer, Pooling
 from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
 from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
@@ -84,7 +86,9 @@ class Decoder(nn.Module):
         sizes, axes = (c.embedding_size, c.vocab_size), ("vocab", "embed")
         self.embed_tokens = Linear(*sizes, axes=axes, role="embedding")
         self.norm = Norm(c)
-        if not c.tie_word_embeddings:
+        if c.pooling:
+            self.pooler = Pooler(c.pooling)
+        elif not c.tie_word_embeddings:
             self.lm_head = Linear(*sizes, self.HEAD_BIAS, axes, role="head")
 
     def __call__(
@@ -101,6 +105,7 @@ class Decoder(nn.Module):
         adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
         live = batch.num_tokens
         step = Step(self.backend, live, contexts[0], None, None, adapters, self.split, invalid)
+        step = replace(step, token_types=batch.token_types)
         past = Past(cache.layout, contexts, cache.layers)
         hidden, past = self.run(batch.tokens, batch.positions, step, past, tap)
         if not batch.validated:
@@ -175,6 +180,10 @@ class Decoder(nn.Module):
             logits = self.backend.soft_cap(logits, cap, live)
         return self.split.gather(logits, "vocab", self.config.vocab_size)
 
+    def pool(self, hidden: jax.Array, rows: PooledRows, live: jax.Array) -> jax.Array:
+        """float32 [seqs, width]: the embeddings or the class logits of `live` sequences."""
+        return self.pooler(hidden, rows, Step(self.backend, live))
+
     def lens(self, residual: jax.Array) -> jax.Array:
         """The logits [..., vocab] of a residual stream [..., hidden], as if no layer followed."""
         x = jnp.reshape(residual, (-1, self.config.hidden_size))
@@ -186,6 +195,10 @@ class Decoder(nn.Module):
         if self.mesh is None:
             return super().apply(variables, *args, **kwargs)
         return on_mesh(self.mesh, self.shard.apply)(self.share(variables), *args, **kwargs)
+
+    @nn.nowrap
+    def with_config(self, **changes: Any) -> Self:
+        return self.clone(config=replace(self.config, **changes))
 
     @nn.nowrap
     def with_mesh(self, mesh: Mesh | None) -> Self:
@@ -220,6 +233,19 @@ class Decoder(nn.Module):
         return [self.LAYER(c.of_layer(kind), kind, parent=None) for kind in c.kinds]
 
     @nn.nowrap
+    def classifier(self, num_labels: int) -> Pooling:
+        """The head of the family's ...ForSequenceClassification class in transformers."""
+        return Pooling(modes=("lasttoken",), dense=(DenseLayer("score", num_labels, False),))
+
+    @nn.nowrap
+    def mapping(self, path: Sequence[str]) -> TensorMapping:
+        """Like `stored`, also for the parts that are not the family's own."""
+        if path[0] == "pooler" and (pooling := self.config.pooling):
+            layer = pooling.dense[int(path[1].removeprefix("dense_"))]
+            return TensorMapping(f"{layer.name}.{path[-1]}")
+        return self.stored(path)
+
+    @nn.nowrap
     def stored(self, path: Sequence[str]) -> TensorMapping:
         """Where a parameter is in a checkpoint."""
         is_cache_scale = path[-1].endswith("_log2_scale")
@@ -247,7 +273,8 @@ class Decoder(nn.Module):
     @nn.nowrap
     def is_unused(self, tensor: str) -> bool:
         """Whether a checkpoint may have this tensor, although the model does not need it."""
-        return self.config.is_unused(tensor)
+        is_head = self.config.pooling is not None and "lm_head" in tensor.split(".")
+        return is_head or self.config.is_unused(tensor)
 
     @nn.nowrap
     def new_cache(
@@ -266,9 +293,16 @@ class Decoder(nn.Module):
         return self.folder
 
     @property
+    def prefix(self) -> str:
+        """What transformers' names for the base model's modules start with."""
+        pooling = self.config.pooling
+        return "" if pooling and not pooling.labels else self.PREFIXES[0]
+
+    @property
     def head_name(self) -> str:
         """The only entry of the parameters that `logits` reads."""
-        return "embed_tokens" if self.config.tie_word_embeddings else "lm_head"
+        c = self.config
+        return "embed_tokens" if c.tie_word_embeddings or c.pooling else "lm_head"
 
     @nn.nowrap
     def cache_specs(self) -> list[CacheSpec]:
@@ -358,6 +392,15 @@ def check_model(value: Any) -> None:
         raise ArgumentError(f"model is a {type(value).__name__}; expected one from jaxllm.load")
 
 
+def check_generates(model: Decoder, caller: str) -> None:
+    check_model(model)
+    if pooling := model.config.pooling:
+        raise ArgumentError(
+            f"{caller} needs a model that generates text, and this is {pooling.kind}; use "
+            "jaxllm.embed"
+        )
+
+
 @functools.cache
 @interceptors.only()
 def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[ParamPath, ParamInfo]]:
@@ -365,7 +408,11 @@ def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[Param
 
     def touch_everything(model: Decoder) -> None:
         batch = Batch.from_chunks([], block_size=BLOCK_SIZE, tokens=1, seqs=1, max_blocks=1)
-        model.logits(model(batch, model.new_cache(1))[0])
+        hidden, _ = model(batch, model.new_cache(1))
+        if config.pooling:
+            model.pool(hidden, PooledRows(*[batch.context_lens] * 3), jnp.int32(0))
+        else:
+            model.logits(hidden)
 
     model = family(config, XlaBackend(), parent=None)  # which takes any shape and type
     variables = jax.eval_shape(lambda: model.init(jax.random.key(0), method=touch_everything))

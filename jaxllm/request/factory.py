@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
+from jaxllm.layers.pooling import Pooling
 from jaxllm.request.beams import BeamRequest
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams, check_ids
 from jaxllm.request.request import Request
@@ -94,6 +95,10 @@ class RequestFactory:
     reasoning_parser: str = "auto"
     adapters: tuple[str, ...] = ()  # their names, in the order of their stacks
     rope: RopeLengths = field(default_factory=RopeLengths)
+    # Those of a model that embeds or classifies. Its requests are made in `pooling.py`.
+    pooling: Pooling | None = None
+    pooled_width: int = 0
+    reads_whole_prompts: bool = False
 
     @functools.cached_property
     def chats(self) -> ChatEncoder:
@@ -110,8 +115,17 @@ class RequestFactory:
 
     def prepare(self) -> None:
         """Builds now what a first request would have to, while all other streams waited."""
-        self.grammars  # noqa: B018
+        if not self.pooling:
+            self.grammars  # noqa: B018
         self.chats.prepare()
+
+    def wrong_model(self, task: str, needed: str) -> RequestError:
+        kind = self.pooling.kind if self.pooling else "a model that generates text"
+        return RequestError(f"{task} needs {needed}, and this is {kind}", "model")
+
+    def check_generates(self) -> None:
+        if self.pooling:
+            raise self.wrong_model("generating text", "a language model")
 
     def encode(
         self, text: str, add_special_tokens: bool = True, only_counted: bool = False
@@ -175,6 +189,7 @@ class RequestFactory:
 
         Only requests with the same `salt` find each other's prefixes in the cache.
         """
+        self.check_generates()
         params = self._complete(params)
         params.check_ids(self.vocab_size)
         shared = _Shared(
@@ -185,7 +200,7 @@ class RequestFactory:
             matcher=functools.cache(
                 functools.partial(self._grammar_matcher, params.structured_outputs, form)
             ),
-            adapter=self._adapter_index(adapter),
+            adapter=self.adapter_index(adapter),
             salt=salt,
         )
         return [self._create(prompt, add_special_tokens, shared) for prompt in prompts]
@@ -276,7 +291,7 @@ class RequestFactory:
             found.append(shared.bans.after(seen))
         return combine(found)
 
-    def _adapter_index(self, name: str | None) -> int:
+    def adapter_index(self, name: str | None) -> int:
         if name is None:
             return -1
         if name not in self.adapters:

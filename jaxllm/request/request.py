@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from jaxllm.errors import JaxllmError
 from jaxllm.request.output import Delta, FinishReason, Output, Ranked
@@ -43,6 +45,7 @@ class Request:
     prompt_logprobs: list[Ranked] = field(default_factory=list)  # of the last tokens
     num_cached: int = 0  # prompt tokens that the prefix cache had
     num_generated: int = 0
+    pooled: NDArray[np.float32] | None = None  # its embedding or its class logits, from a pooler
     error: JaxllmError | None = None
     finish_reason: str = ""  # of the output that ended last, or "abort"
     # When it arrived, was first scheduled, and got its first and its latest token.

@@ -3,10 +3,13 @@
 from codecs import utf_8_decode
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from jaxllm.request.output import Delta, Ranked
 from jaxllm.request.request import Request
 from jaxllm.text.tokenizer import Tokenizer
+
+Pooled = TypeVar("Pooled")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,31 @@ class RequestOutput:
     num_cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
     outputs: list[CompletionOutput]
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    label: str
+    """The one with the highest score."""
+    probs: list[float]
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    """What `LLM.embed`, `LLM.classify` and `LLM.score` give for one input."""
+
+    prompt_token_ids: list[int]
+    outputs: Pooled
 
 
 def gather(tokenizer: Tokenizer, request: Request, deltas: list[Delta]) -> RequestOutput:

@@ -22,7 +22,8 @@ from jaxllm.runner.draft_programs import Draft, DraftPrograms
 from jaxllm.runner.inputs import pack, padded
 from jaxllm.runner.pending import PendingStep
 from jaxllm.runner.programs import Sizes
-from jaxllm.runner.runner import Runner, mirrored
+from jaxllm.runner.runner import mirrored
+from jaxllm.runner.sampling import SamplingRunner
 from jaxllm.scheduler.sequence import PLACEHOLDER
 from jaxllm.scheduler.step import Chunk, Step
 
@@ -33,7 +34,7 @@ LEAST_CONFIDENCE, WORTH_A_TOKEN = 0.1, 0.5
 Call = tuple[Hashable, NDArray[np.int32]]  # of the draft's forward pass: a bucket and its inputs
 
 
-class DraftingRunner(Runner):
+class DraftingRunner(SamplingRunner):
     programs: DraftPrograms
 
     def __init__(

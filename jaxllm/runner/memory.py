@@ -16,11 +16,13 @@ from jaxllm.distributed.mesh import ShardedWeight
 from jaxllm.errors import JaxllmError
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import choose_weight_specs, describe_weight_specs, num_bytes
+from jaxllm.ops.memory import MemoryPolicy
 from jaxllm.ops.policy import EnginePolicy
 from jaxllm.options import EngineOptions
 from jaxllm.runner.draft_programs import Draft
+from jaxllm.runner.pooling import programs_type
 from jaxllm.runner.pools import SLOTS_A_SEQUENCE, PoolPlanner
-from jaxllm.runner.programs import Programs, Sizes, step_planner
+from jaxllm.runner.programs import Sizes, step_planner
 from jaxllm.scheduler.kv.block_pool import BlockPool
 from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.speculation import Speculation
@@ -31,6 +33,7 @@ from jaxllm.spec_decode.proposer import Proposer
 log = logging.getLogger(__name__)
 
 DEFAULT_DRAFTS = 8  # with --speculative-config. Every proposer stops sooner when it is unsure.
+LONGEST_POOLED = 8192  # the default context of a model that must read each text in one step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +92,8 @@ def plan_memory(
     layout, swap_bytes = sizes.layout, _swap(model, options)
     block_bytes = bytes_per_block(model.backend, layout)
     drafts = min(sizes.speculation.largest_step, sizes.speculation.max_drafts * sizes.max_num_seqs)
-    pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens, drafts)
+    span = sizes.max_model_len if _pools_all(model) else 0
+    pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens, drafts, span)
     shared = jax.eval_shape(model.share, {"params": weight_specs, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
     if draft:
@@ -100,13 +104,14 @@ def plan_memory(
             return None
         params = jax.eval_shape(functools.partial(prepare, model), weight_specs)
         smallest = replace(sizes, num_blocks=layout.pool_sizes(1, 1))
-        return Programs(model, params, smallest, adapters).working_bytes()
+        return programs_type(model)(model, params, smallest, adapters).working_bytes()
 
     overhead = memory.overhead_bytes(swap_bytes, _estimate_step(model, shapes, sizes), measure_step)
     fixed = weight_bytes + adapter_bytes + overhead
     # The budget is counted in blocks of the first pool, less every pool's null block.
-    fitting = least(((usable - fixed) // memory.pool_copies - sum(block_bytes)) // block_bytes[0])
-    if fitting * block_bytes[0] < pools.cost(pools.one_sequence(1)):
+    unit = block_bytes[0] or 1
+    fitting = least(((usable - fixed) // memory.pool_copies - sum(block_bytes)) // unit)
+    if fitting * unit < pools.cost(pools.one_sequence(1)):
         extra = f" with {gigabytes(adapter_bytes)} of adapters" if adapters else ""
         extra += " on each device" if model.mesh else ""
         raise JaxllmError(
@@ -116,24 +121,39 @@ def plan_memory(
             "--quantization or --tensor-parallel-size"
         )
 
-    sizes = _fit_pools(model, options, sizes, pools, fitting)
+    sizes, evictable = replace(sizes, first_blocks=sizes.num_blocks), sizes.num_blocks
+    if layout.arrays:  # an encoder's blocks are only numbers
+        sizes = _fit_pools(model, options, sizes, pools, fitting)
+        sizes, evictable = _size_each_pool(memory, sizes, pools, weight_bytes, swap_bytes, usable)
+    return MemoryPlan(
+        **vars(sizes),
+        max_evictable_blocks=sizes.num_blocks if options.num_blocks else evictable,
+        num_params=sum(leaf.size for leaf in jax.tree.leaves(shapes)),
+        weight_bytes=weight_bytes,
+        pools=pools,
+    )
+
+
+def _size_each_pool(
+    memory: MemoryPolicy,
+    sizes: Sizes,
+    pools: PoolPlanner,
+    weight_bytes: int,
+    swap_bytes: int,
+    usable: int,
+) -> tuple[Sizes, tuple[int, ...]]:
+    """Adds each pool's first size and swap space. Also returns how much each may keep cached."""
     counts, kept = sizes.num_blocks, pools.one_sequence(sizes.max_model_len)
     first, swapped, evictable = [], [], []
-    for pool, (count, size) in enumerate(zip(counts, block_bytes, strict=True)):
+    for pool, (count, size) in enumerate(zip(counts, pools.block_bytes, strict=True)):
         tokens, least_kept = sizes.block_size, kept[pool]
-        if pool in layout.recurrent_pools:  # a slot stands for the tokens between checkpoints
+        if pool in sizes.layout.recurrent_pools:  # a slot stands for the tokens between checkpoints
             tokens, least_kept = tokens * pools.checkpoint_interval, SLOTS_A_SEQUENCE
         first.append(memory.first_blocks(count, tokens, weight_bytes / size))
         swapped.append(swap_bytes * count // pools.cost(counts))
         evictable.append(max(memory.evictable_bytes(usable) // len(counts) // size, least_kept))
     sizes = replace(sizes, first_blocks=tuple(first), num_swap_blocks=tuple(swapped))
-    return MemoryPlan(
-        **vars(sizes),
-        max_evictable_blocks=counts if options.num_blocks else tuple(evictable),
-        num_params=sum(leaf.size for leaf in jax.tree.leaves(shapes)),
-        weight_bytes=weight_bytes,
-        pools=pools,
-    )
+    return sizes, tuple(evictable)
 
 
 def gigabytes(count: int) -> str:
@@ -142,20 +162,42 @@ def gigabytes(count: int) -> str:
 
 def _step_sizes(model: Decoder, options: EngineOptions, draft: Decoder | None) -> Sizes:
     """The sizes that the engine would have if memory were no limit."""
-    policy, has_encoder = model.backend.policy, model.config.marker is not None
-    default_budget = policy.encoder_token_budget if has_encoder else policy.token_budget
-    budget = options.max_num_batched_tokens or default_budget
+    c, policy = model.config, model.backend.policy
+    budget = policy.encoder_token_budget if c.reads_whole_prompts else policy.token_budget
+    context = _context(options.max_model_len, c.context_length, c.context_length)
+    if c.pooling and not options.max_model_len:
+        context = min(context, c.pooling.max_length or context)
+    if _pools_all(model):
+        budget = max(budget, options.max_model_len or min(context, LONGEST_POOLED))
+    budget = options.max_num_batched_tokens or budget
+    if _pools_all(model):
+        context = _one_step_context(options, context, budget)
     seqs = min(options.max_num_seqs, budget)
-    context = min(options.max_model_len or 2**31, model.config.context_length)
     layout = model.cache_layout(options.block_size, options.cache_dtype(model.dtype), draft=draft)
+    proposer = ModelProposer if draft else NgramProposer
     return Sizes(
         layout=layout,
         num_blocks=layout.pool_sizes(seqs * -(-context // options.block_size), seqs),
         max_model_len=context,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        speculation=_speculation(policy, options, ModelProposer if draft else NgramProposer),
+        speculation=Speculation() if c.pooling else _speculation(policy, options, proposer),
     )
+
+
+def _pools_all(model: Decoder) -> bool:
+    return model.config.pooling is not None and model.config.reads_whole_prompts
+
+
+def _one_step_context(options: EngineOptions, context: int, budget: int) -> int:
+    if context > budget and options.max_model_len:
+        raise JaxllmError(
+            f"--max-model-len is {context:,}, and this model reads a text in one step; raise "
+            f"--max-num-batched-tokens from {budget:,}"
+        )
+    if context > budget:
+        log.warning(f"The context is lowered from {context:,} to {budget:,} tokens, or one step")
+    return min(context, budget)
 
 
 def _speculation(
@@ -182,7 +224,7 @@ def _fit_pools(
 ) -> Sizes:
     """`sizes` with the pools and the context that suit the options, if `fitting` blocks fit."""
     memory, layout, unit = model.backend.memory, sizes.layout, pools.block_bytes[0]
-    seqs, trained = sizes.max_num_seqs, model.config.context_length
+    seqs, trained = sizes.max_num_seqs, sizes.max_model_len
     if options.num_blocks:
         counts = _given_pools(pools, options.num_blocks, fitting * unit, seqs)
         capacity = pools.longest_context(fitting * unit, trained, counts)

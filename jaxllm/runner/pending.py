@@ -1,6 +1,7 @@
 """A step that the device has been given, and its results once they are back."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,21 +38,24 @@ class Results(NamedTuple):
     logprobs: list[float]
     top_logprobs: list[TopLogprobs | None]
     rejected: set[int]  # the rows that follow a wrong draft token, or went without their masks
+    pooled: Iterable[tuple[Sequence, NDArray[np.float32]]] = ()  # a pooler's, in place of rows
 
 
 @dataclass(slots=True)
 class PendingStep:
     step: Step
-    sequences: list[Sequence]  # of each row: first those that score prompts, then those that draw
-    positions: list[int]  # of the token that each row predicts
     finite: FiniteFlags
-    records: NDArray[Any]  # of the rows
-    is_sent: bool  # whether all the records went to the device with the forward pass's inputs
-    is_awaited: bool  # the host has to choose among beams or judge drafts before the next step
-    drafts: dict[int, int]  # by row, the draft token that it must draw for the next row to count
+    # Of each of the sampler's rows: first those that score prompts, then those that draw.
+    sequences: list[Sequence] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)  # of the token that each row predicts
+    records: Any = None  # of the rows
+    is_sent: bool = False  # whether all the records went to the device with the forward pass's
+    is_awaited: bool = False  # the host must choose among beams or judge drafts before it goes on
+    # By row, the draft token that it must draw for the next row to count.
+    drafts: dict[int, int] = field(default_factory=dict)
     # Whether some chunk predicts nothing. Otherwise a NaN shows in a logprob, and until one does,
     # `finite` can stay on the device.
-    reads_flags: bool
+    reads_flags: bool = False
     # The heads' outputs, and how many rows of each are real. None until the heads are launched.
     outputs: list[tuple[jax.Array, int]] | None = None
     unmasked: set[int] = field(default_factory=set)  # rows whose masks there was no time for

@@ -24,16 +24,17 @@ class PoolPlanner:
     block_bytes: Sequence[int]  # of each pool
     token_budget: int
     num_drafts: int = 0  # the most in one step, each of which takes a recurrent slot
+    longest_span: int = 0  # of tokens that must be computed in one chunk
 
     @property
     def small_chunk(self) -> int:
-        return min(SMALL_CHUNK, self.token_budget)
+        return min(max(SMALL_CHUNK, self.longest_span), self.token_budget)
 
     @cached_property
     def checkpoint_interval(self) -> int:
         """In blocks of tokens."""
         states, blocks = (self.cost(self.layout.pool_sizes(*n)) for n in ((0, 1), (1, 0)))
-        return max(math.ceil(states / CHECKPOINT_SHARE / blocks), 1)
+        return math.ceil(states / CHECKPOINT_SHARE / blocks) if states else 1
 
     def cost(self, counts: Sequence[int]) -> int:
         return sum(count * size for count, size in zip(counts, self.block_bytes, strict=True))

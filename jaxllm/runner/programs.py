@@ -150,16 +150,19 @@ class Programs:
     def all(self) -> dict[Key, Program]:
         moves = [self.copy_blocks]
         moves += [self.read_blocks, self.write_blocks] if any(self._sizes.num_swap_blocks) else []
-        pools = range(self._sizes.layout.num_pools)
-        heads = [(name, rows) for name, buckets in self.heads.items() for rows in buckets]
+        pools = sorted({array.pool for array in self._sizes.layout.arrays})
         programs: dict[Key, Program] = {
             **{("forward", bucket): self.forward(bucket) for bucket in self.planner.buckets},
-            **{(name, rows): self.head(name, rows) for name, rows in heads},
+            **self.head_programs(),
             **{(make.__name__, 0): make() for make in (self.set_table, self.set_logits_params)},
             **{(make.__name__, pool): make(pool) for make in moves for pool in pools},
         }
         donate = self._model.backend.memory.donate
         return {key: p._replace(donated=donate(p.donated)) for key, p in programs.items()}
+
+    def head_programs(self) -> dict[Key, Program]:
+        heads = [(name, rows) for name, buckets in self.heads.items() for rows in buckets]
+        return {(name, rows): self.head(name, rows) for name, rows in heads}
 
     def forward(self, bucket: Hashable) -> Program:
         """(weights, state, packed inputs) -> state, and which sequences are free of NaN.
@@ -228,7 +231,8 @@ class Programs:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""
         bucket = list(self.planner.buckets)[-1]
         largest: dict[Key, Program] = {("forward", bucket): self.forward(bucket)}
-        largest |= {(name, own[-1]): self.head(name, own[-1]) for name, own in self.heads.items()}
+        heads = self.head_programs()
+        largest |= {key: heads[key] for key in dict(heads.keys()).items()}  # each one's last bucket
         needs = []
         for compiled in self.compile(largest).values():
             if (a := compiled.memory_analysis()) is None:
@@ -263,7 +267,7 @@ def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
         kv_heads=config.kv_heads,
         head_dim=config.head_size,
         window=max(filter(None, windows)) if all(windows) else None,
-        has_encoder=config.marker is not None,
+        has_encoder=config.IS_ENCODER or config.marker is not None,
     )
     return model.backend.step_planner(limits)
 

@@ -6,6 +6,7 @@ several hosts, each has a runner: rank 0's broadcasts what it runs, and the othe
 
 import contextlib
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,19 +15,13 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm.distributed.mesh import on_each
 from jaxllm.errors import EngineError
 from jaxllm.models.decoder import Decoder, Params
-from jaxllm.ops.planning import fit
-from jaxllm.ops.policy import HeadName
-from jaxllm.runner import head
 from jaxllm.runner.compile_cache import persistent_compile_cache
-from jaxllm.runner.inputs import ForwardInputs, cut_chunks, forward_inputs, pack, padded
+from jaxllm.runner.inputs import ForwardInputs, cut_chunks, padded
 from jaxllm.runner.mover import BlockMover
 from jaxllm.runner.pending import PendingStep
-from jaxllm.runner.predictions import predictions_of
 from jaxllm.runner.programs import DeviceState, Key, Programs, Sizes
-from jaxllm.scheduler.sampler import Sampler
 from jaxllm.scheduler.step import Chunk, Move, Moves, Step
 
 MIRRORED: dict[str, Callable[..., Any]] = {}
@@ -53,7 +48,9 @@ class ForwardPass(NamedTuple):
     chunks: range  # those of the step that it has a part of
 
 
-class Runner:
+class Runner(ABC):
+    """Runs the forward pass. A subclass adds a head: the sampler, or a pooler."""
+
     state: DeviceState
     broadcast: Callable[[str, Any], None] | None = None  # to the hosts that this one leads
 
@@ -75,17 +72,6 @@ class Runner:
         self._pool_sizers = list(map(model.backend.memory.pool_sizer, first_blocks))
         # The pool is allocated last, because XLA needs the GPU's memory to tune its matmuls.
         self._compile_for(first_blocks)
-        # For each of head.HEADS, the cheapest head that is compiled and can do its work.
-        self._serving_heads = [
-            next(name for name in head.HEADS[index:] if name in self.programs.heads)
-            for index in range(len(head.HEADS))
-        ]
-        # For each row of the device's tables: its record, and the index of its least head.
-        self._records = np.zeros(sizes.max_num_seqs + 1, head.RECORD)
-        self._records[-1] = head.record(sizes.max_num_seqs, Sampler())
-        self._records[-1]["live"] = 0
-        self._least_heads = np.zeros(sizes.max_num_seqs + 1, np.int8)
-        self._adapter_ids = np.full(sizes.max_num_seqs, -1, np.int32)
         self._planned = np.zeros(sizes.max_num_seqs, np.int32)
         self._start()
         self._movers = [
@@ -98,11 +84,8 @@ class Runner:
 
         def run_programs() -> None:
             for bucket in self.programs.planner.buckets:
-                inputs = self.programs.inputs([], bucket, self._planned)
-                self._forward(bucket, inputs, self._records[:0])
-            for name, buckets in self.programs.heads.items():
-                for rows in buckets:
-                    self._head(name, self._records[:0], rows, {}, is_sent=True)
+                self._forward(bucket, self.programs.inputs([], bucket, self._planned))
+            self._run_heads_once()
             jax.block_until_ready(self.state)
 
         self.model.backend.warm_up(run_programs)
@@ -110,7 +93,6 @@ class Runner:
     def set_params(self, params: Params) -> None:
         """They must be prepared, and like the ones that the programs were compiled for."""
         self._weights = jax.tree.leaves({"params": params, "adapters": self._adapters})
-        self._head_variables = head.variables_of(self.model, params, self._adapters)
 
     def restart(self) -> None:
         """Starts again with an empty cache, since a step that fails may consume the old one."""
@@ -139,46 +121,19 @@ class Runner:
         cache = self._movers[pool].move(self.state.cache, Moves(*moves))
         self.state = self.state._replace(cache=cache)
 
+    @abstractmethod
     def launch(self, step: Step) -> PendingStep:
         """Launches the forward pass. The blocks must have been moved."""
-        self._prepare(step)
-        passes = list(self._passes(step.chunks, step.num_tokens, self._read_whole(step)))
-        whole = passes[0].inputs
-        if len(passes) > 1:
-            whole = forward_inputs(
-                step.chunks,
-                layout=self.sizes.layout,
-                tokens=step.num_tokens,
-                seqs=len(step.chunks),
-                planned=self._planned,
-            )
-        sequences, positions, records, drafts, covers = predictions_of(step, whole, self._records)
-        pending = PendingStep(
-            step=step,
-            sequences=sequences,
-            positions=positions,
-            finite=[(self._forward(p.bucket, p.inputs, records), p.chunks) for p in passes],
-            records=records,
-            is_sent=len(records) <= len(passes[-1].inputs.rows),
-            is_awaited=bool(step.drafted or records["is_beam"].any()),
-            drafts=drafts,
-            reads_flags=not covers,
-        )
-        for flags, _ in pending.finite if pending.reads_flags else ():
-            flags.copy_to_host_async()
-        return pending
 
+    @abstractmethod
     def draw(self, pending: PendingStep, masks: Mapping[int, bytes]) -> None:
         """Launches the heads of the latest step. `masks` has those of the rows with a grammar."""
-        records = pending.records
-        size = self.programs.heads[self._head_for(records)][-1]
-        pending.outputs = []
-        for first in range(0, len(records), size):
-            piece = records[first : first + size]
-            own = {row - first: masks[row] for row in masks if first <= row < first + size}
-            name, is_sent = self._head_for(piece), pending.is_sent and len(records) <= size
-            rows = fit(self.programs.heads[name], len(piece))
-            pending.outputs.append((self._head(name, piece, rows, own, is_sent), len(piece)))
+
+    @abstractmethod
+    def _run_heads_once(self) -> None: ...
+
+    @abstractmethod
+    def _forward(self, bucket: Hashable, inputs: ForwardInputs) -> jax.Array: ...
 
     def _prepare(self, step: Step) -> None:
         for chunk in step.new_rows:
@@ -228,39 +183,21 @@ class Runner:
 
     def _start(self) -> None:
         with self._on_device():
-            programs = self.programs
-            self.state = programs.new_state()
-            # These stay on the device, so that a step with no grammar sends no masks.
-            masks = {
-                rows: np.full((rows, programs.mask_words), -1, np.int32)
-                for rows in set().union(*programs.heads.values())
-            }
-            self._allow_all = on_each(self.model.mesh, lambda: jax.device_put(masks))
+            self.state = self.programs.new_state()
 
     def _fill_row(self, chunk: Chunk) -> None:
         """Fills in a sequence's new row with what no step of its own will write there."""
         sequence, state = chunk.sequence, self.state
-        row, logits_params = sequence.row, sequence.sampler.logits_params
-        self._records[row] = head.record(sequence.row, sequence.sampler)
-        self._least_heads[row] = head.HEADS.index(head.least_head(sequence.sampler))
-        self._planned[row], self._adapter_ids[row] = sequence.planned, sequence.adapter
+        row = sequence.row
+        self._planned[row] = sequence.planned
         if chunk.start:
             pairs = zip(chunk.tables, state.tables, strict=False)  # recurrent groups have none
             self._set_table(row, *(padded(own, table.shape[1]) for own, table in pairs))
-        if logits_params and logits_params.adjusts:
-            history = padded(sequence.tokens[: chunk.start], state.history.shape[1])
-            self._set_logits_params(row, history, *head.edits(logits_params))
 
     @mirrored
     def _set_table(self, row: int, *blocks: NDArray[np.int32]) -> None:
         tables = self.compiled["set_table", 0](self.state.tables, np.int32(row), blocks)
         self.state = self.state._replace(tables=tables)
-
-    @mirrored
-    def _set_logits_params(self, row: int, *rows: NDArray[Any]) -> None:
-        tables = self.state.history, *self.state.edits
-        history, *edits = self.compiled["set_logits_params", 0](tables, np.int32(row), rows)
-        self.state = self.state._replace(history=history, edits=head.Edits(*edits))
 
     def _passes(
         self, all_chunks: list[Chunk], total: int, whole: Sequence[int]
@@ -275,55 +212,10 @@ class Runner:
             yield ForwardPass(bucket, inputs, indices)
             offset += num_tokens
 
-    def _forward(self, bucket: Hashable, inputs: ForwardInputs, records: NDArray[Any]) -> jax.Array:
-        seqs = len(inputs.rows)
-        table = self._table(records[:seqs], seqs + 1)
-        return self._call_forward(bucket, pack((inputs, table)))
-
     @mirrored
     def _call_forward(self, bucket: Hashable, packed: NDArray[np.int32]) -> jax.Array:
         self.state, finite = self.compiled["forward", bucket](self._weights, self.state, packed)
         return cast(jax.Array, finite)
-
-    def _head_for(self, records: NDArray[Any]) -> HeadName:
-        return self._serving_heads[int(self._least_heads[records["row"]].max(initial=0))]
-
-    def _table(self, records: NDArray[Any], rows: int) -> NDArray[np.int32]:
-        """The records as the device takes them, followed by padding."""
-        table = np.empty((rows, len(head.FIELDS)), np.int32)
-        table[: len(records)] = records.view(np.int32).reshape(-1, len(head.FIELDS))
-        table[len(records) :] = self._records[-1:].view(np.int32)
-        return table
-
-    def _head(
-        self, name: str, records: NDArray[Any], rows: int, masks: Mapping[int, bytes], is_sent: bool
-    ) -> jax.Array:
-        """`is_sent` says that the records went to the device with the forward pass's inputs."""
-        allowed = adapters = None
-        if masks:
-            allowed = np.full((rows, self.programs.mask_words), -1, np.int32)
-            for row, mask in masks.items():
-                allowed[row] = np.frombuffer(mask, np.int32, allowed.shape[1])
-        if self._head_variables["adapters"]:
-            adapters = np.full(rows, -1, np.int32)
-            adapters[: len(records)] = self._adapter_ids[records["row"]]
-        table = None if is_sent else self._table(records, len(self.state.records))
-        output = self._call_head(name, rows, table, allowed, adapters)
-        output.copy_to_host_async()
-        return output
-
-    @mirrored
-    def _call_head(
-        self, name: str, rows: int, table: Any, allowed: Any, adapters: Any
-    ) -> jax.Array:
-        state = self.state
-        table = state.records if table is None else table
-        allowed = self._allow_all[rows] if allowed is None else allowed
-        history, output = self.compiled[name, rows](
-            self._head_variables, state.hidden, state.history, state.edits, table, allowed, adapters
-        )
-        self.state = state._replace(history=history)
-        return cast(jax.Array, output)
 
 
 def _resized(array: jax.Array, like: Any) -> jax.Array:

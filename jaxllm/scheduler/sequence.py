@@ -22,6 +22,9 @@ class Sequence:
     unscored: range = range(0)  # prompt positions whose predictions are still wanted
     planned: int = 0  # the least length that RoPE takes it to have: at first, its prompt's
     num_encoded: int = 0  # how many of its leading tokens are an encoder's
+    whole: tuple[range, ...] = ()  # spans of positions, inside which no chunk may end
+    second_text: int = 0  # for a cross-encoder, the position at which its token type becomes 1
+    num_unpooled: int = 0  # how many of its leading tokens a pooler leaves out
     adapter: int = -1  # the index of its LoRA adapter, if it has one
     salt: bytes = b""  # it shares cached prefixes only with sequences that have the same
     takes_drafts: bool = True
@@ -43,6 +46,10 @@ class Sequence:
     def num_reusable(self) -> int:
         """How many tokens may come from the cache: those before the first that must predict."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def span_around(self, position: int) -> range:
+        """The span of `whole` that has this position, or else the position alone."""
+        return next((s for s in self.whole if position in s), range(position, position + 1))
 
     @property
     def awaits_siblings(self) -> bool:

@@ -43,6 +43,14 @@ class Encoder:
             tokens += map(shared.setdefault, part, part)
         return tokens
 
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """At least the first `count` tokens, or all that there are. Far later ones are not read."""
+        tokens: list[int] = []
+        for part in self._parts(text):
+            if len(tokens := tokens + part) >= count:
+                break
+        return tokens
+
     def encode_at_once(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Unlike encode, encode_batch lets other threads run in every version of the library.
         return list(self.core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)

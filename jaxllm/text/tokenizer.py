@@ -72,9 +72,33 @@ class Tokenizer:
         tokens = self._encoder.encode(well_formed(text), most)
         return self.with_special_tokens(tokens) if add_special_tokens else tokens
 
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """At least a text's first `count` ids, or all that it has, with no special tokens."""
+        return self._encoder.encode_start(well_formed(text), count)
+
     def with_special_tokens(self, tokens: list[int]) -> list[int]:
         """Adds the tokens that the tokenizer puts around a whole text, such as its start token."""
         return [*self._frame[0], *tokens, *self._frame[1]]
+
+    def has_special_tokens(self, tokens: list[int]) -> bool:
+        """Whether these could have come from `with_special_tokens`."""
+        before, after = self._frame
+        return tokens[: len(before)] == before and tokens[len(tokens) - len(after) :] == after
+
+    def join_pair(self, first: list[int], second: list[int]) -> tuple[list[int], int]:
+        """Two texts' ids as a cross-encoder reads them, and how many have the token type 0."""
+        before, between, after, boundary = self._pair_frame
+        tokens = [*before, *first, *between, *second, *after]
+        return tokens, len(tokens) if boundary is None else boundary + len(first)
+
+    @functools.cached_property
+    def _pair_frame(self) -> tuple[list[int], list[int], list[int], int | None]:
+        """The ids around a pair's texts, and where type 1 starts if the first text is empty."""
+        (pair,) = self._core.encode_batch([("a", "a")], add_special_tokens=True)
+        ids, types, size = list(pair.ids), list(pair.type_ids), len(self._anchor)
+        first, second = (i for i in range(len(ids)) if ids[i : i + size] == self._anchor)
+        boundary = types.index(1) - size if 1 in types else None
+        return ids[:first], ids[first + size : second], ids[second + size :], boundary
 
     def token_id(self, text: str) -> int | None:
         return cast(int | None, self._core.token_to_id(text))

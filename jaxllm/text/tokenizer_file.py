@@ -6,6 +6,8 @@ from typing import Any
 
 from jaxllm.errors import JaxllmError
 from jaxllm.files import REPEAT, read_json
+from jaxllm.text import wordpiece
+from jaxllm.text.wordpiece import WORDPIECES
 
 Fields = dict[str, Any]
 
@@ -22,8 +24,10 @@ _CLASS_IGNORED = ("ministral", "mistral", "mixtral", "olmo2", "phi3")
 _USUAL_CLASS = {
     **dict.fromkeys(("gpt2", "gptj", "opt"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("bert", "distilbert"), "BertTokenizer"),
     "t5": "T5Tokenizer",
 }
+_BERT = ("BertTokenizer", "DistilBertTokenizer")
 _SPACE = "▁"
 
 
@@ -32,25 +36,31 @@ def read_description(folder: Path) -> Fields:
 
     `add_bos_token` and `add_eos_token` change nothing: tokenizer.json's post-processor decides.
     """
-    path = folder / "tokenizer.json"
-    if not path.exists():
+    path, settings = folder / "tokenizer.json", read_settings(folder)
+    config = read_json(folder / "config.json", optional=True)
+    if path.exists():
+        description = read_json(path)
+    elif _class_name(settings, config) in _BERT and (folder / WORDPIECES).exists():
+        description = wordpiece.describe(folder / WORDPIECES, settings)
+    else:
         raise JaxllmError(
             f"{folder} has no tokenizer.json; transformers' "
             "AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
         )
-    description = read_json(path)
     model = description.get("model")
     if not isinstance(model, dict) or not isinstance(model.get("vocab"), dict | list):
         raise JaxllmError(f"cannot read {path}: it has no model with a vocabulary")
-    settings = read_settings(folder)
     try:
         _add_tokens(description, settings, folder)
-        _apply_class(description, settings, read_json(folder / "config.json", optional=True))
+        _apply_class(description, settings, config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise JaxllmError(
             f"cannot read the tokenizer in {folder}: an added token or a rule in tokenizer.json, "
             f"tokenizer_config.json or added_tokens.json is malformed ({error!r:.100})"
         ) from None
+    if read_json(folder / "sentence_bert_config.json", optional=True).get("do_lower_case"):
+        steps = [{"type": "Lowercase"}, *filter(None, [description.get("normalizer")])]
+        description["normalizer"] = {"type": "Sequence", "normalizers": steps}
     return description
 
 
@@ -128,13 +138,16 @@ def _token(saved: str | Fields, *, special: bool) -> Fields:
     return {"content": given["content"], **flags, "special": special}
 
 
+def _class_name(settings: Fields, config: Fields) -> str:
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    return str(name or _USUAL_CLASS.get(str(config.get("model_type")))).removesuffix("Fast")
+
+
 def _apply_class(description: Fields, settings: Fields, config: Fields) -> None:
     """Sets the rules for spaces that transformers' tokenizer classes take from the settings."""
     if config.get("model_type") in _CLASS_IGNORED:
         return
-    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    name = str(name or _USUAL_CLASS.get(str(config.get("model_type")))).removesuffix("Fast")
-    steps = _steps(description.get("pre_tokenizer"))
+    name, steps = _class_name(settings, config), _steps(description.get("pre_tokenizer"))
     byte_level = [step for step in steps if step["type"] == "ByteLevel"]
     if name in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         for step in byte_level:

@@ -163,15 +163,14 @@ def test_ministral_has_a_window_in_the_layers_that_it_lists(tmp_path):
 @pytest.mark.parametrize(
     ("name", "architecture"),
     [
-        ("llama", "LlamaForSequenceClassification"),
+        ("t5", "T5ForSequenceClassification"),
         ("qwen2", "Qwen2ForRewardModel"),
         ("gpt2", "GPT2ForTokenClassification"),
-        ("gemma3", "Gemma3ForSequenceClassification"),
         ("t5", "T5EncoderModel"),
     ],
 )
-def test_a_model_that_does_not_generate_is_refused_by_name(tmp_path, name, architecture):
-    with pytest.raises(JaxllmError, match=f"'{architecture}' does not generate text"):
+def test_a_head_that_is_not_implemented_is_refused_by_name(tmp_path, name, architecture):
+    with pytest.raises(JaxllmError, match=f"'{architecture}' has a head that is not supported"):
         load(write(tmp_path, name, {"architectures": [architecture]}))
 
 

@@ -66,6 +66,8 @@ def verify(
     from jaxllm.models.weight_specs import describe_weight_specs
 
     found = Checkpoint.open(model, options.dtype, options.revision, options.hf_token_path)
+    if pooling := found.model.config.pooling:
+        raise JaxllmError(f"verify needs a model that generates text, and this is {pooling.kind}")
     found.parameters()
     forms = found.weight_specs(found.model, options.quantization)
     held, quantized = (

@@ -9,11 +9,14 @@ from typing import Any
 from jaxllm.errors import ArgumentError, JaxllmError, brief, first_line
 from jaxllm.layers.rope import for_text
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.heads import find_pooling
 from jaxllm.ops.backend import Backend
 
 ENTRY_POINTS = "jaxllm.families"
-# Each built-in family is the class `Model` of the module with its name.
-BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(__path__))
+# Each built-in family is the class `Model` of the module with its name, in which - is _.
+MODULES = {module.name: module.name for module in pkgutil.iter_modules(__path__)}
+MODULES["xlm-roberta"] = MODULES.pop("xlm_roberta")
+BUILT_IN = tuple(MODULES)
 # The multimodal types, each with the type of its text model.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -43,6 +46,7 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         return dict(fields)
     shared = ["dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"]
     shared += "quantization_config", "compression_config"
+    shared += "id2label", "num_labels", "problem_type"
     outer = {key: fields[key] for key in shared if fields.get(key) is not None}
     text, text_type = fields["text_config"], MULTIMODAL[model_type]
     if model_type == "mistral3":
@@ -64,13 +68,14 @@ def build_model(fields: Mapping[str, Any], backend: Backend) -> Decoder:
     """Builds the model that a config.json describes."""
     fields = text_fields(fields)
     family = _find(fields.get("model_type"), "auto_map" in fields)
-    return family(family.CONFIG.read(fields), backend)
+    model = family(family.CONFIG.read(fields), backend)
+    return model.with_config(pooling=find_pooling(model, fields))
 
 
 def _find(model_type: Any, has_code: bool) -> type[Decoder]:
     name = str(model_type)
     if name in BUILT_IN and name not in _registered:
-        register(name, pkgutil.resolve_name(f"{__name__}.{name}:Model"))
+        register(name, pkgutil.resolve_name(f"{__name__}.{MODULES[name]}:Model"))
     if name in _registered:
         return _registered[name]
     outside = entry_points(group=ENTRY_POINTS)

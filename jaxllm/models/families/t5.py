@@ -1,6 +1,5 @@
 """T5 and Flan-T5: an encoder-decoder whose only positions are learned biases, by distance."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -8,13 +7,12 @@ from typing import Annotated
 import flax.linen as nn
 import jax
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from jaxllm.layers.config import Config, Count, Fields, LayerSpec, Size
 from jaxllm.layers.context import Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear
+from jaxllm.layers.relative import buckets
 from jaxllm.models.encoder_decoder import EncoderDecoder
 from jaxllm.models.tensor_mapping import TensorMapping
 from jaxllm.ops.backend import AttentionParams
@@ -112,12 +110,9 @@ class Model(EncoderDecoder):
     def biases(self, step: Step) -> tuple[jax.Array, jax.Array]:
         c = self.config
         count, farthest = c.relative_attention_num_buckets, c.relative_attention_max_distance
-        ahead = np.arange(-farthest, farthest + 1)
-        both_ways = _buckets(abs(ahead), count // 2, farthest) + count // 2 * (ahead > 0)
-        backwards = _buckets(np.maximum(-ahead, 0), count, farthest)
-        return self.encoder_bias.table(step)[both_ways].T, self.decoder_bias.table(step)[
-            backwards
-        ].T
+        both_ways, backwards = (buckets(count, farthest, both_ways=way) for way in (True, False))
+        encoder, decoder = self.encoder_bias.table(step), self.decoder_bias.table(step)
+        return encoder[both_ways].T, decoder[backwards].T
 
     def finish(self, x: jax.Array, step: Step) -> jax.Array:
         scale = self.config.hidden_size**-0.5 if self.config.scale_decoder_outputs else 1
@@ -135,14 +130,3 @@ class Model(EncoderDecoder):
             tied = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
             return replace(mapping, fallbacks=tied)
         return mapping if self.config.gated else TensorMapping(mapping.name.replace("wi_1", "wi"))
-
-
-def _buckets(distances: NDArray[np.int_], count: int, farthest: int) -> NDArray[np.int_]:
-    """Maps distances to relative-position buckets, in float32 as in training.
-
-    Half of the buckets hold one distance each, and the others grow geometrically.
-    """
-    exact = count // 2
-    growth = np.log(np.maximum(distances, exact).astype(np.float32) / np.float32(exact))
-    wide = growth / np.float32(math.log(farthest / exact)) * np.float32(count - exact)
-    return np.where(distances < exact, distances, np.minimum(exact + wide.astype(int), count - 1))

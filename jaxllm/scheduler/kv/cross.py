@@ -1,4 +1,4 @@
-"""The group of an encoder-decoder's layers, whose sequences start with the encoder's tokens."""
+"""The group of a model whose sequences start with an encoder's tokens, or have no others."""
 
 from jaxllm.scheduler.kv.allocation import Allocation
 from jaxllm.scheduler.kv.full import FullGroup

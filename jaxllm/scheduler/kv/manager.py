@@ -38,7 +38,7 @@ def make_groups(
                 return SlidingGroup(index, pool, size, spec.window, any_full)
             case specs.Recurrent():
                 return RecurrentGroup(index, pool, size, checkpoint_interval)
-            case specs.CrossAttention():
+            case specs.CrossAttention() | specs.EncoderOnly():
                 return CrossAttentionGroup(index, pool, size)
         return FullGroup(index, pool, size)
 
@@ -111,13 +111,14 @@ class CacheManager:
         """Adds up to `count` of a running sequence's tokens to the step, if there is room."""
         allocation, start = sequence.allocation, sequence.num_computed
         assert allocation
+        count = _uncut(sequence, count)
         if start + count < allocation.ready_until:
             return step.add(sequence, count, allocation.tables)
         while not self._can_advance(sequence, allocation.tables, start + count):
             least = max(self._small_chunk, self.smallest_chunk(sequence))
             if count <= least:
                 return None
-            count = max(count // 2, least)
+            count = _uncut(sequence, max(count // 2, least))
         self._advance(sequence, start + count, step)
         allocation.ready_until = start + count + -(start + count) % self.block_size
         self._advanced.append(step.add(sequence, count, allocation.tables))
@@ -148,7 +149,8 @@ class CacheManager:
         return first + len(chunks) - before
 
     def smallest_chunk(self, sequence: Sequence) -> int:
-        return max(group.smallest_chunk(sequence) for group in self.groups)
+        rest = sequence.span_around(sequence.num_computed).stop - sequence.num_computed
+        return max(rest, *(group.smallest_chunk(sequence) for group in self.groups))
 
     def draft_room(self, chunk: Chunk) -> int:
         """How many draft tokens can follow a chunk of one token, preempting nobody."""
@@ -336,6 +338,12 @@ class CacheManager:
         for group, pool in zip(self.groups, self._pool_of, strict=True):
             room[pool] -= needed(group)
         return min(room) >= 0
+
+
+def _uncut(sequence: Sequence, count: int) -> int:
+    """Shortens a chunk that would end inside one of the spans that must stay whole."""
+    start = sequence.num_computed
+    return sequence.span_around(start + count).start - start if sequence.whole else count
 
 
 def _agreed(groups: Several[CacheGroup], lower: Callable[[CacheGroup, int], int], most: int) -> int:
