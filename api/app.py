@@ -139,4 +139,6 @@ def _model_entry(request: HttpRequest, state: State, name: str) -> Json:
         entry = {"id": name, "type": "model", "display_name": name, "created_at": created}
         return entry | {"lifecycle": "active", "max_input_tokens": limit}
     entry = {"id": name, "object": "model", "created": state.created, "owned_by": "jaxllm"}
-    return entry | {"parent": None if name == base else base, "max_model_len": limit}
+    kinds = ["text", "image"] if state.service.factory.images else ["text"]
+    entry |= {"parent": None if name == base else base, "input_modalities": kinds}
+    return entry | {"max_model_len": limit}

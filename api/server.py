@@ -28,6 +28,7 @@ from jaxllm.errors import EngineError, JaxllmError
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
+MOST_IMAGE_BYTES = 2 << 30  # of decoded images, beyond which requests with new ones get status 429
 FAREWELL_SECONDS = 1  # for clients to read their error
 CHECK_TICKS = 5  # tenths of a second, between two checks of all the connections
 
@@ -53,6 +54,8 @@ class Server(uvicorn.Server):
     ) -> None:
         self._engine = BackgroundEngine(engine, options.max_num_queued_reqs)
         engine.requests.prepare()
+        if engine.requests.images:
+            engine.requests.images.most_held_bytes = MOST_IMAGE_BYTES
         self._status = StatusLog(engine)
         self._model_name = model_name
         self._listener = listener

@@ -59,16 +59,18 @@ class Service:
             raise RequestError(message, "model", "model_not_found")
 
     async def compute(
-        self, http: HttpRequest, kind: type[B], answer: Callable[[B, RequestFactory], Json]
+        self, http: HttpRequest, kind: type[B], answer: Callable[[B, RequestFactory, bytes], Json]
     ) -> Response[Any]:
         """Handles a route that does not run the model."""
 
         def work() -> bytes:
-            return msgspec.json.encode(answer(self._parse(upload.data, kind), self.factory))
+            body = self._parse(upload.data, kind)
+            return msgspec.json.encode(answer(body, self.factory, access.caller(http)))
 
         async with self.lanes.read(http) as upload:
-            if upload.lane:
-                data = await upload.lane.run(http, work, generates=False)
+            # Any list may have an image, which must not be fetched or decoded on the loop.
+            if upload.lane or (self.factory.images and b"[" in upload.data):
+                data = await (upload.lane or self.lanes.medium).run(http, work, generates=False)
             else:
                 data = await self.lanes.on_loop(work)
         return Response(data, media_type="application/json")
@@ -139,6 +141,8 @@ class Service:
             if upload.lane:  # in one piece, since a parsed body can be many times its size
                 return await upload.lane.run(http, lambda: admit(*parse_job()))
             body, job = await self.lanes.on_loop(parse_job)
+        if job.has_images:  # a small body may name a large image, or one that is slow to come
+            return await self.lanes.medium.run(http, lambda: admit(body, job))
         if job.may_be_slow:
             return await self.lanes.run_small(http, lambda: admit(body, job))
         return await self.lanes.on_loop(lambda: admit(body, job))

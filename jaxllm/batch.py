@@ -58,6 +58,17 @@ class StateSlots(NamedTuple):
     writes: Ints  # [tokens] the slot that gets the state after the token, or 0
 
 
+class ImageInputs(NamedTuple):
+    """What images change in a forward pass."""
+
+    rows: Ints  # [tokens] the row of `embeddings` that replaces each token's own, or -1
+    embeddings: jax.Array | None = None  # from the vision tower
+    rope_offsets: Ints | None = None  # [tokens, 3] what M-RoPE adds to a position on each axis
+    # [spans, 3] a sequence, and the start and the end of positions in it that all see each other.
+    # A chunk does not end inside one.
+    spans: Ints | None = None
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
@@ -90,6 +101,7 @@ class Batch:
     hidden: jax.Array | None = None
     # [seqs] For a cross-encoder, the position at which the second text of each pair starts.
     second_texts: Ints | None = None
+    images: ImageInputs | None = None
     # Its maker has checked every id, position and block, so the model need not.
     validated: bool = field(default=False, metadata={"static": True})
 

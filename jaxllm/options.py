@@ -2,10 +2,11 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
 import msgspec
 from cyclopts import Parameter
@@ -84,6 +85,19 @@ class SpeculativeConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MediaLimits:
+    image: int = 64
+    """The most images in a prompt. With 0, the vision tower is not loaded."""
+    # vLLM's other kinds, which are never taken.
+    video: Annotated[int, Parameter(show=False)] = 0
+    audio: Annotated[int, Parameter(show=False)] = 0
+
+    def __post_init__(self) -> None:
+        if self.image < 0:
+            raise JaxllmError(f"--limit-mm-per-prompt has {self.image} images; the least is 0")
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     revision: str | None = None
     """The branch, tag or commit of a model on the hub."""
@@ -126,6 +140,16 @@ class EngineOptions:
     """How the model writes tool calls. auto finds out from the chat template."""
     reasoning_parser: ReasoningParser = "auto"
     """How the model marks its reasoning. auto finds out from its template and its vocabulary."""
+    language_model_only: bool = False
+    """Leave a multimodal model's vision tower out, and serve only text."""
+    limit_mm_per_prompt: MediaLimits = MediaLimits()
+    """As JSON, such as {"image": 4}."""
+    mm_processor_kwargs: str | None = None
+    """Changes to the image processor's settings, as JSON, such as {"max_pixels": 1000000}."""
+    allowed_media_domains: Annotated[tuple[str, ...], SEVERAL] = ()
+    """The hosts that images may be fetched from, each with an optional :PORT. By default, none."""
+    allowed_local_media_path: str | None = None
+    """The folder under which file: URLs may name images. By default, none."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto takes sampling defaults from generation_config.json; vllm leaves them neutral.
     They are always neutral on parameters that the caller has loaded."""
@@ -155,7 +179,10 @@ class EngineOptions:
             if field.type == Path | None:
                 object.__setattr__(self, name, Path(value).expanduser())
         object.__setattr__(self, "lora_modules", _lora_modules(self.lora_modules))
-        object.__setattr__(self, "speculative_config", _speculative(self.speculative_config))
+        kinds = {"speculative_config": SpeculativeConfig, "limit_mm_per_prompt": MediaLimits}
+        for name, kind in kinds.items():
+            object.__setattr__(self, name, _from_json(name, kind, getattr(self, name)))
+        self._check_media()
         if self.quantization not in (None, "fp8", "int8", "int4"):
             self._refuse("quantization", "fp8, int8 or int4")
         if self.block_size % 8:
@@ -170,12 +197,43 @@ class EngineOptions:
         """Each adapter's folder or hub id, by its name."""
         return dict(entry.split("=", 1) for entry in self.lora_modules)
 
+    @property
+    def images(self) -> dict[str, Any] | None:
+        """The changes to the image processor's settings, or None if no images are taken."""
+        if self.language_model_only or not self.limit_mm_per_prompt.image:
+            return None
+        return dict(json.loads(self.mm_processor_kwargs or "{}"))
+
+    @property
+    def media_folder(self) -> Path | None:
+        """An empty value, as from a variable that was never set, does not mean this folder."""
+        given = self.allowed_local_media_path
+        return Path(given).expanduser().resolve() if given else None
+
     def cache_dtype(self, weight_dtype: str) -> str:
         """The cache's type, by the name that numpy knows."""
         names = {"auto": weight_dtype, "fp8_e5m2": "float8_e5m2", "fp8_e4m3": "float8_e4m3fn"}
         return names.get(self.kv_cache_dtype, self.kv_cache_dtype)
 
-    def _refuse(self, name: str, expected: str) -> None:
+    def _check_media(self) -> None:
+        """In Python, the processor's settings may be a dict, and the domains one string."""
+        changes: Any = self.mm_processor_kwargs or {}
+        domains = self.allowed_media_domains or ()
+        object.__setattr__(self, "limit_mm_per_prompt", self.limit_mm_per_prompt or MediaLimits())
+        try:
+            changes = json.loads(changes) if isinstance(changes, str) else changes
+            text = json.dumps(msgspec.convert(changes, dict)) if changes else None
+        except (TypeError, ValueError, msgspec.ValidationError):
+            self._refuse("mm_processor_kwargs", "a JSON object")
+        object.__setattr__(self, "mm_processor_kwargs", text)
+        hosts = tuple(map(str.lower, [domains] if isinstance(domains, str) else domains))
+        if not all(re.fullmatch(r"[^/*@\s]+", host) for host in hosts):
+            self._refuse("allowed_media_domains", "host names, with no scheme, path or *")
+        object.__setattr__(self, "allowed_media_domains", hosts)
+        if self.media_folder and not self.media_folder.is_dir():
+            self._refuse("allowed_local_media_path", "a folder")
+
+    def _refuse(self, name: str, expected: str) -> NoReturn:
         flag = name.replace("_", "-")
         raise JaxllmError(f"--{flag} is {getattr(self, name)!r}; it must be {expected}")
 
@@ -220,15 +278,15 @@ def _lora_modules(given: Any) -> tuple[str, ...]:
     return entries
 
 
-def _speculative(given: Any) -> SpeculativeConfig | None:
-    """In Python it may also be a dict, or JSON."""
-    if given is None or isinstance(given, SpeculativeConfig):
+def _from_json(name: str, kind: Any, given: Any) -> Any:
+    """In Python, an option that is a dataclass may also be a dict, or JSON."""
+    if given is None or isinstance(given, kind):
         return given
     try:
         keys = json.loads(given) if isinstance(given, str) else given
-        known = [field.name for field in fields(SpeculativeConfig)]
+        known = [field.name for field in fields(kind)]
         if unknown := [key for key in msgspec.convert(keys, dict) if key not in known]:
             raise ValueError(f"{unknown[0]!r} is not supported; the keys are {', '.join(known)}")
-        return msgspec.convert(keys, SpeculativeConfig)
+        return msgspec.convert(keys, kind)
     except (ValueError, msgspec.ValidationError) as error:
-        raise JaxllmError(f"--speculative-config: {first_line(error)}") from None
+        raise JaxllmError(f"--{name.replace('_', '-')}: {first_line(error)}") from None

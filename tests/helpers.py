@@ -70,7 +70,15 @@ def sizes_of(layout, blocks, context, seqs, budget, swap=0):
 
 
 def reschedule(
-    llm, blocks=None, seqs=None, budget=None, caching=True, swap=0, run_ahead=True, speculation=None
+    llm,
+    blocks=None,
+    seqs=None,
+    budget=None,
+    caching=True,
+    swap=0,
+    run_ahead=True,
+    speculation=None,
+    patches=None,
 ):
     """Gives an engine a new scheduler within its compiled sizes, which is quicker than a start."""
     engine, sizes = llm._engine, llm._engine.runner.sizes
@@ -92,7 +100,8 @@ def reschedule(
     speculation = speculation or dataclasses.replace(
         sizes.speculation, num_drafted=0, num_accepted=0
     )
-    engine.scheduler = Scheduler(cache, seqs or sizes.max_num_seqs, budget, speculation)
+    seqs, patches = seqs or sizes.max_num_seqs, patches or engine.scheduler.max_num_patches
+    engine.scheduler = Scheduler(cache, seqs, budget, speculation, patches)
     return engine.scheduler
 
 

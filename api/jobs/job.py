@@ -43,13 +43,17 @@ class Job:
             return is_long or prompts.tools.restricted
         return len(prompts) > FEW_PROMPTS
 
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.prompts, Chat) and self.prompts.has_images
+
     def admit(
         self, factory: RequestFactory, model: str, adapter: str | None, salt: bytes
     ) -> "Submission":
         """Renders the chat, tokenizes and checks the prompts, and compiles any grammar."""
         prompts, params, form = self.prompts, self.params, PLAIN
         if isinstance(prompts, Chat):
-            tokens, form = factory.encode_chat(prompts, self.add_special_tokens)
+            tokens, form = factory.encode_chat(prompts, self.add_special_tokens, salt=salt)
             prompts, params = [tokens], factory.for_chat(params)
         special = self.add_special_tokens is not False
         requests = factory.create_all(prompts, params, special, form, adapter, salt)

@@ -31,10 +31,12 @@ FUNCTION = _described("name", name=STRING, description=STRING, parameters={"type
 CALL = _described("function", id=STRING, function=_described("name", name=STRING, arguments=STRING))
 CUSTOM = _described("name", name=STRING, description=STRING, format={"type": "object"})
 TOOL = {"anyOf": [_described("function", function=FUNCTION), _described("custom", custom=CUSTOM)]}
+IMAGE = _described("type", type={"const": "image_url"}, image_url=_described("url", url=STRING))
+PART = {"anyOf": [_described("text", text=STRING), IMAGE]}
 MESSAGE = _described(
     "role",
     role={"enum": [*ROLES, "developer"]},
-    content={"type": ["string", "array", "null"], "items": _described("text", text=STRING)},
+    content={"type": ["string", "array", "null"], "items": PART},
     reasoning=STRING,
     tool_calls={"type": "array", "items": CALL},
     tool_call_id=STRING,

@@ -13,7 +13,7 @@ from jaxllm.api.jobs.job import Job, Json, Reply, Submission
 from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
-from jaxllm.text.chat.messages import text_of
+from jaxllm.text.chat.messages import parts_of
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.parts import Arguments, Text, Thought
 from jaxllm.text.tools import json_call
@@ -25,10 +25,11 @@ BILLING = "x-anthropic-billing-header:"
 
 
 class Content(msgspec.Struct):
-    """A block of type text, thinking, tool_use or tool_result."""
+    """A block of type text, image, thinking, tool_use or tool_result."""
 
     type: str
     text: str | None = None
+    source: Json | str | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -125,30 +126,31 @@ def _blocks(content: str | list[Content]) -> list[Content]:
 
 def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
     """Converts a turn to chat messages, in which each tool result is a message of its own."""
-    texts, thoughts, calls = [], [], []
+    parts: list[Json] = []
+    thoughts, calls = [], []
     for block in blocks:
         if block.type == "text":
             if not (role == "system" and (block.text or "").startswith(BILLING)):
-                texts.append(block.text or "")
+                parts.append({"text": block.text or ""})
             elif rest := (block.text or "").partition("\n")[2]:
-                texts.append(rest)
+                parts.append({"text": rest})
+        elif block.type == "image":
+            parts.append({"type": "image", "source": block.source})
         elif block.type == "thinking":
             thoughts.append(block.thinking or "")
         elif block.type == "tool_use":
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "function": function})
         elif block.type == "tool_result":
-            result = text_of(block.content or "", "a tool_result's content")
+            result = parts_of(block.content or "", "a tool_result's content")
             outcome = {"is_error": block.is_error, "status": block.status}
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result, **outcome}
         elif block.type != "redacted_thinking":
-            message = (
-                f"a {role} turn has a block of type {block.type!r}; this model reads only text"
-            )
+            message = f"a {role} turn has a block of type {block.type!r}, which is not supported"
             raise RequestError(message, "messages")
-    if texts or thoughts or calls:
+    if parts or thoughts or calls:
         message_fields = {"reasoning": "\n".join(thoughts) or None, "tool_calls": calls}
-        yield {"role": role, "content": "\n".join(texts), **message_fields}
+        yield {"role": role, "content": parts, **message_fields}
 
 
 class MessageReply(BlockReply):

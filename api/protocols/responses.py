@@ -10,7 +10,7 @@ from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.responses_reply import ClientTool, ResponseReply
 from jaxllm.errors import RequestError
 from jaxllm.request.factory import RequestFactory
-from jaxllm.text.chat.messages import text_of
+from jaxllm.text.chat.messages import parts_of, text_of
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.tools import custom
 from jaxllm.text.tools.tool import WHERE_POSSIBLE, ToolUse
@@ -166,9 +166,9 @@ class ResponseBody(GeneratingBody):
                     messages and item.role == "user" and speaker.items() <= messages[-1].items()
                 ):
                     messages.append(speaker | {"content": []})
-                messages[-1]["content"].append({"text": text_of(item.content or "", where)})
+                messages[-1]["content"] += parts_of(item.content or "", where)
             elif kind in ("function_call_output", "custom_tool_call_output"):
-                output = text_of(item.output or "", where)
+                output = parts_of(item.output or "", where)
                 result = {"role": "tool", "tool_call_id": item.call_id, "status": item.status}
                 messages.append(result | {"content": output})
             elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):

@@ -1,4 +1,7 @@
-"""The routes that need only the tokenizer. A text may be longer than the context."""
+"""The routes that need only the tokenizer. A text may be longer than the context.
+
+Each takes the caller's salt, so that no caller can tell from a cache which images another has sent.
+"""
 
 from typing import Any
 
@@ -40,14 +43,14 @@ class DetokenizeBody(Body):
     tokens: list[int]
 
 
-def tokenize(body: TokenizeBody, factory: RequestFactory) -> Json:
+def tokenize(body: TokenizeBody, factory: RequestFactory, salt: bytes) -> Json:
     if body.prompt is not None and body.messages is None:
         special = body.add_special_tokens is not False
         tokens = factory.encode(body.prompt, special, only_counted=True)
     elif body.prompt is None and body.messages is not None:
         shared = set(body.__struct_fields__).intersection(ChatBody.__struct_fields__)
         chat = ChatBody(**{name: getattr(body, name) for name in shared}).chat()
-        tokens, _ = factory.encode_chat(chat, body.add_special_tokens, only_counted=True)
+        tokens, _ = factory.encode_chat(chat, body.add_special_tokens, only_counted=True, salt=salt)
     else:
         raise RequestError("give either prompt or messages", "prompt")
     entries = None
@@ -58,7 +61,7 @@ def tokenize(body: TokenizeBody, factory: RequestFactory) -> Json:
     return counts | {"tokens": tokens, "token_strs": entries}
 
 
-def detokenize(body: DetokenizeBody, factory: RequestFactory) -> Json:
+def detokenize(body: DetokenizeBody, factory: RequestFactory, salt: bytes) -> Json:
     check_ids("tokens", body.tokens, factory.vocab_size)
     pieces = factory.tokenizer.pieces(skip_special_tokens=False)
     if sum(len(pieces[token]) for token in body.tokens) > MAX_BODY_BYTES:
@@ -66,8 +69,9 @@ def detokenize(body: DetokenizeBody, factory: RequestFactory) -> Json:
     return {"prompt": factory.tokenizer.decode_all(body.tokens)}
 
 
-def count_tokens(body: MessagesBody, factory: RequestFactory) -> Json:
-    return {"input_tokens": len(factory.encode_chat(body.chat(), only_counted=True)[0])}
+def count_tokens(body: MessagesBody, factory: RequestFactory, salt: bytes) -> Json:
+    tokens, _ = factory.encode_chat(body.chat(), only_counted=True, salt=salt)
+    return {"input_tokens": len(tokens)}
 
 
 def tokenizer_info(factory: RequestFactory) -> Json:

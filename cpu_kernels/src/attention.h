@@ -93,7 +93,8 @@ class PagedAttention {
 
   // A row sees its sequence's tokens from first_key to end_key.
   int64_t first_key(int64_t seq, int64_t row) const {
-    return greater<int64_t>(end_key(seq, row) - args_.window, args_.firsts ? args_.firsts[seq] : 0);
+    const int64_t in_window = position(seq, row) + 1 - args_.window;
+    return greater<int64_t>(in_window, args_.firsts ? args_.firsts[seq] : 0);
   }
 
   int64_t end_key(int64_t seq, int64_t row) const {

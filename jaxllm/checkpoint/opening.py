@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.checkpoint import matching
 from jaxllm.checkpoint.quantized.scheme import Scheme
@@ -14,6 +14,7 @@ from jaxllm.checkpoint.settings import DTYPES, Settings
 from jaxllm.checkpoint.source import Source, find_gguf, open_source
 from jaxllm.checkpoint.tensors import may_store
 from jaxllm.checkpoint.tokenizer import ArrayTokenizer
+from jaxllm.checkpoint.vision import read_vision
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.models.families import build_model
 from jaxllm.models.weight_specs import Quantization, choose_weight_specs
@@ -50,8 +51,12 @@ class Checkpoint:
         chat_template: Path | None = None,
         *,
         check_head: bool = True,
+        images: Mapping[str, Any] | None = None,
     ) -> Self:
-        """With `check_head`, a tied model's weights are downloaded if they may hold a head."""
+        """With `check_head`, a tied model's weights are downloaded if they may hold a head.
+
+        Any vision tower is left out, unless `images` has changes to its processor, or is empty.
+        """
         gguf = None
         if place := find_gguf(name, revision, token_path):
             from jaxllm.checkpoint.gguf.source import GgufSource  # its library is slow to import
@@ -61,11 +66,13 @@ class Checkpoint:
         settings = Settings.read(source)
         model = build_model(settings.config, XlaBackend())
         model = model.with_config(pooling=read_pooling(source, model.config.pooling))
+        if images is not None:
+            model = model.with_config(vision=read_vision(source, model, images))
         for file in FILES:
             source.fetch(file)
         if not source.fetch(FILES[0]):
             source.fetch(WORDPIECES)
-        tokenizer = ArrayTokenizer(source.folder, chat_template)
+        tokenizer = ArrayTokenizer(source.folder, chat_template, model.config.vision)
         eos_ids = sorted(i for i in {*settings.eos_ids, tokenizer.eos_id} if i is not None)
         if "adapter_config.json" in source.listing("."):
             log.warning(
@@ -78,7 +85,7 @@ class Checkpoint:
         if check_head and model.config.tie_word_embeddings and not model.config.pooling:
             if gguf:
                 model = matching.untie_own_head(gguf.tensors, model)
-            elif may_store(source, "lm_head"):
+            elif may_store(source, r"lm_head\.[^.]+$"):
                 model = matching.untie_own_head(matching.find_tensors(source), model)
         own_dtype = dtype == "auto"
         if own_dtype and gguf:

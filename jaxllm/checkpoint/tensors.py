@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -152,17 +153,19 @@ def peek_tensors(source: Source) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
-def may_store(source: Source, module: str) -> bool:
-    """Whether the checkpoint may have a tensor of a module with this name.
+def may_store(source: Source, pattern: str) -> bool:
+    """Whether the checkpoint may have a tensor in whose name this regular expression is found.
 
-    It downloads no weights, and so returns True unless the hub or the index rules that out.
+    It downloads weights only if they are one file, and the hub does not give that file's header.
     """
     names: Collection[str] | None = source.peek(SINGLE) if isinstance(source, HubSource) else None
+    if names is None and source.fetch(SINGLE):
+        names = [tensor.name for tensor in read_header(source.folder / SINGLE)]
     if names is None:
-        if source.fetch(SINGLE) or not source.fetch(INDEX):
+        if not source.fetch(INDEX):
             return True
         names = read_index(source.folder)
-    return any(name.rpartition(".")[0].endswith(module) for name in names)
+    return any(re.search(pattern, name) for name in names)
 
 
 def _fetch_shards(source: Source) -> list[Path]:

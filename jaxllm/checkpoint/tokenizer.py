@@ -1,7 +1,9 @@
 """The tokenizer that `load` returns: texts and chats to padded arrays, and arrays back to text."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,11 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jaxllm.errors import ArgumentError
+from jaxllm.images.arrays import Images, to_arrays
+from jaxllm.images.prompts import PromptEncoder, tiles_of
+from jaxllm.images.reader import ImageReader
+from jaxllm.images.sources import MediaAccess
+from jaxllm.models.vision.tower import VisionConfig
 from jaxllm.text.chat.messages import Messages
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.chat_encoder import ChatEncoder
@@ -18,6 +25,12 @@ Ids = NDArray[np.int32]
 
 
 class ArrayTokenizer(Tokenizer):
+    def __init__(
+        self, folder: Path, chat_template: Path | None = None, vision: VisionConfig | None = None
+    ) -> None:
+        super().__init__(folder, chat_template)
+        self._images = ImageReader(vision.processor, MediaAccess(), math.inf) if vision else None
+
     def batch(
         self, prompts: str | Sequence[str | Messages], length: int | None = None
     ) -> tuple[Ids, Ids]:
@@ -27,8 +40,20 @@ class ArrayTokenizer(Tokenizer):
         turn unless the chat ends with one. `length` is by default the longest prompt's; a fixed one
         lets every batch use the same compiled program.
         """
-        several = [prompts] if isinstance(prompts, str) else prompts
-        return _padded(list(map(self._ids, several)), length)
+        ids, lengths, images = self.batch_with_images(prompts, length)
+        if images is not None:
+            raise ArgumentError(
+                "the prompts have images; use batch_with_images, which returns them"
+            )
+        return ids, lengths
+
+    def batch_with_images(
+        self, prompts: str | Sequence[str | Messages], length: int | None = None
+    ) -> tuple[Ids, Ids, Images | None]:
+        """Like `batch`, and with the `images` of the chats, for `generate` and `score`."""
+        rows = list(map(self._ids, [prompts] if isinstance(prompts, str) else prompts))
+        ids, lengths = _padded(rows, length)
+        return ids, lengths, to_arrays(list(map(tiles_of, rows)), ids.shape[1])
 
     def batch_pairs(
         self, pairs: Sequence[tuple[str, str]], length: int | None = None
@@ -66,7 +91,8 @@ class ArrayTokenizer(Tokenizer):
             )
         last = prompt[-1] if prompt else None
         answered = isinstance(last, Mapping) and last.get("role") == "assistant"
-        return self._chats.encode(Chat(prompt, add_generation_prompt=not answered))[0]
+        chat = Chat(prompt, add_generation_prompt=not answered)
+        return PromptEncoder(self, self._images).chat(self._chats, chat, frame=False)[0]
 
     @functools.cached_property
     def _chats(self) -> ChatEncoder:

@@ -37,7 +37,7 @@ from jaxllm.text.tools.tool import ToolUse
 
 log = logging.getLogger(__name__)
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
 Adapters = str | Sequence[str | None] | None  # a name in `lora_modules`, or one for each prompt
 
 
@@ -82,6 +82,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes one prompt or many, each text or token ids. Results are in the same order.
 
+        A prompt with images is {"prompt": text, "multi_modal_data": {"image": images}}.
         `adapter` is a name in `lora_modules`, or a list with a name or None for each prompt.
         A prompt on which the model computes NaN ends with the reason "error", and the others go on.
         """

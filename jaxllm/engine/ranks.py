@@ -18,7 +18,7 @@ from jaxllm.options import EngineOptions
 from jaxllm.runner.runner import Runner
 
 # These name a host's own files. What is in them is compared, or matters only to rank 0.
-OWN = ("revision", "hf_token_path", "chat_template", "lora_modules")
+OWN = ("revision", "hf_token_path", "chat_template", "lora_modules", "allowed_local_media_path")
 IDLE_SECONDS = 1
 
 

@@ -30,6 +30,9 @@ from jaxllm.distributed.sharding import MODEL
 from jaxllm.engine import ranks
 from jaxllm.engine.draft_source import DraftSource
 from jaxllm.engine.engine import Engine
+from jaxllm.errors import ArgumentError
+from jaxllm.images.reader import ImageReader
+from jaxllm.images.sources import MediaAccess
 from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import describe_weight_specs, num_bytes
@@ -41,8 +44,10 @@ from jaxllm.request.rope_lengths import RopeLengths
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.devices import check_parallel_size, find_mesh
 from jaxllm.runner.drafting import DraftingRunner
+from jaxllm.runner.images import longest_span
 from jaxllm.runner.memory import MemoryPlan, gigabytes, plan_memory
 from jaxllm.runner.pooling import PoolingRunner
+from jaxllm.runner.programs import step_planner
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.sampling import SamplingRunner
 from jaxllm.scheduler.scheduler import Scheduler
@@ -65,6 +70,7 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         options.revision,
         options.hf_token_path,
         options.chat_template,
+        images=options.images,
     )
     if cluster:
         cluster.agree(ranks.description(found.model))
@@ -101,6 +107,10 @@ def start_loaded_engine(
     As in `generate`, the checkpoint's sampling defaults do not apply to the caller's parameters.
     """
     check_params(model, params)
+    if options.mm_processor_kwargs:
+        raise ArgumentError(
+            "a loaded model has its image processor; give mm_processor_kwargs to load"
+        )
     keep_types = options.dtype == "auto"
     dtype: Any = weight_dtype(model, params) if keep_types else options.dtype
     model, options = model.clone(dtype=dtype), replace(options, dtype=dtype)
@@ -215,25 +225,46 @@ def _start(
         cluster.ready()
         runner.broadcast = cluster.broadcast if cluster.rank == 0 else None
     manager, budget = plan.cache_manager(options.enable_prefix_caching), plan.max_num_batched_tokens
-    scheduler = Scheduler(manager, plan.max_num_seqs, budget, plan.speculation)
-    pooling = model.config.pooling
-    requests = RequestFactory(
+    patches = model.backend.policy.patch_budget
+    scheduler = Scheduler(manager, plan.max_num_seqs, budget, plan.speculation, patches)
+    requests = _request_factory(model, tokenizer, options, defaults, plan)
+    return Engine(requests, scheduler, runner, options.async_scheduling, weight_specs)
+
+
+def _request_factory(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    options: EngineOptions,
+    defaults: dict[str, Any],
+    plan: MemoryPlan,
+) -> RequestFactory:
+    c, images = model.config, None
+    if longest_span(model) and step_planner(model, plan).max_offset:
+        log.warning(
+            "Only text is served: this backend cuts steps into passes, and an image's tokens must "
+            "be in one. --language-model-only saves the vision tower's memory."
+        )
+    elif c.vision and options.images is not None:
+        access = MediaAccess(options.allowed_media_domains, options.media_folder)
+        images = ImageReader(c.vision.processor, access, options.limit_mm_per_prompt.image)
+    return RequestFactory(
         tokenizer,
-        vocab_size=model.config.vocab_size,
+        vocab_size=c.vocab_size,
         max_model_len=plan.max_model_len,
         eos_ids=frozenset(model.eos_ids),
         defaults=defaults,
-        marker=model.config.marker,
-        max_encoded=budget,
+        marker=c.marker,
+        max_encoded=plan.max_num_batched_tokens,
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
         adapters=tuple(options.adapters),
-        rope=RopeLengths.of(model.config.ropes),
-        pooling=pooling,
-        pooled_width=pooling.width(model.config.embedding_size) if pooling else 0,
-        reads_whole_prompts=model.config.reads_whole_prompts,
+        rope=RopeLengths.of(c.ropes),
+        pooling=c.pooling,
+        pooled_width=c.pooling.width(c.embedding_size) if c.pooling else 0,
+        reads_whole_prompts=c.reads_whole_prompts,
+        images=images,
+        reads_whole_tiles=bool(longest_span(model)),
     )
-    return Engine(requests, scheduler, runner, options.async_scheduling, weight_specs)
 
 
 def _own_mesh(model: Decoder, size: int) -> Mesh | None:

@@ -16,7 +16,9 @@ from jaxllm.distributed.mesh import as_rows, by_rows, constrain
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks, hooks
 from jaxllm.functional.fold import fold_vmap
+from jaxllm.functional.images import check_images, encode_images
 from jaxllm.functional.loop import Loop, Rows, Shared
+from jaxllm.images.arrays import Images
 from jaxllm.layers.dense import encoder_lengths
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
@@ -55,6 +57,7 @@ def generate(
     ids: ArrayLike,
     lengths: ArrayLike,
     *,
+    images: Images | None = None,
     adapter: Adapter | None = None,
     max_tokens: int = 16,
     key: jax.Array | None = None,
@@ -76,7 +79,7 @@ def generate(
     `max_tokens`, `n` and `layers` decide shapes. All else may be traced, and `key` and the settings
     may be one for all or one for each prompt. A row ends at any of `stop_ids`, [S] or [B, S], which
     are the model's end-of-sequence ids unless given. The `n` samples of a prompt share its blocks.
-    A LoRA `adapter` applies to all rows.
+    A LoRA `adapter` applies to all rows. `images` come from `tokenizer.batch_with_images`.
 
     `logits_fn(logits, tokens, count)` changes one row's logits, given its `count` new tokens.
     `steer(layer, residual, position)` changes one token's residual stream after a layer. The
@@ -93,6 +96,7 @@ def generate(
     if adapter is not None:
         adapter = check_adapter(model, adapter)
     prompts, counts, valid = checks.prompts(model, ids, lengths, max_tokens)
+    check_images(model, images, prompts.shape)
     settings = _Settings(counts.shape)
     setting = settings.read
     heat = setting("temperature", temperature, 0, lambda t: (t >= 0) & (t < np.inf), "at least 0")
@@ -123,7 +127,7 @@ def generate(
     loop = Loop(model.shard, max_tokens, checks.layers(model, layers))
     functions = hooks.trace_steer(model, steer), hooks.trace_logits_fn(model, logits_fn, max_tokens)
     run = _compile() if interceptors.active() else _compiled
-    result: Generation = run(model, loop, n and samples, params, adapter, rows, *functions)
+    result: Generation = run(model, loop, n and samples, params, adapter, rows, images, *functions)
     return result
 
 
@@ -134,6 +138,7 @@ def _generate(
     params: Params,
     adapter: Adapter | None,
     rows: Rows,
+    images: Images | None,
     steers: list[hooks.Hook],
     logits_fn: hooks.Hook | None,
 ) -> Generation:
@@ -156,7 +161,10 @@ def _generate(
     if (marker := model.config.marker) is not None:
         flat, width = _start_decoder(flat, marker), width + 1
     adapters = stack_adapters(model, [adapter]) if adapter else {}
-    variables = model.share({"params": prepare(model, params), "adapters": adapters})
+    params = prepare(model, params)
+    if images is not None:
+        flat = flat._replace(images=encode_images(model, params, images, count // shape[0]))
+    variables = model.share({"params": params, "adapters": adapters})
     run = fold_vmap(interceptors.pinned(functools.partial(by_rows, model.mesh, loop)))
     outputs = run(Shared(variables, steers, logits_fn), flat)
 

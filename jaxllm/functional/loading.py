@@ -1,6 +1,7 @@
 """`load`: from a hub id, a folder or a GGUF file to a model, its parameters and its tokenizer."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ def load(
     quantization: Quantization | None = None,
     mesh: Mesh | None = None,
     enable_expert_parallel: bool = False,
+    language_model_only: bool = False,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
     revision: str | None = None,
     hf_token_path: str | os.PathLike[str] | None = None,
 ) -> tuple[Decoder, Params, ArrayTokenizer]:
@@ -45,7 +48,8 @@ def load(
     if dtype not in ("auto", *DTYPES):
         raise ArgumentError(f"dtype is {dtype!r}; it must be auto or one of {', '.join(DTYPES)}")
     token_path = Path(hf_token_path).expanduser() if hf_token_path else None
-    checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path)
+    images = None if language_model_only else mm_processor_kwargs or {}
+    checkpoint = Checkpoint.open(os.fspath(name), dtype, revision, token_path, images=images)
     model = checkpoint.model.clone(expert_parallel=enable_expert_parallel)
     model = model.with_mesh(checks.mesh(mesh))
     model = with_backend(model, backend, dtype == "auto", batch_invariant=batch_invariant)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm import sampling
-from jaxllm.batch import Batch, StateSlots
+from jaxllm.batch import Batch, ImageInputs, StateSlots
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.cache.specs import Recurrent
 from jaxllm.checkpoint.preparing import weight_dtype
 from jaxllm.functional.hooks import Hook, Tap
+from jaxllm.functional.images import RowImages
 from jaxllm.layers.dense import encoder_lengths
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.ops.xla.penalties import Penalties, drop_unlikely, gap_of, penalize
@@ -39,6 +40,7 @@ class Rows(NamedTuple):
     min_p: Array | None
     penalties: Penalties | None
     valid: Array  # a prompt with an invalid id, length or setting is not computed
+    images: RowImages | None = None
 
 
 class Outputs(NamedTuple):
@@ -76,9 +78,11 @@ class Loop:
         prompts, samples, _ = rows.seeds.shape
         rows = rows._replace(lengths=jnp.where(rows.valid, rows.lengths, 0))
         batch, cache, last = self._prefill(shared, rows)
-        each = jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), (rows, last))
+        # New tokens are only shifted by a prompt's images, as its last position is.
+        shifts = rows.images and rows.images.rope_offsets[:, -1].repeat(samples, axis=0)
+        each = jax.tree.map(lambda x: jnp.repeat(x, samples, 0), (rows._replace(images=None), last))
         rows, last = each[0]._replace(seeds=rows.seeds.reshape(-1, 2)), each[1]
-        outputs = _mark_failures(self._decode(shared, rows, batch, cache, last), rows.valid)
+        outputs = _mark_failures(self._decode(shared, rows, batch, cache, last, shifts), rows.valid)
         return Outputs(*(x.reshape(prompts, samples, *x.shape[1:]) for x in outputs))
 
     def _prefill(self, shared: Shared, rows: Rows) -> tuple[Batch, PagedKVCache, Last]:
@@ -99,13 +103,15 @@ class Loop:
 
         # Chunks bound the activations' memory, and padding at the end is never reached.
         size = self._chunk_size(prompts * width)
-        if config.marker is not None:  # an encoder cannot take a prompt in parts
+        has_spans = rows.images is not None and rows.images.spans is not None
+        if config.marker is not None or has_spans:  # tokens that see ahead cannot be taken in parts
             size = prompts * width
 
         def add_chunk(index: Array, state: tuple[PagedKVCache, Last]) -> tuple[PagedKVCache, Last]:
             cache, last = state
             batch = _chunk(whole, index * size, size)
-            cache, latest = self._forward(shared, batch, cache)
+            images = rows.images and rows.images.inputs(batch.owners, batch.positions)
+            cache, latest = self._forward(shared, replace(batch, images=images), cache)
             return cache, _where(jnp.diff(batch.query_starts) > 0, latest, last)
 
         shapes = (prompts, config.embedding_size), (prompts, len(self.layers), config.hidden_size)
@@ -123,7 +129,7 @@ class Loop:
         return batch.extend(lengths, jnp.zeros_like(lengths)), cache, last
 
     def _decode(
-        self, shared: Shared, rows: Rows, batch: Batch, cache: PagedKVCache, last: Last
+        self, shared: Shared, rows: Rows, batch: Batch, cache: PagedKVCache, last: Last, shifts: Any
     ) -> Outputs:
         count, vocab = len(rows.ids), self.model.config.vocab_size
         counts = in_prompt = None
@@ -156,7 +162,10 @@ class Loop:
             running &= ~jnp.isnan(logprob)
             batch, cache = self._switch(shared, rows, outputs.tokens, running, batch, cache)
             batch = batch.extend(token, running.astype(jnp.int32))
-            cache, last = self._forward(shared, batch, cache)
+            images = None
+            if shifts is not None:
+                images = ImageInputs(jnp.full(count, -1), rope_offsets=shifts[batch.owners])
+            cache, last = self._forward(shared, replace(batch, images=images), cache)
             return LoopState(step + 1, running, batch, cache, last, counts, outputs)
 
         shape = count, self.max_tokens

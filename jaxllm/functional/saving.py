@@ -23,6 +23,7 @@ from jaxllm.checkpoint.quantized import scheme
 from jaxllm.checkpoint.replacing import Layout, replacing, weights_metadata
 from jaxllm.checkpoint.settings import generation_fields
 from jaxllm.checkpoint.source import INDEX, SINGLE, FolderSource, read_index
+from jaxllm.checkpoint.vision import PROCESSOR_FILES
 from jaxllm.errors import JaxllmError
 from jaxllm.files import read_bytes, read_json
 from jaxllm.layers.config import Config
@@ -35,7 +36,7 @@ from jaxllm.text.tokenizer import FILES
 from jaxllm.text.wordpiece import WORDPIECES
 
 SHARD_BYTES = 5 * 10**9  # the most in one file, and so in host memory at once
-COPIED = sorted({"generation_config.json", *FILES, WORDPIECES} - {"config.json"})
+COPIED = sorted({"generation_config.json", *FILES, WORDPIECES, *PROCESSOR_FILES} - {"config.json"})
 
 
 def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str]) -> None:
@@ -58,29 +59,45 @@ def save(model: Decoder, params: Params | Adapter, folder: str | os.PathLike[str
 
 def _save_model(model: Decoder, params: Params, target: Path) -> None:
     origin, pooling = FolderSource("", model.origin()), model.config.pooling
-    copied = [*COPIED, *(pooling.files if pooling else ())]
-    files = {name: read_bytes(origin.folder / name) for name in copied if origin.fetch(name)}
+    copied = {*COPIED, *(pooling.files if pooling else ())}
+    copied -= set() if model.config.vision else {*PROCESSOR_FILES}
+    files = {
+        name: read_bytes(origin.folder / name) for name in sorted(copied) if origin.fetch(name)
+    }
     tensors = _tensors(model, params)
     for folder, file in sentence_transformers.dense_files(pooling).items():
         own = [name for name in tensors if name.startswith(f"{folder}/")]
         arrays = {name.rpartition("/")[2]: _assemble(tensors.pop(name)) for name in own}
         files[file] = to_bytes(arrays, {"format": "pt"})
-    stated = read_json(origin.folder / "config.json")
-    config = model.config.with_tying(text_fields(stated)) | generation_fields(stated)
-    config = {key: value for key, value in config.items() if key not in scheme.KEYS}
-    for key in {"dtype", "torch_dtype"} & config.keys() or ["dtype"]:
-        config[key] = weight_dtype(model, params)
-    files["config.json"] = _json(config)
-    with replacing(target, _model_layout(target, files), files) as staged:
+    files["config.json"] = _json(_config(model, weight_dtype(model, params)))
+    with replacing(target, _model_layout(model, target, files), files) as staged:
         _write_weights(tensors, staged, weights_metadata(files))
 
 
-def _model_layout(target: Path, new: Iterable[str]) -> Layout:
+def _config(model: Decoder, dtype: str) -> dict[str, Any]:
+    """Without its vision tower, a multimodal checkpoint is saved as its text model."""
+
+    def typed(fields: dict[str, Any]) -> dict[str, Any]:
+        fields = {key: value for key, value in fields.items() if key not in scheme.KEYS}
+        return fields | dict.fromkeys({"dtype", "torch_dtype"} & fields.keys() or ["dtype"], dtype)
+
+    stated = read_json(model.origin() / "config.json")
+    if not model.config.vision:
+        return typed(model.config.with_tying(text_fields(stated)) | generation_fields(stated))
+    tying = {"tie_word_embeddings": model.config.tie_word_embeddings}
+    parts = {"text_config": stated["text_config"] | tying, "vision_config": stated["vision_config"]}
+    no_audio = dict.fromkeys(stated.keys() & {"audio_config"})
+    return typed(stated | tying | no_audio | {name: typed(own) for name, own in parts.items()})
+
+
+def _model_layout(model: Decoder, target: Path, new: Iterable[str]) -> Layout:
     config, weights = _earlier_config(target / "config.json"), [SINGLE, INDEX]
-    if text_fields(config) != config:
+    lacks_vision = text_fields(config) != config and not model.config.vision
+    if lacks_vision or config.get("audio_config"):
+        tower = "a vision tower" if lacks_vision else "an audio tower"
         raise JaxllmError(
-            f"cannot save to {target}: its checkpoint has a vision tower, which would be lost, "
-            "since only the text tower is saved; choose another folder"
+            f"cannot save to {target}: its checkpoint has {tower}, which would be lost, since this "
+            "model has none; choose another folder"
         )
     with contextlib.suppress(JaxllmError):
         weights += sorted({s for s in read_index(target).values() if s.endswith(".safetensors")})
@@ -157,7 +174,11 @@ Tensors = dict[str, list[_Part]]
 
 def _tensors(model: Decoder, params: Params) -> Tensors:
     tensors: Tensors = {}
-    outside = {"pooler", *(path[0] for path in model.with_role("head"))}  # of the base model
+    outside = {
+        "pooler",
+        "vision",
+        *(path[0] for path in model.with_role("head")),
+    }  # of the base model
     flat = traverse_util.flatten_dict(map_weights(lambda x: x, params))
     for path in model.with_role("cache_scale"):  # they belong to the quantized checkpoint
         del flat[path]

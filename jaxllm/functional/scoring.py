@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from jaxllm.checkpoint.preparing import check_params
 from jaxllm.distributed.mesh import as_rows, constrain
 from jaxllm.functional import checks, hooks, whole
+from jaxllm.functional.images import RowImages, check_images, encode_images
+from jaxllm.images.arrays import Images
 from jaxllm.layers.dense import encoder_lengths, in_chunks
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import HEAD, Adapter, check_adapter
@@ -27,6 +29,7 @@ def score(
     ids: ArrayLike,
     lengths: ArrayLike,
     *,
+    images: Images | None = None,
     adapter: Adapter | None = None,
     remat: bool = False,
     steer: hooks.Steer | None = None,
@@ -36,6 +39,9 @@ def score(
 
     For an encoder-decoder it is zero up to the decoder's start token, which follows the prompt.
     A row with an invalid id or length, which only a traced one can be, gets NaN.
+
+    `images` are those of the prompts that the rows start with. With samples [B, n, L], each
+    prompt's are encoded once.
 
     It has a gradient in plain `params`, and in a LoRA `adapter` over quantized ones too.
     With `remat`, the backward pass recomputes each layer rather than keeping its activations.
@@ -47,7 +53,8 @@ def score(
         adapter = check_adapter(model, adapter)
     prompts = checks.prompts(model, ids, lengths)
     chosen = checks.layers(model, () if layers is None else layers)
-    inputs = adapter, prompts, hooks.trace_steer(model, steer)
+    check_images(model, images, prompts.ids.shape)
+    inputs = adapter, prompts, images, hooks.trace_steer(model, steer)
     run = _score if interceptors.active() else _compiled
     results = run(model, bool(remat), chosen, params, inputs)
     return results[0] if layers is None else results
@@ -67,11 +74,15 @@ _compiled = jax.jit(_score, static_argnums=(0, 1, 2))
 def _score_batch(
     remat: bool, layers: tuple[int, ...], model: Decoder, params: Params, inputs: Any
 ) -> tuple[Array, Array]:
-    adapter, prompts, steers = inputs
+    adapter, prompts, images, steers = inputs
     ids, lengths, valid = constrain(model.mesh, jax.tree.map(jnp.asarray, prompts))
     rows = checks.Prompts(ids.reshape(-1, ids.shape[-1]), lengths.ravel(), valid.ravel())
+    encoded = None
+    if images is not None:
+        own, samples = model.clone(backend=model.backend.differentiable()), lengths[0].size
+        encoded = encode_images(own, params, images, samples, has_gradient=True, remat=remat)
     score_rows = functools.partial(_score_rows, remat, layers)
-    results = whole.on_each_device(score_rows, model, params, adapter, steers, rows)
+    results = whole.on_each_device(score_rows, model, params, adapter, steers, (rows, encoded))
     scores, activations = (x.reshape((*ids.shape, *x.shape[2:])) for x in results)
     return as_rows(model.mesh, (scores, activations))
 
@@ -82,11 +93,14 @@ def _score_rows(
     model: Decoder,
     variables: Any,
     steers: list[hooks.Hook],
-    rows: checks.Prompts,
+    given: tuple[checks.Prompts, RowImages | None],
 ) -> tuple[Array, Array]:
+    rows, encoded = given
     ids, lengths, invalid, width = rows.ids, rows.lengths, ~rows.valid[:, None], rows.ids.shape[-1]
-    tap = hooks.Tap(steers, layers, whole.positions_of(ids))
-    tokens, hidden = whole.hidden_states(model, variables, rows, tap, remat)
+    positions = whole.positions_of(ids)
+    tap = hooks.Tap(steers, layers, positions)
+    images = encoded and encoded.inputs(jnp.arange(ids.size) // width, positions)
+    tokens, hidden = whole.hidden_states(model, variables, rows, tap, remat, images=images)
 
     def logprobs(head: Any, hidden: Array, tokens: Array) -> Array:
         logits = model.apply(head, hidden, method="logits")

@@ -40,7 +40,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 # The parts of a multimodal checkpoint that its text model does without.
 OTHER_MODALITIES = (
     r"^(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector"
-    r"|embed_vision|embed_audio)\."
+    r"|embed_vision|embed_audio|vision_model|connector)\."
 )
 ANY = (...,)  # in a family's ONLY, allows any value
 
@@ -98,6 +98,7 @@ class Config:
     mlp_bias: bool = False
     has_cache_scales: bool = False  # which a quantized checkpoint may bring for an FP8 cache
     pooling: Pooling | None = None  # if the model has a pooler in place of an output head
+    vision: Any = None  # a VisionConfig, if it has a vision tower
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
@@ -115,7 +116,7 @@ class Config:
         given |= {name: given[alias] for name, alias in spelling.items()}
         length = {"max_position_embeddings": cls.max_position_embeddings}  # which RoPE reads
         try:
-            given = cls.complete(length | given | {"rope": None, "pooling": None})
+            given = cls.complete(length | given | dict.fromkeys(("rope", "pooling", "vision")))
             for key, values in {**IMPLEMENTED, **cls.ONLY}.items():
                 if given.get(key) is not None and given[key] not in values and values != ANY:
                     raise JaxllmError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxllm.batch import Ints
+from jaxllm.batch import ImageInputs, Ints
 from jaxllm.distributed.sharding import TensorParallel
 from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, ScanInputs
 
@@ -53,6 +53,9 @@ class Context(Protocol):
 
     def lengths(self) -> jax.Array:
         """[tokens] how long each token's sequence is taken to be, for RoPEs that depend on it."""
+
+    def with_spans(self, spans: Ints) -> "Context":
+        """The view in which the tokens of each of `ImageInputs.spans` also see its later ones."""
 
     def encoding(self, kv_heads: int, head_dim: int) -> tuple["Context", State]:
         """An encoder's view, in which a token sees its whole sequence, and its layers' state."""
@@ -103,6 +106,7 @@ class Step:
     relative_biases: jax.Array | None = None  # AttentionParams.biases, if all layers share them
     layer_input: jax.Array | None = None  # [tokens, ...] from `Decoder.layer_inputs`
     token_types: jax.Array | None = None  # [tokens] 1 in the second text of a pair, or else 0
+    images: ImageInputs | None = None
     # The widest type of the layer's matrices. It is None if a caller may change what a norm reads.
     weight_dtype: Any = field(default=None, metadata={"static": True})
 

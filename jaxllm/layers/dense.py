@@ -27,6 +27,7 @@ class Dense:
     width: int = field(metadata={"static": True})
     row_lengths: Array
     key_range: KeyRange = field(default_factory=KeyRange)
+    sees_until: Array | None = None  # [rows, width] the end of the span that a token is in, or 0
 
     is_float8 = False
 
@@ -53,8 +54,9 @@ class Dense:
         def attend(past: tuple[Array, Array], q: Array, positions: Array) -> Array:
             k, v = past
             scores = matmul("tghqd,gshd->ghtqs", q, k) * attention.scale
+            until = None if self.sees_until is None else self.sees_until[:, positions]
             scores, _ = adjust_scores(
-                scores, positions[None], places[None], attention, self.key_range
+                scores, positions[None], places[None], attention, self.key_range, until
             )
             if attention.sinks is not None:
                 sinks = attention.sinks.reshape(kv_heads, 1, -1, 1) + jnp.zeros_like(
@@ -85,6 +87,12 @@ class Dense:
 
     def lengths(self) -> Array:
         return jnp.repeat(self.row_lengths, self.width)
+
+    def with_spans(self, spans: Ints) -> "Dense":
+        (rows, starts, stops), places = jnp.asarray(spans).T[..., None], jnp.arange(self.width)
+        ends = jnp.where((starts <= places) & (places < stops), stops, 0)
+        until = jnp.zeros((len(self.row_lengths), self.width), ends.dtype).at[rows[:, 0]].max(ends)
+        return replace(self, sees_until=until)
 
     def encoding(self, kv_heads: int, head_dim: int) -> tuple["Dense", State]:
         return replace(self, key_range=KeyRange(ends=self.row_lengths)), None

@@ -35,12 +35,13 @@ class Paged:
     state_slots: StateSlots | None = None  # for a recurrent group
     key_range: KeyRange | None = None
     written: Batch | None = None  # the tokens that the keys belong to, if not the queries'
+    spans: Ints | None = None
 
     @classmethod
     def of_group(cls, cache: PagedKVCache, batch: Batch, group: int) -> Self:
         spec, backend = cache.layout.groups[group].spec, cache.backend
         own: Any = batch.groups and batch.groups[group]
-        batch = replace(batch, groups=None)
+        batch = replace(batch, groups=None, images=None)
         if isinstance(spec, Recurrent):
             return cls(backend, cache.dtype, batch, own or batch.state_in_blocks())
         batch = replace(batch, **own._asdict()) if own else batch
@@ -67,7 +68,36 @@ class Paged:
         elif keys is not None and not self.written:
             state = self.store(keys, values, state)
         settings = self.dtype, self.batch, attention, self.key_range
-        return self.backend.paged_attention(queries, state, *settings), state
+        mixed = self.backend.paged_attention(queries, state, *settings)
+        if self.spans is not None:
+            mixed = self._attend_in_spans(queries, state, attention, mixed)
+        return mixed, state
+
+    def _attend_in_spans(
+        self, queries: Array, state: State, attention: AttentionParams, causal: Array
+    ) -> Array:
+        """Replaces the results of the spans' tokens. Each span is a sequence of its own here."""
+        batch: Batch = jax.tree.map(jnp.asarray, self.batch)
+        seqs, starts, stops = jnp.asarray(self.spans).T
+        ends = batch.context_lens[seqs]
+        shifts = batch.query_starts[seqs + 1] - ends  # from a position to a token of the batch
+        starts = jnp.maximum(starts, batch.query_starts[seqs] - shifts)
+        counts = jnp.where(stops <= ends, stops - starts, 0).clip(0)
+        part = replace(
+            batch,
+            query_starts=jnp.pad(running_total(counts), (1, 0)),
+            context_lens=stops,
+            block_tables=batch.block_tables[seqs],
+        )
+        index = jnp.arange(len(queries))
+        rows = index + (starts + shifts - part.query_starts[:-1])[part.owners]
+        rows = jnp.where(index < part.num_tokens, rows, len(queries))
+        own = queries[jnp.minimum(rows, len(queries) - 1)]
+        settings = self.dtype, part, attention, KeyRange(ends=stops)
+        return causal.at[rows].set(self.backend.paged_attention(own, state, *settings), mode="drop")
+
+    def with_spans(self, spans: Ints) -> Self:
+        return replace(self, spans=spans)
 
     def store(self, keys: Array, values: Array, state: State) -> State:
         new, dtype = self.written or self.batch, self.dtype

@@ -34,9 +34,12 @@ class DefaultRope(msgspec.Struct, frozen=True, kw_only=True, tag_field="rope_typ
     def cos_sin(
         self, positions: Ints, lengths: jax.Array, size: int
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns the cosines and the sines of the tokens' angles, each [tokens, size / 2]."""
+        """Returns the cosines and the sines of the tokens' angles, each [tokens, size / 2].
+
+        For M-RoPE, `positions` is [tokens, size / 2] too.
+        """
         frequencies = self.frequencies_at(size, lengths[:, None])
-        angles = jnp.asarray(positions, jnp.float32)[:, None] * frequencies
+        angles = jnp.asarray(positions, jnp.float32).reshape(len(positions), -1) * frequencies
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
     @property
@@ -267,3 +270,12 @@ def without_keys(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 def for_text(config: Mapping[str, Any]) -> dict[str, Any]:
     """A text token has one position on all three axes of M-RoPE, which is then plain RoPE."""
     return without_keys(config, "mrope_section", "mrope_interleaved")
+
+
+def mrope_positions(
+    positions: Ints, offsets: Ints, section: tuple[int, int, int], size: int
+) -> jax.Array:
+    """[tokens, size / 2] each token's position for each frequency. The axes take turns at those."""
+    index = np.arange(size // 2)
+    axes = np.where(index < 3 * np.array(section)[index % 3], index % 3, 0)
+    return jnp.asarray(positions)[:, None] + jnp.asarray(offsets)[:, axes]

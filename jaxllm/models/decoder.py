@@ -31,7 +31,7 @@ from jaxllm.distributed.placement import Placement
 from jaxllm.distributed.sharding import MODEL, KvHeads, TensorParallel, check_size
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.layers.config import Config
-from jaxllm.layers.context import Step
+from jaxllm.layers.context import Angles, Step
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, ParamInfo, Role
 from jaxllm.layers.moe import ExpertsConfig
@@ -42,8 +42,10 @@ from jaxllm.layers.pooler import PooledRows, Pooler
 from jaxllm.layers.pooling import DenseLayer, Pooling
 from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
+from jaxllm.models.images import ImageEffects
 from jaxllm.models.tensor_mapping import EXPERT, TensorMapping
 from jaxllm.models.validation import validate, validate_adapters
+from jaxllm.models.vision.tower import Tower, VisionConfig
 from jaxllm.ops.backend import AttentionParams, AttentionShape, Backend
 from jaxllm.ops.xla import XlaBackend
 
@@ -52,7 +54,10 @@ ParamPath = tuple[str, ...]
 Tap = Callable[[int, jax.Array], jax.Array]  # a layer, and the residual stream after it
 BLOCK_SIZE = 16
 # The PREFIXES of a family that is also the text model of multimodal checkpoints.
-TEXT_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "language_model.")
+TEXT_PREFIXES = (
+    "model.",
+    *("language_model.model.", "model.language_model.", "language_model.", "model.text_model."),
+)
 
 
 class Decoder(nn.Module):
@@ -86,6 +91,8 @@ class Decoder(nn.Module):
         sizes, axes = (c.embedding_size, c.vocab_size), ("vocab", "embed")
         self.embed_tokens = Linear(*sizes, axes=axes, role="embedding")
         self.norm = Norm(c)
+        if c.vision:
+            self.vision = c.vision.TOWER(c.vision)
         if c.pooling:
             self.pooler = Pooler(c.pooling)
         elif not c.tie_word_embeddings:
@@ -105,7 +112,7 @@ class Decoder(nn.Module):
         adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
         live = batch.num_tokens
         step = Step(self.backend, live, contexts[0], None, None, adapters, self.split, invalid)
-        step = replace(step, token_types=batch.token_types)
+        step = replace(step, token_types=batch.token_types, images=batch.images)
         past = Past(cache.layout, contexts, cache.layers)
         hidden, past = self.run(batch.tokens, batch.positions, step, past, tap)
         if not batch.validated:
@@ -126,19 +133,23 @@ class Decoder(nn.Module):
     ) -> tuple[jax.Array, Past]:
         """The forward pass, in any Context."""
         layers, lengths = self.layers(), step.context.lengths()
+        images = ImageEffects(self.config.vision, step.images)
         ropes = [(layer.kind.rope, layer.config.rotary_size) for layer in layers]
-        angles = {
-            (rope, size): rope.cos_sin(positions, lengths, size) if rope else None
+        angles: dict[Any, Angles] = {
+            (rope, size): rope.cos_sin(images.positions(positions, size), lengths, size)
             for rope, size in dict.fromkeys(ropes)
+            if rope
         }
-        x = step.mark_invalid(self.embed(tokens, positions, step))
+        x = step.mark_invalid(images.residual(self.embed(tokens, positions, step), 0))
         inputs = self.layer_inputs(tokens, positions, x, step)
         last = max(i for i, layer in enumerate(layers) if isinstance(layer.keeps(), GroupSpec))
         for index, layer in enumerate(layers):
-            own = replace(step, context=past.context(index), angles=angles[ropes[index]])
+            context = images.context(past.context(index), layer.kind)
+            own = replace(step, context=context, angles=angles.get(ropes[index]), images=None)
             own = replace(own, layer_input=inputs[index] if inputs else None)
             apply = apply_layer if index < last else apply_last_layer
             x, state = apply(self, f"layers_{index}", layer, x, past.state(index), own, remat)
+            x = images.residual(x, index + 1)
             x, past = tap(index, x) if tap else x, past.with_state(index, state)
         return self.finish(x, step), past
 
@@ -179,6 +190,20 @@ class Decoder(nn.Module):
         if cap := self.config.logit_cap:
             logits = self.backend.soft_cap(logits, cap, live)
         return self.split.gather(logits, "vocab", self.config.vocab_size)
+
+    def encode_tile(
+        self, patches: jax.Array, grid: jax.Array, has_gradient: bool = False, remat: bool = False
+    ) -> jax.Array:
+        """The input embeddings of one tile of an image, from the vision tower."""
+        dense = has_gradient or self.backend.policy.towers_attend_densely
+        embeddings: jax.Array = self.vision(patches, grid, self.backend, self.dtype, dense, remat)
+        return embeddings
+
+    def touch_tower(self) -> None:
+        """Makes `init` find the tower's parameters."""
+        if vision := self.config.vision:
+            patches = jnp.zeros((vision.merge_size**2, vision.patch_values), jnp.uint8)
+            self.encode_tile(patches, jnp.ones(2, jnp.int32))
 
     def pool(self, hidden: jax.Array, rows: PooledRows, live: jax.Array) -> jax.Array:
         """float32 [seqs, width]: the embeddings or the class logits of `live` sequences."""
@@ -243,6 +268,9 @@ class Decoder(nn.Module):
         if path[0] == "pooler" and (pooling := self.config.pooling):
             layer = pooling.dense[int(path[1].removeprefix("dense_"))]
             return TensorMapping(f"{layer.name}.{path[-1]}")
+        if path[0] == "vision" and self.tower:
+            own = self.tower.stored(path[1:])
+            return replace(own, name=f"model.{own.name}", fallbacks=_spellings(own))
         return self.stored(path)
 
     @nn.nowrap
@@ -273,6 +301,8 @@ class Decoder(nn.Module):
     @nn.nowrap
     def is_unused(self, tensor: str) -> bool:
         """Whether a checkpoint may have this tensor, although the model does not need it."""
+        if self.tower and re.match(self.tower.TENSORS, tensor.removeprefix("model.")):
+            return self.tower.config.is_unused(tensor)
         is_head = self.config.pooling is not None and "lm_head" in tensor.split(".")
         return is_head or self.config.is_unused(tensor)
 
@@ -295,8 +325,16 @@ class Decoder(nn.Module):
     @property
     def prefix(self) -> str:
         """What transformers' names for the base model's modules start with."""
-        pooling = self.config.pooling
-        return "" if pooling and not pooling.labels else self.PREFIXES[0]
+        pooling, vision = self.config.pooling, self.config.vision
+        if pooling and not pooling.labels:
+            return ""
+        return str(vision.TEXT_PREFIX) if vision else self.PREFIXES[0]
+
+    @property
+    def tower(self) -> Tower | None:
+        """The vision tower, without its parameters."""
+        vision: VisionConfig | None = self.config.vision
+        return vision.TOWER(vision, parent=None) if vision else None
 
     @property
     def head_name(self) -> str:
@@ -387,6 +425,11 @@ class Decoder(nn.Module):
         return _describe(family, self.config)
 
 
+def _spellings(mapping: TensorMapping) -> tuple[str, ...]:
+    """The other names of a tower's tensor, which older checkpoints have outside the base model."""
+    return mapping.name, *(start + name for name in mapping.fallbacks for start in ("model.", ""))
+
+
 def check_model(value: Any) -> None:
     if not isinstance(value, Decoder):
         raise ArgumentError(f"model is a {type(value).__name__}; expected one from jaxllm.load")
@@ -409,6 +452,7 @@ def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[Param
     def touch_everything(model: Decoder) -> None:
         batch = Batch.from_chunks([], block_size=BLOCK_SIZE, tokens=1, seqs=1, max_blocks=1)
         hidden, _ = model(batch, model.new_cache(1))
+        model.touch_tower()
         if config.pooling:
             model.pool(hidden, PooledRows(*[batch.context_lens] * 3), jnp.int32(0))
         else:
@@ -417,4 +461,12 @@ def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[Param
     model = family(config, XlaBackend(), parent=None)  # which takes any shape and type
     variables = jax.eval_shape(lambda: model.init(jax.random.key(0), method=touch_everything))
     shapes, declared = dict(variables["params"]), flatten_dict(variables["param_info"])
-    return shapes, {path: declared.get(path, ParamInfo()) for path in flatten_dict(shapes)}
+
+    def describe(path: ParamPath) -> ParamInfo:
+        """Every device has the whole of a tower, which is neither quantized nor adapted."""
+        info: ParamInfo = declared.get(path, ParamInfo())
+        if path[0] != "vision" or info.role == "float32":
+            return info
+        return ParamInfo(group=info.group)
+
+    return shapes, {path: describe(path) for path in flatten_dict(shapes)}

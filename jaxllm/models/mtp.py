@@ -31,6 +31,9 @@ class MtpHead(Decoder):
         assert self.config.mtp_layer
         return [self.LAYER(self.config, self.config.mtp_layer, parent=None)]
 
+    def touch_tower(self) -> None:
+        """Only the model has the tower. The head needs its config for M-RoPE."""
+
     def embed(self, tokens: Ints, positions: Ints, step: Step) -> jax.Array:
         assert isinstance(step.context, Paged)
         c, x = self.config, super().embed(tokens, positions, step)

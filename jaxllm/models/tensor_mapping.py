@@ -119,3 +119,13 @@ class PerHeadMapping(TensorMapping):
 
     def view(self, tensor: NDArray[Any]) -> NDArray[Any]:
         return self.own_rows(tensor).swapaxes(1, 2) if self.absorbed else self.own_rows(tensor)
+
+
+@dataclass(frozen=True)
+class ReshapedMapping(TensorMapping):
+    """For a tensor with the same values in another shape, such as a convolution over patches."""
+
+    as_stored: tuple[int, ...] = ()
+
+    def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.as_stored

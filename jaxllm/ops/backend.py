@@ -61,7 +61,7 @@ class AttentionParams:
 
 
 class KeyRange(NamedTuple):
-    """Which keys the queries of an encoder-decoder see. With no bound, attention is causal."""
+    """Which keys the queries see, within any window. With no bound, attention is causal."""
 
     firsts: jax.Array | None = None  # [seqs] no query sees the keys before this position
     ends: jax.Array | None = None  # [seqs] all see those up to here, instead of up to their own

@@ -17,6 +17,9 @@ class EnginePolicy:
     # The default --max-num-batched-tokens, and that of a model whose encoder takes a whole prompt.
     token_budget: int = 2048
     encoder_token_budget: int = 2048
+    patch_budget: int = 16_384  # the most that a vision tower encodes for a step, or else one tile
+    # Whether a tower attends with plain matmuls, since no paged kernel lets a query see ahead.
+    towers_attend_densely: bool = True
     # The default --speculative-tokens. It is positive only on a backend with batch invariance,
     # where speculative decoding changes no bit of a result.
     draft_tokens: int = 0
@@ -46,5 +49,10 @@ class EnginePolicy:
 
 ACCELERATOR = EnginePolicy()
 HOST = EnginePolicy(
-    token_budget=512, cheap_tokens=16, free_tokens=3, detailed_rows=(1, 4, 16), prefill_chunk=512
+    token_budget=512,
+    patch_budget=1024,
+    cheap_tokens=16,
+    free_tokens=3,
+    detailed_rows=(1, 4, 16),
+    prefill_chunk=512,
 )

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
+from jaxllm.images.prompts import PromptEncoder, tiles_of
+from jaxllm.images.reader import ImageReader
 from jaxllm.layers.pooling import Pooling
 from jaxllm.request.beams import BeamRequest
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams, check_ids
@@ -27,7 +29,8 @@ from jaxllm.text.grammar.schemas import WHITESPACE
 from jaxllm.text.reply import PLAIN, ReplyForm
 from jaxllm.text.tokenizer import Tokenizer
 
-Prompt = str | Iterable[int]
+# A dict is as in vLLM: a "prompt" with any images in "multi_modal_data", or "prompt_token_ids".
+Prompt = str | Iterable[int] | Mapping[str, Any]
 
 MAX_COUNTED = 1 << 22  # tokens, in a text that is only counted
 
@@ -99,6 +102,8 @@ class RequestFactory:
     pooling: Pooling | None = None
     pooled_width: int = 0
     reads_whole_prompts: bool = False
+    images: ImageReader | None = None  # if the model has a vision tower
+    reads_whole_tiles: bool = False  # because an image's tokens all see each other
 
     @functools.cached_property
     def chats(self) -> ChatEncoder:
@@ -135,17 +140,35 @@ class RequestFactory:
             return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=most)
 
     def encode_chat(
-        self, chat: Chat, add_special_tokens: bool | None = None, only_counted: bool = False
+        self,
+        chat: Chat,
+        add_special_tokens: bool | None = None,
+        only_counted: bool = False,
+        salt: bytes = b"",
     ) -> tuple[list[int], ReplyForm]:
         """A template writes any special tokens itself, except the one that ends an encoder's."""
-        with self._limit(only_counted) as most:
-            tokens, form = self.chats.encode(chat, most)
         if add_special_tokens is None and isinstance(chat.messages, str):
             start = self.tokenizer.special_tokens.get("bos_token") or ()
             add_special_tokens = not chat.messages.startswith(start)
-        if add_special_tokens or self.marker is not None:
-            tokens = self.tokenizer.with_special_tokens(tokens)
-        return tokens, form
+        with self._limit(only_counted) as most:
+            encoder = PromptEncoder(self.tokenizer, self.images, salt, most)
+            return encoder.chat(self.chats, chat, add_special_tokens or self.marker is not None)
+
+    def _encode_dict(self, prompt: Mapping[str, Any], salt: bytes) -> Iterable[int]:
+        text, media = prompt.get("prompt"), prompt.get("multi_modal_data") or {}
+        if "prompt_token_ids" in prompt and not media:
+            return list(prompt["prompt_token_ids"])
+        if not (isinstance(text, str) and isinstance(media, Mapping) and {*media} <= {"image"}):
+            raise RequestError(
+                'a prompt that is a dict must be {"prompt": a text, "multi_modal_data": {"image": '
+                'one or a list}}, or {"prompt_token_ids": ids}',
+                "prompt",
+            )
+        given = media.get("image", [])
+        if not (sources := given if isinstance(given, list | tuple) else [given]):
+            return self.encode(text)
+        with self._limit(only_counted=False) as most:
+            return PromptEncoder(self.tokenizer, self.images, salt, most).text(text, sources)
 
     @contextlib.contextmanager
     def _limit(self, only_counted: bool) -> Iterator[int]:
@@ -208,6 +231,8 @@ class RequestFactory:
     def _create(self, prompt: Prompt, add_special_tokens: bool, shared: _Shared) -> Request:
         params, text = shared.params, prompt if isinstance(prompt, str) else None
         given = prompt if text is None else self.encode(text, add_special_tokens)
+        if isinstance(given, Mapping):
+            text, given = given.get("prompt"), self._encode_dict(given, shared.salt)
         tokens, encoded = self._tokens(given, params)
         room = self.max_model_len if params.max_tokens in (None, -1) else params.max_tokens or 0
         max_len = min(len(tokens) + room, self.max_model_len)
@@ -225,6 +250,9 @@ class RequestFactory:
             tokens.copy(), self._sampler(params, logits_params), 0 if beams else max_len
         )
         sequence.num_encoded, sequence.adapter = encoded, shared.adapter
+        sequence.tiles = tiles_of(given)
+        if self.reads_whole_tiles:
+            sequence.whole = tuple(tile.span for tile in sequence.tiles)
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
         request = (BeamRequest if beams else Request)(

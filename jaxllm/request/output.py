@@ -99,6 +99,6 @@ class Output:
         sequence = Sequence(own.tokens[:length], sampler, own.max_len)
         sequence.adapter, sequence.salt = own.adapter, own.salt
         sequence.planned, sequence.num_encoded = own.planned, own.num_encoded
-        sequence.whole = own.whole
+        sequence.tiles, sequence.whole = own.tiles, own.whole
         followers = copy.copy(self.detokenizer), self.constraint and self.constraint.fork()
         return Output(self.request, index, sequence, *followers, self.logprob, self.held.copy())

@@ -19,6 +19,7 @@ from jaxllm.models.weight_specs import choose_weight_specs, describe_weight_spec
 from jaxllm.ops.memory import MemoryPolicy
 from jaxllm.ops.policy import EnginePolicy
 from jaxllm.options import EngineOptions
+from jaxllm.runner import images
 from jaxllm.runner.draft_programs import Draft
 from jaxllm.runner.pooling import programs_type
 from jaxllm.runner.pools import SLOTS_A_SEQUENCE, PoolPlanner
@@ -92,7 +93,7 @@ def plan_memory(
     layout, swap_bytes = sizes.layout, _swap(model, options)
     block_bytes = bytes_per_block(model.backend, layout)
     drafts = min(sizes.speculation.largest_step, sizes.speculation.max_drafts * sizes.max_num_seqs)
-    span = sizes.max_model_len if _pools_all(model) else 0
+    span = sizes.max_model_len if _pools_all(model) else images.longest_span(model)
     pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens, drafts, span)
     shared = jax.eval_shape(model.share, {"params": weight_specs, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
@@ -107,7 +108,7 @@ def plan_memory(
         return programs_type(model)(model, params, smallest, adapters).working_bytes()
 
     overhead = memory.overhead_bytes(swap_bytes, _estimate_step(model, shapes, sizes), measure_step)
-    fixed = weight_bytes + adapter_bytes + overhead
+    fixed = weight_bytes + adapter_bytes + overhead + images.cache_bytes(model, sizes.max_model_len)
     # The budget is counted in blocks of the first pool, less every pool's null block.
     unit = block_bytes[0] or 1
     fitting = least(((usable - fixed) // memory.pool_copies - sum(block_bytes)) // unit)
@@ -169,7 +170,12 @@ def _step_sizes(model: Decoder, options: EngineOptions, draft: Decoder | None) -
         context = min(context, c.pooling.max_length or context)
     if _pools_all(model):
         budget = max(budget, options.max_model_len or min(context, LONGEST_POOLED))
-    budget = options.max_num_batched_tokens or budget
+    span = images.longest_span(model)
+    if (budget := options.max_num_batched_tokens or max(budget, span)) < span:
+        raise JaxllmError(
+            f"--max-num-batched-tokens is {budget:,}, and this model reads an image's {span:,} "
+            "tokens in one step; raise it, or add --language-model-only"
+        )
     if _pools_all(model):
         context = _one_step_context(options, context, budget)
     seqs = min(options.max_num_seqs, budget)
@@ -276,10 +282,13 @@ def _own_bytes(tree: Params) -> int:
 
 def _estimate_step(model: Decoder, shapes: Params, sizes: Sizes) -> int:
     """A generous bound on a step's temporaries: a few float32 activations, or a few logits."""
-    leaves, vocab = jax.tree.leaves(shapes), model.config.vocab_size
+    leaves, vocab = jax.tree.leaves(shapes | {"vision": ()}), model.config.vocab_size
     widest = max({size for leaf in leaves for size in leaf.shape} - {vocab}, default=vocab)
     widest = max(widest, model.config.qkv_sizes["q_proj"])  # which latent attention widens
     floats = max(8 * sizes.max_num_batched_tokens * widest, 4 * sizes.max_num_seqs * vocab)
+    if vision := model.config.vision:
+        patches = images.tile_buckets(model, sizes.max_model_len)[-1] * vision.merge_size**2
+        floats = max(floats, patches * (3 * vision.inner_size + 8 * vision.hidden_size))
     flat = flatten_dict(shapes)
     experts = max((flat[path].size for path in model.with_role("expert")), default=0)
     expert_bytes = experts * jnp.dtype(model.dtype).itemsize

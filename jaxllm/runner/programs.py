@@ -25,7 +25,7 @@ from jaxllm.models.decoder import Decoder, Params
 from jaxllm.ops.backend import Backend
 from jaxllm.ops.planning import StepLimits, StepPlanner
 from jaxllm.ops.policy import HeadName
-from jaxllm.runner import head
+from jaxllm.runner import head, images
 from jaxllm.runner.compiling import Compiled, Program, compile_programs
 from jaxllm.runner.inputs import ForwardInputs, forward_inputs, pack, padded, unpack
 from jaxllm.scheduler.sequence import PLACEHOLDER
@@ -70,6 +70,7 @@ class DeviceState(NamedTuple):
     # The head's records, which come with the forward pass's inputs to save a transfer.
     records: jax.Array
     draft_hidden: jax.Array | None = None  # like `hidden`, for a draft model
+    embeddings: jax.Array | None = None  # a row for each of a step's tokens that is an image's
 
 
 class Programs:
@@ -85,6 +86,7 @@ class Programs:
         self._variables: Params = {"adapters": {}} | variables
         self._head_variables = head.variables_of(model, **self._variables)
         self.mask_words = -(-model.config.vocab_size // 32)
+        self.tile_buckets = images.tile_buckets(model, sizes.max_model_len)
         self.planner, self._policy = step_planner(model, sizes), model.backend.policy
         drafted = min(sizes.speculation.largest_step, sizes.max_num_batched_tokens)
         rows, own = max(sizes.max_num_seqs, drafted), self._policy.head_rows
@@ -99,7 +101,7 @@ class Programs:
         return on_each(self._mesh, self._new_state)
 
     def _new_state(self) -> DeviceState:
-        sizes, backend = self._sizes, self._model.backend
+        sizes, backend, vision = self._sizes, self._model.backend, self._model.config.vision
         rows, width = sizes.max_num_seqs + 1, self._model.config.embedding_size
         # A step's last pass may have padding beyond the step's end.
         tokens = sizes.max_num_batched_tokens + self.planner.max_offset
@@ -115,6 +117,7 @@ class Programs:
             edits=head.Edits(*edits),
             hidden=jnp.zeros((tokens, width), jnp.float32),
             records=jnp.zeros((most_rows, len(head.FIELDS)), jnp.int32),
+            embeddings=vision and jnp.zeros((tokens, vision.output_size), jnp.float32),
         )
 
     def inputs(
@@ -144,6 +147,9 @@ class Programs:
             unread = padded([len(chunk.tokens) - 1 for chunk in chunks], seqs)
             unread[list(whole)] = 0
             batch = replace(batch, unread=unread)
+        if vision := self._model.config.vision:
+            own = images.image_inputs(vision, chunks, tokens, offset, bucket == images.WITH_SPANS)
+            batch = replace(batch, images=own)
         start = np.array(offset, np.int32) if self.planner.max_offset else None
         return ForwardInputs(batch, rows, start)
 
@@ -154,6 +160,7 @@ class Programs:
         programs: dict[Key, Program] = {
             **{("forward", bucket): self.forward(bucket) for bucket in self.planner.buckets},
             **self.head_programs(),
+            **self.image_programs(),
             **{(make.__name__, 0): make() for make in (self.set_table, self.set_logits_params)},
             **{(make.__name__, pool): make(pool) for make in moves for pool in pools},
         }
@@ -163,6 +170,20 @@ class Programs:
     def head_programs(self) -> dict[Key, Program]:
         heads = [(name, rows) for name, buckets in self.heads.items() for rows in buckets]
         return {(name, rows): self.head(name, rows) for name, rows in heads}
+
+    def image_programs(self) -> dict[Key, Program]:
+        """For each bucket of tiles, the tower, and what copies its result to the step's tokens."""
+        programs, vision = dict[Key, Program](), self._model.config.vision
+        for tokens in self.tile_buckets:
+            shape = tokens * vision.merge_size**2, vision.patch_values
+            tile = jax.ShapeDtypeStruct(shape, jnp.uint8), _ints(2)
+            encode = functools.partial(images.encode, self._model)
+            tower, staged = self._variables["params"]["vision"], self.state.embeddings
+            programs["encode_tile", tokens] = self._program(encode, (tower, *tile))
+            result = jax.ShapeDtypeStruct((tokens, vision.output_size), jnp.float32)
+            arguments = staged, result, _ints(len(self.state.hidden))
+            programs["place_tile", tokens] = self._program(images.place, arguments, donated=(0,))
+        return programs
 
     def forward(self, bucket: Hashable) -> Program:
         """(weights, state, packed inputs) -> state, and which sequences are free of NaN.
@@ -231,8 +252,8 @@ class Programs:
         """What the largest step needs beside the weights and the pool, if the compiler tells."""
         bucket = list(self.planner.buckets)[-1]
         largest: dict[Key, Program] = {("forward", bucket): self.forward(bucket)}
-        heads = self.head_programs()
-        largest |= {key: heads[key] for key in dict(heads.keys()).items()}  # each one's last bucket
+        others = self.head_programs() | self.image_programs()
+        largest |= {key: others[key] for key in dict(others.keys()).items()}  # their last buckets
         needs = []
         for compiled in self.compile(largest).values():
             if (a := compiled.memory_analysis()) is None:
@@ -269,7 +290,9 @@ def step_planner(model: Decoder, sizes: Sizes) -> StepPlanner:
         window=max(filter(None, windows)) if all(windows) else None,
         has_encoder=config.IS_ENCODER or config.marker is not None,
     )
-    return model.backend.step_planner(limits)
+    planner = model.backend.step_planner(limits)
+    takes_spans = images.longest_span(model) and not planner.max_offset
+    return images.SpanPlanner(planner) if takes_spans else planner
 
 
 def complete_batch(
@@ -301,6 +324,8 @@ def _forward(
     model: Decoder, variables: Params, state: DeviceState, inputs: ForwardInputs, records: jax.Array
 ) -> tuple[DeviceState, jax.Array]:
     batch, state = complete_batch(state, inputs)
+    if batch.images:
+        batch = replace(batch, images=batch.images._replace(embeddings=state.embeddings))
     outputs: Any = model.apply(variables, batch, state.cache)
     hidden, cache = outputs
     # A NaN among a sequence's keys or values reaches its last token. XLA:CPU counts nothing for our

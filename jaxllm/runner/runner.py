@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 from jaxllm.errors import EngineError
 from jaxllm.models.decoder import Decoder, Params
+from jaxllm.ops.planning import fit
+from jaxllm.runner import images
 from jaxllm.runner.compile_cache import persistent_compile_cache
 from jaxllm.runner.inputs import ForwardInputs, cut_chunks, padded
 from jaxllm.runner.mover import BlockMover
@@ -93,6 +95,8 @@ class Runner(ABC):
     def set_params(self, params: Params) -> None:
         """They must be prepared, and like the ones that the programs were compiled for."""
         self._weights = jax.tree.leaves({"params": params, "adapters": self._adapters})
+        self._tower = params.get("vision")
+        self._encoded = images.new_cache(self.model, self.sizes.max_model_len)
 
     def restart(self) -> None:
         """Starts again with an empty cache, since a step that fails may consume the old one."""
@@ -101,6 +105,7 @@ class Runner(ABC):
         for array in jax.tree.leaves(self.state):
             with contextlib.suppress(RuntimeError):
                 array.delete()
+        self._encoded.clear()
         self._start()
         self.warm_up()
 
@@ -138,6 +143,27 @@ class Runner(ABC):
     def _prepare(self, step: Step) -> None:
         for chunk in step.new_rows:
             self._fill_row(chunk)
+        if self._tower is not None:
+            self._stage_images(step)
+
+    def _stage_images(self, step: Step) -> None:
+        for (tile, _, _), rows in images.placements(step.chunks, len(self.state.hidden)):
+            if tile.key not in self._encoded:
+                self._encode_tile(tile.key, tile.patches, np.array(tile.grid, np.int32))
+            self._place_tile(tile.key, rows)
+
+    @mirrored
+    def _encode_tile(self, key: bytes, patches: NDArray[np.uint8], grid: NDArray[np.int32]) -> None:
+        count = int(grid.prod())
+        tokens = fit(self.programs.tile_buckets, count)
+        patches = np.pad(patches, ((0, (tokens - count) * len(patches) // count), (0, 0)))
+        self._encoded[key] = self.compiled["encode_tile", tokens](self._tower, patches, grid)
+
+    @mirrored
+    def _place_tile(self, key: bytes, rows: NDArray[np.int32]) -> None:
+        own = self._encoded[key]
+        staged = self.compiled["place_tile", len(own)](self.state.embeddings, own, rows)
+        self.state = self.state._replace(embeddings=staged)
 
     def _read_whole(self, step: Step) -> Sequence[int]:
         """The chunks of which more than the last hidden state is needed."""

@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from jaxllm.scheduler.images import PatchBudget
 from jaxllm.scheduler.kv.manager import CacheManager
 from jaxllm.scheduler.sequence import PLACEHOLDER, Sequence
 from jaxllm.scheduler.shares import Shares
@@ -25,6 +26,7 @@ class Scheduler:
     max_num_seqs: int
     max_num_batched_tokens: int
     speculation: Speculation = field(default_factory=Speculation)
+    max_num_patches: int = 0  # of images, in a step
     running: list[Sequence] = field(default_factory=list)  # the last gives way first
     waiting: deque[Sequence] = field(default_factory=deque)  # the first starts next
     num_preemptions: int = 0
@@ -87,6 +89,7 @@ class Scheduler:
     def schedule(self) -> Step:
         """The next step. Its blocks must be moved, and its chunks, if any, run and finished."""
         step = self.cache.begin_step(is_empty=bool(self.waiting) and not self.running)
+        self._patches = PatchBudget(self.max_num_patches)
         self._enforce_shares(step)
         going_last, deferred = self._shares.going_last(), list[Sequence]()
         for sequence in self._in_turn(step, deferred):
@@ -148,6 +151,8 @@ class Scheduler:
         budget = self.max_num_batched_tokens - step.num_tokens
         if count > budget and (count := budget) < self.cache.smallest_chunk(sequence):
             return False
+        if not (count := self._patches.fit(sequence.tiles, sequence.num_computed, count)):
+            return True
         while (chunk := self.cache.allocate(sequence, count, step)) is None:
             youngest = self.running[-1]
             if self._admitted or any(chunk.sequence is youngest for chunk in step.chunks):
@@ -155,6 +160,7 @@ class Scheduler:
             self._preempt(step)
             if youngest is sequence:
                 return True
+        self._patches.spend(sequence.tiles, chunk.start, len(chunk.tokens))
         if sequence.row < 0:
             sequence.row = self._free_rows.pop()
             step.new_rows.append(chunk)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxllm.scheduler.kv.allocation import Allocation
 from jaxllm.scheduler.sampler import Sampler
@@ -22,6 +23,7 @@ class Sequence:
     unscored: range = range(0)  # prompt positions whose predictions are still wanted
     planned: int = 0  # the least length that RoPE takes it to have: at first, its prompt's
     num_encoded: int = 0  # how many of its leading tokens are an encoder's
+    tiles: tuple[Any, ...] = ()  # of its prompt's images, each a PlacedTile
     whole: tuple[range, ...] = ()  # spans of positions, inside which no chunk may end
     second_text: int = 0  # for a cross-encoder, the position at which its token type becomes 1
     num_unpooled: int = 0  # how many of its leading tokens a pooler leaves out

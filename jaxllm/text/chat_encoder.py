@@ -2,12 +2,21 @@
 
 import functools
 import math
+from typing import NamedTuple
 
+from jaxllm.errors import RequestError
 from jaxllm.text.chat.control_tokens import ControlTokens, Escaper
 from jaxllm.text.chat.template import Chat, ChatTemplate, RefusedError
 from jaxllm.text.encoding import SealedEncoder
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.tokenizer import Tokenizer, well_formed
+
+
+class Expansions(NamedTuple):
+    """The token that a template writes for an image, and the text that replaces each in turn."""
+
+    placeholder: str
+    texts: list[str]
 
 
 class ChatEncoder:
@@ -21,7 +30,9 @@ class ChatEncoder:
         if self.template.default or self.template.for_tools:
             self._sealed  # noqa: B018
 
-    def encode(self, chat: Chat, most: float = math.inf) -> tuple[list[int], ReplyForm]:
+    def encode(
+        self, chat: Chat, most: float = math.inf, images: Expansions | None = None
+    ) -> tuple[list[int], ReplyForm]:
         """Returns the prompt's ids and the form of the reply.
 
         The tokenizer adds no special token of its own. `most` is as in `Tokenizer.encode`.
@@ -30,6 +41,8 @@ class ChatEncoder:
         if isinstance(chat.messages, str):
             prompt, form = self.template.render(chat)
             return tokenizer.encode(prompt, add_special_tokens=False, most=most), form
+        if images:
+            return self._encode_with_images(chat, most, images)
         try:
             prompt, form = self.template.render(chat)
         except RefusedError:  # the template may have mistaken the client's text for a token
@@ -44,6 +57,20 @@ class ChatEncoder:
         if [ids[token] for token in tokens if token in ids] != parts[1::2]:
             tokens = self._encode_parts(parts, most)
         return tokens, form
+
+    def _encode_with_images(
+        self, chat: Chat, most: float, images: Expansions
+    ) -> tuple[list[int], ReplyForm]:
+        escaper = Escaper(self._controls, self.template.render(chat)[0])
+        escaped, form = self.template.render(chat, escaper)
+        first, *rest = escaped.split(images.placeholder)
+        if len(rest) != len(images.texts):
+            raise RequestError(
+                f"the chat has {len(images.texts)} images, and the chat template shows {len(rest)}",
+                "messages",
+            )
+        escaped = first + "".join(map(str.__add__, images.texts, rest))
+        return self._encode_parts(escaper.split(escaped), most), form
 
     def _encode_parts(self, parts: list[str], most: float) -> list[int]:
         return self._sealed.encode(list(map(well_formed, parts)), most)

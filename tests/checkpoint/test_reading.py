@@ -245,7 +245,7 @@ def test_an_error_does_not_quote_all_of_a_huge_value(tmp_path, key):
     value = {"quant_method": "hqq", "skipped": names} if key == "quantization_config" else names
     with pytest.raises(JaxllmError, match=key.removesuffix("ization_config")) as caught:
         load(write(tmp_path, "llama", {key: value}))
-    assert len(str(caught.value).partition("supported: bloom")[0]) < 450
+    assert len(str(caught.value).partition("supported: bert")[0]) < 450
     assert ("'hqq'" in str(caught.value)) == (key == "quantization_config")
 
 

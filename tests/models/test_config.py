@@ -36,7 +36,7 @@ def test_null_means_absent():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*supported: bloom, deepseek_v3"),
+        ({"model_type": "mamba"}, "'mamba'.*supported: bert, bloom, deepseek_v3"),
         ({"model_type": "own", "auto_map": {}}, "never runs a checkpoint's own code"),
         ({"model_type": None}, "model_type None"),
         ({"rope_scaling": {"type": "spiral"}}, "RoPE type 'spiral'"),

@@ -54,3 +54,21 @@ def test_queries_see_their_reach_and_nothing_else(backend, spans, key_range, bia
     rounding = 0 if problem.precision == np.float32 else float(jnp.finfo(problem.precision).eps) / 2
     tolerance = 1e-5 + rounding * abs(problem.v[0]).max()
     np.testing.assert_allclose(result, np.concatenate(expected), atol=tolerance)
+
+
+def test_a_window_stays_with_a_query_that_sees_ahead(backend):
+    """As an image's tokens do in Gemma's local layers. Some windows start before a span of keys."""
+    problem = AttentionProblem(backend, shape(4, 2, 24, 16, "float32", "float32"), [600, 40])
+    params, spans = replace(problem.shape.params, window=37), [(0, 200, 480), (1, 3, 40)]
+    expected = []
+    for seq, start, end in spans:
+        k, v = (x[seq][:end].astype(float).repeat(2, axis=1) for x in (problem.k, problem.v))
+        scores = np.einsum("qhd,khd->hqk", problem.q[seq][start:end], k) * params.scale
+        seen = np.arange(start, end)[:, None] - np.arange(end) < 37
+        expected.append(np.einsum("hqk,khd->qhd", softmax(np.where(seen, scores, -np.inf), 2), v))
+
+    queries = np.concatenate([problem.q[seq][start:end] for seq, start, end in spans])
+    attend, ends = jax.jit(backend.paged_attention, static_argnums=2), np.int32([480, 40, 0])
+    batch = problem.batch(spans, seqs=3)
+    result = attend(queries, problem.blocks, "float32", batch, params, KeyRange(ends=ends))
+    np.testing.assert_allclose(result, np.concatenate(expected), atol=1e-5)

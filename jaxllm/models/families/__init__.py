@@ -21,11 +21,13 @@ BUILT_IN = tuple(MODULES)
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",  # unless its text_config names another
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3",
+    "smolvlm": "llama",
 }
 _registered: dict[str, type[Decoder]] = {}
 

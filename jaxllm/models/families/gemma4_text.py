@@ -40,6 +40,7 @@ class Gemma4Config(gemma3_text.Gemma3Config, ExpertsConfig):
     use_double_wide_mlp: bool = False  # in those layers
     hidden_size_per_layer_input: Count = 256
     vocab_size_per_layer_input: Size = 262_144
+    pad_token_id: Count = 0  # whose per-layer embeddings an image's tokens have
     enable_moe_block: bool = False
     moe_intermediate_size: Size | None = None
 
@@ -172,6 +173,8 @@ class Model(gemma3_text.Model):
         c, size = self.config, self.config.hidden_size_per_layer_input
         if not size:
             return None
+        if step.images is not None:
+            tokens = jnp.where(step.images.rows < 0, tokens, c.pad_token_id)
         width, axes = c.num_hidden_layers * size, ("vocab", "embed")
         table = Linear(
             width,

@@ -48,6 +48,7 @@ TOLERANCE = 0.01
 # to 64 tokens are mostly decodes, whose tokens are all read.
 POLICY = replace(
     HOST,
+    towers_attend_densely=False,
     draft_tokens=8,
     draft_quantization="int8",
     # Arithmetic grows with the cores, and bandwidth hardly does. Two shared cores have time for 3.

@@ -110,7 +110,8 @@ class PallasBackend(Dialect):
             return INTERPRETED
         # Mosaic's matmul skips tiles of padding, and up to one tile is bound by the head's weights.
         is_cheap = self.kernels.matmul == self.kernels.sample == "mosaic"
-        return replace(COMPILED, head_rows=(LEAST_BUCKET,)) if is_cheap else COMPILED
+        policy = replace(COMPILED, towers_attend_densely=self.kernels.attention != "mosaic")
+        return replace(policy, head_rows=(LEAST_BUCKET,)) if is_cheap else policy
 
     def describe(self) -> str:
         device = jax.devices(self.platform)[0].device_kind

@@ -104,6 +104,7 @@ def adjust_scores(
     keys: jax.Array,  # [seqs, keys] their positions
     params: AttentionParams,
     key_range: KeyRange,
+    until: jax.Array | None = None,  # [seqs, queries] each also sees the keys before this position
 ) -> tuple[jax.Array, jax.Array]:
     """Applies the soft cap, the biases and the mask. Also returns which keys each query sees."""
     keys, distances = keys[:, None], positions[:, :, None] - keys[:, None]
@@ -117,9 +118,10 @@ def adjust_scores(
         biases = params.biases[:, farthest - distances.clip(-farthest, farthest)]
         scores += biases.reshape(scores.shape[1], -1, *distances.shape).transpose(2, 0, 3, 1, 4)
     if key_range.ends is None:
-        seen = (distances >= 0) & (distances < (params.window or NO_WINDOW))
+        seen = distances >= 0 if until is None else (distances >= 0) | (keys < until[:, :, None])
     else:
         seen = (keys < key_range.ends[:, None, None]) & (positions[:, :, None] >= 0)
+    seen &= distances < (params.window or NO_WINDOW)
     if key_range.firsts is not None:
         seen &= keys >= key_range.firsts[:, None, None]
     return jnp.where(seen[:, None, :, None], scores, -jnp.inf), seen

@@ -281,7 +281,12 @@ class CacheManager:
             return None
         saved, size, most = sequence.allocation, self.block_size, sequence.num_reusable
         allocation = Allocation(
-            sequence.tokens, sequence.salt, size, sequence.num_encoded, hashes=sequence.hashes
+            sequence.tokens,
+            sequence.salt,
+            size,
+            sequence.num_encoded,
+            sequence.tiles,
+            hashes=sequence.hashes,
         )
         hit, seen = self._longest_prefix(allocation, most // size if self.prefix_caching else 0)
         restored = self._resumable(saved, sequence.num_computed, most) if saved else 0

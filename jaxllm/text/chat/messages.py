@@ -1,5 +1,7 @@
 """Checks a conversation, and brings its messages into the one form that templates expect."""
 
+import itertools
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,10 @@ MAX_MESSAGES = 32_768
 ROLES = ("system", "user", "assistant", "tool")
 # the values of `status` that mark a tool's result as an error
 FAILED = ("failed", "error", "incomplete")
+# An image's part has one of these types, in OpenAI's two protocols, Anthropic's, or vLLM's Python.
+IMAGE_TYPES = ("image_url", "input_image", "image", "image_pil")
+# Stands for an image in a message's text, until the template gets parts. No client can spell it.
+IMAGE = f"\ue000{secrets.token_hex(16)}\ue000"
 
 
 def check(messages: Messages, own_roles: Collection[str]) -> list[Message]:
@@ -52,8 +58,75 @@ def text_of(content: Any, where: str) -> str:
         if all(isinstance(text, str) for text in texts):
             return "\n".join(texts)
     raise RequestError(
-        f"{where} must be a string or a list of text parts; this model reads only text", where
+        f"{where} must be a string or a list of text parts; only a user's message or a tool's "
+        "result may also have images",
+        where,
     )
+
+
+def parts_of(content: Any, where: str) -> list[Any]:
+    """A content as a list of checked parts: texts, and images in any protocol's form."""
+    if not isinstance(content, list):
+        return [{"text": text_of(content, where)}]
+    return [part if _is_image(part) else {"text": text_of([part], where)} for part in content]
+
+
+def has_image(message: Any) -> bool:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return isinstance(content, list) and any(map(_is_image, content))
+
+
+def take_images(messages: Any) -> tuple[list[Any], list[Any]]:
+    """Returns the messages with IMAGE in place of each image, and the images' sources.
+
+    Few templates show an image in a tool's result, so those move to a user's turn that follows.
+    """
+    taken: list[Any] = []
+    sources: list[Any] = []
+    moved = ""
+    for index, message in enumerate(messages):
+        role = message.get("role") if isinstance(message, Mapping) else None
+        where, is_result = f"messages[{index}].content", role in ("tool", "function")
+        if moved and not is_result and role != "user":
+            taken.append({"role": "user", "content": moved})
+        if (has_image(message) and is_result) or role == "user":
+            parts = parts_of(message.get("content") or "", where)
+            sources += [_source(part, where) for part in parts if _is_image(part)]
+            text = _with_markers(parts)
+            if is_result:
+                moved, text = moved + IMAGE * text.count(IMAGE), text.replace(IMAGE, "[image]")
+            message = {**message, "content": text if is_result else moved + text}
+        taken.append(message)
+        moved = moved if is_result else ""
+    return taken + [{"role": "user", "content": moved}] * bool(moved), sources
+
+
+def as_parts(text: str) -> list[dict[str, str]]:
+    """A content in the form that the templates of vision-language models take."""
+    parts = []
+    for index, piece in enumerate(text.split(IMAGE)):
+        parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": piece}] * bool(piece)
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+
+
+def _with_markers(parts: list[Any]) -> str:
+    runs = ((is_image, list(run)) for is_image, run in itertools.groupby(parts, _is_image))
+    return "".join(IMAGE * len(run) if is_image else text_of(run, "") for is_image, run in runs)
+
+
+def _source(part: Mapping[str, Any], where: str) -> Any:
+    keys = "image_url", "image", "image_pil", "url", "source"
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        data = source.get("data")
+        source = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
+    if source is None:
+        raise RequestError(f"{where} has an image with no URL or data; files are not stored", where)
+    return source
 
 
 def _plain(message: Any, where: str, own_roles: Collection[str]) -> Message:

@@ -22,7 +22,7 @@ from jaxllm.text.chat.capabilities import (
 )
 from jaxllm.text.chat.control_tokens import Escaper
 from jaxllm.text.chat.jinja import ENVIRONMENT
-from jaxllm.text.chat.messages import Messages
+from jaxllm.text.chat.messages import IMAGE, Messages, as_parts, has_image
 from jaxllm.text.reasoning import HARMONY, REASONING_FORMATS, THINK_TAGS, ReasoningFormat, Thinking
 from jaxllm.text.reply import ReplyForm
 from jaxllm.text.tools.harmony import Harmony
@@ -68,6 +68,10 @@ class Chat:
         for name in self.variables.keys() & {"messages", "tools"}:
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
 
+    @property
+    def has_images(self) -> bool:
+        return not isinstance(self.messages, str) and any(map(has_image, self.messages))
+
 
 class _Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
@@ -95,11 +99,11 @@ class _Template:
             return "text"
         return None if drops_text(functools.partial(self._render, True)) else "parts"
 
-    def _render(self, as_parts: bool, messages: Messages, /, **variables: Any) -> str:
-        if as_parts:
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
-            ]
+    def _render(self, needs_parts: bool, messages: Messages, /, **variables: Any) -> str:
+        messages = [
+            {**m, "content": as_parts(m["content"])} if needs_parts or IMAGE in m["content"] else m
+            for m in messages
+        ]
         given = {**self._special_tokens, "documents": None, **variables, "messages": messages}
         deadline, pieces = time.thread_time() + RENDER_SECONDS, []
         try:
