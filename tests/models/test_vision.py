@@ -127,7 +127,8 @@ def test_two_devices_see_what_one_does(tmp_path, name):
     def last(params):
         return jaxllm.score(model, params, ids, lengths, images=images)[:, -1].sum()
 
-    gradient = jax.grad(last)(params)
+    with jax.set_mesh(mesh):
+        gradient = jax.grad(last)(params)
     total = sum(np.square(np.float64(x)).sum() for x in jax.tree.leaves(gradient["vision"]))
     assert total == pytest.approx(vision.recorded(name)["gradient"], rel=1e-3)
 
