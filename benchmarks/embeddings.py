@@ -2,8 +2,8 @@
 
     python benchmarks/embeddings.py --llama-server PATH --gguf F32.gguf --onnx model.onnx
 
-It needs sentence-transformers and onnxruntime, which run in this process. The two servers are
-timed over HTTP. Each peer first tries its settings, and keeps the fastest.
+It needs sentence-transformers and onnxruntime, which run in this process, as `LLM.embed` does. The
+two servers are timed over HTTP. Each peer first tries its settings, and keeps the fastest.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ import openai
 import servers
 from onnxruntime.transformers import optimizer
 from sentence_transformers import SentenceTransformer
+
+import jaxllm
 
 CORES = len(os.sched_getaffinity(0))
 PROSE = Path(__file__).parents[1] / "tests/fixtures/prose.txt"
@@ -51,6 +53,11 @@ def served(stack: contextlib.ExitStack, command: servers.Command) -> Embed:
         return np.float32([entry.embedding for entry in reply.data])
 
     return embed
+
+
+def in_process(model: str) -> Embed:
+    llm = jaxllm.LLM(model)
+    return lambda inputs: np.float32([own.outputs.embedding for own in llm.embed(inputs)])
 
 
 def llama_cpp(stack: contextlib.ExitStack, program: Path, files: list[Path]) -> Settings:
@@ -101,6 +108,10 @@ def seconds(embed: Embed, inputs: list[str], reference: np.ndarray) -> float:
     return taken
 
 
+def summary(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def compare(
     *,
     llama_server: Path,
@@ -108,10 +119,9 @@ def compare(
     onnx: Path,
     model: str = "sentence-transformers/all-MiniLM-L6-v2",
     count: int = 256,
-    rounds: int = 5,
-    flags: tuple[str, ...] = (),
+    rounds: int = 7,
 ) -> None:
-    """The model must take the mean and normalize it. `flags` go to jaxllm."""
+    """The model must take the mean and normalize it."""
     library = SentenceTransformer(model)
     with contextlib.ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
         batched = [(n, functools.partial(library.encode, batch_size=n)) for n in (1, 4, 16, 32)]
@@ -120,7 +130,10 @@ def compare(
             "ONNX Runtime": onnx_runtime(library, onnx, folder),
             "llama.cpp": llama_cpp(stack, llama_server, gguf),
         }
-        entrants = {"jaxllm": ("", served(stack, servers.jaxllm_server(model, *flags)))}
+        entrants = {
+            "LLM.embed": ("", in_process(model)),
+            "jaxllm serve": ("", served(stack, servers.jaxllm_server(model))),
+        }
         trial = texts(count // 2, 0)
         reference = library.encode(trial)
         for name, settings in peers.items():
@@ -133,16 +146,12 @@ def compare(
             [seconds(embed, inputs, reference) for _, embed in entrants.values()]
             for _ in range(rounds)
         ]
-    print(
-        "| | Tokens a second | jaxllm's speed-up | Lowest to highest | Setting |\n"
-        + "|---" * 5
-        + "|"
-    )
+    print("| | Tokens a second | Speed-up of LLM.embed | Of jaxllm serve | Setting |")
+    print("|---" * 5 + "|")
     for index, (name, (setting, _)) in enumerate(entrants.items()):
         rate = sum(map(len, tokens)) / statistics.median(row[index] for row in times)
-        ratios = [row[index] / row[0] for row in times]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"| {name} | {rate:,.0f} | {statistics.median(ratios):.2f}x | {spread} | {setting} |")
+        ratios = [summary([row[index] / row[ours] for row in times]) for ours in (0, 1)]
+        print(f"| {name} | {rate:,.0f} | {' | '.join(ratios)} | {setting} |")
 
 
 if __name__ == "__main__":

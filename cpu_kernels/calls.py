@@ -62,8 +62,9 @@ def gated_linear(
     kind: str,
     norm: Norm = NO_NORM,
 ) -> Array:
-    gate, up = weights
-    _expect("up_proj", up, *gate.shape)
+    """The activation of the first projection, times the second if there is one."""
+    gate = weights[0]
+    _expect("up_proj", weights[-1], *gate.shape)
     return _call(
         "gated_linear",
         [_floats(len(x), gate.shape[0])],

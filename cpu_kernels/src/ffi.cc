@@ -117,11 +117,15 @@ Error Project(S32 live, F32 x, F32 gain, F32 norm_bias, ffi::RemainingArgs opera
   return Error::Success();
 }
 
+// The activation of one projection, times a second if there is one.
 Error GatedLinear(S32 live, F32 x, F32 gain, F32 norm_bias, ffi::RemainingArgs operands, float eps,
                   int64_t kind, Result<F32> out) {
-  Projection both[] = {projection_of(x, operands, 0, out), projection_of(x, operands, 1, out)};
-  both[1].epilogue = Epilogue::kGate, both[1].activation = static_cast<Activation>(kind);
-  project(input_of(pad(out, scalar(live)), x, gain, norm_bias, eps), both, 2);
+  const int count = operands.size() > 3 ? 2 : 1;
+  Projection projections[2];
+  for (int i = 0; i < count; ++i) projections[i] = projection_of(x, operands, i, out);
+  projections[count - 1].epilogue = count == 2 ? Epilogue::kGate : Epilogue::kActivate;
+  projections[count - 1].activation = static_cast<Activation>(kind);
+  project(input_of(pad(out, scalar(live)), x, gain, norm_bias, eps), projections, count);
   return Error::Success();
 }
 

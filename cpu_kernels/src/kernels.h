@@ -64,9 +64,10 @@ struct Input {
 
 enum class Activation { kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kRelu2, kClampedSwiglu };
 
-// What becomes of a linear layer's result. It replaces what the output held, or is added to that
-// residual, or is multiplied by the activation of that gate, which the projection before wrote.
-enum class Epilogue { kReplace, kAdd, kGate };
+// What becomes of a linear layer's result. It replaces what the output held, or its activation
+// does. Or it is added to that residual, or is multiplied by the activation of that gate, which the
+// projection before wrote.
+enum class Epilogue { kReplace, kActivate, kAdd, kGate };
 
 struct Projection {
   Weight weight;

@@ -107,6 +107,10 @@ NOINLINE inline void write_sums(const float* sums, int64_t stride, int64_t rows,
   };
   switch (projection.epilogue) {
     case Epilogue::kReplace: return write([](float*, const Vec& y) INLINE_LAMBDA { return y; });
+    case Epilogue::kActivate:
+      return with_activation(projection.activation, [&](auto f) INLINE_LAMBDA {
+        write([=](float*, const Vec& y) INLINE_LAMBDA { return f(y, splat(1)); });
+      });
     case Epilogue::kAdd:
       return write([=](float* old, const Vec& y) INLINE_LAMBDA { return load(old, left) + y; });
     case Epilogue::kGate:

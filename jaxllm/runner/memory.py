@@ -164,7 +164,9 @@ def gigabytes(count: int) -> str:
 def _step_sizes(model: Decoder, options: EngineOptions, draft: Decoder | None) -> Sizes:
     """The sizes that the engine would have if memory were no limit."""
     c, policy = model.config, model.backend.policy
-    budget = policy.encoder_token_budget if c.reads_whole_prompts else policy.token_budget
+    # An encoder that feeds a decoder takes no prompt that is longer than the budget.
+    feeds_decoder = c.reads_whole_prompts and not c.pooling
+    budget = policy.encoder_token_budget if feeds_decoder else policy.token_budget
     context = _context(options.max_model_len, c.context_length, c.context_length)
     if c.pooling and not options.max_model_len:
         context = min(context, c.pooling.max_length or context)

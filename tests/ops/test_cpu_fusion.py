@@ -14,7 +14,7 @@ from jaxllm.models.families import build_model
 from jaxllm.ops.backend import BlockSpec
 from jaxllm.ops.select import select_backend
 from jaxllm.runner.programs import Programs
-from tests import tiny
+from tests import families, tiny
 from tests.helpers import sizes_of
 from tests.ops.test_dense import ACTIVATIONS, assert_rows, normal
 from tests.quantized_weights import quantized
@@ -53,6 +53,10 @@ def test_fused_linear_layers_have_the_bits_of_their_parts(backend, kinds, live, 
         np.testing.assert_array_equal(
             calls.gated_linear(x, weights, biases, live, "silu", norm),
             calls.activate("silu", gate, up, live),
+        )
+        np.testing.assert_array_equal(
+            calls.gated_linear(x, weights[1:], biases[1:], live, "gelu", norm),
+            calls.activate("gelu", up, None, live),
         )
     for weight, own, y in zip(weights, biases, (gate, up), strict=True):
         np.testing.assert_array_equal(
@@ -94,9 +98,10 @@ def test_rope_on_the_way_to_the_cache_has_the_bits_of_its_parts(backend, dtype, 
     np.testing.assert_array_equal(fused[1], written)
 
 
-def test_a_llama_layer_is_six_calls_and_copies_nothing():
+@pytest.mark.parametrize("config", [tiny.BASE, families.OPT], ids=["gated", "plain"])
+def test_a_layer_is_six_calls_and_copies_nothing(config):
     def operations(layers):
-        model = build_model(tiny.BASE | {"num_hidden_layers": layers}, select_backend("cpu"))
+        model = build_model(config | {"num_hidden_layers": layers}, select_backend("cpu"))
         params = jax.eval_shape(partial(prepare, model), model.param_shapes())
         sizes = sizes_of(model.cache_layout(16, "float32"), 32, 512, 4, 16)
         text = Programs(model, params, sizes).forward(16).lower().compile().as_text()

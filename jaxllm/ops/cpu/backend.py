@@ -58,8 +58,10 @@ POLICY = replace(
     keeps_executables=jax.__version_info__ >= (0, 10),  # jax-metal's cannot load them
 )
 
-# A branch's norm is fused into the projections that read it, and its last one into the residual.
+# A branch's norm is fused into the projections that read it, a lone projection into its activation,
+# and the branch's last one into the residual.
 NORMS = Origins[tuple[jax.Array, calls.Norm]]()
+PROJECTIONS = Origins[tuple[jax.Array, Sequence[Weight], Sequence[jax.Array | None] | None]]()
 OUTPUTS = Origins[tuple[jax.Array, Weight, jax.Array | None]]()
 
 
@@ -150,8 +152,19 @@ class CpuBackend(Defaults):
         live: jax.Array,
         biases: Sequence[jax.Array | None] | None = None,
     ) -> list[jax.Array]:
-        x, norm = NORMS.of(x, live) or (x, calls.NO_NORM)
-        return calls.linear(x, *self._prepared(weights, biases), live, norm)
+        source, norm = NORMS.of(x, live) or (x, calls.NO_NORM)
+        results = calls.linear(source, *self._prepared(weights, biases), live, norm)
+        if len(results) == 1:
+            PROJECTIONS.note(results[0], (x, weights, biases), live)
+        return results
+
+    def activate(
+        self, kind: Activation, x: jax.Array, up: jax.Array | None, live: jax.Array
+    ) -> jax.Array:
+        if up is None and (inputs := PROJECTIONS.of(x, live)):
+            source, weights, biases = inputs
+            return self.gated_linear(source, weights, live, biases, kind)
+        return calls.activate(kind, x, up, live)
 
     def gated_linear(
         self,
@@ -290,7 +303,6 @@ class CpuBackend(Defaults):
 
     add_lora = staticmethod(calls.add_lora)
     apply_rope = staticmethod(calls.apply_rope)
-    activate = staticmethod(calls.activate)
     soft_cap = staticmethod(calls.soft_cap)
     allocate = staticmethod(calls.allocate)
     copy_blocks = staticmethod(calls.copy_blocks)
