@@ -35,7 +35,7 @@ export LINT_IMPORTS = import sys; sys.path.append(sys.argv[1]); from importlinte
 test-slow: $(READY)
 	"$(BIN)/pytest" -n 2 -m slow $(ARGS)
 
-# The real models against recorded transformers outputs. Downloads 4.2 GB.
+# The real models against recorded transformers outputs. Downloads 5.5 GB.
 test-checkpoints: $(READY)
 	"$(BIN)/pytest" -m checkpoints -rP $(ARGS)
 
@@ -88,7 +88,7 @@ with-cuda: $(READY)
 # Runs the kernels and whole models.
 check-card: with-cuda
 	JAXLLM_TEST_CARD=1 XLA_PYTHON_CLIENT_PREALLOCATE=false "$(BIN)/pytest" -n auto --maxprocesses 8 \
-		tests/card tests/models/test_families.py $(KERNELS) $(ARGS)
+		tests/card $(addprefix tests/models/test_,families.py pooling.py vision.py) $(KERNELS) $(ARGS)
 
 # Checks and measures the kernels and a server, and writes gpu-results.md.
 benchmark-gpu: with-cuda
@@ -111,7 +111,7 @@ check-metal-slow: $(READY) .venv-metal/ready .venv-mps/ready
 	"$(BIN)/pip" install --quiet --no-compile ziglang
 	"$(BIN)/pytest" tests/arm -m slow $(ARGS)
 
-# The examples of docs/server.md, the chat page in Chromium, and schemathesis.
+# The examples of the docs, the chat page in Chromium, and schemathesis.
 check-clients: $(READY) .venv-clients/ready
 	.venv-clients/bin/pytest -rP tests/clients $(ARGS)
 

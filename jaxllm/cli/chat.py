@@ -51,7 +51,7 @@ def chat(
         raise JaxllmError("jaxllm chat takes one adapter in --lora-modules")
     from jaxllm.engine.startup import start_engine
 
-    engine = start_engine(model, replace(options, max_num_seqs=1))
+    engine = start_engine(model, replace(options, max_num_seqs=1, language_model_only=True))
     engine.requests.check_generates()
     engine.requests.chat_template.require()
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []

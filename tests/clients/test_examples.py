@@ -1,20 +1,17 @@
 """Runs the examples of docs/server.md as they stand, against SmolLM2."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.clients.examples import run_example
 from tests.helpers import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MANUAL = (Path(__file__).parents[2] / "docs/server.md").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -25,21 +22,7 @@ def url():
 
 @pytest.fixture
 def run(url, tmp_path):
-    def example(heading, edit=str):
-        language, code = re.search(rf"### {heading}\n.*?```(\w+)\n(.*?)```", MANUAL, re.S).groups()
-        code = edit(code.replace("http://127.0.0.1:8000", url))
-        path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-        done = subprocess.run(
-            [language, "-c", code],
-            cwd=tmp_path,
-            env=os.environ | path,
-            text=True,
-            capture_output=True,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return example
+    return lambda heading, edit=str: run_example("server.md", heading, [url], tmp_path, edit)
 
 
 def test_anthropic(run):

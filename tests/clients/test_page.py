@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from jaxllm import LLM
-from tests import adapters
+from tests import adapters, vision
 from tests.api.conftest import in_thread, prompts, script  # noqa: F401
 from tests.api.test_faults import Gate
 from tests.helpers import assert_empty, reschedule, wait_until
@@ -69,6 +69,34 @@ def test_an_adapter_can_be_chosen(browser, checkpoint, tmp_path):
             say(page, "Hi")
         assert sent.value.post_data_json["model"] == name
         expect(page.locator(".note")).to_contain_text("2 tokens")
+
+
+def test_pictures_are_attached_removed_and_sent(browser, tmp_path):
+    folder = vision.write_checkpoint(tmp_path, "idefics3")
+    llm = LLM(folder, max_num_seqs=1, max_num_batched_tokens=16)
+    png = vision.file_of(vision.picture(30, 50))
+    contents = {"a.png": png, "b.png": png, "c.png": b"text"}
+    files = [{"name": name, "mimeType": "image/png", "buffer": x} for name, x in contents.items()]
+    with in_thread(llm) as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(server.url)
+        page.get_by_role("button", name="Settings").click()
+        page.get_by_label("Max tokens").fill("2")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files(files)
+        expect(page.locator("#attached .error")).to_contain_text("c.png is not an image")
+        page.get_by_title("Remove a.png").click()
+        with page.expect_request("**/v1/chat/completions") as sent:
+            say(page, "Hi")
+        (message,) = sent.value.post_data_json["messages"]
+        assert [part["type"] for part in message["content"]] == ["image_url", "text"]
+        expect(page.locator(".note")).to_contain_text("2 tokens")
+        expect(page.locator(".user img")).to_have_attribute("alt", "b.png")
+
+
+def test_a_text_model_offers_no_pictures(page):
+    expect(page.get_by_role("button", name="Image")).to_be_hidden()
 
 
 def test_text_stays_text_and_the_conversation_goes_on(page, script, prompts):  # noqa: F811

@@ -11,16 +11,18 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import psutil
 import pytest
 
 from jaxllm.distributed import cluster
 from jaxllm.text.tokenizer import Tokenizer
-from tests import adapters, families, tiny
+from tests import adapters, families, pooling, tiny, vision
 from tests.helpers import JAXLLM, wait_until
 from tests.mesh.models import write_wide
 from tests.mesh.test_engine import on_one_device
+from tests.models.test_pooling import expected as recorded_vectors
 
 SMALL = "--max-num-seqs", 1, "--max-num-batched-tokens", 4
 slow = pytest.mark.slow
@@ -98,6 +100,29 @@ def test_two_hosts_give_transformers_tokens_and_stop_together(folder, how):
             assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
         leader.send_signal(how)
         assert (leader.wait(60), follower.wait(60)) == (0, 0)
+
+
+@slow
+def test_two_hosts_read_a_picture(tmp_path):
+    with hosts(*[[vision.write_checkpoint(tmp_path, "qwen3_vl"), *SMALL]] * 2) as (leader, _):
+        picture = {"url": vision.data_url(vision.picture(30, 50))}
+        parts = [{"type": "image_url", "image_url": picture}]
+        parts.append({"type": "text", "text": "What is this?"})
+        reply = client_of(leader).chat.completions.create(
+            model=None,
+            messages=[{"role": "user", "content": parts}],
+            temperature=0,
+            max_tokens=vision.NEW_TOKENS,
+            extra_body={"ignore_eos": True, "return_token_ids": True},
+        )
+    assert reply.choices[0].token_ids == vision.recorded("qwen3_vl")["replies"][0]["tokens"]
+
+
+@slow
+def test_two_hosts_embed(tmp_path):
+    with hosts(*[[pooling.write_checkpoint(tmp_path, "bert")]] * 2) as (leader, _):
+        (entry,) = client_of(leader).embeddings.create(model=None, input=pooling.TEXTS[0]).data
+    np.testing.assert_allclose(entry.embedding, recorded_vectors("bert", "plain")[0], atol=2e-5)
 
 
 @slow

@@ -15,9 +15,10 @@ from jaxllm.metal_plugin.plugins import STAND_IN
 from jaxllm.ops.metal import memory, passes
 from jaxllm.ops.metal import select as apple
 from jaxllm.runner import runner
-from tests import families, tiny
+from tests import families, pooling, tiny, vision
 from tests.engine.test_llm import GREEDY, PARAMS, PROMPTS, tokens_of
 from tests.helpers import all_logits, padded, reschedule
+from tests.models import test_pooling, test_vision
 from tests.models.test_families import every_family, expected_logits
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
@@ -60,6 +61,21 @@ def test_a_family_gives_the_tokens_of_transformers(tmp_path, compiled, name):
     budget = 132 if "t5" in name else 32
     llm = jaxllm.LLM(folder, backend="metal", max_num_seqs=3, max_num_batched_tokens=budget)
     assert tokens_of(llm.generate(families.PROMPTS, GREEDY)) == families.recorded(name)["greedy"]
+
+
+@pytest.mark.slow_cases("*", but=["mpnet"])
+@pytest.mark.parametrize("name", pooling.EMBEDDERS)
+def test_a_model_embeds_as_sentence_transformers_does(tmp_path, compiled, name):
+    llm = test_pooling.start(tmp_path, name, backend="metal")
+    vectors = test_pooling.vectors(llm, test_pooling.TEXTS)
+    np.testing.assert_allclose(vectors, test_pooling.expected(name, "plain"), atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "mistral3"])
+def test_a_vision_model_gives_the_tokens_of_transformers(tmp_path, compiled, name):
+    llm = jaxllm.LLM(vision.write_checkpoint(tmp_path, name), backend="metal", **SMALL)
+    test_vision.assert_right(llm.chat(vision.CHATS, test_vision.GREEDY), name)
 
 
 def test_a_model_with_the_delta_rule_is_refused_or_left_to_the_cpu(tmp_path, monkeypatch, caplog):

@@ -39,8 +39,8 @@ def start(folder, name, **options):
     return jaxllm.LLM(pooling.write_checkpoint(folder, name), **options)
 
 
-@pytest.mark.slow_cases("*-xla", "bert-*", "mpnet-*", "roberta-*")
-@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.slow_cases("*-xla", "*-pallas*", "bert-*", "mpnet-*", "roberta-*")
+@pytest.mark.parametrize("backend", ["auto", "xla", "pallas-interpret"])
 @pytest.mark.parametrize("name", pooling.EMBEDDERS)
 def test_the_engine_embeds_as_sentence_transformers_does(tmp_path, name, backend):
     llm = start(tmp_path, name, backend=backend)

@@ -79,6 +79,14 @@ def test_the_engine_equals_transformers(tmp_path, name, backend):
         assert_empty(scheduler)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", vision.MODELS)
+def test_the_interpreted_gpu_kernels_equal_transformers(tmp_path, name):
+    options = {"max_num_seqs": 4, "max_num_batched_tokens": 80, "backend": "pallas-interpret"}
+    llm = jaxllm.LLM(vision.write_checkpoint(tmp_path, name), **options)
+    assert_right(llm.chat(vision.CHATS, GREEDY), name)
+
+
 @pytest.mark.slow_cases("*", but=["gemma4", "qwen3_5"])
 @pytest.mark.parametrize("name", vision.MODELS)
 def test_generate_and_score_equal_transformers(tmp_path, name):

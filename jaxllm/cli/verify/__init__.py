@@ -86,7 +86,8 @@ def verify(
     job = {"prompt": prompt, "count": NEW_TOKENS, "ids": ids, "encoded": encoded}
     expected = _reference(found, job)
 
-    llm = LLM(model, **asdict(replace(options, generation_config="vllm", max_model_len=context)))
+    options = replace(options, generation_config="vllm", language_model_only=True)
+    llm = LLM(model, **asdict(replace(options, max_model_len=context)))
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
     drawn, scored = llm.generate(
         [prompt, ids], [greedy, SamplingParams(max_tokens=0, prompt_logprobs=0)]

@@ -12,6 +12,8 @@ def run(folder: str, prompt: list[int], count: int, ids: list[int], encoded: int
     torch.set_grad_enabled(False)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     auto = transformers.AutoModelForSeq2SeqLM if encoded else transformers.AutoModelForCausalLM
+    if not encoded and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
     model = auto.from_pretrained(
         folder,
         dtype=torch.float32,
