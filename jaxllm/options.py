@@ -116,7 +116,7 @@ class EngineOptions:
     max_num_seqs: int = 256
     """The most sequences that run at once."""
     max_num_batched_tokens: int | None = None
-    """The most tokens in one step. By default, 2048, or 512 for a decoder on a CPU or a Mac."""
+    """The most tokens in one step. By default, 2048, or for most models 512 on a CPU or a Mac."""
     block_size: int = 16
     """Tokens in a cache block; a multiple of 8."""
     num_blocks: int | None = None

@@ -66,13 +66,14 @@ def plan(
     firsts: jax.Array | None = None,
     ends: jax.Array | None = None,
 ) -> TaskList:
-    """A query sees its own key and the earlier ones in its window, or else all before `ends`.
+    """A query sees its own key and the earlier ones in its window, and with `ends` all up to there.
 
     It never sees those before `firsts`. Both are [seqs].
     """
     (seqs, width), (queries, size) = block_tables.shape, tiling
     num_tiles = min(_most_tiles(tokens, seqs, queries), size)
-    size = min(size, num_tiles * tasks_per_tile(queries, block_size, width * block_size, window))
+    reach = window if ends is None else None  # a window limits only how far back a query sees
+    size = min(size, num_tiles * tasks_per_tile(queries, block_size, width * block_size, reach))
     span = span_blocks(queries, block_size)
     if num_tiles == 1:  # one long task, which leaves nothing to merge
         size, span = 1, size * span

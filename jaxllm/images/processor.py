@@ -11,7 +11,8 @@ from PIL import Image
 Pixels = Annotated[int, msgspec.Meta(gt=0, le=1 << 15)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 # It has no bounds, since msgspec corrupts memory if a union has those beside a tuple.
-Colours = float | tuple[float, float, float]
+Level = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # which NaN is not
+Colours = Level | tuple[Level, Level, Level]
 Shape = tuple[int, int]  # a height and a width
 
 
