@@ -11,8 +11,7 @@ from PIL import Image
 Pixels = Annotated[int, msgspec.Meta(gt=0, le=1 << 15)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 # It has no bounds, since msgspec corrupts memory if a union has those beside a tuple.
-Level = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]  # which NaN is not
-Colours = Level | tuple[Level, Level, Level]
+Colours = float | tuple[float, float, float]
 Shape = tuple[int, int]  # a height and a width
 
 
@@ -45,6 +44,8 @@ class ImageProcessor(msgspec.Struct, frozen=True, kw_only=True):
     image_std: Colours = 0.5
 
     def __post_init__(self) -> None:
+        if not np.isfinite(np.add(self.image_mean, self.image_std)).all():
+            raise ValueError("image_mean and image_std must be finite")
         if self.do_normalize and not np.all(self.image_std):
             raise ValueError("image_std has a zero")
 
