@@ -111,7 +111,7 @@ check-metal-slow: $(READY) .venv-metal/ready .venv-mps/ready
 	"$(BIN)/pip" install --quiet --no-compile ziglang
 	"$(BIN)/pytest" tests/arm -m slow $(ARGS)
 
-# The examples of the docs, the chat page in Chromium, and schemathesis.
+# The examples of the docs, the chat page in Chromium, HAProxy, Prometheus and schemathesis.
 check-clients: $(READY) .venv-clients/ready
 	.venv-clients/bin/pytest -rP tests/clients $(ARGS)
 

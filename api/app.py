@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any
 
 from litestar import Litestar, Response, get, post
@@ -9,49 +10,44 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, ServiceUnavailableException
 from litestar.handlers import HTTPRouteHandler
 
-from jaxllm.api import errors, openapi, page
+from jaxllm.api import errors, lora, openapi, page, routes
+from jaxllm.api.catalog import Catalog
 from jaxllm.api.http import access
+from jaxllm.api.http.readiness import Readiness
 from jaxllm.api.http.transport import HttpRequest
 from jaxllm.api.jobs.bodies import MAX_BODY_BYTES, Body, GeneratingBody
 from jaxllm.api.jobs.job import Json
 from jaxllm.api.metrics import CONTENT_TYPE, exposition
-from jaxllm.api.options import ServerOptions, check_names
+from jaxllm.api.options import ServerOptions
 from jaxllm.api.protocols import tokens
-from jaxllm.api.protocols.chat import ChatBody
-from jaxllm.api.protocols.completions import CompletionBody, GenerateBody
-from jaxllm.api.protocols.embeddings import CohereEmbedBody, EmbeddingsBody
 from jaxllm.api.protocols.messages import MessagesBody
 from jaxllm.api.protocols.pooling import PoolingBody
-from jaxllm.api.protocols.responses import ResponseBody
-from jaxllm.api.protocols.scores import ClassifyBody, RerankBody, ScoreBody
 from jaxllm.api.service import Service
 from jaxllm.engine.async_engine import BackgroundEngine
 
 
 def create_app(
-    engine: BackgroundEngine, model_name: str, options: ServerOptions, on_loopback: bool
+    engine: BackgroundEngine,
+    model_name: str,
+    options: ServerOptions,
+    on_loopback: bool,
+    readiness: Readiness,
 ) -> Litestar:
     handlers = [
-        _generating("/v1/chat/completions", ChatBody, "Reply to a chat."),
-        _generating("/v1/completions", CompletionBody, "Continue prompts."),
-        _generating("/v1/responses", ResponseBody, "Reply as OpenAI's Responses API does."),
-        _generating("/v1/messages", MessagesBody, "Reply as Anthropic's Messages API does."),
-        _generating("/generate", GenerateBody, "One text in, and one out."),
-        _pooling(["/v1/embeddings"], EmbeddingsBody, "Embed texts."),
-        _pooling(["/v2/embed"], CohereEmbedBody, "Embed texts, as Cohere's API does."),
-        _pooling(["/v1/rerank", "/v2/rerank", "/rerank"], RerankBody, "Rank documents."),
-        _pooling(["/score", "/v1/score"], ScoreBody, "Score pairs of texts."),
-        _pooling(["/classify"], ClassifyBody, "Classify texts, or get their rewards."),
+        *(_generating(path, *route) for path, route in routes.GENERATING.items()),
+        *(_pooling(path, *route) for path, route in routes.POOLING.items()),
         _computing("/v1/messages/count_tokens", MessagesBody, tokens.count_tokens, "Count tokens."),
         _computing("/tokenize", tokens.TokenizeBody, tokens.tokenize, "Text or a chat to ids."),
         _computing("/detokenize", tokens.DetokenizeBody, tokens.detokenize, "Ids to text."),
-        *(tokenizer_info, models, model, health, metrics, chat_page, document),
+        *(tokenizer_info, models, model, health, ready, release, metrics, chat_page, document),
+        *((lora.load, lora.unload) if options.allow_runtime_lora_updating else ()),
     ]
-    check_names(model_name, engine.engine.requests.adapters)
-    service = Service(engine, model_name, options.log_requests)
+    names = model_name, *options.served_model_name[1:]
+    service = Service(engine, Catalog(names, engine.engine.requests.adapters), options.log_requests)
+    state = {"service": service, "created": int(time.time()), "readiness": readiness}
     return Litestar(
         handlers,
-        state=State({"service": service, "created": int(time.time()), "handlers": handlers}),
+        state=State(state | {"handlers": handlers, "root_path": options.root_path}),
         on_startup=[engine.start],
         on_shutdown=[engine.stop],
         guards=access.guards(options, on_loopback),
@@ -71,12 +67,12 @@ def _generating(path: str, kind: type[GeneratingBody], summary: str) -> HTTPRout
     return post(path, status_code=200, summary=summary, body=kind)(handle)
 
 
-def _pooling(paths: list[str], kind: type[PoolingBody[Any]], summary: str) -> HTTPRouteHandler:
+def _pooling(path: str, kind: type[PoolingBody[Any]], summary: str) -> HTTPRouteHandler:
     async def handle(request: HttpRequest, state: State) -> Response[Any]:
         service: Service = state.service
         return await service.pool(request, kind)
 
-    return post(paths, status_code=200, summary=summary, body=kind)(handle)
+    return post(path, status_code=200, summary=summary, body=kind)(handle)
 
 
 def _computing(path: str, kind: type[Body], answer: Any, summary: str) -> HTTPRouteHandler:
@@ -94,7 +90,7 @@ async def tokenizer_info(state: State) -> Json:
 
 @get("/v1/models", summary="List the model and its adapters.")
 async def models(request: HttpRequest, state: State) -> Json:
-    names = state.service.names
+    names = state.service.catalog.names
     entries = [_model_entry(request, state, name) for name in names]
     ends = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     return {"object": "list", "data": entries} | (ends if errors.is_anthropic(request) else {})
@@ -104,9 +100,9 @@ async def models(request: HttpRequest, state: State) -> Json:
 async def model(request: HttpRequest, state: State) -> Json:
     asked = request.path_params["name"].strip("/")
     # A folder's name may have slashes at its ends.
-    name = next((name for name in state.service.names if name.strip("/") == asked), asked)
-    state.service.check_model(name)
-    return _model_entry(request, state, name or state.service.model_name)
+    name = next((name for name in state.service.catalog.names if name.strip("/") == asked), asked)
+    state.service.catalog.adapter_for(name)
+    return _model_entry(request, state, name or state.service.catalog.name)
 
 
 @get("/health", summary="200 while the engine runs, else 503.", public=True)
@@ -116,9 +112,21 @@ async def health(state: State) -> dict[str, str]:
     return {"status": "ok"}
 
 
+@get("/ready", summary="200 while a proxy should send requests here, else 503.", public=True)
+async def ready(state: State) -> dict[str, str]:
+    if not state.readiness.ask() or state.service.engine.failure:
+        raise ServiceUnavailableException("the server is shutting down")
+    return {"status": "ok"}
+
+
+@get("/version", summary="jaxllm's version.")
+async def release() -> dict[str, str]:
+    return {"version": version("jaxllm")}
+
+
 @get("/metrics", summary="Statistics for Prometheus.", media_type=CONTENT_TYPE, public=True)
 async def metrics(state: State) -> bytes:
-    return exposition(state.service.engine.engine, state.service.model_name)
+    return exposition(state.service.engine.engine, state.service.catalog.name)
 
 
 @get("/", summary="A chat page.", media_type="text/html", public=True)
@@ -129,16 +137,19 @@ async def chat_page() -> Response[str]:
 
 @get("/openapi.json", summary="This document.", public=True)
 async def document(state: State) -> Json:
-    return openapi.document(state.handlers, state.service.model_name)
+    return openapi.document(state.handlers, state.service.catalog.name, state.root_path)
 
 
 def _model_entry(request: HttpRequest, state: State, name: str) -> Json:
-    base, limit = state.service.model_name, state.service.factory.max_model_len
+    base, limit = state.service.catalog.name, state.service.factory.max_model_len
     if errors.is_anthropic(request):
         created = datetime.fromtimestamp(state.created, UTC)
         entry = {"id": name, "type": "model", "display_name": name, "created_at": created}
         return entry | {"lifecycle": "active", "max_input_tokens": limit}
     entry = {"id": name, "object": "model", "created": state.created, "owned_by": "jaxllm"}
     kinds = ["text", "image"] if state.service.factory.images else ["text"]
-    entry |= {"parent": None if name == base else base, "input_modalities": kinds}
+    entry |= {
+        "parent": base if name in state.service.catalog.adapters else None,
+        "input_modalities": kinds,
+    }
     return entry | {"max_model_len": limit}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from litestar import Request, Response
 from litestar.exceptions import HTTPException
 
-from jaxllm.errors import EngineError, OverloadError, RequestError
+from jaxllm.errors import ContextError, EngineError, OverloadError, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +18,20 @@ ANTHROPIC_KINDS = KINDS | {
 }
 
 
+class StreamedError(RequestError):
+    """A refusal that must come as the server-sent `events` of a stream, with status 200."""
+
+    def __init__(self, error: RequestError, events: bytes) -> None:
+        super().__init__(str(error), error.param, error.code)
+        self.events = events
+
+
 class Failure(NamedTuple):
     status: int
     message: str
     param: str | None = None
     code: str | None = None
+    overflow: tuple[int, int] | None = None  # a prompt's tokens, and the most that fit
 
     def for_openai(self) -> dict[str, Any]:
         kind = KINDS.get(self.status, "invalid_request_error")
@@ -33,15 +42,17 @@ class Failure(NamedTuple):
     def for_anthropic(self) -> dict[str, Any]:
         kind = ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
         kind = "api_error" if self.status >= 500 else kind
-        # Agents shorten their history when they read these words.
-        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        opening = ""
+        if self.overflow:  # Claude Code compacts its history by the gap between these numbers
+            opening = "prompt is too long: {} tokens > {} maximum; ".format(*self.overflow)
         return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
 
 
 def describe(error: Exception) -> Failure:
     if isinstance(error, RequestError):
         status = 404 if error.code == "model_not_found" else 400
-        return Failure(status, str(error), error.param, error.code)
+        overflow = (error.count, error.most) if isinstance(error, ContextError) else None
+        return Failure(status, str(error), error.param, error.code, overflow)
     if isinstance(error, HTTPException):
         code = "invalid_api_key" if error.status_code == 401 else None
         return Failure(error.status_code, error.detail, code=code)
@@ -58,6 +69,8 @@ def is_anthropic(request: Request[Any, Any, Any]) -> bool:
 
 
 def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
+    if isinstance(error, StreamedError):
+        return Response(error.events, status_code=200, media_type="text/event-stream")
     failure = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if failure.status == 429:

@@ -1,4 +1,4 @@
-"""The engine's statistics in Prometheus's format, under vLLM's names."""
+"""The engine's statistics in Prometheus's format. Each has vLLM's name, and ours."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,13 @@ from prometheus_client.registry import Collector
 from jaxllm.engine.engine import Engine
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
-LABELS = ["model_name"]
+# Names that vLLM has dropped, and that production-stack's router or dashboards still read.
+OLDER_NAMES = {
+    "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "prefix_cache_queries": "gpu_prefix_cache_queries",
+    "prefix_cache_hits": "gpu_prefix_cache_hits",
+    "inter_token_latency_seconds": "time_per_output_token_seconds",
+}
 
 
 def exposition(engine: Engine, model_name: str) -> bytes:
@@ -25,10 +31,16 @@ class _Collector(Collector):
     """Reads the statistics only when they are scraped, so that a step needs no lock."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
-        self._stats, self._scheduler, self._labels = engine.stats, engine.scheduler, [model_name]
+        self._stats, self._scheduler, self._model_name = engine.stats, engine.scheduler, model_name
 
     def collect(self) -> Iterator[Metric]:
         return itertools.chain(self._gauges(), self._counters(), self._histograms())
+
+    def _series(self, name: str) -> Iterator[tuple[str, list[str], list[str]]]:
+        """A metric's full names, each with its labels and their values."""
+        yield f"jaxllm:{name}", ["model_name"], [self._model_name]
+        for theirs in filter(None, (name, OLDER_NAMES.get(name))):
+            yield f"vllm:{theirs}", ["engine", "model_name"], ["0", self._model_name]
 
     def _gauges(self) -> Iterator[Metric]:
         scheduler = self._scheduler
@@ -42,9 +54,10 @@ class _Collector(Collector):
                 "The share of swap space held, 0 to 1.",
             ),
         ):
-            gauge = GaugeMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)
-            gauge.add_metric(self._labels, value)
-            yield gauge
+            for full_name, labels, values in self._series(name):
+                gauge = GaugeMetricFamily(full_name, meaning, labels=labels)
+                gauge.add_metric(values, value)
+                yield gauge
 
     def _counters(self) -> Iterator[Metric]:
         stats, scheduler = self._stats, self._scheduler
@@ -68,15 +81,16 @@ class _Collector(Collector):
             ),
             ("num_failed_steps", stats.failed_steps, "Steps that raised an error."),
         ):
-            counter = CounterMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)
-            counter.add_metric(self._labels, value)
-            yield counter
-        ended = CounterMetricFamily(
-            "jaxllm:request_success", "Requests that ended.", labels=[*LABELS, "finished_reason"]
-        )
-        for reason, count in stats.ended.items():
-            ended.add_metric([*self._labels, reason], count)
-        yield ended
+            for full_name, labels, values in self._series(name):
+                counter = CounterMetricFamily(full_name, meaning, labels=labels)
+                counter.add_metric(values, value)
+                yield counter
+        for full_name, labels, values in self._series("request_success"):
+            labels.append("finished_reason")
+            ended = CounterMetricFamily(full_name, "Requests that ended.", labels=labels)
+            for reason, count in stats.ended.items():
+                ended.add_metric([*values, reason], count)
+            yield ended
 
     def _histograms(self) -> Iterator[Metric]:
         stats = self._stats
@@ -88,12 +102,15 @@ class _Collector(Collector):
             ("request_queue_time_seconds", stats.queue_time, "From arrival to the first step."),
             ("request_prefill_time_seconds", stats.prefill_time, "From that step to a token."),
             ("request_decode_time_seconds", stats.decode_time, "From the first token to the last."),
+            ("request_inference_time_seconds", stats.inference_time, "Prefill and decode."),
+            ("request_max_num_generation_tokens", stats.longest_output, "In its longest output."),
             ("request_prompt_tokens", stats.request_prompt_tokens, "Tokens in a prompt."),
             ("request_generation_tokens", stats.request_generated_tokens, "Tokens in a reply."),
             ("iteration_tokens_total", stats.step_tokens, "Tokens in a step."),
         ):
             bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
-            family = HistogramMetricFamily(f"jaxllm:{name}", meaning, labels=LABELS)
-            family.add_metric(self._labels, buckets, histogram.total)
-            yield family
+            for full_name, labels, values in self._series(name):
+                family = HistogramMetricFamily(full_name, meaning, labels=labels)
+                family.add_metric(values, buckets, histogram.total)
+                yield family

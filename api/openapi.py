@@ -28,7 +28,7 @@ class Error(msgspec.Struct):
     error: ErrorDetail
 
 
-def document(handlers: Sequence[HTTPRouteHandler], model_name: str) -> Json:
+def document(handlers: Sequence[HTTPRouteHandler], model_name: str, root_path: str) -> Json:
     bodies = {handler.opt["body"] for handler in handlers if "body" in handler.opt}
     kinds = [Error, *sorted(bodies, key=lambda body: body.__name__)]
     _, schemas = msgspec.json.schema_components(kinds, ref_template=PLACES)
@@ -43,6 +43,7 @@ def document(handlers: Sequence[HTTPRouteHandler], model_name: str) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "jaxllm", "version": version("jaxllm")},
+        "servers": [{"url": root_path or "/"}],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": KEYS},
     }

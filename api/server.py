@@ -18,9 +18,13 @@ import uvicorn
 
 from jaxllm.api.app import create_app
 from jaxllm.api.http.connections import Acceptor, Connection, check_all
+from jaxllm.api.http.exchange import Observer, log_access, observed
 from jaxllm.api.http.lanes import paced
+from jaxllm.api.http.readiness import Readiness
+from jaxllm.api.http.tls import tls_context
 from jaxllm.api.options import ServerOptions
 from jaxllm.api.status import StatusLog
+from jaxllm.api.tracing import Tracer
 from jaxllm.engine.async_engine import BackgroundEngine
 from jaxllm.engine.engine import Engine
 from jaxllm.errors import EngineError, JaxllmError
@@ -50,13 +54,20 @@ class Server(uvicorn.Server):
     failing_seconds = 0.0  # how long /health says 503 between the engine's failure and the exit
 
     def __init__(
-        self, engine: Engine, model_name: str, listener: socket.socket, options: ServerOptions
+        self,
+        engine: Engine,
+        model_name: str,
+        listener: socket.socket,
+        options: ServerOptions,
+        tracer: Tracer | None = None,
     ) -> None:
         self._engine = BackgroundEngine(engine, options.max_num_queued_reqs)
         engine.requests.prepare()
         if engine.requests.images:
             engine.requests.images.most_held_bytes = MOST_IMAGE_BYTES
-        self._status = StatusLog(engine)
+        self._status = None if options.disable_log_stats else StatusLog(engine)
+        self._tls, self._tracer = tls_context(options), tracer
+        self._readiness = Readiness(options.shutdown_delay)
         self._model_name = model_name
         self._listener = listener
         self._out_of_time = EngineError("the server is shutting down")
@@ -64,8 +75,11 @@ class Server(uvicorn.Server):
         self._drain_seconds = options.shutdown_timeout
         self._client_timeout = options.timeout_client
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        app = paced(create_app(self._engine, model_name, options, on_loopback, self._readiness))
+        observers: list[Observer] = [] if options.disable_uvicorn_access_log else [log_access]
+        observers += [tracer.record] if tracer else []
         config = uvicorn.Config(
-            paced(create_app(self._engine, model_name, options, on_loopback)),
+            observed(app, options.root_path, self._readiness, observers),
             http=Connection,
             timeout_keep_alive=options.timeout_keep_alive,
             log_config=None,
@@ -80,8 +94,9 @@ class Server(uvicorn.Server):
         with _explained(host, port):
             self._listener.listen(BACKLOG)
         host = f"[{host}]" if ":" in host else host
-        log.info("Chat page: http://%s:%d/", host, port)
-        log.info("Serving %s at http://%s:%d/v1", self._model_name, host, port)
+        address = f"{'https' if self._tls else 'http'}://{host}:{port}"
+        log.info("Chat page: %s/", address)
+        log.info("Serving %s at %s/v1", self._model_name, address)
         self.run()
         if self._engine.failure and self._engine.failure is not self._out_of_time:
             raise self._engine.failure
@@ -89,15 +104,18 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])  # uvicorn is given no socket, and so accepts nothing itself
         connect = functools.partial(Connection, self.config, self.server_state, self.lifespan.state)
-        self._acceptor = Acceptor(self._listener, connect)
+        self._acceptor = Acceptor(self._listener, connect, self._tls)
 
     async def on_tick(self, counter: int) -> bool:
-        self._status.tick()
+        if self._status:
+            self._status.tick()
         if counter % CHECK_TICKS == 0:
             connections = cast(set[Connection], self.server_state.connections)
             self._engine.num_unsent = check_all(connections, self._client_timeout)
         if self._engine.failure:
             self._closes = min(self._closes, time.monotonic() + self.failing_seconds)
+        if time.monotonic() >= self._readiness.stops_at and not self.should_exit:
+            super().handle_exit(signal.SIGTERM, None)
         return await super().on_tick(counter) or time.monotonic() >= self._closes
 
     def abandon(self, reason: str) -> None:
@@ -105,8 +123,12 @@ class Server(uvicorn.Server):
         self._engine.abandon(EngineError(f"the engine has stopped: {reason}"))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit or sig == signal.SIGINT:
+        """The first SIGTERM lets a proxy turn away, and then requests finish. Others are urgent."""
+        if self.should_exit or self._readiness.is_leaving or sig == signal.SIGINT:
             self._drain_seconds = 0
+        elif delay := self._readiness.leave():
+            log.info("/ready now says 503, and requests are taken for %g s more", delay)
+            return
         if not self.should_exit:
             super().handle_exit(sig, frame)
 
@@ -127,6 +149,8 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):  # their clients are not reading
             connection.transport.abort()
         await closing
+        if self._tracer:
+            self._tracer.close()
 
 
 @contextlib.contextmanager

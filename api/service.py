@@ -10,16 +10,18 @@ from typing import Any
 import msgspec
 from litestar import Response
 
+from jaxllm.api.catalog import Catalog
 from jaxllm.api.http import access, transport
+from jaxllm.api.http.exchange import Exchange
 from jaxllm.api.http.lanes import Lanes
 from jaxllm.api.http.outbox import Outbox, Outlet
 from jaxllm.api.http.transport import HttpRequest
-from jaxllm.api.jobs.bodies import B, Body, GeneratingBody, parse
-from jaxllm.api.jobs.job import FEW_PROMPTS, Job, Json, Reply, new_id
+from jaxllm.api.jobs.bodies import B, GeneratingBody, parse
+from jaxllm.api.jobs.job import FEW_PROMPTS, Job, Json, Reply
 from jaxllm.api.protocols.pooling import PoolingBody
 from jaxllm.api.stream import ReplyStream
 from jaxllm.engine.async_engine import BackgroundEngine, Mailbox
-from jaxllm.errors import RequestError
+from jaxllm.errors import ContextError
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.request import Request
 from jaxllm.request.tasks import Task
@@ -35,7 +37,7 @@ class Service:
     """Handles requests. Work that may take long goes to a thread, so that other streams go on."""
 
     engine: BackgroundEngine
-    model_name: str
+    catalog: Catalog
     log_requests: bool
     outbox: Outbox = field(default_factory=Outbox)
 
@@ -46,17 +48,6 @@ class Service:
     @property
     def factory(self) -> RequestFactory:
         return self.engine.engine.requests
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names that are served: the model's, and then its adapters'."""
-        return self.model_name, *self.factory.adapters
-
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            served = " or ".join(map(repr, self.names))
-            message = f"the model {name!r} is not served here; use {served}"
-            raise RequestError(message, "model", "model_not_found")
 
     async def compute(
         self, http: HttpRequest, kind: type[B], answer: Callable[[B, RequestFactory, bytes], Json]
@@ -82,7 +73,7 @@ class Service:
         close = functools.partial(self.engine.close, mailbox)
         if streams:
             stream = ReplyStream(reply, Outlet.of(http.scope), self.outbox)
-            return transport.event_stream(stream.body(self.engine, mailbox), close)
+            return transport.event_stream(stream.body(self.engine, mailbox), close, stream.close)
         try:
             data = await transport.while_connected(http, self._whole(reply, mailbox))
         finally:
@@ -93,27 +84,27 @@ class Service:
         """Handles a route that embeds, scores or classifies."""
         caller = access.caller(http)
 
-        def admit() -> tuple[PoolingBody[Any], Task]:
+        def admit() -> tuple[PoolingBody[Any], Task, str]:
             body = self._parse(upload.data, kind)
             self.engine.check_room()
-            params = body.params(self._adapter(body), body.prefix_salt(caller))
+            params = body.params(self.catalog.adapter_for(body.model), body.prefix_salt(caller))
             task = body.task(self.factory, params)
-            self._log(new_id("pool"), task.requests)
-            return body, task
+            self._note(http, task.requests)
+            return body, task, params.adapter or self.catalog.name
 
         async def run() -> bytes:
             async for _ in self.engine.read(mailbox):
                 pass
-            reply = functools.partial(body.whole, task, self._adapter(body) or self.model_name)
+            reply = functools.partial(body.whole, task, model)
             if len(task.requests) <= FEW_PROMPTS:
                 return msgspec.json.encode(reply())
             return await asyncio.to_thread(lambda: transport.encode_in_pieces(reply()))
 
         async with self.lanes.read(http) as upload:
             if upload.data.count(b",") > FEW_COMMAS or upload.lane:
-                body, task = await (upload.lane or self.lanes.medium).run(http, admit)
+                body, task, model = await (upload.lane or self.lanes.medium).run(http, admit)
             else:
-                body, task = await self.lanes.on_loop(admit)
+                body, task, model = await self.lanes.on_loop(admit)
         mailbox = self.engine.submit(task.requests)
         try:
             data = await transport.while_connected(http, run())
@@ -132,9 +123,12 @@ class Service:
             return body, body.job(self.factory)
 
         def admit(body: GeneratingBody, job: Job) -> tuple[Reply, bool]:
-            adapter, salt = self._adapter(body), body.prefix_salt(caller)
-            submission = job.admit(self.factory, self.model_name, adapter, salt)
-            self._log(submission.key, submission.requests)
+            adapter, salt = self.catalog.adapter_for(body.model), body.prefix_salt(caller)
+            try:
+                submission = job.admit(self.factory, self.catalog.name, adapter, salt)
+            except ContextError as error:
+                raise body.overflow(error, adapter or self.catalog.name) from None
+            self._note(http, submission.requests)
             return body.reply(submission), bool(body.stream)
 
         async with self.lanes.read(http) as upload:
@@ -149,16 +143,16 @@ class Service:
 
     def _parse(self, data: bytes, kind: type[B]) -> B:
         body = parse(data, kind)
-        self.check_model(body.model)
+        self.catalog.adapter_for(body.model)
         return body
 
-    def _adapter(self, body: Body) -> str | None:
-        return body.model if body.model in self.factory.adapters else None
-
-    def _log(self, key: str, requests: list[Request]) -> None:
+    def _note(self, http: HttpRequest, requests: list[Request]) -> None:
+        exchange = Exchange.of(http)
+        exchange.requests = requests
         for request in requests if self.log_requests else ():
+            prompt = self.factory.tokenizer.decode_all(request.prompt)
             # %r keeps a prompt from forging a line of the log, or steering the terminal.
-            log.info("Request %s: %r", key, self.factory.tokenizer.decode_all(request.prompt))
+            log.info("Request %s: %r", exchange.id, prompt)
 
     async def _whole(self, reply: Reply, mailbox: Mailbox) -> bytes:
         events = [reply.submission.event(delta) async for delta in self.engine.read(mailbox)]

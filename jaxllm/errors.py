@@ -19,6 +19,17 @@ class RequestError(JaxllmError, ValueError):
         self.code = code
 
 
+class ContextError(RequestError):
+    """A prompt has `count` tokens or more, where only `most` fit."""
+
+    def __init__(self, message: str, count: int, most: int) -> None:
+        super().__init__(message, "prompt", "context_length_exceeded")
+        self.count, self.most = count, most
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return type(self), (str(self), self.count, self.most)
+
+
 class ArgumentError(JaxllmError, ValueError):
     """An argument of a function has the wrong shape, type or value."""
 

@@ -14,6 +14,13 @@ from cyclopts import Parameter
 from jaxllm.errors import JaxllmError, first_line
 
 MOST_DRAFTED = 64
+# These options are held as JSON text, which keeps them hashable. In Python each may be a dict.
+JSON_OBJECTS = (
+    "default_chat_template_kwargs",
+    "hf_overrides",
+    "mm_processor_kwargs",
+    "override_generation_config",
+)
 SEVERAL = Parameter(consume_multiple=True, json_list=True, negative=(), show_default=False)
 # vLLM's names
 ToolCallParser = Literal[
@@ -103,12 +110,18 @@ class EngineOptions:
     """The branch, tag or commit of a model on the hub."""
     hf_token_path: Path | None = None
     """A file that holds a Hugging Face token. By default, HF_TOKEN or the token saved by login."""
+    hf_overrides: str | None = None
+    """Changes to the checkpoint's config.json, as JSON, such as {"rope_theta": 1000000}."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto is the checkpoint's own, if the device has it."""
     quantization: Literal["fp8", "int8", "int4"] | None = None
     """Rounds the large matrices while loading. A quantized checkpoint needs no such option."""
     lora_modules: Annotated[tuple[str, ...], SEVERAL] = ()
     """LoRA adapters for requests to choose from. Each is NAME=PATH: a PEFT folder or hub id."""
+    max_loras: int | None = None
+    """With --allow-runtime-lora-updating, the room for adapters beside those. By default, 4."""
+    max_lora_rank: int = 16
+    """The highest rank of an adapter that is loaded at run time."""
     kv_cache_dtype: Literal["auto", "float32", "fp8_e5m2", "fp8_e4m3", "int8"] = "auto"
     """The type that keys and values are kept in. auto is the weights' type."""
     max_model_len: int | None = None
@@ -136,6 +149,8 @@ class EngineOptions:
     """Reuse the cache blocks of prompts that start alike."""
     chat_template: Path | None = None
     """In place of the checkpoint's: a Jinja file, or llama-2, chatml, vicuna, alpaca or plain."""
+    default_chat_template_kwargs: str | None = None
+    """Variables for the template, as JSON, such as {"enable_thinking": false}. A request's win."""
     tool_call_parser: ToolCallParser = "auto"
     """How the model writes tool calls. auto finds out from the chat template."""
     reasoning_parser: ReasoningParser = "auto"
@@ -150,9 +165,13 @@ class EngineOptions:
     """The hosts that images may be fetched from, each with an optional :PORT. By default, none."""
     allowed_local_media_path: str | None = None
     """The folder under which file: URLs may name images. By default, none."""
-    generation_config: Literal["auto", "vllm"] = "auto"
-    """auto takes sampling defaults from generation_config.json; vllm leaves them neutral.
-    They are always neutral on parameters that the caller has loaded."""
+    generation_config: str = "auto"
+    """auto takes sampling defaults from generation_config.json, a folder from the file in it, and
+    vllm leaves them neutral. auto does too, on parameters that the caller has loaded."""
+    override_generation_config: str | None = None
+    """Sampling defaults in place of those, as JSON, such as {"temperature": 0.5}."""
+    seed: Annotated[int | None, Parameter(parse=False)] = None  # some commands have their own
+    """Seeds the sequence of seeds for requests that have none. By default, those are random."""
     tensor_parallel_size: int = 1
     """The number of devices, on all hosts together, that share each layer and the cache."""
     enable_expert_parallel: bool = False
@@ -174,6 +193,9 @@ class EngineOptions:
             if name == "speculative_tokens":
                 if not (isinstance(value, int) and 0 <= value <= MOST_DRAFTED):
                     self._refuse(name, f"from 0 to {MOST_DRAFTED}")
+            elif name == "seed":
+                if not isinstance(value, int):
+                    self._refuse(name, "an integer")
             elif field.type in (int, int | None) and not (isinstance(value, int) and value > 0):
                 self._refuse(name, "a positive integer")
             if field.type == Path | None:
@@ -182,7 +204,13 @@ class EngineOptions:
         kinds = {"speculative_config": SpeculativeConfig, "limit_mm_per_prompt": MediaLimits}
         for name, kind in kinds.items():
             object.__setattr__(self, name, _from_json(name, kind, getattr(self, name)))
+        for name in JSON_OBJECTS:
+            object.__setattr__(self, name, self._as_json(name))
         self._check_media()
+        if self.generation_config not in ("auto", "vllm") and not self.generation_file.is_file():
+            self._refuse("generation_config", "auto, vllm or a folder with generation_config.json")
+        if self.parsed("default_chat_template_kwargs").keys() & {"messages", "tools"}:
+            self._refuse("default_chat_template_kwargs", "free of the keys messages and tools")
         if self.quantization not in (None, "fp8", "int8", "int4"):
             self._refuse("quantization", "fp8, int8 or int4")
         if self.block_size % 8:
@@ -202,7 +230,12 @@ class EngineOptions:
         """The changes to the image processor's settings, or None if no images are taken."""
         if self.language_model_only or not self.limit_mm_per_prompt.image:
             return None
-        return dict(json.loads(self.mm_processor_kwargs or "{}"))
+        return self.parsed("mm_processor_kwargs")
+
+    @property
+    def generation_file(self) -> Path:
+        """For a `generation_config` that names a folder."""
+        return Path(self.generation_config).expanduser() / "generation_config.json"
 
     @property
     def media_folder(self) -> Path | None:
@@ -215,17 +248,22 @@ class EngineOptions:
         names = {"auto": weight_dtype, "fp8_e5m2": "float8_e5m2", "fp8_e4m3": "float8_e4m3fn"}
         return names.get(self.kv_cache_dtype, self.kv_cache_dtype)
 
+    def parsed(self, name: str) -> dict[str, Any]:
+        """The value of one of JSON_OBJECTS."""
+        return dict(json.loads(getattr(self, name) or "{}"))
+
+    def _as_json(self, name: str) -> str | None:
+        given = getattr(self, name) or {}
+        try:
+            given = json.loads(given) if isinstance(given, str) else given
+            return json.dumps(given) if msgspec.convert(given, dict) else None
+        except (TypeError, ValueError, msgspec.ValidationError):
+            self._refuse(name, "a JSON object")
+
     def _check_media(self) -> None:
-        """In Python, the processor's settings may be a dict, and the domains one string."""
-        changes: Any = self.mm_processor_kwargs or {}
+        """In Python, the domains may be one string."""
         domains = self.allowed_media_domains or ()
         object.__setattr__(self, "limit_mm_per_prompt", self.limit_mm_per_prompt or MediaLimits())
-        try:
-            changes = json.loads(changes) if isinstance(changes, str) else changes
-            text = json.dumps(msgspec.convert(changes, dict)) if changes else None
-        except (TypeError, ValueError, msgspec.ValidationError):
-            self._refuse("mm_processor_kwargs", "a JSON object")
-        object.__setattr__(self, "mm_processor_kwargs", text)
         hosts = tuple(map(str.lower, [domains] if isinstance(domains, str) else domains))
         if not all(re.fullmatch(r"[^/*@\s]+", host) for host in hosts):
             self._refuse("allowed_media_domains", "host names, with no scheme, path or *")

@@ -1,7 +1,7 @@
-"""Progress bars for the slow parts of start-up."""
+"""Progress bars for slow work."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeVar
 
 from rich.console import Console
@@ -10,8 +10,8 @@ from rich.progress import track
 T = TypeVar("T")
 
 
-def progress(items: Sequence[T], description: str) -> Iterable[T]:
-    """Yields the items under a bar on stderr."""
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    """Yields the items under a bar on stderr. Unless they have a length, give their `total`."""
     # A notebook would keep every frame, so like a log file it gets only the last.
     console = Console(stderr=True, force_jupyter=False, force_terminal=sys.stderr.isatty())
-    return track(items, description=description.ljust(15), console=console)
+    return track(items, description=description.ljust(15), total=total, console=console)

@@ -131,6 +131,7 @@ def beam_searches(prompts, **shared):
 def serving(*arguments):
     """Runs `jaxllm serve` on a free port. Yields the process, its URL and its start-up log."""
     command = [JAXLLM, "serve", *map(str, arguments), "--port", "0"]
+    command.append("--disable-uvicorn-access-log")  # nothing reads the pipe, which would fill up
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""

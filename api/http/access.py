@@ -41,7 +41,8 @@ def guards(options: ServerOptions, on_loopback: bool) -> list[Guard]:
 
 def cors(origins: Sequence[str]) -> CORSConfig | None:
     allowed = [origin.rstrip("/") for origin in origins]
-    return CORSConfig(allow_origins=allowed, expose_headers=["Retry-After"]) if allowed else None
+    exposed = ["Retry-After", "X-Request-Id", "Request-Id"]
+    return CORSConfig(allow_origins=allowed, expose_headers=exposed) if allowed else None
 
 
 def caller(connection: AnyConnection) -> bytes:

@@ -8,6 +8,7 @@ import logging
 import math
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable, Collection
 from typing import Any, cast
@@ -24,6 +25,7 @@ MOST_FILES = 65_536  # the soft `ulimit -n` is raised to this, if the hard limit
 SPARE_FILES = 64  # for the process's own files, and for the connections that are being refused
 MOST_REFUSING = 32
 REFUSAL_SECONDS = 1  # for a refused client to send its request and read the answer
+HANDSHAKE_SECONDS = 10  # for TLS
 PAUSE_SECONDS = 0.02  # before accepting again, when no file is left
 WARNING_SECONDS = 10  # between two warnings that connections are refused
 
@@ -153,10 +155,13 @@ class Acceptor:
     """
 
     def __init__(
-        self, listener: socket.socket, make_protocol: Callable[[], asyncio.Protocol]
+        self,
+        listener: socket.socket,
+        make_protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         """Must be called on the event loop."""
-        self._listener, self._make_protocol = listener, make_protocol
+        self._listener, self._make_protocol, self._tls = listener, make_protocol, tls
         self._file_limit = raise_file_limit()
         self._first_spare = max(self._file_limit - SPARE_FILES, self._file_limit // 2)
         self._starting: set[asyncio.Task[Any]] = set()
@@ -193,10 +198,16 @@ class Acceptor:
 
     def _start(self, client: socket.socket, make: Callable[[], asyncio.Protocol]) -> None:
         async def start() -> None:
+            patience = REFUSAL_SECONDS if client in self._refusing else HANDSHAKE_SECONDS
             try:
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await self._loop.connect_accepted_socket(make, client)
-            except OSError:  # the client has gone
+                await self._loop.connect_accepted_socket(
+                    make,
+                    client,
+                    ssl=self._tls,
+                    ssl_handshake_timeout=patience if self._tls else None,
+                )
+            except OSError:  # the client has gone, or has failed its handshake
                 client.close()
                 self._refusing.discard(client)
 
@@ -230,7 +241,8 @@ class _Refusal(asyncio.Protocol):
             failure = Failure(503, "the server has all the connections that it can hold; try again")
             with contextlib.suppress(OSError):
                 self._transport.write(_response(failure))
-                self._transport.write_eof()
+                if self._transport.can_write_eof():  # TLS cannot
+                    self._transport.write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()

@@ -16,12 +16,13 @@ CLIENT_LEFT = 499
 T = TypeVar("T")
 
 
-def event_stream(events: AsyncIterator[bytes], on_close: Callable[[], None]) -> Response[Any]:
+def event_stream(events: AsyncIterator[bytes], *on_close: Callable[[], None]) -> Response[Any]:
     """Streams server-sent events. Litestar's own class writes CRLF, which some clients reject."""
 
     # A stream that is cut off while it writes is dropped, not closed, so it cannot clean up.
     async def close() -> None:
-        on_close()
+        for callback in on_close:
+            callback()
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return Stream(

@@ -10,7 +10,7 @@ import msgspec
 
 from jaxllm.api.jobs import spellings
 from jaxllm.api.jobs.job import Job, Reply, Submission
-from jaxllm.errors import RequestError
+from jaxllm.errors import ContextError, RequestError
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams
 from jaxllm.text.grammar.schemas import deeper_than
@@ -82,6 +82,10 @@ class GeneratingBody(RunningBody, kw_only=True):
 
     def reply(self, submission: Submission) -> Reply:
         raise NotImplementedError
+
+    def overflow(self, error: ContextError, model: str) -> Exception:
+        """The form in which this protocol's clients must hear that the prompt is too long."""
+        return error
 
     def sampling_params(
         self, default_max_tokens: int | None, *formats: dict[str, Any] | None, **own: Any
@@ -160,15 +164,21 @@ def parse(data: bytes, kind: type[B]) -> B:
         given = msgspec.json.decode(_well_formed(data.removeprefix(b"\xef\xbb\xbf")))
         if brackets > MAX_DEPTH and deeper_than(given, MAX_DEPTH):
             raise RequestError(too_deep)
+    except RecursionError:
+        raise RequestError(too_deep) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    return convert(given, kind)
+
+
+def convert(given: Any, kind: type[B]) -> B:
+    """For JSON that is within the limits of `parse`."""
+    try:
         if isinstance(given, dict):
             kind.adopt(given)
         return msgspec.convert(given, kind, strict=False, str_keys=True)  # 2.0 and "2" are 2
-    except RecursionError:
-        raise RequestError(too_deep) from None
     except msgspec.ValidationError as error:
         raise RequestError(f"invalid request: {error}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
 
 
 def _well_formed(data: bytes) -> bytes:

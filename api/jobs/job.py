@@ -108,7 +108,7 @@ class Submission:
 
 
 class Reply:
-    """Writes a submission in one protocol: by `whole`, or by `stream` for each delta and `end`."""
+    """Writes a submission in one protocol: by `whole`, or by `begin`, `stream` and `end`."""
 
     # Whether each server-sent event is named for its type. If so, no [DONE] ends the stream.
     names_events: ClassVar[bool] = False
@@ -123,17 +123,26 @@ class Reply:
         """The server-sent events for one delta."""
         return self.encode(self.add(self.submission.event(delta)))
 
-    def encode(self, payloads: list[Json]) -> bytes:
+    @classmethod
+    def encode(cls, payloads: list[Json]) -> bytes:
         """A server-sent event for each payload."""
         events = b""
         for payload in payloads:
-            if self.names_events:
+            if cls.names_events:
                 events += f"event: {payload['type']}\n".encode()
             events += b"data: %b\n\n" % msgspec.json.encode(payload)
         return events
 
+    def begin(self) -> list[Json]:
+        """The payloads that open a stream, which are sent before its prompt is computed."""
+        return []
+
+    def keep_alive(self) -> list[Json]:
+        """Payloads that add nothing to the reply, and that restart a client's idle timer."""
+        return []
+
     def add(self, event: Event) -> list[Json]:
-        """The payloads for one event. None is sent before the first token: clients time it."""
+        """The payloads for one event."""
         raise NotImplementedError
 
     def end(self) -> list[Json]:

@@ -30,7 +30,6 @@ class BlockReply(Reply):
     def __init__(self, submission: Submission) -> None:
         super().__init__(submission)
         self.blocks: list[ContentBlock] = []
-        self.started = False
 
     def whole(self, events: list[Event]) -> Json:
         for event in events:
@@ -38,8 +37,7 @@ class BlockReply(Reply):
         return self.result()
 
     def add(self, event: Event) -> list[Json]:
-        payloads = [] if self.started else self.began()
-        self.started = True
+        payloads: list[Json] = []
         for part in event.parts:
             if isinstance(part, Call):
                 payloads += self._open(Arguments, part.name)
@@ -60,9 +58,6 @@ class BlockReply(Reply):
         index = len(self.blocks)
         self.blocks.append(ContentBlock(index, kind, f"{self.submission.key[:24]}{index:x}", name))
         return payloads + self.opened(self.blocks[-1])
-
-    def began(self) -> list[Json]:
-        raise NotImplementedError
 
     def opened(self, block: ContentBlock) -> list[Json]:
         raise NotImplementedError

@@ -8,7 +8,7 @@ import msgspec
 
 from jaxllm.api.jobs.bodies import ReasoningConfig, ThinkingConfig
 from jaxllm.api.jobs.job import Event, Job, Json, Reply, Submission, new_id
-from jaxllm.api.protocols import logprobs
+from jaxllm.api.protocols import logprobs, placeholders
 from jaxllm.api.protocols.choices import ChoicesBody, ChoicesReply
 from jaxllm.request.factory import RequestFactory
 from jaxllm.request.output import Ranked
@@ -116,7 +116,14 @@ class ChatBody(ChoicesBody):
         variables = self.merged_reasoning().variables() | (self.chat_template_kwargs or {})
         variables |= {"documents": self.documents} if self.documents else {}
         ending = self.add_generation_prompt, bool(self.continue_final_message)
-        return Chat(self.messages, self._tool_use(), variables, *ending)
+        return Chat(self._messages(), self._tool_use(), variables, *ending)
+
+    def _messages(self) -> str | list[Json]:
+        if isinstance(self.messages, str):
+            return self.messages
+        asks = not self.tools and self.messages and self.messages[-1].get("role") == "user"
+        count = len(self.messages) - bool(asks)
+        return [*map(_lenient, self.messages[:count]), *self.messages[count:]]
 
     def _tool_use(self) -> ToolUse:
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
@@ -126,6 +133,13 @@ class ChatBody(ChoicesBody):
             names = list(map(_name, choice.allowed_tools.tools))
             return ToolUse.parse(self.tools, choice.allowed_tools.mode, names, parallel)
         return ToolUse.parse(self.tools, "required", [_name(choice)], parallel=False)
+
+
+def _lenient(message: Json) -> Json:
+    if not isinstance(content := message.get("content"), list):
+        return message
+    may_have_images = message.get("role") in ("user", "tool", "function")
+    return message | {"content": placeholders.lenient(content, may_have_images)}
 
 
 def _name(tool: NamedTool) -> str:
@@ -146,6 +160,20 @@ class ChatReply(ChoicesReply):
         tools = body.tools or ()
         self._custom = {tool["custom"]["name"] for tool in tools if tool.get("type") == "custom"}
         self._custom_calls: dict[int, list[str]] = {}  # the arguments of each choice's open call
+
+    def begin(self) -> list[Json]:
+        """A client that asks about tokens expects one in every chunk, and so has to wait."""
+        params = self.submission.requests[0].params
+        if params.scores_prompt or params.logprobs is not None or self.gives_ids:
+            return []
+        self._started.update(range(params.n))
+        content = {"delta": {"role": "assistant", "content": ""}}
+        return [self._empty_chunk(index, content) for index in range(params.n)]
+
+    def keep_alive(self) -> list[Json]:
+        if self.submission.num_generated or not self._started:  # the first choice may have ended
+            return []
+        return [self._empty_chunk(0, {"delta": {"content": ""}})]
 
     def _opening(self) -> Json:
         return self._about_prompt(self.submission.requests[0])

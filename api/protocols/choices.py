@@ -134,9 +134,16 @@ class ChoicesReply(Reply):
         if not self._started:
             chunk |= self._opening()
         self._started.add(event.choice)
-        if self._options.include_usage:
-            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-        return [chunk]
+        return [chunk | self._running_usage()]
+
+    def _empty_chunk(self, index: int, content: Json) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": None, **content}
+        return self._header | {"choices": [choice]} | self._running_usage()
+
+    def _running_usage(self) -> Json:
+        if not self._options.include_usage:
+            return {}
+        return {"usage": self._usage() if self._options.continuous_usage_stats else None}
 
     def end(self) -> list[Json]:
         wanted = self._options.include_usage

@@ -10,8 +10,9 @@ import msgspec
 from jaxllm.api import errors
 from jaxllm.api.jobs.bodies import GeneratingBody, ReasoningConfig, TextFormat, ThinkingConfig
 from jaxllm.api.jobs.job import Job, Json, Reply, Submission
+from jaxllm.api.protocols import placeholders
 from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
-from jaxllm.errors import RequestError
+from jaxllm.errors import RequestError, brief
 from jaxllm.request.factory import RequestFactory
 from jaxllm.text.chat.messages import parts_of
 from jaxllm.text.chat.template import Chat
@@ -22,10 +23,11 @@ from jaxllm.text.tools.tool import ToolUse
 # Claude Code opens the system prompt with this block. It is no instruction, and it changes with
 # every request, so that nothing after it would ever be found in the prefix cache.
 BILLING = "x-anthropic-billing-header:"
+OWN_BLOCKS = "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"
 
 
 class Content(msgspec.Struct):
-    """A block of type text, image, thinking, tool_use or tool_result."""
+    """A block of type text, image, thinking, tool_use or tool_result. Others become text."""
 
     type: str
     text: str | None = None
@@ -42,7 +44,7 @@ class Content(msgspec.Struct):
 
 class Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Content]
+    content: str | list[Content] | None = None
 
 
 class InputTool(msgspec.Struct):
@@ -84,6 +86,17 @@ class MessagesBody(GeneratingBody):
     output_format: TextFormat | None = None
     chat_template_kwargs: Json | None = None
 
+    @classmethod
+    def adopt(cls, given: dict[str, Any]) -> None:
+        """Blocks of other types have fields of any shape, so they are replaced before parsing."""
+        super().adopt(given)
+        if not isinstance(turns := given.get("messages"), list):
+            return
+        for turn in turns:
+            if isinstance(turn, dict) and isinstance(blocks := turn.get("content"), list):
+                asks = turn is turns[-1] and turn.get("role") == "user" and not given.get("tools")
+                turn["content"] = [_own_block(block, asks) for block in blocks]
+
     def job(self, factory: RequestFactory) -> Job:
         wanted = (self.output_config and self.output_config.format) or self.output_format
         structured = wanted.structured() if wanted else None
@@ -100,9 +113,11 @@ class MessagesBody(GeneratingBody):
         return MessageReply(submission, self.stop_sequences or [])
 
     def chat(self) -> Chat:
-        messages = list(_messages("system", _blocks(self.system or [])))
+        messages = list(_messages("system", _blocks(self.system), set()))
+        asked = [] if self.tools or not self.messages else _blocks(self.messages[-1].content)
+        new = set(map(id, asked))
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
-            messages += _messages(role, [block for t in turns for block in _blocks(t.content)])
+            messages += _messages(role, [b for turn in turns for b in _blocks(turn.content)], new)
         effort = self.output_config.effort if self.output_config else None
         thinks = self.thinking is not None and self.thinking.is_enabled
         variables = ReasoningConfig(effort, thinks).variables() | (self.chat_template_kwargs or {})
@@ -111,7 +126,9 @@ class MessagesBody(GeneratingBody):
         return Chat(messages, self._tool_use(), variables, continue_final_message=goes_on)
 
     def _tool_use(self) -> ToolUse:
+        """As in Responses, hosted tools are left out, or refused if there are no others."""
         tools = [tool.for_chat() for tool in self.tools or ()]
+        tools = [tool for tool in tools if tool["type"] == "function"] or tools
         choice = self.tool_choice or ToolChoice("auto")
         if choice.type == "tool":
             return ToolUse.parse(tools, "required", [choice.name or ""], parallel=False)
@@ -120,12 +137,25 @@ class MessagesBody(GeneratingBody):
         return replace(use, well_formed=bool(use.allowed))  # `input` must be an object
 
 
-def _blocks(content: str | list[Content]) -> list[Content]:
-    return [Content("text", content)] if isinstance(content, str) else content
+def _own_block(block: Any, is_asked: bool) -> Any:
+    if not isinstance(block, dict) or block.get("type", "text") in OWN_BLOCKS:
+        return block
+    if is_asked and not placeholders.has_own_text(block):
+        kind = brief(block["type"])
+        message = f"the last turn has a block of type {kind}, which this model cannot read"
+        raise RequestError(message, "messages")
+    return {"type": "text", "text": placeholders.describe(block)}
 
 
-def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
-    """Converts a turn to chat messages, in which each tool result is a message of its own."""
+def _blocks(content: str | list[Content] | None) -> list[Content]:
+    return [Content("text", content)] if isinstance(content, str) else content or []
+
+
+def _messages(role: str, blocks: list[Content], new: set[int]) -> Iterator[Json]:
+    """Converts a turn to chat messages, in which each tool result is a message of its own.
+
+    `new` has the ids of the blocks that may be refused.
+    """
     parts: list[Json] = []
     thoughts, calls = [], []
     for block in blocks:
@@ -135,14 +165,15 @@ def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
             elif rest := (block.text or "").partition("\n")[2]:
                 parts.append({"text": rest})
         elif block.type == "image":
-            parts.append({"type": "image", "source": block.source})
+            image = [{"type": "image", "source": block.source}]
+            parts += image if id(block) in new else placeholders.lenient(image, role == "user")
         elif block.type == "thinking":
             thoughts.append(block.thinking or "")
         elif block.type == "tool_use":
             function = {"name": block.name, "arguments": block.input}
             calls.append({"id": block.id, "function": function})
         elif block.type == "tool_result":
-            result = parts_of(block.content or "", "a tool_result's content")
+            result = parts_of(placeholders.lenient(block.content or ""), "a tool_result's content")
             outcome = {"is_error": block.is_error, "status": block.status}
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result, **outcome}
         elif block.type != "redacted_thinking":
@@ -158,9 +189,13 @@ class MessageReply(BlockReply):
         super().__init__(submission)
         self._stops = stops
 
-    def began(self) -> list[Json]:
+    def begin(self) -> list[Json]:
+        """No token is known to be cached yet. `message_delta` has the true usage."""
         message = self._message([], {"stop_reason": None, "stop_sequence": None})
         return [{"type": "message_start", "message": message}]
+
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def opened(self, block: ContentBlock) -> list[Json]:
         content = _content(block)

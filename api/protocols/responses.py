@@ -1,14 +1,16 @@
 """The body of /v1/responses. Nothing is stored, so a request brings its whole history."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import msgspec
 
+from jaxllm.api.errors import StreamedError
 from jaxllm.api.jobs.bodies import GeneratingBody, ReasoningConfig, TextFormat
 from jaxllm.api.jobs.job import Job, Json, Reply, Submission
-from jaxllm.api.protocols import logprobs
-from jaxllm.api.protocols.responses_reply import ClientTool, ResponseReply
-from jaxllm.errors import RequestError
+from jaxllm.api.protocols import logprobs, placeholders
+from jaxllm.api.protocols.responses_reply import ClientTool, ResponseReply, overflow_events
+from jaxllm.errors import ContextError, RequestError
 from jaxllm.request.factory import RequestFactory
 from jaxllm.text.chat.messages import parts_of, text_of
 from jaxllm.text.chat.template import Chat
@@ -16,10 +18,17 @@ from jaxllm.text.tools import custom
 from jaxllm.text.tools.tool import WHERE_POSSIBLE, ToolUse
 
 OWN_TOOLS = ("function", "custom")  # the types that are the client's to run
+CALLS = "function_call", "custom_tool_call"
+OUTPUTS = "function_call_output", "custom_tool_call_output"
+OWN_ITEMS = None, "message", "reasoning", *CALLS, *OUTPUTS
+NOTE = "placeholder"  # the type that an item of any other is given
 
 
 class Item(msgspec.Struct):
-    """A message, reasoning, or a call of a function or a custom tool, or its output."""
+    """A message, reasoning, or a call of a function or a custom tool, or its output.
+
+    An item of another type becomes a placeholder.
+    """
 
     type: str | None = None
     role: str | None = None
@@ -32,6 +41,7 @@ class Item(msgspec.Struct):
     input: str | None = None
     output: str | list[Json] | None = None
     status: str | None = None
+    tools: "list[FlatTool] | None" = None  # that the item makes available
 
 
 class FlatTool(msgspec.Struct, omit_defaults=True):
@@ -79,6 +89,13 @@ class ResponseBody(GeneratingBody):
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
 
+    @classmethod
+    def adopt(cls, given: dict[str, Any]) -> None:
+        """Items of other types have fields of any shape, so they are replaced before parsing."""
+        super().adopt(given)
+        if isinstance(items := given.get("input"), list):
+            given["input"] = list(map(_own_item, items))
+
     def job(self, factory: RequestFactory) -> Job:
         reasoning = self.reasoning or ReasoningConfig()
         if reasoning.exclude:
@@ -94,8 +111,21 @@ class ResponseBody(GeneratingBody):
         own["thinking_token_budget"] = reasoning.max_tokens
         return Job(chat, self.sampling_params(None, wanted, **own), self.stream)
 
+    def overflow(self, error: ContextError, model: str) -> Exception:
+        """Codex compacts its history only if a stream fails with this error."""
+        if not self.stream:
+            return error
+        return StreamedError(error, overflow_events(error, self._repeated(), model))
+
     def reply(self, submission: Submission) -> Reply:
-        repeated = {
+        named = {
+            _full_name(space, tool.name): ClientTool(tool.name, space, tool.type == "custom")
+            for space, tool in self._tools()
+        }
+        return ResponseReply(submission, self._repeated(), named)
+
+    def _repeated(self) -> Json:
+        return {
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata or {},
@@ -104,11 +134,11 @@ class ResponseBody(GeneratingBody):
             "tool_choice": self.tool_choice or "auto",
             "tools": self.tools or [],
         }
-        named = {
-            _full_name(space, tool.name): ClientTool(tool.name, space, tool.type == "custom")
-            for space, tool in self._tools()
-        }
-        return ResponseReply(submission, repeated, named)
+
+    def _items(self) -> list[Item]:
+        return (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
 
     def _tools(self) -> list[tuple[str | None, FlatTool]]:
         """The tools to offer the model, each with its namespace.
@@ -116,12 +146,14 @@ class ResponseBody(GeneratingBody):
         Agents offer hosted tools, such as web search, beside their own, and do without them. If
         there are no others, the request depends on them, and they are kept to be refused.
         """
-        tools = [
-            (given.name if given.type == "namespace" else None, tool)
-            for given in self.tools or ()
-            for tool in (given.tools or () if given.type == "namespace" else [given])
-        ]
-        return [pair for pair in tools if pair[1].type in OWN_TOOLS] or tools
+        tools = _flattened(self.tools)
+        own = [pair for pair in tools if pair[1].type in OWN_TOOLS]
+        # A search for tools may find one again, and its latest description holds.
+        added = (pair for item in self._items() for pair in _flattened(item.tools))
+        found = {(space, tool.name): tool for space, tool in added if tool.type in OWN_TOOLS}
+        for space, tool in own:
+            found.pop((space, tool.name), None)
+        return own + [(space, tool) for (space, _), tool in found.items()] or tools
 
     def _tool_use(self) -> ToolUse:
         tools = [tool.for_chat(_full_name(space, tool.name)) for space, tool in self._tools()]
@@ -155,30 +187,74 @@ class ResponseBody(GeneratingBody):
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
-        items = (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
-        for index, item in enumerate(items):
+        asked = None if self.tools or not self.input else len(self._items()) - 1
+        for index, item in _in_order(self._items()):
             kind, where = item.type or "message", f"input[{index}]"
-            if kind == "message" and item.role != "assistant":
+            if kind in OUTPUTS:
+                output = parts_of(placeholders.lenient(item.output or ""), where)
+                result = {"role": "tool", "tool_call_id": item.call_id, "status": item.status}
+                messages.append(result | {"content": output})
+            elif kind in ("message", NOTE) and item.role != "assistant":
                 speaker = {"role": item.role, "name": item.name}
                 if not (
                     messages and item.role == "user" and speaker.items() <= messages[-1].items()
                 ):
                     messages.append(speaker | {"content": []})
-                messages[-1]["content"] += parts_of(item.content or "", where)
-            elif kind in ("function_call_output", "custom_tool_call_output"):
-                output = parts_of(item.output or "", where)
-                result = {"role": "tool", "tool_call_id": item.call_id, "status": item.status}
-                messages.append(result | {"content": output})
-            elif kind in ("message", "reasoning", "function_call", "custom_tool_call"):
+                content = item.content or ""
+                if index != asked:
+                    content = placeholders.lenient(content, item.role == "user")
+                messages[-1]["content"] += parts_of(content, where)
+            else:
                 if not messages or messages[-1]["role"] != "assistant":
                     name = item.name if kind == "message" else None
                     messages.append({"role": "assistant", "name": name, "tool_calls": []})
                 _extend(messages[-1], kind, item, where)
-            else:
-                raise RequestError(f"{where} has type {kind!r}, which is not supported", where)
         return messages
+
+
+def _own_item(item: Any) -> Any:
+    """A hosted tool's call is the assistant's, and any other item is told to it."""
+    if not isinstance(item, dict):
+        return item
+    kind = item.get("type")
+    if kind is None and item.keys() <= {"type", "id"}:
+        item, kind = {"type": "item_reference"}, "item_reference"
+    if kind in OWN_ITEMS:
+        return item
+    role = "assistant" if str(kind).endswith(("_call", "_request", "program")) else "user"
+    tools = item.get("tools") if kind in ("additional_tools", "tool_search_output") else None
+    return {"type": NOTE, "role": role, "content": placeholders.describe(item), "tools": tools}
+
+
+def _in_order(items: list[Item]) -> Iterator[tuple[int, Item]]:
+    """Numbers the items. Templates need a call's output right after it, so placeholders wait."""
+    awaited: set[str | None] = set()
+    held: list[tuple[int, Item]] = []
+    for index, item in enumerate(items):
+        if item.type in CALLS:
+            awaited.add(item.call_id)
+        elif item.type in OUTPUTS:
+            awaited.discard(item.call_id)
+        elif item.type == NOTE and awaited:
+            held.append((index, item))
+            continue
+        elif item.role not in (None, "assistant"):  # those calls will have no output
+            awaited.clear()
+            yield from held
+            held.clear()
+        yield index, item
+        if not awaited:
+            yield from held
+            held.clear()
+    yield from held
+
+
+def _flattened(tools: list[FlatTool] | None) -> list[tuple[str | None, FlatTool]]:
+    return [
+        (given.name if given.type == "namespace" else None, tool)
+        for given in tools or ()
+        for tool in (given.tools or () if given.type == "namespace" else [given])
+    ]
 
 
 def _full_name(namespace: str | None, name: str | None) -> str:
@@ -186,10 +262,10 @@ def _full_name(namespace: str | None, name: str | None) -> str:
 
 
 def _extend(message: Json, kind: str, item: Item, where: str) -> None:
-    if kind.endswith("call"):
+    if kind in CALLS:
         arguments = item.arguments if kind == "function_call" else {custom.INPUT: item.input or ""}
         function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
         message["tool_calls"].append({"id": item.call_id, "function": function})
-    elif text := text_of(item.content or item.summary or "", where):
-        key = "content" if kind == "message" else "reasoning"
+    elif text := text_of(placeholders.lenient(item.content or item.summary or "", False), where):
+        key = "reasoning" if kind == "reasoning" else "content"
         message.setdefault(key, []).append({"text": text})

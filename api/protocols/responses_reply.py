@@ -1,6 +1,7 @@
 """The reply of /v1/responses: its items, and the typed events that announce them."""
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from jaxllm.api import errors
-from jaxllm.api.jobs.job import Event, Json, Submission
+from jaxllm.api.jobs.job import Event, Json, Submission, new_id
 from jaxllm.api.protocols import logprobs
 from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
+from jaxllm.errors import ContextError
 from jaxllm.text.parts import Arguments, Text, Thought
 from jaxllm.text.tools import custom
 
@@ -38,9 +40,12 @@ class ResponseReply(BlockReply):
             self._unsent += logprobs.for_chat(self.submission.tokenizer, [event.delta.ranked])
         return super().add(event)
 
-    def began(self) -> list[Json]:
+    def begin(self) -> list[Json]:
         response = self._response("in_progress")
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def keep_alive(self) -> list[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
 
     def opened(self, block: ContentBlock) -> list[Json]:
         item = self._item(block, "in_progress")
@@ -86,10 +91,10 @@ class ResponseReply(BlockReply):
         return [self._event(response["status"], response=response)]
 
     def failure(self, error: Exception) -> list[Json]:
-        failure, events = errors.describe(error), [] if self.started else self.began()
+        failure = errors.describe(error)
         code = "server_error" if failure.status >= 500 else "invalid_prompt"
         response = self._response("failed") | {"error": {"code": code, "message": failure.message}}
-        return [*events, self._event("failed", response=response)]
+        return [self._event("failed", response=response)]
 
     def result(self) -> Json:
         submission, cut_short = self.submission, self.last.finish_reason == "length"
@@ -147,6 +152,20 @@ class ResponseReply(BlockReply):
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def overflow_events(error: ContextError, repeated: Json, model: str) -> bytes:
+    """A whole stream that fails. OpenAI's libraries raise at `error`, and Codex reads the last."""
+    details = errors.describe(error).for_openai()["error"]
+    response = repeated | {"id": new_id("resp"), "object": "response", "model": model}
+    response |= {"created_at": int(time.time()), "status": "in_progress", "output": []}
+    failed = {"status": "failed", "error": {key: details[key] for key in ("code", "message")}}
+    payloads = [
+        {"type": "response.created", "response": response},
+        details | {"type": "error", "error": details},
+        {"type": "response.failed", "response": response | failed},
+    ]
+    return ResponseReply.encode([own | {"sequence_number": i} for i, own in enumerate(payloads)])
 
 
 def _id(block: ContentBlock) -> str:

@@ -52,10 +52,12 @@ class Checkpoint:
         *,
         check_head: bool = True,
         images: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
     ) -> Self:
         """With `check_head`, a tied model's weights are downloaded if they may hold a head.
 
         Any vision tower is left out, unless `images` has changes to its processor, or is empty.
+        `overrides` change config.json.
         """
         gguf = None
         if place := find_gguf(name, revision, token_path):
@@ -63,7 +65,7 @@ class Checkpoint:
 
             gguf = GgufSource.open(name, *place)
         source = gguf or open_source(name, revision, token_path)
-        settings = Settings.read(source)
+        settings = Settings.read(source, overrides)
         model = build_model(settings.config, XlaBackend())
         model = model.with_config(pooling=read_pooling(source, model.config.pooling))
         if images is not None:

@@ -1,5 +1,6 @@
 """What a checkpoint says about how to run it: its type, its end tokens, its sampling defaults."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -34,6 +35,20 @@ def generation_fields(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies --hf-overrides. A tower's config is updated, and any other value is replaced."""
+    if stored := overrides.keys() & {"quantization_config", "compression_config"}:
+        raise JaxllmError(f"--hf-overrides cannot set {min(stored)}, which the weights must match")
+    changed = config | dict(overrides)
+    for name, own in overrides.items():
+        if name.endswith("_config") and all(isinstance(x, dict) for x in (own, config.get(name))):
+            changed[name] = overridden(config[name], own)
+    if isinstance(text := changed.get("text_config"), dict):  # which is all that the model reads
+        inner = overrides.keys() & {*text, "rope_scaling", "rope_parameters"}
+        changed["text_config"] = text | {key: overrides[key] for key in inner - {"model_type"}}
+    return changed
+
+
 @dataclass(frozen=True)
 class Settings:
     config: dict[str, Any]  # config.json
@@ -41,8 +56,8 @@ class Settings:
     scheme: Scheme | None  # if its weights are quantized
 
     @classmethod
-    def read(cls, source: Source) -> Self:
-        config = read_json(source.folder / "config.json")
+    def read(cls, source: Source, overrides: Mapping[str, Any] | None = None) -> Self:
+        config = overridden(read_json(source.folder / "config.json"), overrides or {})
         if source.fetch("generation_config.json"):
             generation = read_json(source.folder / "generation_config.json")
         else:

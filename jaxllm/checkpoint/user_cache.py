@@ -6,5 +6,6 @@ from pathlib import Path
 
 def cache_folder() -> Path:
     """Returns the folder's path. The folder may not exist, or may be read-only."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    given = os.environ.get("VLLM_CACHE_ROOT") or os.environ.get("XDG_CACHE_HOME")
+    caches = Path(given or Path.home() / ".cache")
     return Path(os.environ.get("JAXLLM_CACHE_DIR") or caches / "jaxllm")

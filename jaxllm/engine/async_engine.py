@@ -42,6 +42,11 @@ class Mailbox:
         logprobs = max((request.params.logprobs or 0 for request in requests), default=0)
         self.most_unread = MAX_UNREAD // (1 + logprobs // LOGPROBS_A_DELTA)
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a reader that has started is waiting for more."""
+        return bool(self.unfinished) and not self.arrival.is_set()
+
     def wake(self) -> None:
         self.shortcut = None
         self.arrival.set()

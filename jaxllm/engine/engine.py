@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 
 from jaxllm.checkpoint.preparing import adopt_params
+from jaxllm.engine.adapters import AdapterStore
 from jaxllm.engine.masks import Masks
 from jaxllm.engine.stats import Stats
 from jaxllm.errors import EngineError, JaxllmError, RequestError, first_line
@@ -36,6 +37,7 @@ class Engine:
         runner: Runner,
         run_ahead: bool,
         weight_specs: Params | None = None,
+        adapters: AdapterStore | None = None,
     ) -> None:
         """With `run_ahead`, each step is launched before the results of the last are read.
 
@@ -43,6 +45,7 @@ class Engine:
         """
         self._weight_specs = weight_specs or choose_weight_specs(runner.model)
         self.requests = requests
+        self.adapters = adapters
         self.scheduler = scheduler
         self.runner = runner
         self.run_ahead = run_ahead
@@ -74,7 +77,7 @@ class Engine:
             for output in request.outputs.copy():
                 self.end(output)
             request.finish_reason = "error" if request.error else "abort"
-            self.stats.finished(request)
+            self._finish(request)
 
     def fork(self, parent: Output, child: Output) -> None:
         child.request.outputs.append(child)
@@ -174,7 +177,7 @@ class Engine:
         self.stats.step_tokens.add(pending.step.num_tokens)
         self.stats.generated(served, time.monotonic())
         for request in ended:
-            self.stats.finished(request)
+            self._finish(request)
         self._pending.popleft()
         self._failures = 0
         return deltas
@@ -200,6 +203,10 @@ class Engine:
         except Exception as cause:
             raise EngineError(f"the engine has stopped: {first_line(cause)}") from cause
         return deltas
+
+    def _finish(self, request: Request) -> None:
+        request.adapter = None  # whose place in the stacks another may now take
+        self.stats.finished(request)
 
     def _draw(self, pending: PendingStep) -> None:
         """A mask depends on the token before, so it may have to wait for the last step's results.

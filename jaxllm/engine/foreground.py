@@ -18,14 +18,15 @@ def run(engine: Engine, requests: Sequence[Request]) -> Generator[Delta, None, N
             for request in requests:
                 engine.add(request)
         while engine.busy:
-            yield from _step(engine)
+            yield from step(engine)
     finally:
         with _uninterrupted():
             for request in requests:
                 engine.abort(request)
 
 
-def _step(engine: Engine) -> list[Delta]:
+def step(engine: Engine) -> list[Delta]:
+    """Runs the engine until its oldest step has ended."""
     try:
         with _uninterrupted():
             engine.launch()

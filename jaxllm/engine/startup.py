@@ -1,6 +1,7 @@
 """From a model and the options to a warm engine. What can fail cheaply is tried first."""
 
 import logging
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,6 @@ from jax.sharding import Mesh
 
 from jaxllm.checkpoint import matching, weights
 from jaxllm.checkpoint.opening import Checkpoint, with_backend
-from jaxllm.checkpoint.peft.adapter_file import AdapterFile
 from jaxllm.checkpoint.preparing import (
     Preparer,
     adopt_params,
@@ -28,12 +28,13 @@ from jaxllm.collector import collecting_rarely
 from jaxllm.distributed.cluster import Cluster
 from jaxllm.distributed.sharding import MODEL
 from jaxllm.engine import ranks
+from jaxllm.engine.adapters import AdapterStore
 from jaxllm.engine.draft_source import DraftSource
 from jaxllm.engine.engine import Engine
 from jaxllm.errors import ArgumentError
+from jaxllm.files import read_json
 from jaxllm.images.reader import ImageReader
 from jaxllm.images.sources import MediaAccess
-from jaxllm.models.adapters import stack_adapters, stack_shapes
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.models.weight_specs import describe_weight_specs, num_bytes
 from jaxllm.ops.memory import reserving
@@ -71,6 +72,7 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         options.hf_token_path,
         options.chat_template,
         images=options.images,
+        overrides=options.parsed("hf_overrides"),
     )
     if cluster:
         cluster.agree(ranks.description(found.model))
@@ -82,10 +84,10 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         return partial(_load, model, parameters, weight_specs)
 
     find_weight_specs = partial(found.weight_specs, quantization=options.quantization)
-    model, defaults = found.model, {}
+    model, generation = found.model, {}
     if options.generation_config == "auto":
         generation = Settings.read(FolderSource("", model.origin())).generation
-        defaults = sampling_defaults(generation, model.config.vocab_size)
+    defaults = _defaults(model, generation, options)
     return _start(
         model,
         find_weight_specs,
@@ -111,6 +113,8 @@ def start_loaded_engine(
         raise ArgumentError(
             "a loaded model has its image processor; give mm_processor_kwargs to load"
         )
+    if options.hf_overrides:
+        raise ArgumentError("hf_overrides changes a checkpoint's config, and this model is loaded")
     keep_types = options.dtype == "auto"
     dtype: Any = weight_dtype(model, params) if keep_types else options.dtype
     model, options = model.clone(dtype=dtype), replace(options, dtype=dtype)
@@ -130,7 +134,18 @@ def start_loaded_engine(
 
     resident = sum(jax.tree.leaves(map_weights(_shared_bytes, params, weight_specs)))
     resident *= options.tensor_parallel_size == model.num_shards
-    return _start(model, lambda _: weight_specs, find_params, tokenizer, options, {}, resident)
+    defaults = _defaults(model, {}, options)
+    return _start(
+        model, lambda _: weight_specs, find_params, tokenizer, options, defaults, resident
+    )
+
+
+def _defaults(model: Decoder, generation: dict[str, Any], options: EngineOptions) -> dict[str, Any]:
+    """The sampling defaults. `generation` has those that come with the model."""
+    if options.generation_config not in ("auto", "vllm"):
+        generation = read_json(options.generation_file)
+    overrides = options.parsed("override_generation_config")
+    return sampling_defaults(generation, model.config.vocab_size, overrides)
 
 
 def _load(
@@ -174,7 +189,7 @@ def _start(
     given, model = model, model.clone(mesh=None, num_shards=size)
     model = model.clone(expert_parallel=options.enable_expert_parallel)
     tokenizer.chat_template.check()
-    files = [AdapterFile.open(p, model, options.hf_token_path) for p in options.adapters.values()]
+    store = AdapterStore(model, options)
     draft_source = DraftSource.open(model, tokenizer, options, source)
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
         needs = options.block_size, options.cache_dtype, options.batch_invariant
@@ -196,21 +211,24 @@ def _start(
                 resident=resident_bytes,
             )
             weight_specs = find_weight_specs(model)
-            shapes = stack_shapes(model, [file.shapes for file in files])
+            shapes = store.shapes(model)
             draft = draft_source.plan(model) if draft_source else None
             least = cluster.least if cluster else int
             plan = plan_memory(model, options, usable, weight_specs, shapes, least, draft)
             load = find_params(model, weight_specs)
-            adapters = stack_adapters(model, [file.read() for file in files])
+            adapters = store.read(model)
             if cluster:
                 cluster.agree({"their adapters": ranks.checksum([adapters])})
             log.info("Backend: %s", model.backend.describe())
+            place: Callable[[Params], Params] = dict
             if model.mesh:
-                adapters = model.placement(weight_specs).put_adapters(adapters)
+                place = model.placement(weight_specs).put_adapters
                 log.info("Devices: %d. The bytes below are each one's.", size)
             _log_plan(plan, describe_weight_specs(weight_specs))
-            if files:
-                names = ", ".join(options.adapters)
+            adapters = place(adapters)
+            if adapters:
+                spare = [f"room for {options.max_loras} more"] if options.max_loras else []
+                names = ", ".join([*options.adapters, *spare])
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
             make_runner: Callable[..., Runner] = (
                 PoolingRunner if model.config.pooling else SamplingRunner
@@ -227,8 +245,9 @@ def _start(
     manager, budget = plan.cache_manager(options.enable_prefix_caching), plan.max_num_batched_tokens
     patches = model.backend.policy.patch_budget
     scheduler = Scheduler(manager, plan.max_num_seqs, budget, plan.speculation, patches)
-    requests = _request_factory(model, tokenizer, options, defaults, plan)
-    return Engine(requests, scheduler, runner, options.async_scheduling, weight_specs)
+    store.attach(lambda stacks: runner.set_adapters(place(stacks)))
+    requests = _request_factory(model, tokenizer, options, defaults, plan, store)
+    return Engine(requests, scheduler, runner, options.async_scheduling, weight_specs, store)
 
 
 def _request_factory(
@@ -237,6 +256,7 @@ def _request_factory(
     options: EngineOptions,
     defaults: dict[str, Any],
     plan: MemoryPlan,
+    store: AdapterStore,
 ) -> RequestFactory:
     c, images = model.config, None
     if longest_span(model) and step_planner(model, plan).max_offset:
@@ -257,7 +277,9 @@ def _request_factory(
         max_encoded=plan.max_num_batched_tokens,
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
-        adapters=tuple(options.adapters),
+        adapters=store.by_name,
+        template_variables=options.parsed("default_chat_template_kwargs"),
+        seeds=random.SystemRandom() if options.seed is None else random.Random(options.seed),
         rope=RopeLengths.of(c.ropes),
         pooling=c.pooling,
         pooled_width=c.pooling.width(c.embedding_size) if c.pooling else 0,

@@ -31,7 +31,8 @@ class Stats:
         self.queue_time, self.prefill_time = Histogram(SECONDS), Histogram(SECONDS)
         self.decode_time, self.total_time = Histogram(SECONDS), Histogram(SECONDS)
         self.first_token_time, self.token_gap = Histogram(SECONDS), Histogram(SECONDS)
-        self.time_per_token = Histogram(SECONDS)
+        self.time_per_token, self.inference_time = Histogram(SECONDS), Histogram(SECONDS)
+        self.longest_output = Histogram(TOKENS)
 
     def scheduled(self, request: Request, now: float) -> None:
         request.scheduled = now
@@ -60,6 +61,8 @@ class Stats:
             self.request_generated_tokens.add(request.num_generated)
             self.total_time.add((request.latest or request.scheduled) - request.arrived)
             self.decode_time.add(request.first and request.latest - request.first)
+            self.inference_time.add(request.latest and request.latest - request.scheduled)
             later = request.num_generated / (request.params.best_of or 1) - 1
+            self.longest_output.add(request.longest_output or later + 1)  # beams grow together
             if later > 0:
                 self.time_per_token.add((request.latest - request.first) / later)

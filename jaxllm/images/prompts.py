@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxllm.errors import RequestError
 from jaxllm.images.processor import Token
 from jaxllm.images.reader import ImageReader, ProcessedImage, Tile
-from jaxllm.text.chat.messages import take_images
+from jaxllm.text.chat.messages import leave_out_images, take_images
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.chat_encoder import ChatEncoder, Expansions
 from jaxllm.text.reply import ReplyForm
@@ -65,8 +65,15 @@ class PromptEncoder:
         """With `frame`, the tokenizer adds its special tokens."""
         images, expansions = list[ProcessedImage](), None
         if chat.has_images:
-            messages, sources = take_images(chat.messages)
-            chat, (images, expansions) = replace(chat, messages=messages), self._read(sources)
+            try:
+                chat, images, expansions = self._take_images(chat)
+            except RequestError:
+                kept = leave_out_images(chat.messages, self._readable)
+                if kept == chat.messages:
+                    raise
+                chat = replace(chat, messages=kept)
+                if chat.has_images:
+                    chat, images, expansions = self._take_images(chat)
         tokens, form = encoder.encode(chat, self.most, expansions)
         tokens = self.tokenizer.with_special_tokens(tokens) if frame else tokens
         return self._place(tokens, images) if images else tokens, form
@@ -80,6 +87,13 @@ class PromptEncoder:
             raise RequestError(message, "prompt")
         text = first + "".join(map(str.__add__, texts, rest))
         return self._place(self.tokenizer.encode(text, most=self.most), images)
+
+    def _take_images(self, chat: Chat) -> tuple[Chat, list[ProcessedImage], Expansions]:
+        messages, sources = take_images(chat.messages)
+        return replace(chat, messages=messages), *self._read(sources)
+
+    def _readable(self, sources: list[Any]) -> list[bool]:
+        return self.reader.readable(sources, self.salt) if self.reader else [False] * len(sources)
 
     def _read(self, sources: Sequence[Any]) -> tuple[list[ProcessedImage], Expansions]:
         if self.reader is None:

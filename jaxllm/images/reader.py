@@ -1,17 +1,20 @@
 """Turns a request's images into tiles. All limits are checked before any image is decoded."""
 
+import contextlib
 import hashlib
 import math
 import threading
 import weakref
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from yarl import URL
 
 from jaxllm.errors import OverloadError, RequestError
 from jaxllm.images import decoding
@@ -74,6 +77,22 @@ class ImageReader:
             raise TooManyTokensError(count)
         # Each is dropped once it has been processed, since it keeps its pixels.
         return [self._process(file, images.pop(0), salt) for file in files]
+
+    def readable(self, sources: Sequence[Any], salt: bytes) -> list[bool]:
+        """Which of them `read` could take together. Where limits are passed, the latest are kept.
+
+        Nothing is fetched or read from disk, so an image in an allowed place counts as readable.
+        """
+        verdicts, pixels = [False] * len(sources), 0
+        for index in range(len(sources))[::-1][: int(min(self._most_images, len(sources)))]:
+            with contextlib.suppress(RequestError):
+                if not isinstance(file := self._access.locate(sources[index]), URL | Path):
+                    image = decoding.open_image(file)
+                    if (pixels := pixels + image.width * image.height) > MAX_TOTAL_PIXELS:
+                        break
+                    self._process(file, image, salt)
+                verdicts[index] = True
+        return verdicts
 
     def _process(self, file: Any, image: Image.Image, salt: bytes) -> ProcessedImage:
         decoded = None if isinstance(file, bytes) else decoding.decode(image)

@@ -32,25 +32,24 @@ class MediaAccess:
         A string may be a client's, and is held to the rules. Only Python code can give a Path.
         """
         allowance = _Allowance()
-        files = [self._read(source, allowance) for source in sources]
+        places = map(self.locate, sources)
+        files = [_read_file(own, allowance) if isinstance(own, Path) else own for own in places]
         if remote := [file for file in files if isinstance(file, URL)]:
             with ThreadPoolExecutor(1) as thread:  # this one may have a running loop
                 fetched = thread.submit(asyncio.run, self._fetch_all(remote, allowance)).result()
             files = [fetched[file] if isinstance(file, URL) else file for file in files]
         return files
 
-    def _read(self, source: Any, allowance: "_Allowance") -> Any:
-        """Returns a checked URL for an image that has to be fetched."""
+    def locate(self, source: Any) -> Any:
+        """Returns a data URL's bytes, or the checked URL or Path of an image that is elsewhere."""
         if isinstance(source, os.PathLike):
-            return _read_file(Path(source), allowance)
+            return Path(source)
         if not isinstance(source, str):
             return source
         if source[:5].lower() == "data:":
             return _decode_data_url(source)
         url = _parse(source)
-        if url.scheme == "file":
-            return _read_file(self._allowed_path(url), allowance)
-        return self._allowed_url(url)
+        return self._allowed_path(url) if url.scheme == "file" else self._allowed_url(url)
 
     def _allowed_path(self, url: URL) -> Path:
         """The error is the same whether or not the file exists."""

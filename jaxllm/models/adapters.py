@@ -101,10 +101,15 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
     it, all sequences get the first.
     """
     adapters = [check_adapter(model, adapter) for adapter in adapters]
+    return fill_stacks(model, adapters, stack_shapes(model, adapters))
+
+
+def fill_stacks(model: Decoder, adapters: Sequence[Adapter], like: Params) -> Params:
+    """Stacks checked adapters, of which some may be empty, in the shapes of `like`."""
     # Outside a trace numpy does the work, since JAX would compile each of the small steps.
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(list(adapters)))
     xp: Any = jnp if traced else np
-    stacks, shapes = {}, traverse_util.flatten_dict(stack_shapes(model, adapters))
+    stacks, shapes = {}, traverse_util.flatten_dict(like)
 
     def stack(matrices: list[Any], like: jax.ShapeDtypeStruct) -> jax.Array:
         _, rank, width = like.shape
@@ -118,7 +123,9 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
 
     for name, target in find_targets(model).items():
         loras = [adapter.get(name) for adapter in adapters]
-        for path, mapping in target.parts.items() if any(loras) else ():
+        for path, mapping in target.parts.items():
+            if (*path, "down") not in shapes:
+                continue
             downs = [lora and xp.asarray(lora.a, np.float32) for lora in loras]
             ups = [lora and up(lora, mapping) for lora in loras]
             for key, matrices in (((*path, "down"), downs), ((*path, "up"), ups)):
@@ -126,14 +133,15 @@ def stack_adapters(model: Decoder, adapters: Sequence[Adapter]) -> Params:
     return dict(traverse_util.unflatten_dict(stacks))
 
 
-def stack_shapes(model: Decoder, adapters: Sequence[Adapter]) -> Params:
+def stack_shapes(model: Decoder, adapters: Sequence[Adapter], least_rank: int = 0) -> Params:
     """Returns the shapes that `stack_adapters` gives.
 
-    Only a module that some adapter targets has an entry.
+    Only a module that some adapter targets has an entry, or with `least_rank`, every projection.
     """
     shapes, dtype = {}, model.backend.activation_dtype(model.dtype)
     for name, target in find_targets(model).items():
         rank = max((adapter[name].rank for adapter in adapters if name in adapter), default=0)
+        rank = max(rank, least_rank * target.is_inner)
         for path, mapping in target.parts.items() if rank else ():
             outputs = mapping.parts[mapping.part] if mapping.parts else target.out_features
             for key, width in (("down", target.in_features), ("up", outputs)):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from jaxllm.errors import JaxllmError, RequestError
+from jaxllm.errors import JaxllmError, RequestError, brief
 from jaxllm.request.params import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -32,17 +32,26 @@ NOT_APPLIED = {
 }
 
 
-def sampling_defaults(generation: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+def sampling_defaults(
+    generation: Mapping[str, Any], vocab_size: int, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """By their names in SamplingParams. The log lists them, and those that are not applied."""
     defaults: dict[str, Any] = {ours: generation.get(name) for name, ours in APPLIED.items()}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
+    for name, value in (overrides or {}).items():
+        if name not in (*APPLIED, "max_tokens"):
+            raise JaxllmError(
+                f"--override-generation-config has {brief(name)}; it may have {', '.join(APPLIED)}"
+            )
+        defaults[APPLIED.get(name, name)] = value
     defaults = {name: value for name, value in defaults.items() if value not in (None, [])}
     try:
         replace(SamplingParams(max_tokens=None), **defaults).check_ids(vocab_size)
     except RequestError as error:
+        files = "generation_config.json" + " or --override-generation-config" * bool(overrides)
         raise JaxllmError(
-            f"generation_config.json: {error} (--generation-config vllm ignores that file)"
+            f"{files}: {error} (--generation-config vllm ignores that file)"
         ) from None
     if defaults:
         listed = ", ".join(f"{name}={value!r:.60}" for name, value in defaults.items())

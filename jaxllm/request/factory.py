@@ -4,18 +4,18 @@ import contextlib
 import functools
 import math
 import operator
-import secrets
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from jaxllm.errors import RequestError
+from jaxllm.errors import ContextError, RequestError
 from jaxllm.images.prompts import PromptEncoder, tiles_of
 from jaxllm.images.reader import ImageReader
 from jaxllm.layers.pooling import Pooling
 from jaxllm.request.beams import BeamRequest
 from jaxllm.request.params import SamplingParams, StructuredOutputsParams, check_ids
-from jaxllm.request.request import Request
+from jaxllm.request.request import LoadedAdapter, Request
 from jaxllm.request.rope_lengths import RopeLengths
 from jaxllm.scheduler.sampler import MAX_BIASES, MAX_STOPS, Biases, LogitsParams, Sampler
 from jaxllm.scheduler.sequence import Sequence
@@ -78,7 +78,7 @@ class _Shared(NamedTuple):
     pieces: Mapping[int, bytes]
     hidden: frozenset[int]
     matcher: Callable[[bool], structured_output.GrammarMatcher | None]
-    adapter: int
+    adapter: LoadedAdapter | None
     salt: bytes
 
 
@@ -96,7 +96,9 @@ class RequestFactory:
     max_encoded: int = 0
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
-    adapters: tuple[str, ...] = ()  # their names, in the order of their stacks
+    adapters: Mapping[str, LoadedAdapter] = field(default_factory=dict)  # which may change
+    template_variables: Mapping[str, Any] = field(default_factory=dict)  # a chat's own win
+    seeds: random.Random = field(default_factory=random.SystemRandom)  # for requests with none
     rope: RopeLengths = field(default_factory=RopeLengths)
     # Those of a model that embeds or classifies. Its requests are made in `pooling.py`.
     pooling: Pooling | None = None
@@ -150,6 +152,7 @@ class RequestFactory:
         if add_special_tokens is None and isinstance(chat.messages, str):
             start = self.tokenizer.special_tokens.get("bos_token") or ()
             add_special_tokens = not chat.messages.startswith(start)
+        chat = replace(chat, variables={**self.template_variables, **chat.variables})
         with self._limit(only_counted) as most:
             encoder = PromptEncoder(self.tokenizer, self.images, salt, most)
             return encoder.chat(self.chats, chat, add_special_tokens or self.marker is not None)
@@ -179,7 +182,7 @@ class RequestFactory:
         except TooManyTokensError as error:
             if only_counted:
                 raise RequestError(f"the text has over {most:,} tokens", "prompt") from None
-            raise self.too_long(f"at least {error}") from None
+            raise self.too_long(error.args[0], is_exact=False) from None
 
     def for_chat(self, params: SamplingParams) -> SamplingParams:
         """With what ends a turn, if the template is one that the model may not know."""
@@ -223,7 +226,7 @@ class RequestFactory:
             matcher=functools.cache(
                 functools.partial(self._grammar_matcher, params.structured_outputs, form)
             ),
-            adapter=self.adapter_index(adapter),
+            adapter=self.find_adapter(adapter),
             salt=salt,
         )
         return [self._create(prompt, add_special_tokens, shared) for prompt in prompts]
@@ -249,14 +252,14 @@ class RequestFactory:
         sequence = Sequence(
             tokens.copy(), self._sampler(params, logits_params), 0 if beams else max_len
         )
-        sequence.num_encoded, sequence.adapter = encoded, shared.adapter
+        sequence.num_encoded = encoded
         sequence.tiles = tiles_of(given)
         if self.reads_whole_tiles:
             sequence.whole = tuple(tile.span for tile in sequence.tiles)
         sequence.num_forks = (params.best_of or 1) - 1 if room else 0
         sequence.unscored = range(encoded, len(tokens) - 1 if params.scores_prompt else 0)
         request = (BeamRequest if beams else Request)(
-            tokens, text, params, min_len, max_len, stop_ids, shared.salt, self.rope
+            tokens, text, params, min_len, max_len, stop_ids, shared.salt, self.rope, shared.adapter
         )
         opens = 0 < encoded == len(tokens) - 1
         detokenizer = Detokenizer(
@@ -319,13 +322,11 @@ class RequestFactory:
             found.append(shared.bans.after(seen))
         return combine(found)
 
-    def adapter_index(self, name: str | None) -> int:
-        if name is None:
-            return -1
-        if name not in self.adapters:
-            known = ", ".join(map(repr, self.adapters)) or "none"
+    def find_adapter(self, name: str | None) -> LoadedAdapter | None:
+        if (adapter := self.adapters.get(name or "")) is None and name is not None:
+            known = ", ".join(map(repr, list(self.adapters))) or "none"
             raise RequestError(f"there is no adapter {name!r}; lora_modules has {known}", "adapter")
-        return self.adapters.index(name)
+        return adapter
 
     def _grammar_matcher(
         self, wanted: StructuredOutputsParams | None, form: ReplyForm, opens: bool
@@ -351,24 +352,25 @@ class RequestFactory:
         if self.marker is not None:
             tokens += [] if self.marker in tokens[1:] else [self.marker]
             if (encoded := tokens.index(self.marker, 1)) > self.max_encoded:
-                raise RequestError(
+                raise ContextError(
                     f"the prompt has {encoded:,} tokens, which the encoder must read in one step; "
                     f"--max-num-batched-tokens is {self.max_encoded:,}",
-                    "prompt",
-                    "context_length_exceeded",
+                    encoded,
+                    self.max_encoded,
                 )
         if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
             raise self.too_long(len(tokens))
         check_ids("prompt", tokens, self.vocab_size)
         return tokens, encoded
 
-    def too_long(self, count: int | str) -> RequestError:
-        # Clients recognise this error by its code and by the wording of its second half.
-        return RequestError(
-            f"the prompt has {count} tokens, and this model's maximum context length is "
-            f"{self.max_model_len} tokens, output included; shorten the prompt",
+    def too_long(self, count: int, is_exact: bool = True) -> ContextError:
+        # Clients recognise this error by the wording of its second half.
+        return ContextError(
+            f"the prompt has {'' if is_exact else 'at least '}{count} tokens, and this model's "
+            f"maximum context length is {self.max_model_len} tokens, output included; shorten the "
             "prompt",
-            "context_length_exceeded",
+            count,
+            self.max_model_len - 1,
         )
 
     def _complete(self, params: SamplingParams) -> SamplingParams:
@@ -385,12 +387,13 @@ class RequestFactory:
     def _sampler(self, params: Any, logits_params: LogitsParams | None) -> Sampler:
         if params.use_beam_search:
             return Sampler(logits_params=logits_params)
+        seed = self.seeds.getrandbits(64) if params.seed in (None, -1) else int(params.seed)
         # The sampler works in float32.
         return Sampler(
             temperature=min(params.temperature, 1e30) if params.temperature > 1e-30 else 0,
             top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
             top_p=params.top_p,
-            seed=secrets.randbits(64) if params.seed in (None, -1) else int(params.seed) % 2**64,
+            seed=seed % 2**64,
             logits_params=logits_params,
         )
 

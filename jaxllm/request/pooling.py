@@ -57,7 +57,7 @@ class PoolingInputs:
     def __init__(self, factory: RequestFactory, params: PoolingParams) -> None:
         assert factory.pooling
         self._factory, self._params, self._pooling = factory, params, factory.pooling
-        self._tokenizer, self._adapter = factory.tokenizer, factory.adapter_index(params.adapter)
+        self._tokenizer, self._adapter = factory.tokenizer, factory.find_adapter(params.adapter)
         self._prompt = _find_prompt(factory.pooling, params.prompt_name)
         self._truncates = bool(params.truncate_prompt_tokens or params.max_tokens_per_doc)
         wanted = params.truncate_prompt_tokens or -1
@@ -88,13 +88,14 @@ class PoolingInputs:
             raise RequestError("it is empty; it needs at least one token")
         check_ids("it", tokens, self._factory.vocab_size)
         count = len(tokens)
-        sequence = Sequence(tokens.copy(), Sampler(), count, adapter=self._adapter)
+        sequence = Sequence(tokens.copy(), Sampler(), count)
         sequence.second_text = second_text
         sequence.num_unpooled = self._num_unpooled if isinstance(given, str) else 0
         if self._factory.reads_whole_prompts:  # so no part can come from the prefix cache
             sequence.whole, sequence.unscored = (range(count),), range(count)
         text, salt = given if isinstance(given, str) else None, self._params.salt
         request = Request(tokens, text, NO_SAMPLING, count, count, {}, salt, self._factory.rope)
+        request.adapter = self._adapter
         request.begin(sequence, self._detokenizer, None)
         return request
 

@@ -28,6 +28,14 @@ class Roster(Protocol):
     def restart(self, output: Output) -> None: ...
 
 
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """While anything refers to it, no other adapter takes its place."""
+
+    index: int  # in the device's stacks
+    version: int  # no two have the same, so they share no cached prefix
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """Its samples fork from the first once the prompt is computed, and are then independent."""
@@ -40,11 +48,13 @@ class Request:
     stop_ids: Mapping[int, int | None]  # each with the `stop_reason` that it gives
     salt: bytes = b""  # only requests with the same one find each other's prefixes in the cache
     rope: RopeLengths = field(default_factory=RopeLengths)
+    adapter: LoadedAdapter | None = None  # until it ends
 
     outputs: list[Output] = field(default_factory=list)  # those that have not ended
     prompt_logprobs: list[Ranked] = field(default_factory=list)  # of the last tokens
     num_cached: int = 0  # prompt tokens that the prefix cache had
     num_generated: int = 0
+    longest_output: int = 0  # in tokens, of those that have ended
     pooled: NDArray[np.float32] | None = None  # its embedding or its class logits, from a pooler
     error: JaxllmError | None = None
     finish_reason: str = ""  # of the output that ended last, or "abort"
@@ -61,6 +71,7 @@ class Request:
     def begin(
         self, sequence: Sequence, detokenizer: Detokenizer, constraint: Constraint | None
     ) -> None:
+        sequence.adapter = self.adapter.index if self.adapter else -1
         self.outputs.append(Output(self, 0, sequence, detokenizer, constraint))
         self._streams = self.params.best_of == self.params.n
         self._is_plain = not (constraint or self.params.stops) and self.params.logprobs is None
@@ -98,6 +109,7 @@ class Request:
         delta = output.append(position, token, logprob, ranked)
         if delta.finish_reason:
             self.finish_reason = delta.finish_reason
+            self.longest_output = max(self.longest_output, position + 1 - len(self.prompt))
             roster.end(output)
         elif position == self._switch_position:
             self._switch_rope(roster, output)
@@ -129,7 +141,7 @@ class Request:
         """Sets all that depends on the length at which a sequence's cache is first computed."""
         sequence.planned, sequence.hashes = len(sequence.tokens), []
         sequence.salt = b"%d %b %b" % (
-            sequence.adapter,
+            self.adapter.version if self.adapter else -1,
             self.rope.salt(sequence.planned),
             self.salt,
         )

@@ -97,6 +97,7 @@ def plan_memory(
     pools = PoolPlanner(layout, block_bytes, sizes.max_num_batched_tokens, drafts, span)
     shared = jax.eval_shape(model.share, {"params": weight_specs, "adapters": adapters or {}})
     weight_bytes, adapter_bytes = (_own_bytes(shared.get(k, {})) for k in ("params", "adapters"))
+    adapter_bytes *= 2 if options.max_loras else 1  # new stacks are made beside the old
     if draft:
         weight_bytes += _own_bytes(jax.eval_shape(draft.model.share, {"params": draft.params}))
 

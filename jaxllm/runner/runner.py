@@ -94,9 +94,14 @@ class Runner(ABC):
 
     def set_params(self, params: Params) -> None:
         """They must be prepared, and like the ones that the programs were compiled for."""
-        self._weights = jax.tree.leaves({"params": params, "adapters": self._adapters})
-        self._tower = params.get("vision")
+        self._params, self._tower = params, params.get("vision")
         self._encoded = images.new_cache(self.model, self.sizes.max_model_len)
+        self.set_adapters(self._adapters)
+
+    def set_adapters(self, adapters: Params) -> None:
+        """Any thread may call it, if the new stacks equal the old for every adapter in use."""
+        self._adapters = adapters
+        self._weights = jax.tree.leaves({"params": self._params, "adapters": adapters})
 
     def restart(self) -> None:
         """Starts again with an empty cache, since a step that fails may consume the old one."""

@@ -40,9 +40,9 @@ class SamplingRunner(Runner):
         self._least_heads = np.zeros(sizes.max_num_seqs + 1, np.int8)
         self._adapter_ids = np.full(sizes.max_num_seqs, -1, np.int32)
 
-    def set_params(self, params: Params) -> None:
-        super().set_params(params)
-        self._head_variables = head.variables_of(self.model, params, self._adapters)
+    def set_adapters(self, adapters: Params) -> None:
+        super().set_adapters(adapters)
+        self._head_variables = head.variables_of(self.model, self._params, adapters)
 
     def launch(self, step: Step) -> PendingStep:
         self._prepare(step)

@@ -36,10 +36,10 @@ HISTORY = (
 
 
 @contextlib.contextmanager
-def in_thread(llm, **options):
+def in_thread(llm, tracer=None, **options):
     """The real server on a real socket, with its engine in reach of the test."""
     listener = bind("127.0.0.1", 0)
-    server, failures = Server(llm._engine, "tiny", listener, ServerOptions(**options)), []
+    server, failures = Server(llm._engine, "tiny", listener, ServerOptions(**options), tracer), []
 
     def run():
         try:

@@ -11,18 +11,19 @@ import pytest
 
 from jaxllm import JaxllmError, cli
 from jaxllm.api.app import create_app
+from jaxllm.api.http.readiness import Readiness
 from jaxllm.api.options import ServerOptions
 from tests.api.conftest import in_thread, send
 from tests.api.test_chat import ASKED
 
-PUBLIC = {"/", "/health", "/metrics", "/openapi.json"}
+PUBLIC = {"/", "/health", "/ready", "/metrics", "/openapi.json"}
 SHORT = {"prompt": "a", "max_tokens": 1}
 
 
 def test_every_route_in_the_document_but_the_public_ones_needs_a_key(llm):
     with in_thread(llm, api_key=("first", "second")) as server:
         paths = json.loads(send(server, "/openapi.json", method="GET")[1])["paths"]
-        app = create_app(server.server._engine, "tiny", ServerOptions(), on_loopback=True)
+        app = create_app(server.server._engine, "tiny", ServerOptions(), True, Readiness(0))
         served = {route.path_format for route in app.routes}
         assert paths.keys() == served
         for path, operations in paths.items():

@@ -132,6 +132,14 @@ def test_a_bad_picture_is_a_400(server, parts, message):
         chat(server, *parts, stream=True)
 
 
+def test_old_pictures_that_cannot_be_read_give_way_and_the_latest_stay(server, prompts):
+    old = [image(), image("data:;base64,AAAA"), image("http://127.0.0.1/a.png")]
+    chat(server, image(), earlier=[{"role": "user", "content": old}], max_tokens=1)
+    assert prompts[0].count("[an image that cannot be shown]") == 3  # the first is over the limit
+    chat(server, image(), earlier=[{"role": "user", "content": old[:2]}], max_tokens=1)
+    assert prompts[1].count("[an image that cannot be shown]") == 1
+
+
 def test_the_server_does_not_fetch_by_default(server):
     with pytest.raises(openai.BadRequestError, match="--allowed-media-domains"):
         chat(server, image(f"{server.url}/health"))

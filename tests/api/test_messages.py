@@ -97,7 +97,7 @@ def test_errors_have_anthropics_shape(server, ask):
     assert server.anthropic.messages.count_tokens(model="tiny", messages=long).input_tokens > 3000
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         ask(model="other")
-    with pytest.raises(anthropic.BadRequestError, match="'image'"):
+    with pytest.raises(anthropic.BadRequestError, match="no URL or data"):
         ask(messages=[{"role": "user", "content": [{"type": "image", "source": {}}]}])
     with pytest.raises(anthropic.BadRequestError, match="web_search_20250305"):
         ask(tools=[{"type": "web_search_20250305", "name": "web_search"}])

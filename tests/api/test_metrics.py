@@ -18,6 +18,10 @@ def scrape(server):
             if name.startswith("jaxllm:"):
                 assert labels.pop("model_name") == "tiny"
                 values[" ".join([name.removeprefix("jaxllm:"), *labels.values()])] = value
+            elif name.startswith("vllm:"):
+                assert (labels.pop("engine"), labels.pop("model_name")) == ("0", "tiny")
+                values[" ".join([name, *labels.values()])] = value
+    assert all(values[f"vllm:{name}"] == values[name] for name in values if "vllm:" not in name)
     return values
 
 
@@ -37,6 +41,9 @@ def test_metrics_count_what_was_served(server):
         "request_generation_tokens_bucket +Inf": 2,
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 13,
+        "request_max_num_generation_tokens_sum": 10,
+        "vllm:gpu_prefix_cache_hits_total": 32,
+        "vllm:time_per_output_token_seconds_count": 13,
     }
     assert {name: after[name] - before[name] for name in expected} == expected
     assert after["kv_cache_usage_perc"] == after["num_requests_running"] == 0

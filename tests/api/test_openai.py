@@ -56,8 +56,8 @@ def test_streamed_text_equals_whole_text_at_every_length(server):
         chunks = list(create(messages=HELLO, max_tokens=length, stream=True, **GREEDY))
         choices = [ChatCompletionChunk.model_validate(c.to_dict()).choices[0] for c in chunks]
         assert "".join(c.delta.content for c in choices) == whole.choices[0].message.content
-        assert [c.finish_reason for c in choices] == [None] * (length - 1) + ["length"]
-        assert [c.delta.role for c in choices] == ["assistant"] + [None] * (length - 1)
+        assert [c.finish_reason for c in choices] == [None] * length + ["length"]
+        assert [c.delta.role for c in choices] == ["assistant"] + [None] * length
         assert len({(chunk.id, chunk.created, chunk.usage) for chunk in chunks}) == 1
 
 

@@ -132,8 +132,7 @@ def test_an_agents_namespaces_are_kept_and_its_hosted_tools_left_out(
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "no URL or data"),
     ],
 )
 def test_what_needs_storage_or_more_than_text_is_refused(server, options, message):

@@ -31,9 +31,11 @@ def assert_chunks_are_as_if_each_were_written_anew(server, path, body):
     streams = []
     for ids in (False, True):
         *chunks, last = chunks_of(send(server, path, body | {"return_token_ids": ids})[1])
+        chunks = chunks[body.get("n", 1) :] if "chat" in path and not ids else chunks  # the roles
         assert len(chunks) == last["usage"]["completion_tokens"]
         for chunk in chunks:
             (choice,) = chunk["choices"]
+            choice.get("delta", {}).pop("role", None)
             for name in ("id", "created", "prompt_token_ids", "token_ids"):
                 for fields in (chunk, choice, *choice.get("delta", {}).get("tool_calls", ())):
                     fields.pop(name, None)

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm import LLM, JaxllmError, SamplingParams
-from jaxllm.api.options import check_names
+from jaxllm.api.catalog import Catalog
 from jaxllm.cli import app
 from jaxllm.models.adapters import stack_shapes
 from jaxllm.models.families import build_model
@@ -154,7 +154,7 @@ def test_wrong_names_are_explained(llm):
     with pytest.raises(JaxllmError, match="1 prompts came with 2 adapters"):
         llm.generate("Hi", adapter=NAMES[:2])
     with pytest.raises(JaxllmError, match="the model's own"):
-        check_names("attention", NAMES)
+        Catalog(["attention"], NAMES)
     for modules, message in [
         ("a/folder", "must be NAME=PATH"),
         (["=b"], "must be NAME=PATH"),

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from jaxllm.errors import RequestError
@@ -18,6 +18,8 @@ ROLES = ("system", "user", "assistant", "tool")
 FAILED = ("failed", "error", "incomplete")
 # An image's part has one of these types, in OpenAI's two protocols, Anthropic's, or vLLM's Python.
 IMAGE_TYPES = ("image_url", "input_image", "image", "image_pil")
+OPTIONAL = "is_optional"  # marks an image's part that gives way to LEFT_OUT if it cannot be read
+LEFT_OUT = {"type": "text", "text": "[an image that cannot be shown]"}
 # Stands for an image in a message's text, until the template gets parts. No client can spell it.
 IMAGE = f"\ue000{secrets.token_hex(16)}\ue000"
 
@@ -101,6 +103,21 @@ def take_images(messages: Any) -> tuple[list[Any], list[Any]]:
     return taken + [{"role": "user", "content": moved}] * bool(moved), sources
 
 
+def leave_out_images(messages: Any, choose: Callable[[list[Any]], list[bool]]) -> list[Any]:
+    """Replaces optional images by text.
+
+    `choose` gets the sources of all the images, with None for a part that has none, and says which
+    can stay.
+    """
+    parts = [part for m in messages if has_image(m) for part in m["content"] if _is_image(part)]
+    stays = iter(choose(list(map(_find_source, parts))))
+
+    def own(part: Any) -> Any:
+        return LEFT_OUT if _is_image(part) and not next(stays) and part.get(OPTIONAL) else part
+
+    return [m | {"content": list(map(own, m["content"]))} if has_image(m) else m for m in messages]
+
+
 def as_parts(text: str) -> list[dict[str, str]]:
     """A content in the form that the templates of vision-language models take."""
     parts = []
@@ -118,13 +135,17 @@ def _with_markers(parts: list[Any]) -> str:
     return "".join(IMAGE * len(run) if is_image else text_of(run, "") for is_image, run in runs)
 
 
-def _source(part: Mapping[str, Any], where: str) -> Any:
+def _find_source(part: Mapping[str, Any]) -> Any:
     keys = "image_url", "image", "image_pil", "url", "source"
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     if isinstance(source, Mapping):
         data = source.get("data")
-        source = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
-    if source is None:
+        return f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
+    return source
+
+
+def _source(part: Mapping[str, Any], where: str) -> Any:
+    if (source := _find_source(part)) is None:
         raise RequestError(f"{where} has an image with no URL or data; files are not stored", where)
     return source
 

@@ -1,0 +1,1 @@
+"""OpenAI's batch files, which `jaxllm run-batch` answers with no server."""
