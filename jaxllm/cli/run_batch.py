@@ -1,6 +1,9 @@
 """`jaxllm run-batch`."""
 
 import logging
+import math
+import sys
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +17,8 @@ from jaxllm.options import SEVERAL, EngineOptions
 from jaxllm.progress import progress
 
 log = logging.getLogger(__name__)
+
+REPORT_SECONDS = 30  # in a log file, which shows no progress bar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +54,12 @@ def run_batch(
         if left := requests.count - output.num_done:
             runner = BatchRunner(start_engine(model, replace(options, seed=seed)), catalog)
             lines = (line for line in requests.lines() if not output.has(line.number))
+            next_report = math.inf if sys.stderr.isatty() else time.monotonic() + REPORT_SECONDS
             for result in progress(runner.run(lines), "Requests", left):
                 output.write(result)
+                if time.monotonic() > next_report:
+                    log.info(f"{output.num_done:,} of {requests.count:,} results are written")
+                    next_report = time.monotonic() + REPORT_SECONDS
     if not output.num_failed:
         log.info(f"All {requests.count:,} results are in {output.path}")
         return

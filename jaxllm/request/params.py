@@ -199,6 +199,8 @@ class SamplingParams:
             raise RequestError(message, "logit_bias")
 
     def _between(self, name: str, kind: type, least: int, most: int | None = None) -> None:
+        if getattr(self, name) is None:  # as most are, in every request
+            return
         noun = "an integer" if kind is Integral else "a number"
         span = f"of at least {least}" if most is None else f"from {least} to {most}"
         self._check(

@@ -233,6 +233,15 @@ def test_where_roles_must_alternate_a_turn_may_still_follow_a_result(render, rol
     assert "[user]Never mind" in render(templates.ALTERNATING, unanswered, TOOLS)[0]
 
 
+def test_a_history_that_a_strict_template_refuses_is_made_to_alternate(render):
+    thought, stray = turn("assistant", "", reasoning="Hm"), turn("tool", "late")
+    chat = [turn("assistant", "Summary"), turn("user", "A"), thought, stray, turn("user", "B")]
+    assert render(templates.ALTERNATING, chat, TOOLS)[0].endswith(
+        "[user][earlier turns are left out]</s>[assistant]Summary</s>"
+        "[user]A\n\n<tool_response>\nlate\n</tool_response>\n\nB</s>[assistant]"
+    )
+
+
 def test_names_are_written_into_the_text_unless_the_template_shows_them(render):
     chat = [turn("system", "A", name="x"), turn("system", "B", name="y")]
     chat += [turn("user", "Q", name="ada"), turn("assistant", "R", name="bot")]

@@ -162,14 +162,15 @@ def _words_of_file(path: Path) -> Iterator[str]:
         raise JaxllmError(f"{path} must hold options by name, such as `port: 8000`")
     for name, value in values.items():
         flag, given = f"--{str(name).lstrip('-')}", typed.get(name, "")
-        if isinstance(value, list):
-            pairs = zip(value, given, strict=True) if value else [("", "")]
-            yield from (f"{flag}={_word(*pair)}" for pair in pairs if value or "key" in flag)
-        elif value is not None or "key" in flag:  # a key that was left empty must be refused
+        if isinstance(value, list) and value:
+            yield from (f"{flag}={_word(*pair)}" for pair in zip(value, given, strict=True))
+        elif value not in (None, []):
             yield f"{flag}={_word(value, given)}"
+        elif re.fullmatch("--api.key", flag):  # one that was left empty must be refused
+            yield f"{flag}="
 
 
 def _word(value: Any, as_typed: Any) -> str:
     if isinstance(value, dict | list | bool):
         return json.dumps(value, default=str)
-    return "" if value is None else str(as_typed)
+    return str(as_typed)

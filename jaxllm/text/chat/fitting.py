@@ -12,6 +12,7 @@ from jaxllm.text.tools.format import PastCall
 RESULT = "<tool_response>\n{}\n</tool_response>"
 # The assistant's turn between a tool's result and a user's turn, where roles must alternate.
 BRIDGE = {"role": "assistant", "content": "I have the results."}
+OPENING = {"role": "user", "content": "[earlier turns are left out]"}
 DOCUMENT_INSTRUCTIONS = "You can draw on these documents:\n\n{documents}"
 TOOL_INSTRUCTIONS = """\
 You can call these functions:
@@ -50,6 +51,32 @@ def fit(
         )
         fitted = _with_instructions(fitted, instructions, capabilities)
     return _with_system_moved(fitted) if capabilities.needs_user_last else fitted
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """For a chat that its template has refused: a user speaks first, and the roles take turns.
+
+    An agent's history loses that form when it is compacted, or when a reply was only reasoning.
+    """
+    turns: list[list[Message]] = []
+    for message in messages:
+        last = turns[-1][-1] if turns else {"role": "system"}
+        if message["role"] == "tool" and not (last["role"] == "tool" or "tool_calls" in last):
+            message = {"role": "user", "content": RESULT.format(message["content"])}
+        role, is_empty = message["role"], not (message["content"] or "tool_calls" in message)
+        if role == "assistant" and is_empty and message is not messages[-1]:
+            continue
+        if role == last["role"] and role in ("user", "assistant") and "tool_calls" not in last:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    merged = [
+        _merge(turn) | {k: v for k, v in turn[-1].items() if k == "tool_calls"} for turn in turns
+    ]
+    first = next((i for i, message in enumerate(merged) if message["role"] != "system"), None)
+    if first is not None and merged[first]["role"] != "user":
+        merged.insert(first, OPENING)
+    return merged
 
 
 def shows_documents(documents: Any, capabilities: TemplateCapabilities) -> bool:

@@ -231,14 +231,29 @@ class ChatTemplate:
             tools, variables = escaper.escape([tools, variables])
             if unescaped is not None and (plain, tools, variables) == before:
                 return unescaped, prefill
-        plain = fitting.fit(plain, tools, variables.get("documents"), capabilities)
-        if not fitting.shows_documents(variables.get("documents"), capabilities):
+        documents = variables.get("documents")
+        if not fitting.shows_documents(documents, capabilities):
             variables.pop("documents", None)
-        if chat.continue_final_message:
-            plain[-1] = plain[-1] | {"content": plain[-1]["content"] + CUT}
         opens = chat.add_generation_prompt is not False and not chat.continue_final_message
+        variables = {"add_generation_prompt": opens} | variables
         shown = tools if tools and capabilities.shows_tools else None
-        prompt = template.render(plain, tools=shown, **{"add_generation_prompt": opens} | variables)
+
+        def fit(own: list[messages.Message]) -> list[messages.Message]:
+            return fitting.fit(own, tools, documents, capabilities)
+
+        def render(own: list[messages.Message]) -> str:
+            if chat.continue_final_message:
+                own = [*own[:-1], own[-1] | {"content": own[-1]["content"] + CUT}]
+            return template.render(own, tools=shown, **variables)
+
+        fitted = fit(plain)
+        try:
+            prompt = render(fitted)
+        except RefusedError:
+            # It is done twice, since fitting may turn a call into text, and so strand its result.
+            if (alternating := fitting.alternating(fit(fitting.alternating(plain)))) == fitted:
+                raise
+            prompt = render(alternating)
         if chat.continue_final_message:
             prompt, found, _ = prompt.rpartition(CUT)
             if not found:
