@@ -14,6 +14,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4"
 # Names that vLLM has dropped, and that production-stack's router or dashboards still read.
 OLDER_NAMES = {
     "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "prefix_cache_hit_rate": "gpu_prefix_cache_hit_rate",
     "prefix_cache_queries": "gpu_prefix_cache_queries",
     "prefix_cache_hits": "gpu_prefix_cache_hits",
     "inter_token_latency_seconds": "time_per_output_token_seconds",
@@ -44,10 +45,12 @@ class _Collector(Collector):
 
     def _gauges(self) -> Iterator[Metric]:
         scheduler = self._scheduler
+        hit_rate = self._stats.cached_tokens / (self._stats.prompt_tokens or 1)
         for name, value, meaning in (
             ("num_requests_running", len(scheduler.running), "Sequences that hold blocks."),
             ("num_requests_waiting", len(scheduler.waiting), "Sequences in the queue."),
             ("kv_cache_usage_perc", scheduler.cache.usage, "The share of blocks held, 0 to 1."),
+            ("prefix_cache_hit_rate", hit_rate, "The share of all prompt tokens that were cached."),
             (
                 "cpu_cache_usage_perc",
                 scheduler.cache.swap_usage,
