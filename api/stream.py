@@ -66,4 +66,5 @@ class ReplyStream:
         if self._is_silent and mailbox.is_awaited and not self.outlet.flow.write_paused:
             self.outbox.put(self.outlet, self.reply.encode(self.reply.keep_alive()) or b":\n\n")
         self._is_silent = True
-        self._wait(mailbox)
+        if mailbox.unfinished:
+            self._wait(mailbox)

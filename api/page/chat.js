@@ -201,6 +201,9 @@ async function removeChat(id, title) {
 function showChat(own, ownTurns) {
   running?.abort();
   [chat, turns] = [own, new Map(ownTurns.map(turn => [turn.id, turn]))];
+  for (const turn of ownTurns) {  // a reload may have cut a reply short
+    if (turn.note && !turn.isWhole && !turn.note.endsWith("stopped")) turn.note += " · stopped";
+  }
   $("menu").ariaExpanded = false;
   showTurns();
   showChats();

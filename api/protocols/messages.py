@@ -14,7 +14,7 @@ from jaxllm.api.protocols import placeholders
 from jaxllm.api.protocols.blocks import BlockReply, ContentBlock
 from jaxllm.errors import RequestError, brief
 from jaxllm.request.factory import RequestFactory
-from jaxllm.text.chat.messages import parts_of
+from jaxllm.text.chat.messages import OPTIONAL, parts_of
 from jaxllm.text.chat.template import Chat
 from jaxllm.text.parts import Arguments, Text, Thought
 from jaxllm.text.tools import json_call
@@ -23,7 +23,8 @@ from jaxllm.text.tools.tool import ToolUse
 # Claude Code opens the system prompt with this block. It is no instruction, and it changes with
 # every request, so that nothing after it would ever be found in the prefix cache.
 BILLING = "x-anthropic-billing-header:"
-OWN_BLOCKS = "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"
+# The types that any turn may have. A user's may also have images.
+OWN_BLOCKS = "text", "thinking", "redacted_thinking", "tool_use", "tool_result"
 
 
 class Content(msgspec.Struct):
@@ -40,6 +41,7 @@ class Content(msgspec.Struct):
     content: str | list[Json] | None = None
     is_error: bool | None = None
     status: str | None = None
+    is_optional: bool = False  # whether an image that cannot be read is left out
 
 
 class Turn(msgspec.Struct):
@@ -95,7 +97,7 @@ class MessagesBody(GeneratingBody):
         for turn in turns:
             if isinstance(turn, dict) and isinstance(blocks := turn.get("content"), list):
                 asks = turn is turns[-1] and turn.get("role") == "user" and not given.get("tools")
-                turn["content"] = [_own_block(block, asks) for block in blocks]
+                turn["content"] = [_own_block(block, turn.get("role"), asks) for block in blocks]
 
     def job(self, factory: RequestFactory) -> Job:
         wanted = (self.output_config and self.output_config.format) or self.output_format
@@ -113,11 +115,9 @@ class MessagesBody(GeneratingBody):
         return MessageReply(submission, self.stop_sequences or [])
 
     def chat(self) -> Chat:
-        messages = list(_messages("system", _blocks(self.system), set()))
-        asked = [] if self.tools or not self.messages else _blocks(self.messages[-1].content)
-        new = set(map(id, asked))
+        messages = list(_messages("system", _blocks(self.system)))
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
-            messages += _messages(role, [b for turn in turns for b in _blocks(turn.content)], new)
+            messages += _messages(role, [b for turn in turns for b in _blocks(turn.content)])
         effort = self.output_config.effort if self.output_config else None
         thinks = self.thinking is not None and self.thinking.is_enabled
         variables = ReasoningConfig(effort, thinks).variables() | (self.chat_template_kwargs or {})
@@ -137,9 +137,11 @@ class MessagesBody(GeneratingBody):
         return replace(use, well_formed=bool(use.allowed))  # `input` must be an object
 
 
-def _own_block(block: Any, is_asked: bool) -> Any:
+def _own_block(block: Any, role: Any, is_asked: bool) -> Any:
     if not isinstance(block, dict) or block.get("type", "text") in OWN_BLOCKS:
         return block
+    if block["type"] == "image" and role == "user":
+        return block | {OPTIONAL: not is_asked}
     if is_asked and not placeholders.has_own_text(block):
         kind = brief(block["type"])
         message = f"the last turn has a block of type {kind}, which this model cannot read"
@@ -151,11 +153,8 @@ def _blocks(content: str | list[Content] | None) -> list[Content]:
     return [Content("text", content)] if isinstance(content, str) else content or []
 
 
-def _messages(role: str, blocks: list[Content], new: set[int]) -> Iterator[Json]:
-    """Converts a turn to chat messages, in which each tool result is a message of its own.
-
-    `new` has the ids of the blocks that may be refused.
-    """
+def _messages(role: str, blocks: list[Content]) -> Iterator[Json]:
+    """Converts a turn to chat messages, in which each tool result is a message of its own."""
     parts: list[Json] = []
     thoughts, calls = [], []
     for block in blocks:
@@ -165,8 +164,7 @@ def _messages(role: str, blocks: list[Content], new: set[int]) -> Iterator[Json]
             elif rest := (block.text or "").partition("\n")[2]:
                 parts.append({"text": rest})
         elif block.type == "image":
-            image = [{"type": "image", "source": block.source}]
-            parts += image if id(block) in new else placeholders.lenient(image, role == "user")
+            parts.append({"type": "image", "source": block.source, OPTIONAL: block.is_optional})
         elif block.type == "thinking":
             thoughts.append(block.thinking or "")
         elif block.type == "tool_use":
@@ -177,7 +175,7 @@ def _messages(role: str, blocks: list[Content], new: set[int]) -> Iterator[Json]
             outcome = {"is_error": block.is_error, "status": block.status}
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result, **outcome}
         elif block.type != "redacted_thinking":
-            message = f"a {role} turn has a block of type {block.type!r}, which is not supported"
+            message = f"system has a block of type {brief(block.type)}, which is not supported"
             raise RequestError(message, "messages")
     if parts or thoughts or calls:
         message_fields = {"reasoning": "\n".join(thoughts) or None, "tool_calls": calls}

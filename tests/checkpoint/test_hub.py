@@ -228,7 +228,7 @@ def test_a_token_opens_a_gated_model(fetch, tmp_path, way):
     assert fetch("org/gated", **ways.get(way, {})).startswith(COMMITS["main"])
 
 
-@pytest.mark.slow_cases("*", but=["*is gated*", "*spelling"])
+@pytest.mark.slow_cases("*", but=["*is gated*"])
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

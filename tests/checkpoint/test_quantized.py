@@ -93,7 +93,7 @@ def test_logprobs_match_the_librarys_model(tmp_path, name, backend):
     assert errors.mean() < (0.03 if backend == "cpu" else 1e-4 if is_exact else 0.01)
 
 
-@pytest.mark.slow_cases("*", but=["gptq-act-order"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -157,7 +157,7 @@ def test_a_bad_start_gets_one_line(tmp_path, run_here, config, flags, message):
     assert_one_line(run_here("serve", tmp_path, "--port", 0, *flags), message)
 
 
-@pytest.mark.slow_cases("SIGINT")
+@pytest.mark.slow_cases("*SIGINT")
 @pytest.mark.parametrize("signals", [["SIGINT"], ["SIGTERM"], ["SIGTERM", "SIGINT"]], ids="+".join)
 def test_a_signal_ends_running_requests_with_an_error_and_no_traceback(checkpoint, signals):
     """Only one SIGTERM alone waits for the time allowed, so the others are allowed for ever."""

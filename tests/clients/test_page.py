@@ -211,6 +211,7 @@ def test_a_reload_during_a_reply_keeps_the_question(page, server, llm, script, m
     page.reload()
     gate.allow(1000)
     expect(page.locator(".user")).to_have_text("Q")
+    expect(page.locator(".note")).to_contain_text("stopped")
 
 
 def test_a_wrong_setting_is_flagged_at_its_field_and_is_not_saved(page, script, prompts):

@@ -29,6 +29,7 @@ def greedy(max_tokens, **settings):
     return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **settings)
 
 
+@pytest.mark.slow_cases("False")
 @pytest.mark.parametrize("caching", [False, True])
 def test_blocks_behind_every_layers_window_are_freed(tmp_path, caching):
     folder = families.write_checkpoint(tmp_path, "mistral")

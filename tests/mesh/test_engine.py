@@ -38,7 +38,7 @@ def on_one_device(folder, prompts, adapter=None, **options):
     return jaxllm.generate(model, params, ids, lengths, max_tokens=12, stop_ids=(), adapter=lora)
 
 
-@pytest.mark.slow_cases("*", but=["*-llama", "*-lfm2"])
+@pytest.mark.slow_cases("*", but=["*-llama"])
 @pytest.mark.parametrize("name", [*KINDS, "qwen3_next", "gemma4_text", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("size", [pytest.param(2, marks=slow), 4])
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=slow)])

@@ -188,9 +188,8 @@ def test_a_lost_leader_ends_the_follower(folder):
         assert follower.wait(60) != 0
 
 
-@pytest.mark.parametrize(
-    "difference", ["options", *(pytest.param(d, marks=slow) for d in ("config", "weights", "lora"))]
-)
+@slow
+@pytest.mark.parametrize("difference", ["options", "config", "weights", "lora"])
 def test_ranks_that_differ_say_how(folder, tmp_path, difference):
     first, second = [folder], [folder, "--block-size", 32]
     message = "in --block-size: rank 0 has 16, and rank 1 has 32"

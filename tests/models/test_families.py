@@ -38,7 +38,7 @@ def every_backend():
         yield pytest.param(name, "pallas-interpret", marks=mark)
 
 
-@pytest.mark.slow_cases("*-xla", but=["gemma2-*", "lfm2-*", "qwen3_moe-*", "qwen3_5-*"])
+@pytest.mark.slow_cases("*-xla", but=["gemma2-*", "qwen3_moe-*", "qwen3_5-*"])
 @pytest.mark.parametrize(("name", "backend"), list(every_backend()))
 def test_logits_equal_transformers(tmp_path, name, backend):
     """In chunks that end inside blocks, and far past every window and original RoPE range."""
@@ -48,7 +48,7 @@ def test_logits_equal_transformers(tmp_path, name, backend):
     np.testing.assert_allclose(logits[families.positions(name)], expected_logits(name), atol=2e-4)
 
 
-@pytest.mark.slow_cases("*-opt-350m", "*-qwen3_moe")
+@pytest.mark.slow_cases("*-opt-350m", "*-qwen3_moe", "*-lfm2")
 @pytest.mark.parametrize("name", every_family(DISTINCT))
 @pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
 def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backend):
@@ -140,7 +140,7 @@ def test_saving_gives_back_the_checkpoints_tensors(tmp_path, name):
     jaxllm.load(tmp_path / "second", backend="xla")
 
 
-@pytest.mark.slow_cases("*", but=["lfm2", "qwen3_5_text"])
+@pytest.mark.slow_cases("*", but=["lfm2"])
 @pytest.mark.parametrize("name", families.DIFFERENTIATED)
 def test_gradients_equal_those_of_torch(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name))

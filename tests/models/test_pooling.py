@@ -39,8 +39,10 @@ def start(folder, name, **options):
     return jaxllm.LLM(pooling.write_checkpoint(folder, name), **options)
 
 
-@pytest.mark.slow_cases("*-xla", "*-pallas*", "bert-*", "mpnet-*", "roberta-*")
-@pytest.mark.parametrize("backend", ["auto", "xla", "pallas-interpret"])
+@pytest.mark.slow_cases("*-xla", "bert-*", "mpnet-*", "roberta-*")
+@pytest.mark.parametrize(
+    "backend", ["auto", "xla", pytest.param("pallas-interpret", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", pooling.EMBEDDERS)
 def test_the_engine_embeds_as_sentence_transformers_does(tmp_path, name, backend):
     llm = start(tmp_path, name, backend=backend)
@@ -56,7 +58,7 @@ def test_the_engine_embeds_as_sentence_transformers_does(tmp_path, name, backend
     assert bool(llm._engine.runner.state.cache.layers) == (name in ("qwen3", "llama"))
 
 
-@pytest.mark.slow_cases("qwen3", "llama", "xlm-roberta")
+@pytest.mark.slow_cases("qwen3", "llama", "xlm-roberta", "bert")
 @pytest.mark.parametrize("name", pooling.EMBEDDERS)
 def test_embed_has_their_values_and_gradients(tmp_path, name):
     model, params, tokenizer = jaxllm.load(pooling.write_checkpoint(tmp_path, name))
@@ -93,6 +95,7 @@ def test_the_engine_classifies_as_transformers_does(tmp_path, name):
         np.testing.assert_allclose(own, expected(name, "scores"), atol=1e-5)
 
 
+@pytest.mark.slow_cases("llama-reward", "bert-reranker", "gpt2-*")
 @pytest.mark.parametrize("name", pooling.CLASSIFIERS)
 def test_embed_gives_a_classifiers_logits(tmp_path, name):
     model, params, tokenizer = jaxllm.load(pooling.write_checkpoint(tmp_path, name))
@@ -105,6 +108,7 @@ def test_embed_gives_a_classifiers_logits(tmp_path, name):
         np.testing.assert_allclose(logits, expected(name, "logits")[:5], atol=5e-5)
 
 
+@pytest.mark.slow_cases("bert", "llama-reward")
 @pytest.mark.parametrize("name", ["roberta", "bert", "bert-reranker", "llama-reward"])
 def test_a_saved_model_loads_as_it_was(tmp_path, name):
     model, params, _ = jaxllm.load(pooling.write_checkpoint(tmp_path / "first", name))

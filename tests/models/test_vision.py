@@ -87,7 +87,7 @@ def test_the_interpreted_gpu_kernels_equal_transformers(tmp_path, name):
     assert_right(llm.chat(vision.CHATS, GREEDY), name)
 
 
-@pytest.mark.slow_cases("*", but=["gemma4", "qwen3_5"])
+@pytest.mark.slow_cases("*", but=["gemma4"])
 @pytest.mark.parametrize("name", vision.MODELS)
 def test_generate_and_score_equal_transformers(tmp_path, name):
     model, params, tokenizer = jaxllm.load(vision.write_checkpoint(tmp_path, name))
@@ -149,6 +149,7 @@ def test_a_draft_changes_no_token(tmp_path):
     assert llm._engine.scheduler.speculation.num_accepted
 
 
+@pytest.mark.slow_cases("*", but=["idefics3"])
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4-small", "mistral3"])
 def test_a_saved_model_loads_as_it_was(tmp_path, name):
     model, params, _ = jaxllm.load(vision.write_checkpoint(tmp_path, name), backend="xla")
