@@ -17,7 +17,7 @@ from tests import families, tiny
 from tests.fixtures import cases
 from tests.helpers import ON_CARD, all_logits, assert_empty, chunk, load, padded, reschedule
 
-# Between them, these take every path through the engine. `make test-slow` has the others.
+# Between them, these take every path through the engine.
 DISTINCT = ["phi3", "opt-350m", "qwen3_moe", "lfm2", "qwen3_5_text", "t5"]
 GREEDY = jaxllm.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -48,7 +48,7 @@ def test_logits_equal_transformers(tmp_path, name, backend):
     np.testing.assert_allclose(logits[families.positions(name)], expected_logits(name), atol=2e-4)
 
 
-@pytest.mark.slow_cases("*-opt-350m", "*-qwen3_moe", "*-lfm2")
+@pytest.mark.slow_cases("*-opt-350m", "*-qwen3_moe", "*-lfm2", "*-phi3")
 @pytest.mark.parametrize("name", every_family(DISTINCT))
 @pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
 def test_the_engine_generate_and_score_equal_transformers(tmp_path, name, backend):

@@ -415,6 +415,7 @@ class Machine(RuleBasedStateMachine):
         raise AssertionError("some request never ends")
 
 
+@pytest.mark.slow_cases("*+*+*", but=["*+*+*+*+*-12"])
 @pytest.mark.parametrize("examples", [12, pytest.param(120, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mix", MIXES, ids="+".join)
 def test_every_mix_of_cache_groups(mix, examples):
