@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-mosaic \
 	check-mosaic-slow with-cuda check-card benchmark-gpu \
-	check-metal check-metal-slow check-clients check-install soak check-all
+	check-metal check-metal-slow check-clients check-tunix check-install soak check-all
 
 # ARGS goes to `jaxllm serve`: make serve ARGS="--port 8001"
 serve: $(READY)
@@ -115,6 +115,10 @@ check-metal-slow: $(READY) .venv-metal/ready .venv-mps/ready
 check-clients: $(READY) .venv-clients/ready
 	.venv-clients/bin/pytest -rP tests/clients $(ARGS)
 
+# Tunix's GRPO trainer on our rollout engine.
+check-tunix: .venv-tunix/ready
+	.venv-tunix/bin/pytest -rP tests/tunix $(ARGS)
+
 # 2,000 mixed requests against a pool that is too small, and then hostile ones. ARGS goes to both
 # scripts: a model, and flags for the server.
 soak: $(READY)
@@ -126,7 +130,7 @@ check-install: $(READY)
 	.ci/check-install $(ARGS)
 
 check-all: lint test test-slow test-checkpoints notebooks check-gpu check-gpu-slow check-mosaic \
-	check-mosaic-slow check-metal check-metal-slow check-clients check-install soak
+	check-mosaic-slow check-metal check-metal-slow check-clients check-tunix check-install soak
 
 $(READY): pyproject.toml cpu_kernels/CMakeLists.txt $(wildcard cpu_kernels/src/* cpu_kernels/src/*/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxllm needs Python 3.11 or later; choose one with PYTHON=")'
@@ -173,4 +177,9 @@ UV := UV_NATIVE_TLS=1 "$(BIN)/uv" --quiet
 .venv-clients/ready: $(READY)
 	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet --no-compile --editable ".[test,check-clients]"
+	touch $@
+
+.venv-tunix/ready: $(READY)
+	python=$$(.ci/newer-python) && $(UV) venv --clear --python "$$python" .venv-tunix
+	$(UV) pip install --python .venv-tunix --editable ".[test,tunix]"
 	touch $@

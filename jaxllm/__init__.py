@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from jaxllm.checkpoint.preparing import prepare
     from jaxllm.engine.llm import LLM
     from jaxllm.errors import JaxllmError
-    from jaxllm.functional.adapters import load_adapter, new_adapter
-    from jaxllm.functional.embedding import embed
-    from jaxllm.functional.generating import Generation, generate
+    from jaxllm.functional.adapters import load_adapter, merge, new_adapter
+    from jaxllm.functional.generation.generating import Generation, generate
+    from jaxllm.functional.initializing import init
     from jaxllm.functional.loading import load
     from jaxllm.functional.saving import save
-    from jaxllm.functional.scoring import score
+    from jaxllm.functional.sequences.distributions import logits
+    from jaxllm.functional.sequences.embedding import embed
+    from jaxllm.functional.sequences.scoring import score
     from jaxllm.models.adapters import stack_adapters
     from jaxllm.request.params import SamplingParams, StructuredOutputsParams
     from jaxllm.request.results import CompletionOutput, Logprob, RequestOutput
@@ -34,8 +36,11 @@ __all__ = [
     "StructuredOutputsParams",
     "embed",
     "generate",
+    "init",
     "load",
     "load_adapter",
+    "logits",
+    "merge",
     "new_adapter",
     "prepare",
     "save",
@@ -47,21 +52,24 @@ _HOMES = {
     "LLM": "engine.llm",
     "Batch": "batch",
     "CompletionOutput": "request.results",
-    "Generation": "functional.generating",
+    "Generation": "functional.generation.generating",
     "JaxllmError": "errors",
     "Logprob": "request.results",
     "PagedKVCache": "cache.paged",
     "RequestOutput": "request.results",
     "SamplingParams": "request.params",
     "StructuredOutputsParams": "request.params",
-    "embed": "functional.embedding",
-    "generate": "functional.generating",
+    "embed": "functional.sequences.embedding",
+    "generate": "functional.generation.generating",
+    "init": "functional.initializing",
     "load": "functional.loading",
     "load_adapter": "functional.adapters",
+    "logits": "functional.sequences.distributions",
+    "merge": "functional.adapters",
     "new_adapter": "functional.adapters",
     "prepare": "checkpoint.preparing",
     "save": "functional.saving",
-    "score": "functional.scoring",
+    "score": "functional.sequences.scoring",
     "stack_adapters": "models.adapters",
 }
 

@@ -170,6 +170,8 @@ class EngineOptions:
     vllm leaves them neutral. auto does too, on parameters that the caller has loaded."""
     override_generation_config: str | None = None
     """Sampling defaults in place of those, as JSON, such as {"temperature": 0.5}."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """Whether logprobs are the model's own, or those after penalties, temperature and filters."""
     seed: Annotated[int | None, Parameter(parse=False)] = None  # some commands have their own
     """Seeds the sequence of seeds for requests that have none. By default, those are random."""
     tensor_parallel_size: int = 1
@@ -242,11 +244,6 @@ class EngineOptions:
         """An empty value, as from a variable that was never set, does not mean this folder."""
         given = self.allowed_local_media_path
         return Path(given).expanduser().resolve() if given else None
-
-    def cache_dtype(self, weight_dtype: str) -> str:
-        """The cache's type, by the name that numpy knows."""
-        names = {"auto": weight_dtype, "fp8_e5m2": "float8_e5m2", "fp8_e4m3": "float8_e4m3fn"}
-        return names.get(self.kv_cache_dtype, self.kv_cache_dtype)
 
     def parsed(self, name: str) -> dict[str, Any]:
         """The value of one of JSON_OBJECTS."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from numpy.typing import NDArray
 
 from jaxllm.ops.backend import Backend
+from jaxllm.ops.xla.sampling import drop_filtered
 
 Column = jax.Array | NDArray[Any]
 RUN = 32
@@ -33,6 +34,23 @@ def log_softmax(
     if tokens is not None:
         return logprobs - (pick(logits, best) - pick(logits, tokens))
     return logprobs[:, None] - (pick(logits, best)[:, None] - logits)
+
+
+def tempered(logits: jax.Array, temperature: Column) -> jax.Array:
+    """Divides each row by its temperature, unless that is 0. Every caller gets the same bits."""
+    divisors = jnp.where(temperature > 0, temperature, 1)[:, None]
+    # The compiler would multiply by the inverse of a constant, so the divisor depends on the row.
+    return logits / jnp.where(jnp.isnan(logits[:, :1]), jnp.nan, divisors)
+
+
+def processed(
+    logits: jax.Array, temperature: Column, top_k: Column, top_p: Column, tokens: jax.Array
+) -> jax.Array:
+    """The logits of the distribution that `sample` drew the tokens from."""
+    logits, random = tempered(logits, temperature), temperature > 0
+    kept = drop_filtered(logits, jnp.where(random, top_k, 0), jnp.where(random, top_p, 1))
+    # The sampler adds in another order, so it may have kept one more token at top-p's edge.
+    return jnp.where(jnp.arange(logits.shape[1]) == tokens[:, None], logits, kept)
 
 
 def pick(values: jax.Array, tokens: jax.Array) -> jax.Array:

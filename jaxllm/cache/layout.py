@@ -154,3 +154,9 @@ def _group_size(counts: Mapping[GroupSpec, int]) -> int:
         return groups > max(MOST_GROUPS, len(counts)), unused, groups
 
     return min(range(1, max(counts.values()) + 1), key=cost)
+
+
+def cache_dtype(kv_cache_dtype: str, weight_dtype: str) -> str:
+    """The type that a value of --kv-cache-dtype stands for, by the name that numpy knows."""
+    names = {"auto": weight_dtype, "fp8_e5m2": "float8_e5m2", "fp8_e4m3": "float8_e4m3fn"}
+    return names.get(kv_cache_dtype, kv_cache_dtype)

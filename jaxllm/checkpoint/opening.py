@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from jaxllm.cache.layout import cache_dtype
 from jaxllm.checkpoint import matching
 from jaxllm.checkpoint.quantized.scheme import Scheme
 from jaxllm.checkpoint.sentence_transformers import read_pooling
@@ -130,7 +131,6 @@ def with_backend(
     name: str,
     any_dtype: bool,
     block_size: int = BLOCK_SIZE,
-    cache_dtype: Callable[[str], str] = lambda weights: weights,
     batch_invariant: bool = False,
     draft: Decoder | None = None,
 ) -> Decoder:
@@ -142,7 +142,8 @@ def with_backend(
 
     def shapes(dtype: str) -> Collection[AttentionShape]:
         typed = (own.clone(dtype=dtype) for own in (model, draft) if own)
-        return {s for own in typed for s in own.attention_shapes(block_size, cache_dtype(dtype))}
+        cached = cache_dtype(model.kv_cache_dtype, dtype)
+        return {shape for own in typed for shape in own.attention_shapes(block_size, cached)}
 
     batch_invariant |= os.environ.get("VLLM_BATCH_INVARIANT", "0").lower() in ("1", "true")
     if not any_dtype:

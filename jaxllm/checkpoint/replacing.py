@@ -145,7 +145,7 @@ def _written(target: Path, layout: Layout) -> dict[str, str]:
     """Returns the digests in the earlier weights' metadata, if a save wrote them."""
     for name in layout.weights:
         unreadable = contextlib.suppress(OSError, SafetensorError, KeyError, TypeError, ValueError)
-        with unreadable, safe_open(target / name, framework="numpy", backend="pread") as file:
+        with unreadable, safe_open(target / name, framework="numpy") as file:
             return dict(json.loads(file.metadata()[WRITTEN]))
     return {}
 

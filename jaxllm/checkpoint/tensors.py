@@ -55,19 +55,18 @@ class Tensor:
         return False
 
     def read(self) -> Any:
-        with _open(self.file) as shard:
-            return shard.get_tensor(self.name)
+        """Copies it from the file. Mapped pages would count toward the process's memory too."""
+        with _open(self.file):  # which checks that the file is still whole
+            dtype, size = jnp.dtype(DTYPES[self.dtype]), math.prod(self.shape)
+            return np.fromfile(self.file, dtype, size, offset=self.offset).reshape(self.shape)
 
     def map(self) -> Any:
         """Like `read`, but the array is memory-mapped, so it changes if the file does."""
         return np.memmap(self.file, jnp.dtype(DTYPES[self.dtype]), "r", self.offset, self.shape)
 
     def read_part(self, dim: int, span: slice) -> Any:
-        """Reads a range of one axis.
-
-        It maps the file, since `pread` would read the whole tensor.
-        """
-        with _open(self.file, "mmap") as shard:
+        """Reads a range of one axis."""
+        with _open(self.file) as shard:
             return shard.get_slice(self.name)[(*[slice(None)] * dim, span)]
 
     def check_type(self) -> None:
@@ -202,9 +201,9 @@ def read_header(file: Path) -> list[Tensor]:
         ]
 
 
-def _open(file: Path, backend: str = "pread") -> Any:
+def _open(file: Path) -> Any:
     try:
-        return safe_open(file, framework="numpy", backend=backend)
+        return safe_open(file, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise JaxllmError(
             f"{file} is truncated or damaged ({first_line(error)}); delete {file.resolve()} and "

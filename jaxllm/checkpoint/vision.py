@@ -18,7 +18,7 @@ PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 
 
 def read_vision(
-    source: Source, model: Decoder, overrides: Mapping[str, Any]
+    source: Source, model: Decoder, overrides: Mapping[str, Any], has_weights: bool = True
 ) -> VisionConfig | None:
     """`overrides` are --mm-processor-kwargs. An unusable tower is left out, with a warning."""
     whole = read_json(source.folder / "config.json")
@@ -33,7 +33,7 @@ def read_vision(
     try:
         settings = _processor_settings(source)
         vision = kind.read_whole(whole, model.config, settings)
-        if not may_store(source, rf"^(model\.)?{kind.TOWER.TENSORS}"):
+        if has_weights and not may_store(source, rf"^(model\.)?{kind.TOWER.TENSORS}"):
             raise JaxllmError("the checkpoint lacks its vision tower's tensors")
     except JaxllmError as error:
         log.warning("Only text is served, and no images: %s", error)

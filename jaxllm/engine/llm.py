@@ -7,12 +7,14 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from jaxllm.engine import foreground
 from jaxllm.engine.startup import start_engine, start_loaded_engine
 from jaxllm.errors import ArgumentError, EngineError, RequestError
+from jaxllm.models.adapters import Adapter
 from jaxllm.models.decoder import Decoder, Params
 from jaxllm.options import EngineOptions
 from jaxllm.request import tasks
@@ -45,6 +47,7 @@ class LLM:
     """Serves a hub id, a folder or a GGUF file, or what `jaxllm.load` gave: `LLM(model, params)`.
 
     `options` are those of `jaxllm serve`, spelt with underscores: `LLM(name, dtype="float32")`.
+    `lora_modules` may be a dict, each of whose values is a path or an adapter's pytree.
     """
 
     def __init__(
@@ -54,15 +57,20 @@ class LLM:
         tokenizer: Tokenizer | None = None,
         **options: Any,
     ) -> None:
+        trees = {}
+        if isinstance(given := options.get("lora_modules"), Mapping):
+            trees = {name: own for name, own in given.items() if isinstance(own, Mapping)}
+            options["lora_modules"] = {name: given[name] for name in given if name not in trees}
         if isinstance(model, str | os.PathLike) and params is None and tokenizer is None:
-            self._engine = start_engine(os.fspath(model), EngineOptions(**options))
+            self._engine = start_engine(os.fspath(model), EngineOptions(**options), adapters=trees)
         elif isinstance(model, Decoder) and params is not None:
-            self._engine = start_loaded_engine(model, params, tokenizer, EngineOptions(**options))
+            own = EngineOptions(**options)
+            self._engine = start_loaded_engine(model, params, tokenizer, own, trees)
         else:
             raise ArgumentError(
                 "LLM takes a hub id, a folder or a GGUF file, or a loaded model with its params"
             )
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # requests are made under it, so none outlives an update
 
     def update_params(self, params: Params) -> None:
         """Serves these weights from now on, with no new compilation, and drops the prefix cache.
@@ -72,6 +80,16 @@ class LLM:
         """
         with self._lock:
             self._engine.update_params(params)
+
+    def update_adapter(self, name: str, adapter: Adapter) -> None:
+        """Serves this pytree under the name from now on, with no new compilation.
+
+        It waits for any call that is generating. No prefix that the old version cached is reused.
+        The name must be in `lora_modules`, unless `max_loras` has made room for new ones.
+        """
+        assert self._engine.adapters
+        with self._lock:
+            self._engine.adapters.put(name, adapter)
 
     def generate(
         self,
@@ -134,7 +152,9 @@ class LLM:
         params = PoolingParams(
             prompt_name=prompt_name, truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter
         )
-        task = tasks.Embed(self._engine.requests, _pooling_inputs(prompts), params, dimensions)
+        task = partial(
+            tasks.Embed, self._engine.requests, _pooling_inputs(prompts), params, dimensions
+        )
         return self._pool(task, lambda vector: EmbeddingOutput(vector.tolist()))
 
     def classify(
@@ -148,7 +168,7 @@ class LLM:
         """Takes inputs as `embed` does. Without `use_activation`, it gives logits or rewards."""
         params = PoolingParams(truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter)
         inputs = _pooling_inputs(prompts)
-        task = tasks.Classify(self._engine.requests, inputs, params, use_activation)
+        task = partial(tasks.Classify, self._engine.requests, inputs, params, use_activation)
         return self._pool(task, lambda pair: ClassificationOutput(pair[0], pair[1].tolist()))
 
     def score(
@@ -163,16 +183,18 @@ class LLM:
         """Scores how well each document answers the one query, or the query in its own place."""
         params = PoolingParams(truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter)
         texts = _several(queries), _several(documents)
-        task = tasks.Score(self._engine.requests, *texts, params, use_activation)
+        task = partial(tasks.Score, self._engine.requests, *texts, params, use_activation)
         return self._pool(task, ScoringOutput)
 
     def _pool(
-        self, task: tasks.Task, wrap: Callable[[Any], Pooled]
+        self, make_task: Callable[[], tasks.Task], wrap: Callable[[Any], Pooled]
     ) -> list[PoolingRequestOutput[Pooled]]:
-        with self._lock, contextlib.closing(foreground.run(self._engine, task.requests)) as stream:
-            for delta in stream:
-                if error := delta.request.error:
-                    raise EngineError(f"input {task.requests.index(delta.request)}: {error}")
+        with self._lock:
+            task = make_task()
+            with contextlib.closing(foreground.run(self._engine, task.requests)) as stream:
+                for delta in stream:
+                    if error := delta.request.error:
+                        raise EngineError(f"input {task.requests.index(delta.request)}: {error}")
         pairs = zip(task.requests, task.results(), strict=False)
         return [PoolingRequestOutput(request.prompt, wrap(result)) for request, result in pairs]
 
@@ -190,12 +212,12 @@ class LLM:
         adapters = _each(len(prompts), adapter, "adapters", str | None)
         rows = zip(prompts, settings, forms, adapters, strict=True)
         requests: list[Request] = []
-        for (params, form, name), alike in itertools.groupby(rows, lambda row: row[1:]):
-            if form is not PLAIN:
-                params, form = factory.for_chat(params), _unparsed(form, params)
-            group = [row[0] for row in alike]
-            requests += factory.create_all(group, params, form=form, adapter=name)
         with self._lock:
+            for (params, form, name), alike in itertools.groupby(rows, lambda row: row[1:]):
+                if form is not PLAIN:
+                    params, form = factory.for_chat(params), _unparsed(form, params)
+                group = [row[0] for row in alike]
+                requests += factory.create_all(group, params, form=form, adapter=name)
             deltas = self._run(requests)
         return [gather(factory.tokenizer, *pair) for pair in zip(requests, deltas, strict=True)]
 

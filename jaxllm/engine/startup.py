@@ -2,10 +2,10 @@
 
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -52,16 +52,20 @@ from jaxllm.runner.programs import step_planner
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.sampling import SamplingRunner
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import FILES, Tokenizer
+from jaxllm.text.wordpiece import WORDPIECES
 
 log = logging.getLogger(__name__)
 
 MakeRunner = Callable[[Params], Runner]
 Load = Callable[[MakeRunner], Runner]  # reads the weights into a new runner
+Trees = Mapping[str, Any] | None  # adapters as pytrees, for the AdapterStore
 
 
 @collecting_rarely()
-def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = None) -> Engine:
+def start_engine(
+    name: str, options: EngineOptions, cluster: Cluster | None = None, adapters: Trees = None
+) -> Engine:
     """For a hub id, a folder or a GGUF file."""
     if cluster:
         cluster.agree(ranks.settings(options, cluster.size))
@@ -98,11 +102,16 @@ def start_engine(name: str, options: EngineOptions, cluster: Cluster | None = No
         0,
         cluster,
         found.source,
+        adapters,
     )
 
 
 def start_loaded_engine(
-    model: Decoder, params: Params, tokenizer: Tokenizer | None, options: EngineOptions
+    model: Decoder,
+    params: Params,
+    tokenizer: Tokenizer | None,
+    options: EngineOptions,
+    adapters: Trees = None,
 ) -> Engine:
     """For what `jaxllm.load` gave. "auto" keeps its backend, and the parameters' type.
 
@@ -121,11 +130,15 @@ def start_loaded_engine(
     if options.backend == "auto":
         invariant = options.batch_invariant or model.backend.batch_invariant
         options = replace(options, backend=model.backend.name, batch_invariant=invariant)
+    if options.kv_cache_dtype == "auto":
+        options = replace(options, kv_cache_dtype=cast(Any, model.kv_cache_dtype))
     if options.tensor_parallel_size == 1:
         options = replace(options, tensor_parallel_size=model.num_shards)
     if model.expert_parallel:
         options = replace(options, enable_expert_parallel=True)
     if tokenizer is None or options.chat_template:
+        if not any((model.origin() / name).is_file() for name in (FILES[0], WORDPIECES)):
+            raise ArgumentError("the model has no tokenizer; give init a tokenizer, or LLM one")
         tokenizer = Tokenizer(model.origin(), options.chat_template)
     weight_specs = weight_specs_of(model, params, options.quantization, keep_types)
 
@@ -136,7 +149,14 @@ def start_loaded_engine(
     resident *= options.tensor_parallel_size == model.num_shards
     defaults = _defaults(model, {}, options)
     return _start(
-        model, lambda _: weight_specs, find_params, tokenizer, options, defaults, resident
+        model,
+        lambda _: weight_specs,
+        find_params,
+        tokenizer,
+        options,
+        defaults,
+        resident,
+        trees=adapters,
     )
 
 
@@ -182,20 +202,25 @@ def _start(
     resident_bytes: int,
     cluster: Cluster | None = None,
     source: Source | None = None,
+    trees: Trees = None,
 ) -> Engine:
     """`find_params` downloads and checks the weights, and returns what reads them."""
     size, nnodes = options.tensor_parallel_size, cluster.size if cluster else 1
     check_parallel_size(model, size, nnodes)
     given, model = model, model.clone(mesh=None, num_shards=size)
-    model = model.clone(expert_parallel=options.enable_expert_parallel)
+    model = model.clone(
+        expert_parallel=options.enable_expert_parallel, kv_cache_dtype=options.kv_cache_dtype
+    )
     tokenizer.chat_template.check()
-    store = AdapterStore(model, options)
+    store = AdapterStore(model, options, trees)
     draft_source = DraftSource.open(model, tokenizer, options, source)
     with persistent_compile_cache(), reserving(options.gpu_memory_utilization) as reserved:
-        needs = options.block_size, options.cache_dtype, options.batch_invariant
+        needs = options.block_size, options.batch_invariant
         any_dtype = options.dtype == "auto"
         draft_model = draft_source.model if draft_source else None
         model = with_backend(model, options.backend, any_dtype, *needs, draft_model)
+        if options.logprobs_mode == "processed_logprobs":
+            _check_loops(model)
         if cluster:
             cluster.agree({"their backends": model.backend.name})
         if size > 1:
@@ -228,7 +253,7 @@ def _start(
             adapters = place(adapters)
             if adapters:
                 spare = [f"room for {options.max_loras} more"] if options.max_loras else []
-                names = ", ".join([*options.adapters, *spare])
+                names = ", ".join([*store.by_name, *spare])
                 log.info("Adapters: %s; %s in all.", names, f"{num_bytes(shapes) / 1e6:,.0f} MB")
             make_runner: Callable[..., Runner] = (
                 PoolingRunner if model.config.pooling else SamplingRunner
@@ -287,6 +312,14 @@ def _request_factory(
         images=images,
         reads_whole_tiles=bool(longest_span(model)),
     )
+
+
+def _check_loops(model: Decoder) -> None:
+    try:
+        model.backend.check_generate()
+    except ArgumentError:
+        device = model.backend.describe()
+        raise ArgumentError(f"--logprobs-mode processed_logprobs cannot run on {device}") from None
 
 
 def _own_mesh(model: Decoder, size: int) -> Mesh | None:

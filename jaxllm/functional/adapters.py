@@ -1,19 +1,26 @@
-"""LoRA adapters as pytrees: read from PEFT's files, or new and ready to train."""
+"""LoRA adapters as pytrees: read from PEFT's files, new and ready to train, or merged."""
 
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
 from jaxllm.checkpoint.peft.adapter_file import AdapterFile
 from jaxllm.checkpoint.peft.config import ALL_LINEAR, AdapterConfig, Names
+from jaxllm.checkpoint.preparing import check_params, map_weights
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks
-from jaxllm.models.adapters import Adapter, Lora, find_targets
-from jaxllm.models.decoder import Decoder, check_model
+from jaxllm.models.adapters import Adapter, Lora, check_adapter, find_targets
+from jaxllm.models.decoder import Decoder, Params, check_model
+from jaxllm.models.tensor_mapping import TensorMapping
+from jaxllm.ops.xla.attention import matmul
+from jaxllm.ops.xla.quantized import dequantize
 
 
 def load_adapter(
@@ -76,3 +83,34 @@ def new_adapter(
             b = jnp.zeros(shapes[1], jnp.float32)
         adapter[name] = Lora(a, b, 1.0 if alpha is None else alpha / rank)
     return adapter
+
+
+def merge(model: Decoder, params: Params, adapter: Adapter) -> Params:
+    """Returns parameters that compute without the adapter what `params` compute with it.
+
+    A quantized weight that the adapter changes becomes a plain one, in the model's type, since
+    quantizing it again would round most of the change away.
+    """
+    check_params(model, params, plain_for="merge")
+    adapter, targets = check_adapter(model, adapter), find_targets(model)
+    merged = traverse_util.flatten_dict(map_weights(lambda weight: weight, params))
+    for name, lora in adapter.items():
+        target = targets[name]
+        if model.config.tie_word_embeddings and not target.is_inner and not model.config.pooling:
+            raise ArgumentError(
+                f"adapter changes {name}, and this model's head and embeddings are one matrix, "
+                "which cannot hold that change for only one of them"
+            )
+        for module, mapping in target.parts.items():
+            path = *module, "weight"
+            merged[path] = _merged(merged[path], lora, mapping, target.is_embedding)
+    return dict(traverse_util.unflatten_dict(merged))
+
+
+def _merged(weight: Any, lora: Lora, mapping: TensorMapping, is_embedding: bool) -> jax.Array:
+    a, b = (jnp.asarray(x, jnp.float32) for x in (lora.a, lora.b))
+    change = lora.scale * matmul("or,ri->oi", b, a)
+    # The change has the rows of the checkpoint's tensor, of which this weight may be a part.
+    own = change.T if is_embedding else replace(mapping, transposed=False).view(change)
+    total = jnp.asarray(dequantize(weight, jnp.float32), jnp.float32) + own.reshape(weight.shape)
+    return total.astype(weight.dtype)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.arrays import is_traced
+from jaxllm.checkpoint.settings import DTYPES
 from jaxllm.distributed.sharding import DATA, MODEL
 from jaxllm.errors import ArgumentError
 from jaxllm.models.decoder import Decoder
@@ -27,6 +28,13 @@ def mesh(value: Any) -> Mesh | None:
             f"{DATA!r} to divide the rows"
         )
     return value
+
+
+def dtype(value: Any) -> str:
+    name = value if isinstance(value, str) else jnp.dtype(value).name
+    if name not in ("auto", *DTYPES):
+        raise ArgumentError(f"dtype is {name!r}; it must be auto or one of {', '.join(DTYPES)}")
+    return name
 
 
 def array(name: str, value: Any, integers: bool) -> Any:
@@ -84,7 +92,22 @@ class Prompts(NamedTuple):
     valid: Any  # [...] whether the given length fitted, and the ids are in the vocabulary
 
 
-def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> Prompts:
+def apart(**used: bool) -> None:
+    """Refuses two arguments that are both in use."""
+    if all(used.values()):
+        raise ArgumentError(f"{' and '.join(used)} cannot be used together")
+
+
+def prompts(
+    model: Decoder,
+    ids: Any,
+    lengths: Any,
+    max_tokens: int = 0,
+    *,
+    is_packed: bool = False,
+    may_be_empty: bool = False,
+) -> Prompts:
+    """A row that `is_packed` with several sequences may be longer than the model's context."""
     ids, lengths = array("ids", ids, True), array("lengths", lengths, True)
     if ids.ndim == 0 or ids.size == 0 or lengths.shape != ids.shape[:-1]:
         raise ArgumentError(
@@ -92,12 +115,13 @@ def prompts(model: Decoder, ids: Any, lengths: Any, max_tokens: int = 0) -> Prom
             "at least one token"
         )
     width, vocab, context = ids.shape[-1], model.config.vocab_size, model.config.context_length
-    if width + max_tokens > context:
+    if width + max_tokens > context and not is_packed:
         more = f" and max_tokens is {max_tokens:,}" if max_tokens else ""
         raise ArgumentError(
             f"ids has {width:,} positions{more}; the model's context is {context:,}"
         )
-    require("lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
+    least = 0 if may_be_empty else 1
+    require("lengths", lengths, lambda n: (n >= least) & (n <= width), f"from {least} to {width}")
     if is_traced((ids, lengths)):
         return _traced_prompts(_int32(ids), _int32(lengths), vocab)
     padding = np.arange(width) >= lengths[..., None]

@@ -54,7 +54,7 @@ def trace_steer(model: Decoder, steer: Steer | None) -> list[Hook]:
         return []
     residual = jax.ShapeDtypeStruct((model.config.hidden_size,), jnp.float32)
     layers = range(model.config.num_hidden_layers)
-    return [_trace("steer", steer, (layer,), residual, INDEX) for layer in layers]
+    return [trace("steer", steer, (layer,), residual, INDEX) for layer in layers]
 
 
 def trace_logits_fn(
@@ -64,10 +64,10 @@ def trace_logits_fn(
         return None
     logits = jax.ShapeDtypeStruct((model.config.vocab_size,), jnp.float32)
     tokens = jax.ShapeDtypeStruct((max_tokens,), jnp.int32)
-    return _trace("logits_fn", logits_fn, (), logits, tokens, INDEX)
+    return trace("logits_fn", logits_fn, (), logits, tokens, INDEX)
 
 
-def _trace(
+def trace(
     name: str, function: Any, static: tuple[int, ...], *examples: jax.ShapeDtypeStruct
 ) -> Hook:
     """Traces a function on the examples. Its result must have the shape of the first one."""

@@ -33,6 +33,18 @@ class RowImages(NamedTuple):
         offsets = self.rope_offsets.reshape(-1, 3)[places]
         return ImageInputs(rows, self.embeddings.reshape(count * width, -1), offsets, spans)
 
+    def after(self, counts: Array, width: int) -> "RowImages":
+        """The same images in rows of this width, in which `counts` other tokens come first."""
+        given = self.is_image.shape[1]
+        places = jnp.arange(width) - counts[:, None]
+        own = jnp.arange(len(places))[:, None], places.clip(0, given - 1)
+        return RowImages(
+            self.embeddings[own],
+            self.is_image[own] & (places == own[1]),
+            jnp.where(places[..., None] < 0, 0, self.rope_offsets[own]),
+            None if self.spans is None else self.spans + counts[:, None, None],
+        )
+
 
 def check_images(model: Decoder, images: Any, shape: tuple[int, ...]) -> None:
     """`shape` is that of the ids. They may have samples of each prompt, and go on past its end."""

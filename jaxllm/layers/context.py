@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxllm.batch import ImageInputs, Ints
 from jaxllm.distributed.sharding import TensorParallel
+from jaxllm.layers.probes import PATTERN, SCORES, Probes
 from jaxllm.ops.backend import AttentionParams, Backend, DeltaInputs, ScanInputs
 
 State = Any  # what a layer keeps from one step to the next, such as its cache blocks
@@ -107,6 +108,7 @@ class Step:
     layer_input: jax.Array | None = None  # [tokens, ...] from `Decoder.layer_inputs`
     token_types: jax.Array | None = None  # [tokens] 1 in the second text of a pair, or else 0
     images: ImageInputs | None = None
+    probes: Probes | None = None
     # The widest type of the layer's matrices. It is None if a caller may change what a norm reads.
     weight_dtype: Any = field(default=None, metadata={"static": True})
 
@@ -116,6 +118,26 @@ class Step:
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self.backend.add(x, y, self.live)
+
+    def add_mixed(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Adds the result of a layer's mixer to the residual stream."""
+        return self.probe("hook_resid_mid", self.add(x, self.probe("hook_attn_out", y)))
+
+    def add_fed_forward(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Adds the result of a layer's feed-forward branch to the residual stream."""
+        return self.add(x, self.probe("hook_mlp_out", y))
+
+    def probe(self, name: str, x: jax.Array) -> jax.Array:
+        """Lets the caller read or replace x [tokens, ...] under this name."""
+        return self.probes.by_token(name, x) if self.probes else x
+
+    def is_probed(self, *names: str) -> bool:
+        return self.probes is not None and any(map(self.probes.wants, names))
+
+    def attend(self, *inputs: Any) -> tuple[jax.Array, State]:
+        """`Context.attend`, which also gets the probes if they want its scores or its pattern."""
+        probes = {"probes": self.probes} if self.is_probed(SCORES, PATTERN) else {}
+        return self.context.attend(*inputs, **probes)
 
     def add_lora(self, x: jax.Array, y: jax.Array, stacks: Mapping[str, jax.Array]) -> jax.Array:
         """y, with what each token's adapter adds for the input x. `stacks` are one module's."""

@@ -25,9 +25,9 @@ class Layer(nn.Module):
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         y = Norm(self.config, name="input_layernorm")(x, step, terms=[x])
         y, state = self.mixer()(y, state, step)
-        x, terms = step.add(x, y), [x, y]
+        x, terms = step.add_mixed(x, y), [x, y]
         y = Norm(self.config, name="post_attention_layernorm")(x, step, terms)
-        return step.add(x, self.feed_forward()(y, step)), state
+        return step.add_fed_forward(x, self.feed_forward()(y, step)), state
 
     @nn.nowrap
     def mixer(self) -> nn.Module:

@@ -1,7 +1,7 @@
 """Linear layers and embedding tables, with their LoRA adapters and their sharding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import flax.linen as nn
@@ -31,6 +31,10 @@ Role = Literal[
     "other",  # a gain, a bias, or anything else
 ]
 
+NORMAL = nn.initializers.normal(
+    0.02
+)  # `jaxllm.init` puts the config's initializer_range in its place
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class ParamInfo:
     axes: Axes = ()
     role: Role = "other"
     group: tuple[str, ...] = ()  # the names of the sibling Linears that `project` applies together
+    init: Any = field(default=None, compare=False)  # (key, shape) -> its first values
 
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
@@ -60,7 +65,7 @@ def parameter(
     Without `axes`, the parameter is replicated on every device of a mesh.
     """
     if module.is_initializing() and not module.has_variable("params", name):
-        module.put_variable("param_info", name, ParamInfo(axes, role, group))
+        module.put_variable("param_info", name, ParamInfo(axes, role, group, init))
         return module.param(name, init, *args)
     return module.get_variable("params", name)
 
@@ -83,6 +88,7 @@ class Linear(nn.Module):
     use_bias: bool = False
     axes: Axes = (None, None)  # of its outputs and its inputs
     role: Role | None = None
+    init_weight: Callable[..., Any] | None = None
 
     @nn.compact
     def weights(
@@ -90,7 +96,7 @@ class Linear(nn.Module):
     ) -> tuple[Weight, jax.Array | None]:
         """Returns the weight and the bias."""
         shape, axes = (self.out_features, self.in_features), self.axes
-        init, role = nn.initializers.normal(0.02), self.role or default_role
+        init, role = self.init_weight or NORMAL, self.role or default_role
         weight = parameter(self, "weight", init, shape, axes=axes, role=role, group=group)
         if not self.use_bias:
             return weight, None

@@ -18,8 +18,13 @@ class MLP(nn.Module):
         names = ["gate_proj", "up_proj"] if c.gated else ["up_proj"]
         sizes, bias = (c.hidden_size, self.inner_size or c.inner_size), c.mlp_bias
         inputs = [Linear(*sizes, bias, ("mlp", "embed"), name=name) for name in names]
-        if c.gated:
+        if c.gated and not step.is_probed("mlp.hook_pre", "mlp.hook_pre_linear"):
             y = project_gated(x, step, c.activation, *inputs)
         else:
-            y = step.backend.activate(c.activation, project(x, step, *inputs)[0], None, step.live)
+            first, *rest = project(x, step, *inputs)
+            up = step.probe("mlp.hook_pre_linear", rest[0]) if rest else None
+            y = step.backend.activate(
+                c.activation, step.probe("mlp.hook_pre", first), up, step.live
+            )
+        y = step.probe("mlp.hook_post", y)
         return Linear(*sizes[::-1], bias, ("embed", "mlp"), name="down_proj")(y, step)

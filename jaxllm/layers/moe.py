@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxllm.distributed.sharding import Axes
 from jaxllm.layers.config import Config, LayerSpec, Size
 from jaxllm.layers.context import Step
-from jaxllm.layers.linear import Linear, parameter
+from jaxllm.layers.linear import NORMAL, Linear, parameter
 from jaxllm.layers.mlp import MLP
 from jaxllm.layers.rope import Positive
 from jaxllm.ops.backend import Choices, Routing, Stack
@@ -153,7 +153,7 @@ class Stacked(nn.Module):
 
     @nn.compact
     def __call__(self) -> Stack:
-        init, zeros = nn.initializers.normal(0.02), nn.initializers.zeros
+        init, zeros = NORMAL, nn.initializers.zeros
         weight = parameter(self, "weight", init, self.shape, axes=self.axes, role="expert")
         if not self.use_bias:
             return Stack(weight)

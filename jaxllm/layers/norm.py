@@ -25,7 +25,8 @@ class Norm(nn.Module):
     def __call__(self, x: jax.Array, step: Step, terms: Sequence[jax.Array] = ()) -> jax.Array:
         """A norm that only projections read can be faster if it gets the `terms` that x adds up."""
         c, shape = self.config, (self.width or x.shape[1],)
-        gain = parameter(self, "weight", nn.initializers.ones, shape)
+        neutral = nn.initializers.zeros if c.NORM == "rms+1" else nn.initializers.ones
+        gain = parameter(self, "weight", neutral, shape)
         bias = parameter(self, "bias", nn.initializers.zeros, shape) if c.NORM == "layer" else None
         if c.NORM == "rms+1":
             gain = 1 + gain.astype(jnp.float32)

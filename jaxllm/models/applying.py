@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from jaxllm.layers.context import State, Step
+from jaxllm.layers.contexts.paged import Paged
 from jaxllm.layers.layer import Layer
-from jaxllm.layers.paged import Paged
 from jaxllm.models import interceptors
 
 
@@ -23,15 +23,25 @@ def apply_layer(
         for kind, tree in init(layer, owner.make_rng("params"), x, state, step).items():
             owner.put_variable(kind, name, tree)
     params: Any = owner.get_variable("params", name)
+    all_probes = step.probes
+    step = replace(step, probes=all_probes.of_layer(name) if all_probes else None)
     variables = {"params": params, "adapters": owner.get_variable("adapters", name, {})}
     run: Any = functools.partial(_recompute_layer if remat else _apply_layer, layer)
     if interceptors.active():  # a new function each time, so that JAX reuses no trace
-        run = functools.partial(layer.apply)
+        run = functools.partial(_run_layer, layer)
         run = jax.checkpoint(run) if remat else run
-    else:
+    elif step.probes is None:
         step = replace(step, weight_dtype=_widest_dtype(params))
-    x, state = run(variables, x, state, step)
+    x, state, seen = run(variables, x, state, step)
+    if all_probes and seen:
+        all_probes.collect(name, seen)
     return x, state
+
+
+def _run_layer(layer: Layer, variables: Any, x: jax.Array, state: State, step: Step) -> Any:
+    outputs: Any = layer.apply(variables, step.probe("hook_resid_pre", x), state, step)
+    x, state = outputs
+    return step.probe("hook_resid_post", x), state, step.probes and step.probes.seen
 
 
 def _widest_dtype(params: Any) -> Any:
@@ -63,7 +73,7 @@ def apply_last_layer(
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layer(layer: Layer, variables: Any, *args: Any) -> Any:
     with interceptors.only():  # a backward pass may get here inside a later block
-        return layer.apply(variables, *args)
+        return _run_layer(layer, variables, *args)
 
 
 # Like jax.checkpoint, under which XLA:CPU would recompute all layers early and save little.

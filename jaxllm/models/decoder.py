@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.batch import Batch, Ints
-from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.layout import CacheLayout, cache_dtype
 from jaxllm.cache.paged import PagedKVCache, block_spec
 from jaxllm.cache.specs import (
     CacheSpec,
@@ -32,14 +32,15 @@ from jaxllm.distributed.sharding import MODEL, KvHeads, TensorParallel, check_si
 from jaxllm.errors import ArgumentError, JaxllmError
 from jaxllm.layers.config import Config
 from jaxllm.layers.context import Angles, Step
+from jaxllm.layers.contexts.paged import Paged
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear, ParamInfo, Role
 from jaxllm.layers.moe import ExpertsConfig
 from jaxllm.layers.norm import Norm
-from jaxllm.layers.paged import Paged
 from jaxllm.layers.past import Past
 from jaxllm.layers.pooler import PooledRows, Pooler
 from jaxllm.layers.pooling import DenseLayer, Pooling
+from jaxllm.layers.probes import Probes
 from jaxllm.models import interceptors
 from jaxllm.models.applying import apply_last_layer, apply_layer
 from jaxllm.models.images import ImageEffects
@@ -79,6 +80,7 @@ class Decoder(nn.Module):
     config: Config
     backend: Backend
     dtype: str = "float32"  # that its weights were loaded in
+    kv_cache_dtype: str = "auto"  # as the option
     eos_ids: tuple[int, ...] = ()
     folder: Path | None = None  # holds its config and its tokenizer
     mesh: Mesh | None = None
@@ -99,7 +101,11 @@ class Decoder(nn.Module):
             self.lm_head = Linear(*sizes, self.HEAD_BIAS, axes, role="head")
 
     def __call__(
-        self, batch: Batch, cache: PagedKVCache, tap: Tap | None = None
+        self,
+        batch: Batch,
+        cache: PagedKVCache,
+        tap: Tap | None = None,
+        probes: Probes | None = None,
     ) -> tuple[jax.Array, PagedKVCache]:
         """`tap` sees the residual stream [tokens, hidden] after each layer, and may replace it.
 
@@ -112,7 +118,7 @@ class Decoder(nn.Module):
         adapters = None if batch.adapters is None else jnp.asarray(batch.adapters)[batch.owners]
         live = batch.num_tokens
         step = Step(self.backend, live, contexts[0], None, None, adapters, self.split, invalid)
-        step = replace(step, token_types=batch.token_types, images=batch.images)
+        step = replace(step, token_types=batch.token_types, images=batch.images, probes=probes)
         past = Past(cache.layout, contexts, cache.layers)
         hidden, past = self.run(batch.tokens, batch.positions, step, past, tap)
         if not batch.validated:
@@ -310,8 +316,9 @@ class Decoder(nn.Module):
     def new_cache(
         self, num_blocks: int, block_size: int = BLOCK_SIZE, dtype: DTypeLike | None = None
     ) -> PagedKVCache:
-        """An empty cache, by default in the type that the weights were loaded in."""
-        layout = self.cache_layout(block_size, dtype or self.dtype, shared=False)
+        """An empty cache, by default in the type that the model was loaded for."""
+        dtype = dtype or cache_dtype(self.kv_cache_dtype, self.dtype)
+        layout = self.cache_layout(block_size, dtype, shared=False)
         sizes = [num_blocks] * layout.num_pools
         create = functools.partial(PagedKVCache.create, self.backend, layout, sizes)
         return jax.jit(on_mesh(self.mesh, create))() if self.mesh else create()
@@ -467,6 +474,6 @@ def _describe(family: type[Decoder], config: Config) -> tuple[Params, dict[Param
         info: ParamInfo = declared.get(path, ParamInfo())
         if path[0] != "vision" or info.role == "float32":
             return info
-        return ParamInfo(group=info.group)
+        return ParamInfo(group=info.group, init=info.init)
 
     return shapes, {path: describe(path) for path in flatten_dict(shapes)}

@@ -53,11 +53,11 @@ class CrossLayer(Layer):
         # Both writes come before both reads, or XLA would copy the pool between them.
         state = memory.context.store(k, v, state)
         y, state = self.mixer()(Norm(c, name="input_layernorm")(x, step), state, step)
-        x = step.add(x, y)
+        x = step.add_mixed(x, y)
         y = Norm(c, name="cross_layernorm")(x, step)
         x = step.add(x, across(y, k, v, state, memory, step))
         y = Norm(c, name="post_attention_layernorm")(x, step)
-        return step.add(x, self.feed_forward()(y, step)), state
+        return step.add_fed_forward(x, self.feed_forward()(y, step)), state
 
     @nn.nowrap
     def keeps(self) -> specs.CacheSpec:
@@ -106,7 +106,7 @@ class EncoderDecoder(Decoder):
             return jnp.where(halves.places[:, None] < 0, 0, x[halves.places.clip(0, len(x) - 1)])
 
         own = replace(step.for_half(halves.decoder), memory=memory, relative_biases=decoder_biases)
-        x = x[rows]
+        x, own = x[rows], replace(own, probes=step.probes)
         for index, layer in enumerate(self.layers()):
             x, state = apply_layer(self, f"layers_{index}", layer, x, past.state(index), own, remat)
             x, past = tap(index, in_order(x))[rows] if tap else x, past.with_state(index, state)

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from jaxllm.batch import Ints
 from jaxllm.layers.context import Step
+from jaxllm.layers.contexts.paged import Paged
 from jaxllm.layers.layer import Layer
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import Norm
-from jaxllm.layers.paged import Paged
 from jaxllm.models.decoder import Decoder
 
 BORROWED = ("embed_tokens", "lm_head")  # the parameters that it shares with its model

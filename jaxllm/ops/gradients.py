@@ -51,11 +51,17 @@ def with_derivative_of(other: Callable[..., Any], function: Callable[..., Any]) 
             inputs = [moved.get(i, x) for i, x in enumerate(leaves)]
             return other(*jax.tree.unflatten(tree, inputs))
 
-        return result(*primals), jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])[1]
+        values = result(*primals)
+        _, slopes = jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])
+        return values, jax.tree.map(_in_type_of, values, slopes)
 
     result = jax.custom_jvp(function)
     result.defjvp(jvp, symbolic_zeros=True)
     return result
+
+
+def _in_type_of(value: Any, slope: Any) -> Any:
+    return slope.astype(value.dtype) if jnp.issubdtype(value.dtype, jnp.floating) else slope
 
 
 def _gather(table: jax.Array, index: Any) -> jax.Array:

@@ -15,7 +15,7 @@ Pooled = TypeVar("Pooled")
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    """The model's own, before temperature, penalties and filters. A beam's has its penalties."""
+    """By default the model's own, before penalties, temperature and filters, except in a beam."""
     rank: int
     """1 for the likeliest token."""
     decoded_token: str
@@ -35,6 +35,8 @@ class CompletionOutput:
     """"stop", "length", or "error" if the model computed NaN."""
     stop_reason: int | str | None
     """The entry of `stop` or `stop_token_ids` that ended it, if one did."""
+    token_logprobs: list[float]
+    """The logprob of each of `token_ids`, which costs nothing to report."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +92,7 @@ def gather(tokenizer: Tokenizer, request: Request, deltas: list[Delta]) -> Reque
                 logprobs=None if params.logprobs is None else ranked,
                 finish_reason=str(last.finish_reason),
                 stop_reason=last.stop_reason,
+                token_logprobs=[delta.logprob for delta in own if delta.token is not None],
             )
         )
     return RequestOutput(

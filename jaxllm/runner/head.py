@@ -58,7 +58,13 @@ def record(row: int, sampler: Sampler) -> tuple[float, ...]:
     return (
         *(0, row, 0, DRAW, 1),
         *(sampler.temperature, sampler.top_p, *divmod(sampler.seed, 2**32), sampler.top_k),
-        *(d.min_p, d.repetition, d.presence, d.frequency, d.window, d.num_prompt_tokens, d.is_beam),
+        *(
+            d.min_p,
+            d.repetition,
+            d.presence,
+            d.frequency,
+        ),
+        *(d.window, d.num_prompt_tokens, d.is_beam),
         d.adjusts or d.min_p > 0,
         *(len(d.biases), len(d.banned), d.banned_until, d.first_penalized),
     )
@@ -94,22 +100,27 @@ def plain(
     allowed: jax.Array,
     adapters: jax.Array | None,
     name: HeadName = "plain",
+    processed: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The new history, and for each row its token and the bits of that token's logprob.
 
     `allowed` has a bit for each token that a row's grammar permits, as `Backend.sample` takes it.
     Any `records` beyond its rows are ignored.
     `adapters` has each row's, if any adapter targets the head. `name` says what the rows may ask
-    for.
+    for. With `processed`, a logprob is that of the distribution that the token was drawn from.
     """
     rows = _Rows(records[: len(allowed)], hidden)
     logits = rows.logits(model, variables, adapters)
 
     def adjusted() -> tuple[jax.Array, jax.Array]:
-        tokens, _ = rows.draw(model, rows.adjust(model, logits, history, edits, allowed))
-        return tokens, sampling.log_softmax(model.backend, logits, rows.live, tokens)
+        own = rows.adjust(model, logits, history, edits, allowed)
+        tokens, _ = rows.draw(model, own)
+        reported = rows.processed(own, tokens) if processed else logits
+        return tokens, sampling.log_softmax(model.backend, reported, rows.live, tokens)
 
-    if name == "greedy":
+    if processed:
+        tokens, logprobs = adjusted()
+    elif name == "greedy":
         tokens, logprobs = model.backend.greedy(logits, rows.live, allowed)
     elif name == "adjusting":
         as_they_are = functools.partial(rows.draw, model, logits, allowed)
@@ -128,10 +139,12 @@ def detailed(
     records: jax.Array,
     allowed: jax.Array,
     adapters: jax.Array | None,
+    processed: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Like `plain`, and then each token's rank, the likeliest tokens, and their logprobs' bits.
 
     A beam's penalties apply to its logprobs, as in transformers, and its likeliest include them.
+    `processed` changes nothing for a beam, or for a prompt's tokens.
     """
     rows = _Rows(records[: len(allowed)], hidden)
     logits, draws = rows.logits(model, variables, adapters), rows["given"] == DRAW
@@ -139,6 +152,9 @@ def detailed(
     logprobs = sampling.log_softmax(model.backend, logits, rows.live)
     adjusted = rows.adjust(model, jnp.where(is_beam, logprobs, logits), history, edits, allowed)
     tokens = jnp.where(draws, rows.draw(model, adjusted)[0], rows["given"])
+    if processed:
+        own = sampling.log_softmax(model.backend, rows.processed(adjusted, tokens), rows.live)
+        logprobs = jnp.where(draws[:, None] & ~is_beam, own, logprobs)
     chosen = sampling.pick(logprobs, tokens)[:, None]
     ranks = 1 + (logprobs > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
     count = min(NUM_LIKELIEST, logits.shape[1])
@@ -175,6 +191,9 @@ class _Rows:
     ) -> tuple[jax.Array, jax.Array]:
         filters = self["temperature"], self["top_k"], self["top_p"]
         return model.backend.sample(logits, *filters, self._uniform, self.live, allowed)
+
+    def processed(self, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+        return sampling.processed(logits, self["temperature"], self["top_k"], self["top_p"], tokens)
 
     def adjust(
         self, model: Decoder, logits: jax.Array, history: jax.Array, edits: Edits, mask: jax.Array

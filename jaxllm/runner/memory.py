@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from jaxllm import host
+from jaxllm.cache.layout import cache_dtype
 from jaxllm.cache.paged import bytes_per_block
 from jaxllm.checkpoint.preparing import prepare
 from jaxllm.distributed.mesh import ShardedWeight
@@ -182,7 +183,8 @@ def _step_sizes(model: Decoder, options: EngineOptions, draft: Decoder | None) -
     if _pools_all(model):
         context = _one_step_context(options, context, budget)
     seqs = min(options.max_num_seqs, budget)
-    layout = model.cache_layout(options.block_size, options.cache_dtype(model.dtype), draft=draft)
+    dtype = cache_dtype(options.kv_cache_dtype, model.dtype)
+    layout = model.cache_layout(options.block_size, dtype, draft=draft)
     proposer = ModelProposer if draft else NgramProposer
     return Sizes(
         layout=layout,
@@ -191,6 +193,7 @@ def _step_sizes(model: Decoder, options: EngineOptions, draft: Decoder | None) -
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         speculation=Speculation() if c.pooling else _speculation(policy, options, proposer),
+        processed_logprobs=options.logprobs_mode == "processed_logprobs",
     )
 
 

@@ -49,6 +49,7 @@ class Sizes:
     first_blocks: tuple[int, ...] = field(default=(), kw_only=True)
     num_swap_blocks: tuple[int, ...] = field(default=(), kw_only=True)
     speculation: Speculation = field(default_factory=Speculation, kw_only=True)
+    processed_logprobs: bool = field(default=False, kw_only=True)
 
     @property
     def block_size(self) -> int:
@@ -207,7 +208,8 @@ class Programs:
 
     def head(self, name: HeadName, rows: int) -> Program:
         """(weights, parts of the state, records, masks, adapters) -> history, and the results."""
-        function = head.detailed if name == "detailed" else functools.partial(head.plain, name=name)
+        version = head.detailed if name == "detailed" else functools.partial(head.plain, name=name)
+        function = functools.partial(version, processed=self._sizes.processed_logprobs)
         kept = self._head_variables, self.state.hidden, self.state.history, self.state.edits
         adapters = _ints(rows) if self._head_variables["adapters"] else None
         sent = self.state.records, _ints(rows, self.mask_words), adapters
@@ -245,7 +247,10 @@ class Programs:
         """A program with a bucket of the planner's also depends on what is not its argument."""
         names = [own.name for own in fields(Sizes) if own.name != "first_blocks"]
         facts = [getattr(self._sizes, name) for name in names], jax.tree.structure(variables)
-        settings = {key: facts for key in programs if key[0].endswith("forward")}
+        settings: dict[Key, Any] = {key: facts for key in programs if key[0].endswith("forward")}
+        settings |= {
+            key: self._sizes.processed_logprobs for key in programs if key[0] in head.HEADS
+        }
         return compile_programs(programs, model, settings)
 
     def working_bytes(self) -> int | None:

@@ -55,8 +55,11 @@ class Tokenizer:
         self.chat_template = ChatTemplate.find(
             folder, settings, self.special_tokens, self._has_token, chat_template
         )
+        vocabulary = self._core.get_vocab()
+        #: How many tokens there are, the added ones included.
+        self.size = len(vocabulary)
         #: No token stands for more characters than this.
-        self.longest_token: int = max(map(len, self._core.get_vocab()))
+        self.longest_token: int = max(map(len, vocabulary))
         self._anchor = self._encoder.encode_at_once("a")
         framed, size = self._encoder.encode_at_once("a", add_special_tokens=True), len(self._anchor)
         at = next(i for i in range(len(framed) + 1) if framed[i : i + size] == self._anchor)

@@ -99,7 +99,7 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(server, folder):
     }
     rank = 9 * adapters.recorded(FIRST)["config"]["r"]
     wide = adapters.write_adapter(folder / "wide", FIRST, weights, r=rank)
-    assert f"rank {rank}, and --max-lora-rank is 16" in load(server, "a", wide)
+    assert f"rank {rank}, and there is room for 16" in load(server, "a", wide)
     assert "no such folder" in load(server, "a", folder / "absent")
     assert "the model's own name" in load(server, "tiny", folder / FIRST)
     assert not server.engine.requests.adapters

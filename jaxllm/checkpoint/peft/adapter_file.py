@@ -239,7 +239,7 @@ def _find_folder(source: str, token_path: Path | None) -> Path:
 
 def _open(file: Path) -> Any:
     try:
-        return safe_open(file, framework="numpy", backend="pread")
+        return safe_open(file, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise JaxllmError(f"{file} is truncated or damaged ({first_line(error)})") from None
 

@@ -61,6 +61,7 @@ def verify(
     import jax
 
     from jaxllm import LLM, SamplingParams
+    from jaxllm.cache.layout import cache_dtype
     from jaxllm.checkpoint.opening import Checkpoint
     from jaxllm.checkpoint.preparing import is_quantized, map_weights
     from jaxllm.models.weight_specs import describe_weight_specs
@@ -107,7 +108,7 @@ def verify(
         f"{equal} of {NEW_TOKENS} | {mean:.1e}, {max(errors, default=mean):.1e} "
         f"over {len(errors):,} tokens |"
     )
-    exact = held == options.cache_dtype(used.dtype) == "float32"
+    exact = held == cache_dtype(options.kv_cache_dtype, used.dtype) == "float32"
     limit = EXACT if exact else QUANTIZED if quantized else ROUNDED
     # What these formats lose depends on the model, and is only reported.
     if options.quantization in ("fp8", "int4"):

@@ -78,7 +78,6 @@ LACKING: dict[str, tuple[tuple[str, ...], str]] = {
     "enable-sleep-mode": (OFF, "the weights stay on the device"),
     "enable-ssl-refresh": (OFF, "restart the server when its certificate changes"),
     "load-format": (LOADERS, "weights are read from safetensors or GGUF files"),
-    "logprobs-mode": (("raw_logprobs",), "logprobs are the model's own, before any processing"),
     "omni": (OFF, "it is vLLM-Omni's, and jaxllm makes no images, video or speech"),
     "pooler-config": ((), "pooling comes from the checkpoint's sentence-transformers files"),
     "reasoning-config": ((), "name the format with --reasoning-parser"),

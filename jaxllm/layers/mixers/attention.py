@@ -27,6 +27,20 @@ def attention_projections(c: Config) -> list[Linear]:
     return [*inputs, Linear(*sizes, c.output_bias, ("embed", "heads"), name="o_proj")]
 
 
+def join_heads(output: Linear, heads: jax.Array, step: Step) -> jax.Array:
+    """Applies the output projection to the heads' results [tokens, heads, head_dim]."""
+    heads = step.probe("attn.hook_z", heads)
+    tokens, count, _ = heads.shape
+    if not step.is_probed("attn.hook_result"):
+        return output(heads.reshape(tokens, -1), step)
+    # Each head goes through the projection alone, and a last row of zeros gives its bias.
+    alone = jnp.where(jnp.eye(count + 1, count, dtype=bool)[..., None], heads[:, None], 0)
+    each = Step(step.backend, step.live * (count + 1))
+    results = output(alone.reshape(tokens * (count + 1), -1), each).reshape(tokens, count + 1, -1)
+    bias = results[:, count]
+    return step.probe("attn.hook_result", results[:, :count] - bias[:, None]).sum(axis=1) + bias
+
+
 class SelfAttention(nn.Module):
     """Grouped-query attention, with RoPE if the layer has one."""
 
@@ -44,6 +58,9 @@ class SelfAttention(nn.Module):
         if c.QK_NORM in ("whole", "heads"):
             q, k = self._normalise(q, "q", step), self._normalise(k, "k", step)
         q, k, v = jax.tree.map(lambda y: y.reshape(len(x), -1, c.head_size), (q, k, v))
+        q = step.probe("attn.hook_q", q)
+        if k is not None:
+            k, v = step.probe("attn.hook_k", k), step.probe("attn.hook_v", v)
         if (angles := step.angles) and c.ROTARY == "pairs":
             q, k = pairs_to_halves(q, c.rotary_size), pairs_to_halves(k, c.rotary_size)
         if angles and k is None:  # the layer whose keys it shares has turned those
@@ -56,11 +73,11 @@ class SelfAttention(nn.Module):
         attention = self._attention_params(step)
         if scales := self._cache_scales(step):
             q, k, v = _times(q, scales[0]), _times(k, 1 / scales[0]), _times(v, 1 / scales[1])
-        mixed, state = step.context.attend(q, k, v, state, attention, angles)
+        mixed, state = step.attend(q, k, v, state, attention, angles)
         mixed = (_times(mixed, scales[1]) if scales else mixed).reshape(len(x), -1)
         if gate:
             mixed = step.backend.activate("sigmoid", gate[0], mixed, step.live)
-        return output(mixed, step), state
+        return join_heads(output, mixed.reshape(len(x), -1, c.head_size), step), state
 
     @nn.nowrap
     def project(self, x: jax.Array, step: Step, layers: list[Linear]) -> list[Any]:

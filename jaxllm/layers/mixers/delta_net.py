@@ -11,7 +11,7 @@ from jaxllm.cache.specs import Recurrent, StateArray
 from jaxllm.layers.config import Config, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.linear import Linear, parameter, project
-from jaxllm.layers.mixers.convolution import conv_state, conv_taps
+from jaxllm.layers.mixers.convolution import conv_state, conv_taps, first_decay, first_step_bias
 from jaxllm.ops.backend import DeltaInputs
 
 ROWS = ("channels", "embed")  # a mesh gives each device some key heads, with their value heads
@@ -79,8 +79,8 @@ class GatedDeltaNet(nn.Module):
         q, k = (y.reshape(tokens, -1, c.linear_key_head_dim) for y in qkv[:2])
         v = qkv[2].reshape(tokens, -1, c.linear_value_head_dim)
         a_log, dt_bias = (
-            parameter(self, name, nn.initializers.zeros, (heads,), axes=ROWS[:1], role="float32")
-            for name in ("A_log", "dt_bias")
+            parameter(self, name, init, (heads,), axes=ROWS[:1], role="float32")
+            for name, init in (("A_log", first_decay), ("dt_bias", first_step_bias))
         )
         y, matrices = step.context.delta_rule(DeltaInputs(q, k, v, a, b, a_log, dt_bias), matrices)
 

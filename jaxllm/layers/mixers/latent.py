@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 from jaxllm.layers.config import Config, LayerSpec, Size
 from jaxllm.layers.context import State, Step
-from jaxllm.layers.linear import Linear, adapter_stacks, parameter, project
-from jaxllm.layers.mixers.attention import pairs_to_halves
+from jaxllm.layers.linear import NORMAL, Linear, adapter_stacks, parameter, project
+from jaxllm.layers.mixers.attention import join_heads, pairs_to_halves
 from jaxllm.layers.norm import Norm
 from jaxllm.layers.rope import YarnRope
 from jaxllm.ops.backend import AttentionParams
@@ -88,11 +88,11 @@ class LatentAttention(nn.Module):
         q = PerHead((heads, rank, plain), absorbed=True, name="k_b_proj")(q[..., :plain], step)
         queries = jnp.concatenate([q, q_rope], axis=-1)
         keys = jnp.concatenate([latent[:, None], k_rope], axis=-1)
-        mixed, state = step.context.attend(queries, keys, None, state, self.kind.attention)
+        mixed, state = step.attend(queries, keys, None, state, self.kind.attention)
 
         mixed = PerHead((heads, c.v_head_dim, rank), name="v_b_proj")(mixed, step)
         output = Linear(heads * c.v_head_dim, width, c.attention_bias, rows[::-1], name="o_proj")
-        return output(mixed.reshape(tokens, -1), step), state
+        return join_heads(output, mixed, step), state
 
 
 class PerHead(nn.Module):
@@ -106,7 +106,7 @@ class PerHead(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
-        init, axes = nn.initializers.normal(0.02), ("heads", None, None)
+        init, axes = NORMAL, ("heads", None, None)
         weight = parameter(self, "weight", init, self.shape, axes=axes, role="per_head")
         y = step.backend.head_linear(x, weight, step.live)
         if (stacks := adapter_stacks(self)) is None:

@@ -1,7 +1,7 @@
 """Mamba-2: a state-space layer, whose past is one matrix for each head."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import flax.linen as nn
 import jax
@@ -11,11 +11,17 @@ from jaxllm.cache.specs import Recurrent, StateArray
 from jaxllm.layers.config import Config, Size
 from jaxllm.layers.context import State, Step
 from jaxllm.layers.linear import Linear, Role, parameter, project
-from jaxllm.layers.mixers.convolution import conv_state, conv_taps
+from jaxllm.layers.mixers.convolution import conv_state, conv_taps, first_decay, first_step_bias
 from jaxllm.layers.norm import unit_norm
 from jaxllm.ops.backend import ScanInputs
 
 ROWS = ("channels", "embed")  # a mesh gives each device some groups, with their heads
+FIRST_VALUES: dict[str, Any] = {
+    "A_log": first_decay,
+    "dt_bias": first_step_bias,
+    "D": nn.initializers.ones,
+    "gain": nn.initializers.ones,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +81,8 @@ class Mamba(nn.Module):
             return Linear(width, size, c.use_bias, ROWS, role, name=f"{name}_proj")
 
         def vector(name: str, size: int) -> jax.Array:
-            zeros = nn.initializers.zeros
-            own: jax.Array = parameter(self, name, zeros, (size,), axes=ROWS[:1], role="float32")
+            init = FIRST_VALUES.get(name, nn.initializers.zeros)
+            own: jax.Array = parameter(self, name, init, (size,), axes=ROWS[:1], role="float32")
             return own
 
         z, *parts, dt = project(x, step, *(projection(*own) for own in c.mamba_inputs.items()))

@@ -58,9 +58,9 @@ class GemmaLayer(Layer):
         c = self.config
         y, state = self.mixer()(Norm(c, name="input_layernorm")(x, step, terms=[x]), state, step)
         y = Norm(c, name="post_attention_layernorm")(y, step)
-        x, terms = step.add(x, y), [x, y]
+        x, terms = step.add_mixed(x, y), [x, y]
         y = self.feed_forward()(Norm(c, name="pre_feedforward_layernorm")(x, step, terms), step)
-        return step.add(x, Norm(c, name="post_feedforward_layernorm")(y, step)), state
+        return step.add_fed_forward(x, Norm(c, name="post_feedforward_layernorm")(y, step)), state
 
 
 class Model(Decoder):

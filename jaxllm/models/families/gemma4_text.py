@@ -127,11 +127,11 @@ class Gemma4Layer(Layer):
         y = Norm(c, name="input_layernorm")(x, step, terms=[x])
         y, state = Gemma4Attention(c, self.kind, name="self_attn")(y, state, step)
         y = Norm(c, name="post_attention_layernorm")(y, step)
-        x, terms = step.add(x, y), [x, y]
+        x, terms = step.add_mixed(x, y), [x, y]
         y = MLP(c, name="mlp")(Norm(c, name="pre_feedforward_layernorm")(x, step, terms), step)
         if self.kind.has_experts:
             y = step.add(Norm(c, name="post_mlp_layernorm")(y, step), self._experts(x, step))
-        x = step.add(x, Norm(c, name="post_feedforward_layernorm")(y, step))
+        x = step.add_fed_forward(x, Norm(c, name="post_feedforward_layernorm")(y, step))
         if size := c.hidden_size_per_layer_input:
             gate = Linear(c.hidden_size, size, name="per_layer_input_gate")(x, step)
             y = step.backend.activate(c.activation, gate, step.layer_input, step.live)

@@ -35,7 +35,8 @@ class GptJLayer(Layer):
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         y = Norm(self.config, name="input_layernorm")(x, step, terms=[x])
         mixed, state = self.mixer()(y, state, step)
-        return step.add(step.add(x, mixed), self.feed_forward()(y, step)), state
+        x = step.add(x, step.probe("hook_attn_out", mixed))
+        return step.add_fed_forward(x, self.feed_forward()(y, step)), state
 
 
 class Model(Decoder):

@@ -38,9 +38,9 @@ class GraniteLayer(Layer):
         c = self.config
         y, state = self.mixer()(Norm(c, name="input_layernorm")(x, step, terms=[x]), state, step)
         y *= c.residual_multiplier
-        x, terms = step.add(x, y), [x, y]
+        x, terms = step.add_mixed(x, y), [x, y]
         y = self.feed_forward()(Norm(c, name="post_attention_layernorm")(x, step, terms), step)
-        return step.add(x, y * c.residual_multiplier), state
+        return step.add_fed_forward(x, y * c.residual_multiplier), state
 
 
 class Model(Decoder):

@@ -87,10 +87,10 @@ class NemotronLayer(Layer):
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         y = Norm(self.config, name="input_layernorm")(x, step, terms=[x])
         if self.kind.variant in ("moe", "mlp"):
-            return step.add(x, self.feed_forward()(y, step)), state
+            return step.add_fed_forward(x, self.feed_forward()(y, step)), state
         attends = self.kind.variant == "full_attention"
         y, state = (self.mixer() if attends else Mamba(self.config, name="mamba"))(y, state, step)
-        return step.add(x, y), state
+        return step.add_mixed(x, y), state
 
     @nn.nowrap
     def keeps(self) -> CacheSpec:

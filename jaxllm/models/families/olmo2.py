@@ -23,9 +23,10 @@ class Olmo2Layer(Layer):
     @nn.compact
     def __call__(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         y, state = self.mixer()(x, state, step)
-        x = step.add(x, Norm(self.config, name="post_attention_layernorm")(y, step))
+        x = step.add_mixed(x, Norm(self.config, name="post_attention_layernorm")(y, step))
         y = self.feed_forward()(x, step)
-        return step.add(x, Norm(self.config, name="post_feedforward_layernorm")(y, step)), state
+        y = Norm(self.config, name="post_feedforward_layernorm")(y, step)
+        return step.add_fed_forward(x, y), state
 
 
 class Model(Decoder):

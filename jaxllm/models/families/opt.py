@@ -54,8 +54,8 @@ class OptLayer(Layer):
         if self.config.do_layer_norm_before:
             return super().__call__(x, state, step)
         y, state = self.mixer()(x, state, step)
-        x = Norm(self.config, name="input_layernorm")(step.add(x, y), step)
-        x = step.add(x, self.feed_forward()(x, step))
+        x = Norm(self.config, name="input_layernorm")(step.add_mixed(x, y), step)
+        x = step.add_fed_forward(x, self.feed_forward()(x, step))
         return Norm(self.config, name="post_attention_layernorm")(x, step), state
 
 

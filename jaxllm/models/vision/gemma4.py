@@ -69,8 +69,8 @@ class Clipped(nn.Module):
         if not self.config.use_clipped_linears:
             return x
         low, high = (
-            parameter(self, f"{name}_{end}", nn.initializers.zeros, (1,), role="float32")
-            for end in ("min", "max")
+            parameter(self, f"{name}_{end}", nn.initializers.constant(bound), (1,), role="float32")
+            for end, bound in (("min", -1e30), ("max", 1e30))
         )
         return jnp.clip(x, low, high).astype(x.dtype)
 
@@ -138,8 +138,10 @@ class Model(Tower):
         x = average(outputs[-1], c.merge_size) * c.hidden_size**0.5
         if c.standardize:
             bias, scale = (
-                parameter(self, name, nn.initializers.ones, (c.hidden_size,), role="float32")
-                for name in ("std_bias", "std_scale")
+                parameter(
+                    self, name, nn.initializers.constant(first), (c.hidden_size,), role="float32"
+                )
+                for name, first in (("std_bias", 0), ("std_scale", 1))
             )
             x = (x - bias) * scale
         x = unit_norm(x, c.hidden_size, c.rms_norm_eps, merged)

@@ -16,9 +16,9 @@ from jaxllm.errors import JaxllmError, first_line
 from jaxllm.images.processor import ImageProcessor
 from jaxllm.layers.config import Config, Fields, LayerSpec, Size
 from jaxllm.layers.context import Angles, Context, Step
-from jaxllm.layers.dense import Dense
+from jaxllm.layers.contexts.dense import Dense
+from jaxllm.layers.contexts.paged import Paged
 from jaxllm.layers.layer import Layer
-from jaxllm.layers.paged import Paged
 from jaxllm.models.applying import apply_layer
 from jaxllm.models.tensor_mapping import TensorMapping
 from jaxllm.ops.backend import Backend

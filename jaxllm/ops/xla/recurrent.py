@@ -21,6 +21,7 @@ from jaxllm.ops.xla.attention import matmul
 Array = jax.Array
 Inputs = DeltaInputs | ScanInputs
 CHUNK = 64  # tokens of one sequence that are taken together, in matrix form
+FORGET = -1e4  # a log decay that leaves nothing, and is finite, so that zero times it is zero
 DECODE_GROUP = 4  # single-token sequences whose states are out of the pool at one time
 
 
@@ -50,10 +51,15 @@ def causal_conv(
     return jnp.where(live[:, None], y, 0).astype(x.dtype), states
 
 
-def causal_conv_rows(x: Array, taps: Array, bias: Array | None, *, silu: bool) -> Array:
-    """Convolves whole sequences [rows, tokens, channels]."""
+def causal_conv_rows(
+    x: Array, taps: Array, bias: Array | None, positions: Array | None = None, *, silu: bool
+) -> Array:
+    """Convolves rows [rows, tokens, channels]. With `positions`, each has several sequences."""
     padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (len(taps) - 1, 0), (0, 0)))
     shifted = [padded[:, tap : tap + x.shape[1]] for tap in range(len(taps))]
+    if positions is not None:
+        behind = zip(reversed(range(len(taps))), shifted, strict=True)
+        shifted = [jnp.where(positions[..., None] >= distance, y, 0) for distance, y in behind]
     return _convolve(shifted, taps, bias, silu).astype(x.dtype)
 
 
@@ -167,17 +173,21 @@ def _prefill(
     return out, states
 
 
-def run_rows(inputs: Inputs, width: int) -> Array:
-    """Runs whole sequences of `width` tokens each, which lie end to end.
+def run_rows(inputs: Inputs, width: int, positions: Array | None = None) -> Array:
+    """Runs rows of `width` tokens each, which lie end to end.
 
-    The backward pass keeps one state for each chunk, and recomputes the rest.
+    With `positions`, the state starts anew at each 0 among them. The backward pass keeps one state
+    for each chunk, and recomputes the rest.
     """
     tokens, heads, value_dim = inputs.values.shape
     size, constants = min(CHUNK, width), [x.astype(jnp.float32) for x in inputs if x.ndim == 1]
 
     @jax.checkpoint
     def run_chunk(state: Array, chunk: list[Array]) -> tuple[Array, Array]:
-        y, state = _chunk(_Tokens.of(type(inputs)(*chunk, *constants)), state)
+        *own, is_first = chunk
+        taken = _Tokens.of(type(inputs)(*own, *constants))
+        log_decay = jnp.where(is_first[:, None], FORGET, taken.log_decay)
+        y, state = _chunk(taken._replace(log_decay=log_decay), state)
         return state, y.astype(inputs.values.dtype)
 
     def run_row(row: list[Array]) -> Array:
@@ -188,7 +198,8 @@ def run_rows(inputs: Inputs, width: int) -> Array:
         return y.reshape(-1, heads, value_dim)[:width]
 
     rows = [x.reshape(tokens // width, width, *x.shape[1:]) for x in inputs if x.ndim > 1]
-    return jax.vmap(run_row)(rows).reshape(inputs.values.shape)
+    is_first = jnp.zeros(rows[0].shape[:2], bool) if positions is None else positions == 0
+    return jax.vmap(run_row)([*rows, is_first]).reshape(inputs.values.shape)
 
 
 def _step(token: _Tokens, states: Array) -> tuple[Array, Array]:

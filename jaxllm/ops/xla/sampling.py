@@ -39,6 +39,20 @@ def sample(
     return tokens, -chosen - jnp.log(jnp.exp(-own_gaps).sum(axis=-1))
 
 
+def drop_filtered(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+    """Rules out the tokens that top-k and top-p do not keep, of logits after the temperature."""
+
+    def drop() -> jax.Array:
+        gaps = logits.max(axis=-1, keepdims=True) - logits
+        kept = _keep(jnp.ones_like(gaps), gaps, jnp.ones_like(gaps), top_k, top_k > 0)
+        weights = kept * jnp.exp(-gaps)
+        kept = _keep(kept, gaps, weights, top_p * weights.sum(axis=-1), top_p < 1)
+        return jnp.where(kept > 0, logits, -jnp.inf)
+
+    dropped: jax.Array = lax.cond(((top_k > 0) | (top_p < 1)).any(), drop, lambda: logits)
+    return dropped
+
+
 def keep_allowed(logits: jax.Array, allowed: jax.Array | None) -> jax.Array:
     """Rules out the tokens whose bits are not set."""
     if allowed is None:

@@ -130,7 +130,7 @@ class Paged:
         """The tokens that are not `Batch.unread`, and each token's row among them, if any."""
         batch: Batch = jax.tree.map(jnp.asarray, self.batch)
         unread = jnp.asarray(batch.unread)
-        part, rows = _part(batch, unread, jnp.diff(batch.query_starts) - unread)
+        part, rows = part_of(batch, unread, jnp.diff(batch.query_starts) - unread)
         places = jnp.arange(len(rows)) - (batch.query_starts - part.query_starts)[1:][batch.owners]
         return Half(rows, part.num_tokens, replace(self, batch=part)), jnp.maximum(places, 0)
 
@@ -138,7 +138,7 @@ class Paged:
         """Each sequence must be whole. The layers take turns with one small pool."""
         batch: Batch = jax.tree.map(jnp.asarray, self.batch)
         counts = jnp.diff(batch.query_starts)
-        batch, num_blocks = self._scratch(batch, counts)
+        batch, num_blocks = in_scratch(batch, counts)
         spec = BlockSpec(batch.block_size, kv_heads, head_dim, self.dtype)
         block = self.backend.block_layout(spec)
         scratch = jnp.zeros((num_blocks, *block.shape), block.dtype)
@@ -158,11 +158,11 @@ class Paged:
         state = state.at[jnp.where(fresh, home, 0), 0].set(encoded.astype(state.dtype))
         lens = jnp.where(counts > 0, state[home, 0].astype(jnp.int32), 0)
 
-        first, first_rows = _part(batch, jnp.zeros_like(counts), encoded)
-        second, second_rows = _part(batch, encoded, counts - encoded)
+        first, first_rows = part_of(batch, jnp.zeros_like(counts), encoded)
+        second, second_rows = part_of(batch, encoded, counts - encoded)
         column = jnp.arange(len(tokens)) - batch.query_starts[seq] - encoded[seq]
         places = jnp.where(column >= 0, second.query_starts[seq] + column, -1)
-        alone, scratch_blocks = self._scratch(first, encoded)
+        alone, scratch_blocks = in_scratch(first, encoded)
         encoder = replace(self, batch=alone, key_range=KeyRange(ends=encoded))
         decoder = replace(self, batch=second, key_range=KeyRange(firsts=lens))
         return Halves(
@@ -175,18 +175,19 @@ class Paged:
             only_decodes=batch.only_decodes,
         )
 
-    def _scratch(self, batch: Batch, counts: Array) -> tuple[Batch, int]:
-        """The same tokens in a pool that lasts for this step, and the size of that pool."""
-        size, tokens = batch.block_size, len(batch.tokens)
-        num_blocks, own = 1 + tokens // size + min(len(counts), tokens), -(-counts // size)
-        firsts = 1 + running_total(own) - own
-        tables = jnp.minimum(firsts[:, None] + jnp.arange(-(-tokens // size)), num_blocks - 1)
-        slots = firsts[batch.owners] * size + batch.positions
-        slots = jnp.where(jnp.arange(tokens) < batch.num_tokens, slots, 0)
-        return replace(batch, slots=slots, context_lens=counts, block_tables=tables), num_blocks
+
+def in_scratch(batch: Batch, counts: Array, longest: int | None = None) -> tuple[Batch, int]:
+    """The same tokens in a pool that lasts for this step, and the size of that pool."""
+    size, tokens = batch.block_size, len(batch.tokens)
+    num_blocks, own = 1 + tokens // size + min(len(counts), tokens), -(-counts // size)
+    firsts, columns = 1 + running_total(own) - own, jnp.arange(-(-(longest or tokens) // size))
+    tables = jnp.minimum(firsts[:, None] + columns, num_blocks - 1)
+    slots = firsts[batch.owners] * size + batch.positions
+    slots = jnp.where(jnp.arange(tokens) < batch.num_tokens, slots, 0)
+    return replace(batch, slots=slots, context_lens=counts, block_tables=tables), num_blocks
 
 
-def _part(batch: Batch, skipped: Array, counts: Array) -> tuple[Batch, Array]:
+def part_of(batch: Batch, skipped: Array, counts: Array) -> tuple[Batch, Array]:
     """Of each sequence, `counts` tokens after the `skipped`; and where in `batch` those lie."""
     index = jnp.arange(len(batch.tokens))
     part = replace(batch, query_starts=jnp.pad(running_total(counts), (1, 0)))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.export
@@ -14,12 +14,13 @@ from jaxllm.arrays import is_traced
 from jaxllm.checkpoint.preparing import prepare
 from jaxllm.distributed.mesh import as_rows, by_rows, constrain
 from jaxllm.errors import ArgumentError
-from jaxllm.functional import checks, hooks
-from jaxllm.functional.fold import fold_vmap
+from jaxllm.functional import checks, hooks, probing
+from jaxllm.functional.generation.fold import fold_vmap
+from jaxllm.functional.generation.loop import Loop, Rows, Shared
+from jaxllm.functional.generation.state import GenerationState, check_room, continue_from
 from jaxllm.functional.images import check_images, encode_images
-from jaxllm.functional.loop import Loop, Rows, Shared
 from jaxllm.images.arrays import Images
-from jaxllm.layers.dense import encoder_lengths
+from jaxllm.layers.contexts.dense import encoder_lengths
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import Adapter, check_adapter, stack_adapters
 from jaxllm.models.decoder import Decoder, Params, check_generates
@@ -36,11 +37,12 @@ class Generation(NamedTuple):
     lengths: jax.Array
     """[B] how many there are."""
     logprobs: jax.Array
-    """[B, T] under the model, before temperature, filters, penalties and `logits_fn`."""
+    """[B, T] by default the model's own, before `logits_fn`, penalties, temperature and filters."""
     sequences: jax.Array
     """[B, L + T] each prompt followed directly by its new tokens, as `score` takes them.
 
     An encoder-decoder's have one more place, for the decoder's start token between the two.
+    With a kept state, they have all its tokens, and are as wide as its room.
     """
     sequence_lengths: jax.Array
     """[B]"""
@@ -73,7 +75,11 @@ def generate(
     logits_fn: hooks.LogitsFunction | None = None,
     steer: hooks.Steer | None = None,
     layers: Sequence[int] = (),
-) -> Generation:
+    patch: probing.Patches | None = None,
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs",
+    keep: int | None = None,
+    state: GenerationState | None = None,
+) -> Any:
     """Continues right-padded prompts `ids` [B, L] of `lengths` [B]. Greedy with no temperature.
 
     `max_tokens`, `n` and `layers` decide shapes. All else may be traced, and `key` and the settings
@@ -83,7 +89,11 @@ def generate(
 
     `logits_fn(logits, tokens, count)` changes one row's logits, given its `count` new tokens.
     `steer(layer, residual, position)` changes one token's residual stream after a layer. The
-    residual stream after each of `layers` is returned.
+    residual stream after each of `layers` is returned. `patch` is as in `score`.
+
+    It returns a Generation. With `keep`, the most tokens that a sequence will ever have, it returns
+    a pair of that and a GenerationState. Given such a `state`, it appends `ids` to those sequences,
+    goes on from their cache, and returns a pair again.
 
     A row ends with NaN logprobs if a traced value of it is invalid, or no token can be drawn.
     """
@@ -95,7 +105,12 @@ def generate(
     model.backend.check_generate()
     if adapter is not None:
         adapter = check_adapter(model, adapter)
-    prompts, counts, valid = checks.prompts(model, ids, lengths, max_tokens)
+    if logprobs_mode not in ("raw_logprobs", "processed_logprobs"):
+        raise ArgumentError(
+            f"logprobs_mode is {logprobs_mode!r}; it must be raw_logprobs or processed_logprobs"
+        )
+    given = checks.prompts(model, ids, lengths, max_tokens, may_be_empty=state is not None)
+    (prompts, counts, valid), room = given, check_room(model, keep, state, given, max_tokens)
     check_images(model, images, prompts.shape)
     settings = _Settings(counts.shape)
     setting = settings.read
@@ -124,29 +139,36 @@ def generate(
         penalties if penalized else None,
         settings.valid & valid,
     )
-    loop = Loop(model.shard, max_tokens, checks.layers(model, layers))
-    functions = hooks.trace_steer(model, steer), hooks.trace_logits_fn(model, logits_fn, max_tokens)
+    # One more token comes before an encoder-decoder's new ones, and from a state.
+    width = prompts.shape[-1] + (state is not None or model.config.marker is not None)
+    is_processed = logprobs_mode == "processed_logprobs"
+    loop = Loop(model.shard, max_tokens, checks.layers(model, layers), is_processed, width)
+    functions = (
+        hooks.trace_steer(model, steer),
+        hooks.trace_logits_fn(model, logits_fn, max_tokens),
+        probing.plan(model, None, None, patch),
+    )
     run = _compile() if interceptors.active() else _compiled
-    result: Generation = run(model, loop, n and samples, params, adapter, rows, images, *functions)
-    return result
+    return run(model, loop, n and samples, room, params, adapter, rows, images, state, functions)
 
 
 def _generate(
     model: Decoder,
     loop: Loop,
     n: int | None,
+    room: int | None,
     params: Params,
     adapter: Adapter | None,
     rows: Rows,
     images: Images | None,
-    steers: list[hooks.Hook],
-    logits_fn: hooks.Hook | None,
-) -> Generation:
+    state: GenerationState | None,
+    functions: tuple[Any, ...],
+) -> Any:
     """`rows.seeds` comes as keys, and the arrays of `rows` with any number of leading axes."""
-    shape, width, rows = rows.lengths.shape, rows.ids.shape[-1], constrain(model.mesh, rows)
+    shape, (rows, state) = rows.lengths.shape, constrain(model.mesh, (rows, state))
     # Tokens have no gradient, so `generate` may stand inside a function that is differentiated.
-    params, adapter, steers, logits_fn, rows = jax.lax.stop_gradient(
-        (params, adapter, steers, logits_fn, rows)
+    params, adapter, functions, rows, state = jax.lax.stop_gradient(
+        (params, adapter, functions, rows, state)
     )
 
     count = rows.lengths.size
@@ -157,31 +179,35 @@ def _generate(
     )
     seeds = jax.vmap(lambda key: jax.random.bits(key, (n or 1, 2), jnp.uint32))(keys)
     flat = rows._replace(seeds=seeds.reshape(*shape, -1, 2))
-    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), flat)
-    if (marker := model.config.marker) is not None:
-        flat, width = _start_decoder(flat, marker), width + 1
+    flat, state = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), (flat, state))
+    if (marker := model.config.marker) is not None and state is None:
+        flat = _start_decoder(flat, marker)
     adapters = stack_adapters(model, [adapter]) if adapter else {}
     params = prepare(model, params)
     if images is not None:
         flat = flat._replace(images=encode_images(model, params, images, count // shape[0]))
+    if room:
+        flat = continue_from(state, flat, room, loop.max_tokens)
     variables = model.share({"params": params, "adapters": adapters})
     run = fold_vmap(interceptors.pinned(functools.partial(by_rows, model.mesh, loop)))
-    outputs = run(Shared(variables, steers, logits_fn), flat)
+    outputs, history = run(Shared(variables, *functions), flat)
 
-    given = flat.lengths[:, None]
-    position = jnp.arange(width + loop.max_tokens)
-    prompt = jnp.pad(flat.ids, ((0, 0), (0, loop.max_tokens)))[:, None]
-    place = (position - given)[:, None]
+    given, width = flat.lengths[:, None], room or flat.ids.shape[1] + loop.max_tokens
+    prompt = jnp.pad(flat.ids, ((0, 0), (0, width - flat.ids.shape[1])))[:, None]
+    place = (jnp.arange(width) - given)[:, None]
     new = jnp.take_along_axis(outputs.tokens, place, axis=2, mode="fill", fill_value=0)
-    sequences = jnp.where(place < 0, prompt, new)
-    fields = *outputs[:3], sequences, given + outputs.lengths, outputs.activations
-    shaped = (x.reshape((*shape, *([n] if n else []), *x.shape[2:])) for x in fields)
-    return as_rows(model.mesh, Generation(*shaped))
+    sequences, totals = jnp.where(place < 0, prompt, new), given + outputs.lengths
+    results: Any = Generation(*outputs[:3], sequences, totals, outputs.activations)
+    if history:
+        totals = jnp.where(jnp.isnan(outputs.logprobs).any(axis=2), -1, totals)
+        results = results, GenerationState(sequences, totals, history.rope_offsets, history.cache)
+    leading = *shape, *([n] if n else [])
+    return as_rows(model.mesh, jax.tree.map(lambda x: x.reshape((*leading, *x.shape[2:])), results))
 
 
 def _compile() -> Any:
     """Wraps `_generate` in a `jax.jit` that has traced nothing yet."""
-    return jax.jit(functools.partial(_generate), static_argnums=(0, 1, 2))
+    return jax.jit(functools.partial(_generate), static_argnums=(0, 1, 2, 3))
 
 
 _compiled = _compile()

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxllm.checkpoint.preparing import check_params
 from jaxllm.distributed.mesh import as_rows, constrain
 from jaxllm.errors import ArgumentError
-from jaxllm.functional import checks, whole
+from jaxllm.functional import checks
+from jaxllm.functional.sequences import layout, whole
 from jaxllm.layers.pooler import PooledRows
 from jaxllm.models import interceptors
 from jaxllm.models.adapters import Adapter, check_adapter
@@ -82,7 +83,9 @@ def _embed_rows(remat: bool, model: Decoder, variables: Any, shared: None, given
         types = (jnp.arange(width) >= firsts[:, None]).astype(jnp.int32).ravel()
     elif firsts is not None and not pooling.include_prompt:
         skipped = firsts.clip(0)
-    _, hidden = whole.hidden_states(model, variables, rows, None, remat, token_types=types)
+    hidden = whole.hidden_states(
+        model, variables, layout.in_rows(model, rows), None, remat, token_types=types
+    )
     pooled = PooledRows(jnp.arange(count) * width + rows.lengths, rows.lengths, skipped)
     vectors: Any = model.apply(variables, hidden, pooled, jnp.int32(count), method="pool")
     return whole.mask(vectors, (rows.lengths > 0)[:, None], ~rows.valid[:, None])

@@ -1,4 +1,4 @@
-"""What `score` and `embed` share: a forward pass over whole sequences, which has a gradient.
+"""A forward pass over whole sequences, which has a gradient.
 
 It runs the same layers as `generate`, on plain JAX operations and with attention that needs no
 cache, since neither kernels nor paged loops have a gradient.
@@ -15,17 +15,17 @@ from flax import traverse_util
 
 from jaxllm.checkpoint.preparing import is_plain, map_weights
 from jaxllm.distributed.mesh import by_rows
-from jaxllm.functional import checks
+from jaxllm.functional.sequences.layout import Layout
 from jaxllm.layers.context import Step
-from jaxllm.layers.dense import Dense
 from jaxllm.layers.past import Past
 from jaxllm.models import interceptors
-from jaxllm.models.adapters import Adapter, stack_adapters
+from jaxllm.models.adapters import HEAD, Adapter, stack_adapters
 from jaxllm.models.decoder import Decoder, Params, Tap
 from jaxllm.ops.gradients import Reused, with_derivative_of
 
 Array = jax.Array
 T = TypeVar("T")
+LOGIT_ROWS = 128  # positions whose logits exist at one time, in the backward pass too
 
 
 def with_stable_gradient(
@@ -82,22 +82,25 @@ def on_each_device(
     return result
 
 
-def positions_of(ids: Array) -> Array:
-    return jnp.arange(ids.size, dtype="int32") % ids.shape[-1]
-
-
 def hidden_states(
-    model: Decoder, variables: Any, rows: checks.Prompts, tap: Tap | None, remat: bool, **step: Any
-) -> tuple[Array, Array]:
-    """The tokens [B * L] that were read, and their hidden states. `step` has fields of a Step."""
-    ids, lengths, width = rows.ids, rows.lengths, rows.ids.shape[-1]
-    tokens = jnp.where((jnp.arange(width) < lengths[:, None]) & rows.valid[:, None], ids, 0).ravel()
-    context = Dense(model.backend, width, lengths)
-    own = Step(model.backend, jnp.int32(ids.size), context, split=model.split, **step)
-    past = Past.without_cache(model.cache_specs(), context)
-    inputs = tokens, positions_of(ids), own, past, tap, remat
-    hidden, _ = model.apply(variables, *inputs, method="run")
-    return tokens, hidden
+    model: Decoder, variables: Any, layout: Layout, tap: Tap | None, remat: bool, **step: Any
+) -> Array:
+    """Returns [tokens, hidden], in the layout's order. `step` has fields of a Step."""
+    live = jnp.int32(len(layout.tokens))
+    own = Step(model.backend, live, layout.context, split=model.split, **step)
+    past = Past.without_cache(model.cache_specs(), layout.context)
+    inputs = layout.tokens, layout.positions, own, past, tap, remat
+    outputs: Any = model.apply(variables, *inputs, method="run")
+    hidden: Array = outputs[0]
+    return hidden
+
+
+def head_of(model: Decoder, variables: Any) -> Params:
+    """The variables that the model's `logits` reads."""
+    return {
+        "params": {model.head_name: variables["params"][model.head_name]},
+        "adapters": {HEAD: variables.get("adapters", {}).get(HEAD, {})},
+    }
 
 
 def mask(x: Array, kept: Array, invalid: Array) -> Array:
@@ -106,6 +109,6 @@ def mask(x: Array, kept: Array, invalid: Array) -> Array:
     A gradient that depends on such a value overflows to NaN as well, rather than leaving the row
     out unnoticed. One that does not is multiplied as zero, and so stays right.
     """
-    kept, invalid = (y.reshape(*y.shape, *[1] * (x.ndim - 2)) for y in (kept, kept & invalid))
+    kept, invalid = (y.reshape(*y.shape, *[1] * (x.ndim - y.ndim)) for y in (kept, kept & invalid))
     huge = jnp.where(invalid, jnp.finfo(jnp.float32).max, 1)
     return jnp.where(kept, x * huge, 0) * huge + jnp.where(invalid, jnp.nan, 0)

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm import sampling
-from jaxllm.batch import Batch, ImageInputs, StateSlots
+from jaxllm.batch import Batch, ImageInputs
+from jaxllm.cache.layout import cache_dtype
 from jaxllm.cache.paged import PagedKVCache
-from jaxllm.cache.specs import Recurrent
 from jaxllm.checkpoint.preparing import weight_dtype
+from jaxllm.functional.generation.blocks import KeptCache, OwnBlocks, SharedBlocks, group_tables
 from jaxllm.functional.hooks import Hook, Tap
 from jaxllm.functional.images import RowImages
-from jaxllm.layers.dense import encoder_lengths
+from jaxllm.layers.contexts.dense import encoder_lengths
+from jaxllm.layers.probes import Probes
 from jaxllm.models.decoder import BLOCK_SIZE, Decoder, Params
 from jaxllm.ops.xla.penalties import Penalties, drop_unlikely, gap_of, penalize
 
@@ -25,6 +27,15 @@ class Shared(NamedTuple):
     variables: dict[str, Params]
     steers: list[Hook]
     logits_fn: Hook | None
+    probes: Probes | None
+
+
+class History(NamedTuple):
+    """For sequences whose state is kept: what earlier calls have computed."""
+
+    num_cached: Array  # of each prompt's tokens
+    rope_offsets: Array  # [prompts, 3]
+    cache: KeptCache | None
 
 
 class Rows(NamedTuple):
@@ -41,6 +52,7 @@ class Rows(NamedTuple):
     penalties: Penalties | None
     valid: Array  # a prompt with an invalid id, length or setting is not computed
     images: RowImages | None = None
+    history: History | None = None  # with one, `ids` is as wide as a sequence may become
 
 
 class Outputs(NamedTuple):
@@ -72,65 +84,86 @@ class Loop:
     model: Decoder
     max_tokens: int
     layers: tuple[int, ...]
+    processed: bool  # whether logprobs are those that the tokens were drawn by
+    new_width: int  # of the prompts, without the tokens that their History has computed
 
-    def __call__(self, shared: Shared, rows: Rows) -> Outputs:
+    def __call__(self, shared: Shared, rows: Rows) -> tuple[Outputs, History | None]:
         """The results have axes [prompts, samples, ...]."""
         prompts, samples, _ = rows.seeds.shape
         rows = rows._replace(lengths=jnp.where(rows.valid, rows.lengths, 0))
-        batch, cache, last = self._prefill(shared, rows)
+        blocks = self._blocks(shared, rows)
+        cache, last = self._prefill(shared, rows, *blocks.start())
+        cache, tables = blocks.fork(cache, rows.lengths)
         # New tokens are only shifted by a prompt's images, as its last position is.
-        shifts = rows.images and rows.images.rope_offsets[:, -1].repeat(samples, axis=0)
-        each = jax.tree.map(lambda x: jnp.repeat(x, samples, 0), (rows._replace(images=None), last))
-        rows, last = each[0]._replace(seeds=rows.seeds.reshape(-1, 2)), each[1]
-        outputs = _mark_failures(self._decode(shared, rows, batch, cache, last, shifts), rows.valid)
-        return Outputs(*(x.reshape(prompts, samples, *x.shape[1:]) for x in outputs))
+        shifts = rows.images and rows.images.rope_offsets[:, -1]
+        if rows.history:
+            shifts = rows.history.rope_offsets + (0 if shifts is None else shifts)
+        each = rows._replace(images=None, history=None), last, shifts
+        own, last, shifts = jax.tree.map(lambda x: jnp.repeat(x, samples, axis=0), each)
+        own = own._replace(seeds=rows.seeds.reshape(-1, 2))
+        batch = Batch.over(tables, BLOCK_SIZE)
+        batch = replace(batch, context_lens=own.lengths, planned_lens=own.lengths)
+        batch = batch.extend(own.lengths, jnp.zeros_like(own.lengths))
+        end = self._decode(shared, own, batch, cache, last, shifts)
+        history = rows.history and History(end.batch.context_lens, shifts, blocks.keep(end.cache))
+        results = _mark_failures(end.outputs, own.valid), history
+        shaped: Any = jax.tree.map(lambda x: x.reshape(prompts, samples, *x.shape[1:]), results)
+        return shaped[0], shaped[1]
 
-    def _prefill(self, shared: Shared, rows: Rows) -> tuple[Batch, PagedKVCache, Last]:
-        """Computes each prompt once, and gives the batch that its samples go on from."""
-        (prompts, width), samples = rows.ids.shape, rows.seeds.shape[1]
-        given, own = -(-width // BLOCK_SIZE), -(-(self.max_tokens - 1) // BLOCK_SIZE) + 1
-        blocks = 1 + jnp.arange(prompts * (given + samples * own), dtype=jnp.int32)
-        prompt_tables = blocks[: prompts * given].reshape(prompts, given)
-        own_blocks = blocks[prompts * given :].reshape(prompts * samples, own)
-        dtype = weight_dtype(self.model, shared.variables["params"])
-        layout = self.model.cache_layout(BLOCK_SIZE, dtype, shared=False)
-        pools, recurrent = range(layout.num_pools), layout.recurrent_pools
-        sizes = [1 + (prompts if pool in recurrent else len(blocks)) for pool in pools]
-        cache = PagedKVCache.create(self.model.backend, layout, sizes)
-        config = self.model.config
-        empty = replace(Batch.over(prompt_tables, BLOCK_SIZE), planned_lens=rows.lengths)
-        whole = empty.extend(rows.ids, rows.lengths)
+    def _blocks(self, shared: Shared, rows: Rows) -> SharedBlocks | OwnBlocks:
+        model, (prompts, width), samples = self.model, rows.ids.shape, rows.seeds.shape[1]
+        dtype = cache_dtype(model.kv_cache_dtype, weight_dtype(model, shared.variables["params"]))
+        layout = model.cache_layout(BLOCK_SIZE, dtype, shared=False)
+        if rows.history is None:
+            return SharedBlocks(model, layout, prompts, samples, width, self.max_tokens)
+        return OwnBlocks(model, layout, prompts, samples, width, rows.history.cache)
+
+    def _prefill(
+        self, shared: Shared, rows: Rows, cache: PagedKVCache, tables: Array
+    ) -> tuple[PagedKVCache, Last]:
+        """Computes each prompt once, from where its cache ends."""
+        config, (prompts, width) = self.model.config, rows.ids.shape
+        cached = self._num_cached(rows)
+        empty = replace(
+            Batch.over(tables, BLOCK_SIZE), context_lens=cached, planned_lens=rows.lengths
+        )
+        ids = jnp.take_along_axis(rows.ids, cached[:, None] + jnp.arange(width), 1, mode="clip")
+        whole = empty.extend(ids, rows.lengths - cached)
 
         # Chunks bound the activations' memory, and padding at the end is never reached.
-        size = self._chunk_size(prompts * width)
+        size = self._chunk_size(prompts * self.new_width)
         has_spans = rows.images is not None and rows.images.spans is not None
         if config.marker is not None or has_spans:  # tokens that see ahead cannot be taken in parts
-            size = prompts * width
+            size = prompts * self.new_width
 
         def add_chunk(index: Array, state: tuple[PagedKVCache, Last]) -> tuple[PagedKVCache, Last]:
             cache, last = state
             batch = _chunk(whole, index * size, size)
             images = rows.images and rows.images.inputs(batch.owners, batch.positions)
+            if rows.history:
+                images = _shifted(images, rows.history.rope_offsets[batch.owners])
             cache, latest = self._forward(shared, replace(batch, images=images), cache)
             return cache, _where(jnp.diff(batch.query_starts) > 0, latest, last)
 
         shapes = (prompts, config.embedding_size), (prompts, len(self.layers), config.hidden_size)
         start = cache, Last(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
         cache, last = lax.fori_loop(0, -(-whole.num_tokens // size), add_chunk, start)
+        return cache, last
 
-        # Samples share their prompt's full blocks, and each gets a copy of its last, partial one.
-        lengths, tables = (jnp.repeat(x, samples, axis=0) for x in (rows.lengths, prompt_tables))
-        full, columns = lengths[:, None] // BLOCK_SIZE, jnp.arange(given + own)
-        partial = jnp.take_along_axis(tables, full, axis=1, mode="clip")[:, 0]
-        cache = _fork(cache, partial, own_blocks[:, 0], samples)
-        columns = jnp.where(columns < full, columns, given + columns - full)
-        tables = jnp.take_along_axis(jnp.hstack([tables, own_blocks]), columns, axis=1, mode="clip")
-        batch = replace(Batch.over(tables, BLOCK_SIZE), context_lens=lengths, planned_lens=lengths)
-        return batch.extend(lengths, jnp.zeros_like(lengths)), cache, last
+    def _num_cached(self, rows: Rows) -> Array:
+        """A prompt is computed anew if it has grown to a length that gives its keys other angles."""
+        if rows.history is None:
+            return jnp.zeros_like(rows.lengths)
+        cached = jnp.minimum(rows.history.num_cached, rows.lengths)
+        for rope in self.model.config.ropes:
+            if short := rope.short_length:
+                is_stale = (rows.lengths > short) & ((cached <= short) | (not rope.switches))
+                cached = jnp.where(is_stale, 0, cached)
+        return cached
 
     def _decode(
         self, shared: Shared, rows: Rows, batch: Batch, cache: PagedKVCache, last: Last, shifts: Any
-    ) -> Outputs:
+    ) -> LoopState:
         count, vocab = len(rows.ids), self.model.config.vocab_size
         counts = in_prompt = None
         if rows.penalties is not None:
@@ -162,9 +195,7 @@ class Loop:
             running &= ~jnp.isnan(logprob)
             batch, cache = self._switch(shared, rows, outputs.tokens, running, batch, cache)
             batch = batch.extend(token, running.astype(jnp.int32))
-            images = None
-            if shifts is not None:
-                images = ImageInputs(jnp.full(count, -1), rope_offsets=shifts[batch.owners])
+            images = None if shifts is None else _shifted(None, shifts[batch.owners])
             cache, last = self._forward(shared, replace(batch, images=images), cache)
             return LoopState(step + 1, running, batch, cache, last, counts, outputs)
 
@@ -176,7 +207,7 @@ class Loop:
             jnp.zeros((*shape, *last.activations.shape[1:]), jnp.float32),
         )
         start = LoopState(jnp.int32(0), rows.lengths > 0, batch, cache, last, counts, outputs)
-        return lax.while_loop(lambda state: state.running.any(), add_token, start).outputs
+        return lax.while_loop(lambda state: state.running.any(), add_token, start)
 
     def _switch(
         self,
@@ -214,8 +245,8 @@ class Loop:
         self, shared: Shared, batch: Batch, cache: PagedKVCache
     ) -> tuple[PagedKVCache, Last]:
         tap = Tap(shared.steers, self.layers, batch.positions)
-        batch = replace(batch, validated=True, groups=_group_tables(batch, cache))
-        outputs: Any = self.model.apply(shared.variables, batch, cache, tap)
+        batch = replace(batch, validated=True, groups=group_tables(batch, cache))
+        outputs: Any = self.model.apply(shared.variables, batch, cache, tap, shared.probes)
         hidden, cache = outputs
         return cache, Last(hidden[batch.last], tap.activations()[batch.last])
 
@@ -244,31 +275,19 @@ class Loop:
         filters = rows.temperature, rows.top_k, rows.top_p
         settings = sampling.RowSettings(*filters, rows.seeds, rows.lengths + step)
         token, logprob = sampling.sample(self.model.backend, logits, settings, live)
-        if logits is not raw:
+        if logits is not raw or self.processed:
             drawable = ~jnp.isnan(logits).any(axis=1) & jnp.isfinite(logits).any(axis=1)
-            own = sampling.pick(sampling.log_softmax(self.model.backend, raw, live), token)
+            reported = sampling.processed(logits, *filters, token) if self.processed else raw
+            own = sampling.log_softmax(self.model.backend, reported, live, token)
             logprob = jnp.where(drawable, own, jnp.nan)
         return jnp.where(jnp.isnan(logprob), 0, token), logprob
 
 
-def _group_tables(batch: Batch, cache: PagedKVCache) -> tuple[StateSlots | None, ...]:
-    """Sequence i keeps its recurrent states in slot i + 1. All other groups share one table."""
-    slots = 1 + jnp.arange(len(batch.context_lens), dtype=jnp.int32)
-    return tuple(
-        batch.state_in_slots(slots) if isinstance(group.spec, Recurrent) else None
-        for group in cache.layout.groups
-    )
-
-
-def _fork(cache: PagedKVCache, sources: Array, targets: Array, samples: int) -> PagedKVCache:
-    """Copies these blocks, and gives each of a prompt's samples a slot with the prompt's state."""
-    slots = jnp.append(0, 1 + jnp.arange(len(targets)) // samples)
-    for pool in range(cache.layout.num_pools):
-        if pool not in cache.layout.recurrent_pools:
-            cache = cache.with_pool(cache.pool(pool).copy_blocks(sources, targets))
-        elif samples > 1:
-            cache = cache.with_pool(jax.tree.map(lambda x: x[slots], cache.pool(pool)))
-    return cache
+def _shifted(images: ImageInputs | None, offsets: Array) -> ImageInputs:
+    """Adds what earlier images do to the positions of these tokens."""
+    if images is None:
+        return ImageInputs(jnp.full(len(offsets), -1), rope_offsets=offsets)
+    return images._replace(rope_offsets=offsets + images.rope_offsets)
 
 
 def _mark_failures(outputs: Outputs, valid: Array) -> Outputs:
@@ -282,13 +301,14 @@ def _mark_failures(outputs: Outputs, valid: Array) -> Outputs:
 
 
 def _chunk(batch: Batch, start: Array, size: int) -> Batch:
-    """Tokens `start` to `start + size` of a batch whose sequences all start at position 0."""
+    """Tokens `start` to `start + size` of a batch."""
     flat = batch.tokens, batch.positions, batch.slots
     tokens, positions, slots = (
         lax.dynamic_slice_in_dim(jnp.pad(x, (0, -len(x) % size)), start, size) for x in flat
     )
     query_starts = jnp.clip(batch.query_starts - start, 0, size)
-    context_lens = jnp.clip(start + size - batch.query_starts[:-1], 0, batch.context_lens)
+    later = (batch.query_starts[1:] - start - size).clip(0, jnp.diff(batch.query_starts))
+    context_lens = batch.context_lens - later
     tables = batch.block_tables, BLOCK_SIZE, batch.planned_lens
     return Batch(tokens, positions, slots, query_starts, context_lens, *tables)
 

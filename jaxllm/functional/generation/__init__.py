@@ -1,0 +1,1 @@
+"""`generate`: decoding over the paged cache, as one pure computation."""

@@ -1,0 +1,1 @@
+"""`score`, `logits` and `embed`: passes over whole sequences, which have gradients."""

@@ -1,0 +1,205 @@
+"""`score`: the logprobs of given tokens, with gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxllm import sampling
+from jaxllm.arrays import is_traced
+from jaxllm.errors import ArgumentError
+from jaxllm.functional import checks, hooks, probing
+from jaxllm.functional.images import check_images
+from jaxllm.functional.sequences import forward, whole
+from jaxllm.functional.sequences.layout import Layout
+from jaxllm.images.arrays import Images
+from jaxllm.layers.contexts.dense import in_chunks
+from jaxllm.models.adapters import Adapter, check_adapter
+from jaxllm.models.decoder import Decoder, Params, check_generates
+from jaxllm.ops.gradients import with_derivative_of
+from jaxllm.ops.straight_through import as_multiplied, kernels_of, plain_backend
+
+Array = jax.Array
+
+
+def score(
+    model: Decoder,
+    params: Params,
+    ids: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    prompts: tuple[ArrayLike, ArrayLike] | None = None,
+    segment_ids: ArrayLike | None = None,
+    images: Images | None = None,
+    adapter: Adapter | None = None,
+    temperature: ArrayLike | None = None,
+    on_policy: bool = False,
+    remat: bool = False,
+    steer: hooks.Steer | None = None,
+    layers: Sequence[int] | None = None,
+    probes: probing.Names | None = None,
+    patch: probing.Patches | None = None,
+) -> Any:
+    """log p(token | the earlier ones), float32 [B, L]; zero at position 0 and on padding.
+
+    For an encoder-decoder it is zero up to the decoder's start token, which follows the prompt.
+    A row with an invalid id or length, which only a traced one can be, gets NaN.
+
+    With `prompts`, a pair of ids [B, P] and lengths [B], the `ids` [B, n, L] are samples that
+    follow them. Each prompt is computed once, and a sample's first token gets a logprob too.
+    With `segment_ids` [B, L], each run of equal values in a row is a sequence of its own.
+    `images` are those of the prompts that the rows start with.
+
+    `temperature` divides the logits. With `on_policy`, the logprobs have the very bits that
+    `generate` and `LLM` report.
+
+    It has a gradient in plain `params`, and in a LoRA `adapter` over quantized ones too.
+    With `remat`, the backward pass recomputes each layer rather than keeping its activations.
+
+    `steer(layer, residual, position)` changes one token's residual stream after a layer. `patch`
+    has functions that replace values inside the layers, by name. With `layers` or `probes`, the
+    result is a tuple. The logprobs are followed by the residual stream after each of the `layers`,
+    [B, L, layers, hidden], and then by a dict of the values that `probes` names.
+    """
+    check_generates(model, "score")
+    if adapter is not None:
+        adapter = check_adapter(model, adapter)
+    is_packed, has_prompts = segment_ids is not None, prompts is not None
+    checks.apart(segment_ids=is_packed, prompts=has_prompts)
+    checks.apart(segment_ids=is_packed, images=images is not None)
+    for name, used in {"probes": probes is not None, "patch": bool(patch)}.items():
+        checks.apart(**{name: used}, prompts=has_prompts)
+        checks.apart(**{name: used}, on_policy=on_policy)
+    tokens = checks.prompts(model, ids, lengths, is_packed=is_packed, may_be_empty=has_prompts)
+    given = None if prompts is None else _check_prompts(model, prompts, tokens.ids.shape)
+    longest = tokens.ids.shape[-1] + (given.ids.shape[-1] if given else 0)
+    if on_policy:
+        _check_on_policy(model, longest)
+    check_images(model, images, (given or tokens).ids.shape)
+    segments = forward.check_segments(model, segment_ids, tokens, on_policy)
+    heat, tokens = _check_temperature(temperature, tokens)
+    inputs = forward.Inputs(
+        forward.Rows(tokens, given, segments, heat),
+        adapter,
+        images,
+        hooks.trace_steer(model, steer),
+        probing.plan(model, tokens.ids.shape, probes, patch),
+    )
+    head = _sampled_logprobs if on_policy else _logprobs
+    how = forward.Pass(head, forward.layers_of(model, layers), bool(remat), bool(on_policy))
+    return how.run(model, params, inputs, probes)
+
+
+def _check_prompts(model: Decoder, prompts: Any, shape: tuple[int, ...]) -> checks.Prompts:
+    """`shape` is that of the samples' ids."""
+    if not isinstance(prompts, tuple | list) or len(prompts) != 2:
+        raise ArgumentError("prompts must be a pair of ids and lengths, as tokenizer.batch gives")
+    instead = "score whole sequences, such as those of Generation.sequences"
+    if model.config.marker is not None:
+        raise ArgumentError(f"prompts is not for an encoder-decoder; {instead}")
+    try:
+        given = checks.prompts(model, *prompts, shape[-1])
+    except ArgumentError as error:
+        raise ArgumentError(f"in prompts, {str(error).replace('max_tokens', 'L')}") from None
+    outer = given.lengths.shape
+    if len(shape) <= len(outer) or shape[: len(outer)] != outer:
+        raise ArgumentError(f"ids has shape {shape}, and prompts has lengths of shape {outer}")
+    if given.ids.shape[-1] + shape[-1] > (short := _short_length(model)):
+        raise ArgumentError(
+            f"prompts is for up to {short:,} positions in all, after which this model's RoPE "
+            f"depends on a sequence's length; {instead}"
+        )
+    return given
+
+
+def _check_on_policy(model: Decoder, longest: int) -> None:
+    if not model.backend.batch_invariant:
+        raise ArgumentError(
+            f"on_policy needs batch invariance, which {model.backend.describe()} lacks; load the "
+            'model with backend="cpu", or on an NVIDIA GPU with batch_invariant=True'
+        )
+    if longest > (short := _short_length(model)):
+        raise ArgumentError(
+            f"on_policy is for up to {short:,} positions with this model. After that its RoPE "
+            "changes as a sequence grows, so no one pass can repeat how the tokens were sampled"
+        )
+
+
+def _short_length(model: Decoder) -> float:
+    """The length up to which RoPE does not depend on a sequence's length."""
+    return min(filter(None, (rope.short_length for rope in model.config.ropes)), default=np.inf)
+
+
+def _check_temperature(value: Any, tokens: checks.Prompts) -> tuple[Any, checks.Prompts]:
+    """Returns one temperature for each row. A traced one that is wrong makes its row invalid."""
+    if value is None:
+        return None, tokens
+    heat, shape = checks.array("temperature", value, integers=False), tokens.lengths.shape
+    if heat.shape != shape[: heat.ndim]:
+        raise ArgumentError(f"temperature has shape {heat.shape}; expected one value, or {shape}")
+    checks.require("temperature", heat, lambda t: (t >= 0) & (t < np.inf), "at least 0")
+    xp: Any = jnp if is_traced(heat) else np
+    heat = heat.astype(np.float32).reshape((*heat.shape, *[1] * (len(shape) - heat.ndim)))
+    good = xp.broadcast_to((heat >= 0) & (heat < np.inf), shape)
+    return xp.where(good, heat, np.float32(1)), tokens._replace(valid=good & tokens.valid)
+
+
+def _logprobs(
+    model: Decoder, variables: Any, own: Layout, hidden: Array, rows: forward.Rows
+) -> Array:
+    scores = _plain(model, whole.head_of(model, variables), _predictions(own, hidden, rows))
+    return whole.mask(scores.reshape(own.is_real.shape), own.is_predicted, own.is_invalid)
+
+
+def _sampled_logprobs(
+    model: Decoder, variables: Any, own: Layout, hidden: Array, rows: forward.Rows
+) -> Array:
+    """Like `_logprobs`, by the sampler's own arithmetic."""
+    backend = kernels_of(model.backend)
+    if backend is model.backend:  # this pass is only for the derivative
+        return _logprobs(model, variables, own, hidden, rows)
+
+    def plain(head: Any, predictions: list[Array]) -> Array:
+        differentiable = model.clone(backend=plain_backend(backend))
+        return _plain(differentiable, as_multiplied(backend, head), predictions)
+
+    def kernels(head: Any, predictions: list[Array]) -> Array:
+        weights = head["params"][model.head_name]
+        prepared = {name: backend.prepare_group([weights[name]])[0] for name in weights}
+        head = head | {"params": {model.head_name: prepared}}
+
+        def logprobs(chunk: list[Array]) -> Array:
+            hidden, tokens, *temperature = chunk
+            logits = _logits(model.clone(backend=backend), head, hidden, *temperature)
+            return sampling.log_softmax(backend, logits, jnp.int32(len(tokens)), tokens)
+
+        count = len(predictions[0])
+        return backend.map_chunks(logprobs, predictions, -(-count // -(-count // whole.LOGIT_ROWS)))
+
+    inputs = whole.head_of(model, variables), _predictions(own, hidden, rows)
+    scores = with_derivative_of(plain, kernels)(*inputs)
+    return whole.mask(scores.reshape(own.is_real.shape), own.is_predicted, own.is_invalid)
+
+
+def _predictions(own: Layout, hidden: Array, rows: forward.Rows) -> list[Array]:
+    """For each token to score: the hidden state that predicts it, its id, and any temperature."""
+    predictions = [hidden[own.predictors.ravel()], own.own(own.tokens).ravel()]
+    if rows.temperature is None:
+        return predictions
+    return [*predictions, rows.temperature.repeat(own.is_real.shape[-1])]
+
+
+def _plain(model: Decoder, head: Any, predictions: list[Array]) -> Array:
+    def logprobs(head: Any, hidden: Array, tokens: Array, *temperature: Array) -> Array:
+        logits = _logits(model, head, hidden, *temperature)
+        return sampling.pick(logits, tokens) - jax.nn.logsumexp(logits, axis=1)
+
+    return in_chunks(model.backend, logprobs, whole.LOGIT_ROWS, head, *predictions)
+
+
+def _logits(model: Decoder, head: Any, hidden: Array, temperature: Array | None = None) -> Array:
+    logits: Any = model.apply(head, hidden, method="logits")
+    return jnp.asarray(logits) if temperature is None else sampling.tempered(logits, temperature)
