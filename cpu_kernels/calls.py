@@ -5,6 +5,7 @@ Activations are float32. `live` counts the rows that are not padding; the others
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight
+from jaxllm.cpu_kernels.packing import DEPTH, DTYPES, LANES, PackedWeight, pack
 
 Array = jax.Array
 Ints = jax.Array | NDArray[np.int32]
@@ -22,6 +23,12 @@ CACHE_DTYPES = (*DTYPES, jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.int8)
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu", "sigmoid", "relu2", "clamped_swiglu")
 # An optional operand that is absent.
 NO_FLOATS, NO_INTS = np.zeros((0, 0), np.float32), np.zeros(0, np.int32)
+
+
+def pack_after(x: Array, weight: Array) -> PackedWeight:
+    """`pack` for a matrix that x is about to be multiplied by, so that one buffer serves them all."""
+    like = jax.eval_shape(pack, weight)
+    return replace(like, panels=_call("pack_after", [like.panels], x, weight)[0])
 
 
 def embed(table: PackedWeight, ids: Ints, live: Array) -> Array:

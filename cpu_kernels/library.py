@@ -15,7 +15,7 @@ HANDLERS = (
     *("linear", "embed", "experts", "add_lora", "norm", "apply_rope", "activate", "soft_cap"),
     *("add", "allocate", "reshape_and_cache", "copy_blocks", "paged_attention", "causal_conv"),
     *("gated_delta_rule", "adjust", "sample", "gated_linear", "add_linear", "rope_and_cache"),
-    *("route", "head_linear", "selective_scan"),
+    *("route", "head_linear", "selective_scan", "pack_after"),
 )
 # These round the other side of a matmul to bfloat16: with a bfloat16 cache, or bfloat16 weights.
 BFLOAT16_ATTENTION_ISAS = ("avx512_amx", "avx512_bf16", "amx_twin")

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "pack.h"
 #include "placement.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -210,6 +211,17 @@ Error Activate(S32 live, F32 x, F32 up, int64_t kind, Result<F32> out) {
   return Error::Success();
 }
 
+// The first operand is not read. It keeps XLA from packing all weights before the first is needed.
+Error Pack(F32, Any weight, Result<Any> panels) {
+  const int64_t rows = dim(weight, 0), bytes = static_cast<int64_t>(panels->size_bytes());
+  char* to = static_cast<char*>(panels->untyped_data());
+  if (panels->size_bytes() != weight.size_bytes()) std::memset(to, 0, bytes);
+  jaxllm_pack(static_cast<const char*>(weight.untyped_data()), rows,
+              static_cast<int64_t>(weight.size_bytes()) / rows,
+              weight.element_type() == ffi::F16 ? 2 : 4, bytes / dim(*panels, 0), to);
+  return Error::Success();
+}
+
 Error SoftCap(S32 live, F32 x, float cap, Result<F32> out) {
   kernels().soft_cap(x.typed_data(), cap, pad(out, scalar(live)), dim(x, 1), out->typed_data());
   return Error::Success();
@@ -384,6 +396,7 @@ Error Sample(S32 live, F32 logits, F32 temperature, S32 top_k, F32 top_p, F32 un
   }
 
 HANDLER(allocate, Allocate, .Ret<Any>())
+HANDLER(pack_after, Pack, .Arg<F32>().Arg<Any>().Ret<Any>())
 HANDLER(linear, Project,
         .Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().RemainingArgs().Attr<float>("eps")
         .RemainingRets())

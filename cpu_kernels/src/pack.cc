@@ -1,8 +1,9 @@
-// Packs a matrix into panels (see panel.h) while a model loads, straight into its final memory.
+// Packs a matrix into panels (see panel.h), straight into their final memory.
+#include "pack.h"
+
 #include <algorithm>
 #include <cstring>
 
-#include "kernels.h"
 #include "thread_pool.h"
 
 namespace jaxllm {
@@ -31,7 +32,6 @@ void pack(const char* from, int64_t rows, int64_t row_bytes, int64_t panel_bytes
 
 }  // namespace
 
-// A word is what stays together: a float16, a float32 or a pair of bfloat16. `to` starts as zeros.
 JAXLLM_EXPORT void jaxllm_pack(const char* from, int64_t rows, int64_t row_bytes,
                                int64_t word_bytes, int64_t panel_bytes, char* to) {
   (word_bytes == 2 ? pack<uint16_t> : pack<uint32_t>)(from, rows, row_bytes, panel_bytes, to);

@@ -44,20 +44,23 @@ def with_derivative_of(other: Callable[..., Any], function: Callable[..., Any]) 
     """Returns a function with the values of `function` and the derivative of `other`."""
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        (leaves, tree), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-        moving = {i: x for i, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
-
-        def of_moving(moved: dict[int, Any]) -> Any:
-            inputs = [moved.get(i, x) for i, x in enumerate(leaves)]
-            return other(*jax.tree.unflatten(tree, inputs))
-
-        values = result(*primals)
-        _, slopes = jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])
+        values, (_, slopes) = result(*primals), moving_jvp(other, primals, tangents)
         return values, jax.tree.map(_in_type_of, values, slopes)
 
     result = jax.custom_jvp(function)
     result.defjvp(jvp, symbolic_zeros=True)
     return result
+
+
+def moving_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """`jax.jvp`, for tangents of which some are symbolic zeros."""
+    (leaves, tree), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    moving = {i: x for i, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
+
+    def of_moving(moved: dict[int, Any]) -> Any:
+        return function(*jax.tree.unflatten(tree, [moved.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])
 
 
 def _in_type_of(value: Any, slope: Any) -> Any:

@@ -4,14 +4,15 @@ So one forward pass serves both: it computes exactly what decoding does, and the
 starts from its activations. The kernels' roundings count as having a slope of 1.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
-from jaxllm.ops.backend import Backend, Weight
+from jaxllm.ops.backend import Backend
 from jaxllm.ops.gradients import with_derivative_of
 
 
@@ -41,20 +42,21 @@ def as_multiplied(backend: Backend, weights: Any) -> Any:
 
 
 def _operation(name: str, static: Sequence[int] = (), weights: int | None = None) -> Any:
-    """`static` has the places of the arguments that are no arrays, and `weights` that of those."""
+    """`static` has the places of the arguments that are no arrays. `weights` is that of any."""
 
     def method(self: "_StraightThrough", *arguments: Any) -> Any:
-        def on(backend: Backend, convert: Callable[[Any], Any]) -> Callable[..., Any]:
-            def call(*given: Any) -> Any:
-                own = [arguments[i] if i in static else x for i, x in enumerate(given)]
-                if weights is not None:
-                    own[weights] = convert(own[weights])
-                return getattr(backend, name)(*own)
+        def call(backend: Backend, *given: Any) -> Any:
+            return getattr(backend, name)(
+                *(arguments[i] if i in static else x for i, x in enumerate(given))
+            )
 
-            return call
+        def plain(*given: Any) -> Any:
+            own = (
+                as_multiplied(self.kernels, x) if i == weights else x for i, x in enumerate(given)
+            )
+            return call(self.kernels.differentiable(), *own)
 
-        plain = on(self.kernels.differentiable(), self._for_derivative)
-        both = with_derivative_of(plain, on(self.kernels, self._prepare))
+        both = with_derivative_of(plain, functools.partial(call, self.kernels))
         return both(*(None if i in static else x for i, x in enumerate(arguments)))
 
     return method
@@ -88,12 +90,3 @@ class _StraightThrough:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.kernels, name)
-
-    def _prepare(self, weights: Any) -> Any:
-        """Prepares one weight, or the projections of one input. Experts prepare their own."""
-        if not isinstance(weights, list | tuple):
-            return self.kernels.prepare_group([weights])[0]
-        return weights if isinstance(weights[0], tuple) else self.kernels.prepare_group(weights)
-
-    def _for_derivative(self, weights: Weight) -> Any:
-        return as_multiplied(self.kernels, weights)

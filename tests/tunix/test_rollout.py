@@ -27,10 +27,11 @@ from jaxllm import JaxllmError
 from jaxllm.tunix import Rollout
 from tests import tiny
 
-FIELDS = tiny.BASE | {"head_dim": 16, "rope_theta": 10_000, "initializer_range": 0.1}
+# Tunix's Llama has this rope_theta, whatever its config says.
+FIELDS = tiny.BASE | {"head_dim": 16, "rope_theta": 1_000_000, "initializer_range": 0.1}
 SIZES = {"num_layers": 2, "embed_dim": 72, "hidden_dim": 100}
 SIZES |= {"num_heads": 6, "head_dim": 16, "num_kv_heads": 2}
-USUAL = SIZES | {"vocab_size": 300, "rope_theta": 10_000, "norm_eps": 1e-5}
+USUAL = SIZES | {"vocab_size": 300, "rope_theta": 1_000_000, "norm_eps": 1e-5}
 GEMMA = {"model_type": "gemma3_text", "query_pre_attn_scalar": 16, "rms_norm_eps": 1e-6}
 FAMILIES = {
     "llama": ({}, llama3_params, llama3.ModelConfig(**USUAL)),

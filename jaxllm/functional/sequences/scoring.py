@@ -3,26 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxllm import sampling
 from jaxllm.arrays import is_traced
 from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks, hooks, probing
 from jaxllm.functional.images import check_images
-from jaxllm.functional.sequences import forward, whole
-from jaxllm.functional.sequences.layout import Layout
+from jaxllm.functional.sequences import forward, logprobs
 from jaxllm.images.arrays import Images
-from jaxllm.layers.contexts.dense import in_chunks
 from jaxllm.models.adapters import Adapter, check_adapter
 from jaxllm.models.decoder import Decoder, Params, check_generates
-from jaxllm.ops.gradients import with_derivative_of
-from jaxllm.ops.straight_through import as_multiplied, kernels_of, plain_backend
-
-Array = jax.Array
 
 
 def score(
@@ -88,8 +80,9 @@ def score(
         hooks.trace_steer(model, steer),
         probing.plan(model, tokens.ids.shape, probes, patch),
     )
-    head = _sampled_logprobs if on_policy else _logprobs
-    how = forward.Pass(head, forward.layers_of(model, layers), bool(remat), bool(on_policy))
+    how = forward.Pass(
+        logprobs.of_tokens, forward.layers_of(model, layers), bool(remat), bool(on_policy)
+    )
     return how.run(model, params, inputs, probes)
 
 
@@ -145,61 +138,3 @@ def _check_temperature(value: Any, tokens: checks.Prompts) -> tuple[Any, checks.
     heat = heat.astype(np.float32).reshape((*heat.shape, *[1] * (len(shape) - heat.ndim)))
     good = xp.broadcast_to((heat >= 0) & (heat < np.inf), shape)
     return xp.where(good, heat, np.float32(1)), tokens._replace(valid=good & tokens.valid)
-
-
-def _logprobs(
-    model: Decoder, variables: Any, own: Layout, hidden: Array, rows: forward.Rows
-) -> Array:
-    scores = _plain(model, whole.head_of(model, variables), _predictions(own, hidden, rows))
-    return whole.mask(scores.reshape(own.is_real.shape), own.is_predicted, own.is_invalid)
-
-
-def _sampled_logprobs(
-    model: Decoder, variables: Any, own: Layout, hidden: Array, rows: forward.Rows
-) -> Array:
-    """Like `_logprobs`, by the sampler's own arithmetic."""
-    backend = kernels_of(model.backend)
-    if backend is model.backend:  # this pass is only for the derivative
-        return _logprobs(model, variables, own, hidden, rows)
-
-    def plain(head: Any, predictions: list[Array]) -> Array:
-        differentiable = model.clone(backend=plain_backend(backend))
-        return _plain(differentiable, as_multiplied(backend, head), predictions)
-
-    def kernels(head: Any, predictions: list[Array]) -> Array:
-        weights = head["params"][model.head_name]
-        prepared = {name: backend.prepare_group([weights[name]])[0] for name in weights}
-        head = head | {"params": {model.head_name: prepared}}
-
-        def logprobs(chunk: list[Array]) -> Array:
-            hidden, tokens, *temperature = chunk
-            logits = _logits(model.clone(backend=backend), head, hidden, *temperature)
-            return sampling.log_softmax(backend, logits, jnp.int32(len(tokens)), tokens)
-
-        count = len(predictions[0])
-        return backend.map_chunks(logprobs, predictions, -(-count // -(-count // whole.LOGIT_ROWS)))
-
-    inputs = whole.head_of(model, variables), _predictions(own, hidden, rows)
-    scores = with_derivative_of(plain, kernels)(*inputs)
-    return whole.mask(scores.reshape(own.is_real.shape), own.is_predicted, own.is_invalid)
-
-
-def _predictions(own: Layout, hidden: Array, rows: forward.Rows) -> list[Array]:
-    """For each token to score: the hidden state that predicts it, its id, and any temperature."""
-    predictions = [hidden[own.predictors.ravel()], own.own(own.tokens).ravel()]
-    if rows.temperature is None:
-        return predictions
-    return [*predictions, rows.temperature.repeat(own.is_real.shape[-1])]
-
-
-def _plain(model: Decoder, head: Any, predictions: list[Array]) -> Array:
-    def logprobs(head: Any, hidden: Array, tokens: Array, *temperature: Array) -> Array:
-        logits = _logits(model, head, hidden, *temperature)
-        return sampling.pick(logits, tokens) - jax.nn.logsumexp(logits, axis=1)
-
-    return in_chunks(model.backend, logprobs, whole.LOGIT_ROWS, head, *predictions)
-
-
-def _logits(model: Decoder, head: Any, hidden: Array, temperature: Array | None = None) -> Array:
-    logits: Any = model.apply(head, hidden, method="logits")
-    return jnp.asarray(logits) if temperature is None else sampling.tempered(logits, temperature)

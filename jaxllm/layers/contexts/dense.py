@@ -65,8 +65,7 @@ class Dense:
             if attention.sinks is not None:
                 sinks = attention.sinks.reshape(kv_heads, 1, -1, 1)
                 scores = jnp.concatenate([scores, sinks + jnp.zeros_like(scores[..., :1])], axis=-1)
-            weights = jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
-            weights = _probed(probes, PATTERN, weights[..., : self.width])
+            weights = _probed(probes, PATTERN, _softmax(scores)[..., : self.width])
             return matmul("ghtqs,gshd->tghqd", weights.astype(v.dtype), v).astype(q.dtype)
 
         most = len(q) if probes else QUERY_ROWS
@@ -144,6 +143,18 @@ def attended(
     return queries, keys, values, state
 
 
+@jax.custom_jvp
+def _softmax(scores: Array) -> Array:
+    """Its backward pass keeps nothing but the result."""
+    return jax.nn.softmax(jnp.maximum(scores, -1e30))  # a query may see nothing
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    weights, change = _softmax(*primals), tangents[0]
+    return weights, weights * (change - (weights * change).sum(axis=-1, keepdims=True))
+
+
 def _probed(probes: Probes | None, name: str, x: Array) -> Array:
     """Shows x [rows, kv_heads, queries, heads of a KV head, keys] with one axis for all heads."""
     if probes is None:
@@ -162,6 +173,11 @@ def encoder_lengths(ids: Ints, lengths: Array, marker: int | None) -> Array:
     return jnp.minimum(marks.min(axis=-1), lengths)
 
 
+def chunk_size(rows: int, most: int) -> int:
+    """The size of the fewest equal chunks, of at most `most` rows each."""
+    return -(-rows // -(-rows // most))
+
+
 def in_chunks(
     backend: Backend, function: Callable[..., Array], most: int, shared: Any, *arrays: Array
 ) -> Array:
@@ -169,11 +185,9 @@ def in_chunks(
 
     The backward pass recomputes each chunk. The chunks' gradients for `shared` add up in float32.
     """
-    rows = len(arrays[0])
-    count = -(-rows // most)
-    if count == 1:
+    if len(arrays[0]) <= most:
         return function(shared, *arrays)
-    size, reused = -(-rows // count), Reused.of(shared)
+    size, reused = chunk_size(len(arrays[0]), most), Reused.of(shared)
 
     @jax.checkpoint
     def run(chunk: list[Array]) -> Array:

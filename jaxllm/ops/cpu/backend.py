@@ -153,7 +153,7 @@ class CpuBackend(Defaults):
         biases: Sequence[jax.Array | None] | None = None,
     ) -> list[jax.Array]:
         source, norm = NORMS.of(x, live) or (x, calls.NO_NORM)
-        results = calls.linear(source, *self._prepared(weights, biases), live, norm)
+        results = calls.linear(source, *self._prepared(source, weights, biases), live, norm)
         if len(results) == 1:
             PROJECTIONS.note(results[0], (x, weights, biases), live)
         return results
@@ -175,12 +175,12 @@ class CpuBackend(Defaults):
         kind: Activation,
     ) -> jax.Array:
         x, norm = NORMS.of(x, live) or (x, calls.NO_NORM)
-        return calls.gated_linear(x, *self._prepared(weights, biases), live, kind, norm)
+        return calls.gated_linear(x, *self._prepared(x, weights, biases), live, kind, norm)
 
     def output_linear(
         self, x: jax.Array, weight: Weight, live: jax.Array, bias: jax.Array | None
     ) -> jax.Array:
-        weight, bias = self.prepare(weight), self.prepare(bias)
+        (weight,), (bias,) = self._prepared(x, [weight], [bias])
         return OUTPUTS.note(self.logits(x, weight, live, bias), (x, weight, bias), live)
 
     def add(self, x: jax.Array, y: jax.Array, live: jax.Array) -> jax.Array:
@@ -296,10 +296,14 @@ class CpuBackend(Defaults):
         return calls.selective_scan(floats, states, query_starts, slots)
 
     def _prepared(
-        self, weights: Sequence[Weight], biases: Sequence[jax.Array | None] | None
+        self, x: jax.Array, weights: Sequence[Weight], biases: Sequence[jax.Array | None] | None
     ) -> tuple[list[Weight], list[Any]]:
+        def prepare(weight: Weight) -> Weight:
+            is_plain = isinstance(weight, jax.Array)
+            return calls.pack_after(x, weight) if is_plain else self.prepare(weight)
+
         biases = biases or [None] * len(weights)
-        return list(map(self.prepare, weights)), list(map(self.prepare, biases))
+        return list(map(prepare, weights)), list(map(self.prepare, biases))
 
     add_lora = staticmethod(calls.add_lora)
     apply_rope = staticmethod(calls.apply_rope)

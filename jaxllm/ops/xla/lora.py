@@ -36,4 +36,4 @@ def joined(
 def add(y: Array, change: Array, ids: Array, count: int, live: Array) -> Array:
     """Adds the change to the live rows that have one of the `count` adapters."""
     adapted = (ids >= 0) & (ids < count) & (jnp.arange(len(y)) < live)
-    return jnp.where(adapted[:, None], (y + change).astype(y.dtype), y)
+    return (y + jnp.where(adapted[:, None], change, 0)).astype(y.dtype)
