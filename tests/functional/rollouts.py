@@ -10,6 +10,9 @@ from tests.helpers import padded
 
 PROMPTS = [tiny.TOKENS[:21], tiny.TOKENS[30:33], tiny.TOKENS[40:57]]
 IDS, LENGTHS = padded(PROMPTS)
+# Between them, these families have every kind of mixer, cache, position and feed-forward branch.
+VARIED = ["llama-dynamic-rope", "phi3", "bloom", "gptj", "opt-350m", "granite", "olmo2", "gemma2"]
+VARIED += ["gemma4_text", "gemma4", "gpt_oss", "deepseek_v3", "lfm2", "qwen3_5_text", "nemotron_h"]
 
 
 def random_adapter(model, seed, **settings):

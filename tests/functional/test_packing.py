@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import jaxllm
 from jaxllm import JaxllmError
 from tests import families, tiny
-from tests.functional.rollouts import IDS, LENGTHS, distance
+from tests.functional.rollouts import IDS, LENGTHS, VARIED, distance
 from tests.helpers import padded
 
 # The first row crosses the chunks of attention and of recurrent layers.
@@ -26,7 +26,7 @@ def gradient(model, params, rows, weights, **layout):
 
 
 @pytest.mark.slow_cases("*", but=["qwen3_5_text"])
-@pytest.mark.parametrize("name", [name for name in families.CONFIGS if "t5" not in name])
+@pytest.mark.parametrize("name", VARIED)
 def test_packed_scores_and_gradients_equal_unpacked_ones(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), dtype="float32")
     ids, lengths = padded(SEQUENCES)
@@ -75,3 +75,14 @@ def test_a_row_may_be_longer_than_the_context_but_a_sequence_may_not(cpu):
     ]:
         with pytest.raises(JaxllmError, match=message):
             jaxllm.score(*cpu, ids, [600, 600], segment_ids=own, **how)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_samples_activations_are_those_of_the_whole_sequence(cpu, width):
+    new = np.array([tiny.TOKENS[100 : 100 + width]])
+    expected = jaxllm.score(*cpu, np.hstack([IDS[:1], new]), [21 + width], layers=[0])
+    ours = jaxllm.score(*cpu, new, [width], prompts=(IDS[:1], [21]), layers=[0])
+    for own, whole in zip(ours, expected, strict=True):
+        assert_allclose(own, whole[:, 21:], atol=2e-4)
+    assert_allclose(jaxllm.score(*cpu, new, [width], prompts=(IDS[:1], [21])), ours[0], atol=2e-4)

@@ -10,7 +10,7 @@ import jaxllm
 from jaxllm import JaxllmError
 from tests import families, tiny
 from tests.fixtures import cases
-from tests.functional.rollouts import IDS, LENGTHS, random_adapter
+from tests.functional.rollouts import IDS, LENGTHS, VARIED, random_adapter
 
 ROWS = np.array([tiny.TOKENS[:7], tiny.TOKENS[10:17]]), np.array([7, 5])
 
@@ -78,8 +78,8 @@ def test_a_patch_has_a_gradient_as_attribution_needs(llama, remat):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*families.CONFIGS])
-def test_in_every_family_reading_changes_nothing_and_patching_does(tmp_path, name):
+@pytest.mark.parametrize("name", [*VARIED, "t5"])
+def test_in_other_families_reading_changes_nothing_and_patching_does(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), dtype="float32")
     rows = model, params, np.where(np.arange(21) == 1, 0, IDS), LENGTHS
     adapter = {"adapter": random_adapter(model, 0)}

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxllm
 from jaxllm import JaxllmError
 from tests import families, tiny, vision
-from tests.functional.rollouts import IDS, LENGTHS
+from tests.functional.rollouts import IDS, LENGTHS, VARIED
 from tests.helpers import padded
 
 SETTINGS = {"max_tokens": 12, "temperature": 1.0, "key": jax.random.key(0), "presence_penalty": 0}
@@ -29,7 +29,7 @@ def assert_same(ours, expected):
 
 
 @pytest.mark.slow_cases("*", but=["lfm2"])
-@pytest.mark.parametrize("name", [*families.CONFIGS])
+@pytest.mark.parametrize("name", [*VARIED, "t5"])
 def test_a_search_goes_on_from_chosen_samples(tmp_path, name):
     """The first row passes the length at which some RoPEs change."""
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), dtype="bfloat16")

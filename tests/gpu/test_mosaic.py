@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxllm
 from jaxllm import generate
 from jaxllm.batch import Batch
 from jaxllm.models.families import build_model
@@ -21,6 +22,7 @@ from jaxllm.pallas_kernels.mosaic import matmul
 from jaxllm.pallas_kernels.mosaic.launch import Target, plgpu
 from jaxllm.pallas_kernels.mosaic.tuning import MatmulTiling
 from tests import tiny
+from tests.functional.rollouts import distance
 from tests.gpu.dialects import MOSAIC, with_dialect
 from tests.helpers import ON_CARD, chunk
 from tests.ops import conformance, test_recurrent
@@ -232,3 +234,20 @@ def test_an_adapters_bits_do_not_depend_on_the_batch(backend):
     )
     low = x[4].astype("bfloat16").astype(float) @ stacks[0][1].astype(float).T
     np.testing.assert_allclose(together[4], y[4] + low @ stacks[1][1].astype(float), atol=0.5)
+
+
+def test_on_policy_scores_have_the_bits_of_generate(backend):
+    model = build_model(INVARIANT, replace(backend, batch_invariant=True)).clone(dtype="bfloat16")
+    params = jaxllm.init(INVARIANT, jax.random.key(0), dtype="bfloat16", backend="xla")[1]
+    prompts = np.arange(10).reshape(2, 5), np.array([5, 3])
+    out = jaxllm.generate(model, params, *prompts, max_tokens=3, stop_ids=())
+
+    def total(params, on_policy):
+        how = {"prompts": prompts, "on_policy": on_policy}
+        scores = jaxllm.score(model, params, out.tokens, out.lengths, **how)
+        return scores.sum(), scores
+
+    gradient = jax.jit(jax.grad(total, has_aux=True), static_argnums=1)
+    (ours, scores), (plain, _) = gradient(params, True), gradient(params, False)
+    np.testing.assert_array_equal(scores, out.logprobs)
+    assert distance(ours, plain) < 0.05

@@ -162,7 +162,9 @@ def _rows(how: Pass, model: Decoder, variables: Any, shared: Any, rows: Rows) ->
     steers, given = shared
     probes = jax.tree.map(lambda x: x, given)  # a copy, which has seen nothing
     if rows.prompts:
-        own = layout.after_prompts(model, rows.prompts, rows.tokens, how.cache_dtype)
+        own = layout.after_prompts(
+            model, rows.prompts, rows.tokens, how.cache_dtype, bool(how.layers)
+        )
     else:
         own = layout.in_rows(model, rows.tokens, rows.segment_ids, how.cache_dtype)
     tap = hooks.Tap(steers, how.layers or (), own.positions)
@@ -170,5 +172,7 @@ def _rows(how: Pass, model: Decoder, variables: Any, shared: Any, rows: Rows) ->
     hidden = whole.hidden_states(
         model, variables, own, tap, how.remat, images=images, probes=probes
     )
-    activations = whole.mask(own.own(tap.activations()), own.is_real, own.is_invalid)
+    activations = jnp.zeros((*own.ids.shape, 0, model.config.hidden_size), jnp.float32)
+    if how.layers:
+        activations = whole.mask(own.own(tap.activations()), own.is_real, own.is_invalid)
     return how.head(model, variables, own, hidden, rows), activations, probes and probes.seen

@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     owners: Array  # [tokens] the row of images that each one reads
     context: Context
     # The rest are [..., L].
+    ids: Array  # with zeros for padding, and in invalid rows
     predictors: Array  # the token whose hidden state predicts this one
     is_real: Array  # whether it is not padding
     is_predicted: Array
@@ -66,11 +67,13 @@ def in_rows(
         nothing = Runs(*jnp.zeros((2, len(own.counts)), jnp.int32))
         context = _on_policy(model, cache_dtype, context, nothing, own, index.size, width)
     first = encoder_lengths(rows.ids, lengths, model.config.marker)[:, None]
+    ids = jnp.where(is_real & valid[:, None], rows.ids, 0)
     return Layout(
-        tokens=jnp.where(is_real & valid[:, None], rows.ids, 0).ravel(),
+        tokens=ids.ravel(),
         positions=jnp.where(valid[:, None], positions, 0).ravel(),
         owners=index.ravel() // width,
         context=context,
+        ids=ids,
         predictors=jnp.maximum(index - 1, 0),
         is_real=is_real,
         is_predicted=is_real & (positions > first),
@@ -79,32 +82,39 @@ def in_rows(
 
 
 def after_prompts(
-    model: Decoder, prompts: Prompts, samples: Prompts, cache_dtype: str | None = None
+    model: Decoder, prompts: Prompts, samples: Prompts, cache_dtype: str | None, reads_all: bool
 ) -> Layout:
-    """`prompts` are [prompts, P], and `samples` are [prompts, n, L]."""
-    (count, prompt_width), (_, n, width) = prompts.ids.shape, samples.ids.shape
-    given, columns = prompts.lengths[:, None, None], jnp.arange(width, dtype=jnp.int32)
+    """`prompts` are [prompts, P], and `samples` are [prompts, n, L].
+
+    The last of the L positions predicts nothing, so it is computed only if the caller `reads_all`.
+    """
+    (count, prompt_width), (_, n, given_width) = prompts.ids.shape, samples.ids.shape
+    width = given_width if reads_all else max(given_width - 1, 1)
+    starts, columns = prompts.lengths[:, None, None], jnp.arange(given_width, dtype=jnp.int32)
     places = jnp.arange(prompt_width, dtype=jnp.int32)
     valid = (samples.valid & (prompts.valid & (prompts.lengths > 0))[:, None])[..., None]
     in_prompt = (places < prompts.lengths[:, None]) & prompts.valid[:, None]
-    is_real = columns < samples.lengths[..., None]
+    is_real, lengths = columns < samples.lengths[..., None], jnp.minimum(samples.lengths, width)
+    ids = (is_real & valid) * samples.ids
+    # Where each prompt and each sample starts among the tokens.
     firsts = prompt_width * jnp.arange(count, dtype=jnp.int32)
-    index = prompts.ids.size + jnp.arange(is_real.size, dtype=jnp.int32).reshape(is_real.shape)
+    seconds = prompts.ids.size + width * jnp.arange(count * n, dtype=jnp.int32).reshape(count, n, 1)
 
     plain, widths = plain_backend(model.backend), (prompt_width, width)
-    context: Context = Forked.of(plain, widths, prompts.lengths, samples.lengths)
+    context: Context = Forked.of(plain, widths, prompts.lengths, lengths)
     if cache_dtype:  # each prompt is a sequence too
-        alone = Runs(firsts, prompts.lengths)
-        shared = Runs(*(jnp.append(0 * x, x.repeat(n)) for x in alone))
-        own = Runs(jnp.append(firsts, index[..., 0]), jnp.append(prompts.lengths, samples.lengths))
-        tokens = prompts.ids.size * (1 + n) + index.size
+        shared = Runs(*(jnp.append(0 * x, x.repeat(n)) for x in (firsts, prompts.lengths)))
+        own = Runs(jnp.append(firsts, seconds), jnp.append(prompts.lengths, lengths))
+        tokens = prompts.ids.size + count * n * sum(widths)
         context = _on_policy(model, cache_dtype, context, shared, own, tokens, sum(widths))
+    last_of_prompt = (firsts[:, None, None] + starts - 1).clip(0)
     return Layout(
-        tokens=jnp.append(in_prompt * prompts.ids, (is_real & valid) * samples.ids),
-        positions=jnp.append(in_prompt * places, is_real * (given + columns)),
+        tokens=jnp.append(in_prompt * prompts.ids, ids[..., :width]),
+        positions=jnp.append(in_prompt * places, (is_real * (starts + columns))[..., :width]),
         owners=jnp.append(*(jnp.arange(count).repeat(each) for each in (prompt_width, n * width))),
         context=context,
-        predictors=jnp.where(columns > 0, index - 1, firsts[:, None, None] + given - 1).clip(0),
+        ids=ids,
+        predictors=jnp.where(columns > 0, seconds + columns - 1, last_of_prompt),
         is_real=is_real,
         is_predicted=is_real,
         is_invalid=~valid,

@@ -24,7 +24,7 @@ Array = jax.Array
 
 def of_tokens(model: Decoder, variables: Any, own: Layout, hidden: Array, rows: Rows) -> Array:
     head: Any = whole.head_of(model, variables)
-    inputs = [hidden[own.predictors.ravel()], own.own(own.tokens).ravel()]
+    inputs = [hidden[own.predictors.ravel()], own.ids.ravel()]
     if rows.temperature is not None:
         inputs.append(rows.temperature.repeat(own.is_real.shape[-1]))
     function, kernels = functools.partial(_plain, model), kernels_of(model.backend)

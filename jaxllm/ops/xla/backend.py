@@ -194,6 +194,10 @@ class XlaBackend(Defaults):
             return jnp.concatenate([a * c - b * s, b * c + a * s, rest], axis=-1).astype(x.dtype)
 
         half = cos.shape[1]
+        if self.platform == "cpu":
+            # XLA would compute each cosine again for every head, unless it comes from a matmul.
+            identity = jnp.eye(half, dtype=cos.dtype)
+            cos, sin = (xla_attention.matmul("ri,io->ro", x, identity) for x in (cos, sin))
         return turn(queries), turn(keys)
 
     def activate(

@@ -83,6 +83,16 @@ class XlaDevice:
         rows = len(arrays[0])
         padded = (jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1)) for x in arrays)
         chunks = [x.reshape(len(x) // size, size, *x.shape[1:]) for x in padded]
-        results: jax.Array = lax.map(function, chunks)
+
+        def loop() -> Any:
+            return lax.map(function, chunks)
+
+        if self.platform == "cpu":
+            # XLA:CPU would make the buffers of every layer's loop at the start, and hold them all.
+            # It cannot move them out of a branch, and cannot tell that this one is always taken.
+            first = arrays[0].ravel()[0].astype(jnp.float32)
+            results = self.skip_unless(~(first + 1 < first), loop, jax.eval_shape(loop))
+        else:
+            results = loop()
         joined: jax.Array = results.reshape(len(results) * size, *results.shape[2:])[:rows]
         return joined
