@@ -94,7 +94,7 @@ def main() -> None:
                     kl_memory, options.model, chunked, with_gradient
                 ).result()
                 print(
-                    f"KL, {chunked=}, {with_gradient=}: {planned:,.0f} MB planned, {grown:,.0f} MB used"
+                    f"KL, {chunked=}, {with_gradient=}: {planned:.0f} MB planned, {grown:.0f} used"
                 )
     episodes(options.model, options.rounds)
 

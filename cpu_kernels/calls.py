@@ -26,8 +26,8 @@ NO_FLOATS, NO_INTS = np.zeros((0, 0), np.float32), np.zeros(0, np.int32)
 
 
 def pack_after(x: Array, weight: Array) -> PackedWeight:
-    """`pack` for a matrix that x is about to be multiplied by, so that one buffer serves them all."""
-    like = jax.eval_shape(pack, weight)
+    """`pack` for a matrix that is about to multiply x, so that all can take turns in one buffer."""
+    like: PackedWeight = jax.eval_shape(pack, weight)
     return replace(like, panels=_call("pack_after", [like.panels], x, weight)[0])
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from numpy.typing import NDArray
@@ -58,7 +59,7 @@ class Rollout(BaseRollout):  # type: ignore[misc]
         dtype = np.dtype(rollout_config.data_type or max(base.values(), key=np.size).dtype).name
         found = Checkpoint.open(str(checkpoint), dtype, options.pop("revision", None), None)
         own = {name: options.pop(name, usual) for name, usual in MODEL_OPTIONS.items()}
-        self._model = on_devices(found.model, mesh=None, any_dtype=False, **own)  # type: ignore[arg-type]
+        self._model = on_devices(found.model, mesh=None, any_dtype=False, **own)
         self._quantization = options.pop("quantization", None)
         self._params = self._to_params(base)
         self._adapter = self._to_adapter(_by_name(nnx.state(rollout_actor, nnx.LoRAParam)))
@@ -127,7 +128,7 @@ class Rollout(BaseRollout):  # type: ignore[misc]
                 temperature=self._temperature,
                 on_policy=self._model.backend.batch_invariant,
             )
-        return jax.numpy.asarray(np.asarray(scores))
+        return jnp.asarray(np.asarray(scores))
 
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
         """Takes the actor's whole state, or only its LoRA factors."""
@@ -220,7 +221,7 @@ def _by_name(state: Any) -> dict[str, Any]:
 
 def _seeds(seed: Any) -> random.Random:
     """`seed` is None, a number or a JAX key."""
-    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         seed = jax.random.key_data(seed)
     return random.Random(None if seed is None else np.asarray(seed).tobytes())
 

@@ -109,7 +109,7 @@ def merge(model: Decoder, params: Params, adapter: Adapter) -> Params:
 
 def _merged(weight: Any, lora: Lora, mapping: TensorMapping, is_embedding: bool) -> jax.Array:
     a, b = (jnp.asarray(x, jnp.float32) for x in (lora.a, lora.b))
-    change = lora.scale * matmul("or,ri->oi", b, a)
+    change: Any = lora.scale * matmul("or,ri->oi", b, a)
     # The change has the rows of the checkpoint's tensor, of which this weight may be a part.
     own = change.T if is_embedding else replace(mapping, transposed=False).view(change)
     total = jnp.asarray(dequantize(weight, jnp.float32), jnp.float32) + own.reshape(weight.shape)

@@ -146,6 +146,6 @@ def _tokenizer_ends(source: Source, vocab_size: int) -> set[int]:
     tokenizer = Tokenizer(source.folder)
     if tokenizer.size - len(tokenizer.added_tokens) > vocab_size:  # some models lack a few of those
         raise ArgumentError(
-            f"tokenizer has {tokenizer.size:,} tokens, and config has a vocab_size of {vocab_size:,}"
+            f"tokenizer has {tokenizer.size:,} tokens, and config a vocab_size of {vocab_size:,}"
         )
     return set() if tokenizer.eos_id is None else {tokenizer.eos_id}

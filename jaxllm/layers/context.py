@@ -136,7 +136,7 @@ class Step:
 
     def attend(self, *inputs: Any) -> tuple[jax.Array, State]:
         """`Context.attend`, which also gets the probes if they want its scores or its pattern."""
-        probes = {"probes": self.probes} if self.is_probed(SCORES, PATTERN) else {}
+        probes: Any = {"probes": self.probes} if self.is_probed(SCORES, PATTERN) else {}
         return self.context.attend(*inputs, **probes)
 
     def add_lora(self, x: jax.Array, y: jax.Array, stacks: Mapping[str, jax.Array]) -> jax.Array:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 
 from jaxllm.ops.backend import Backend
 from jaxllm.ops.gradients import with_derivative_of
+from jaxllm.quantized import QuantizedWeight
 
 
 def straight_through(kernels: Backend) -> Backend:
@@ -34,11 +34,14 @@ def plain_backend(backend: Backend) -> Backend:
 def as_multiplied(backend: Backend, weights: Any) -> Any:
     """Converts plain weights to the type that the backend multiplies them in."""
 
-    def convert(weight: jax.Array) -> jax.Array:
-        is_float = jnp.issubdtype(weight.dtype, jnp.floating)
-        return weight.astype(backend.activation_dtype(weight.dtype)) if is_float else weight
+    def is_quantized(weight: Any) -> bool:
+        return isinstance(weight, QuantizedWeight)
 
-    return jax.tree.map(convert, weights)
+    def convert(weight: Any) -> Any:
+        dtype = backend.activation_dtype(weight.dtype)
+        return weight if is_quantized(weight) else weight.astype(dtype)
+
+    return jax.tree.map(convert, weights, is_leaf=is_quantized)
 
 
 def _operation(name: str, static: Sequence[int] = (), weights: int | None = None) -> Any:

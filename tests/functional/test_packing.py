@@ -1,5 +1,7 @@
 """Packed rows, and samples that share a prompt, score as their sequences do alone."""
 
+from itertools import chain
+
 import jax
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ def test_packed_scores_and_gradients_equal_unpacked_ones(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), dtype="float32")
     ids, lengths = padded(SEQUENCES)
     expected, alone = gradient(model, params, (ids, lengths), np.cos(ids))
-    packed, counts = padded([sum(SEQUENCES[:4], []), sum(SEQUENCES[4:], [])], fill=-1)
+    packed, counts = padded([[*chain(*SEQUENCES[:4])], [*chain(*SEQUENCES[4:])]], fill=-1)
     # An id may come again, and the padding's may be the last sequence's.
     segments, _ = padded(
         [np.repeat([5, 0, 5, 2][: len(row)], row).tolist() for row in ROWS], fill=5

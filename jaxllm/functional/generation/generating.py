@@ -197,7 +197,7 @@ def _generate(
     place = (jnp.arange(width) - given)[:, None]
     new = jnp.take_along_axis(outputs.tokens, place, axis=2, mode="fill", fill_value=0)
     sequences, totals = jnp.where(place < 0, prompt, new), given + outputs.lengths
-    results: Any = Generation(*outputs[:3], sequences, totals, outputs.activations)
+    results: Any = Generation._make((*outputs[:3], sequences, totals, outputs.activations))
     if history:
         totals = jnp.where(jnp.isnan(outputs.logprobs).any(axis=2), -1, totals)
         results = results, GenerationState(sequences, totals, history.rope_offsets, history.cache)

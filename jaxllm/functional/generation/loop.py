@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm import sampling
-from jaxllm.batch import Batch, ImageInputs
+from jaxllm.batch import Batch, ImageInputs, Ints
 from jaxllm.cache.layout import cache_dtype
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.checkpoint.preparing import weight_dtype
@@ -33,7 +33,7 @@ class Shared(NamedTuple):
 class History(NamedTuple):
     """For sequences whose state is kept: what earlier calls have computed."""
 
-    num_cached: Array  # of each prompt's tokens
+    num_cached: Ints  # of each prompt's tokens
     rope_offsets: Array  # [prompts, 3]
     cache: KeptCache | None
 
@@ -151,7 +151,7 @@ class Loop:
         return cache, last
 
     def _num_cached(self, rows: Rows) -> Array:
-        """A prompt is computed anew if it has grown to a length that gives its keys other angles."""
+        """A prompt is computed anew if it has grown to a length that changes its RoPE."""
         if rows.history is None:
             return jnp.zeros_like(rows.lengths)
         cached = jnp.minimum(rows.history.num_cached, rows.lengths)
@@ -287,6 +287,7 @@ def _shifted(images: ImageInputs | None, offsets: Array) -> ImageInputs:
     """Adds what earlier images do to the positions of these tokens."""
     if images is None:
         return ImageInputs(jnp.full(len(offsets), -1), rope_offsets=offsets)
+    assert images.rope_offsets is not None
     return images._replace(rope_offsets=offsets + images.rope_offsets)
 
 

@@ -1,5 +1,6 @@
 """GenerationState: what `generate` keeps, so that a later call can go on with no second prefill."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,13 +33,16 @@ class GenerationState:
 
     def __getitem__(self, rows: Any) -> "GenerationState":
         """`rows` is any index of the sequences' axes."""
-        shape = self.sequence_lengths.shape
-        chosen = jnp.arange(np.prod(shape, dtype=int)).reshape(shape)[
-            jax.tree.map(_index, rows, is_leaf=_is_list)
-        ]
-        own: GenerationState = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[len(shape) :])[chosen], self
+        shape, index = (
+            self.sequence_lengths.shape,
+            np.asarray(rows) if isinstance(rows, list) else rows,
         )
+        chosen = jnp.arange(math.prod(shape)).reshape(shape)[index]
+
+        def choose(x: Array) -> Array:
+            return x.reshape(-1, *x.shape[len(shape) :])[chosen]
+
+        own: GenerationState = jax.tree.map(choose, self)
         return own
 
     __iter__ = None  # indexing never ends, since JAX clamps an index
@@ -74,11 +78,12 @@ def check_room(
     )
     if not least <= room <= context:
         raise ArgumentError(f"keep is {room:,}; it must be from {least:,} to {context:,}")
-    if not is_traced((held, prompts.lengths)):
-        if (most := (np.asarray(held) + prompts.lengths).max() + max_tokens) > room:
-            raise ArgumentError(
-                f"a sequence may reach {most:,} tokens, and has room for {room:,}; raise keep"
-            )
+    if is_traced((held, prompts.lengths)):
+        return room
+    if (most := (np.asarray(held) + prompts.lengths).max() + max_tokens) > room:
+        raise ArgumentError(
+            f"a sequence may reach {most:,} tokens, and has room for {room:,}; raise keep"
+        )
     return room
 
 
@@ -100,11 +105,3 @@ def continue_from(state: GenerationState | None, rows: Rows, room: int, max_toke
         images=rows.images and rows.images.after(held, room),
         history=History((held - 1).clip(0), state.rope_offsets, state.cache),
     )
-
-
-def _is_list(index: Any) -> bool:
-    return isinstance(index, list)
-
-
-def _index(index: Any) -> Any:
-    return np.asarray(index) if _is_list(index) else index

@@ -111,7 +111,7 @@ def after_prompts(
     return Layout(
         tokens=jnp.append(in_prompt * prompts.ids, ids[..., :width]),
         positions=jnp.append(in_prompt * places, (is_real * (starts + columns))[..., :width]),
-        owners=jnp.append(*(jnp.arange(count).repeat(each) for each in (prompt_width, n * width))),
+        owners=jnp.hstack([jnp.arange(count).repeat(each) for each in (prompt_width, n * width)]),
         context=context,
         ids=ids,
         predictors=jnp.where(columns > 0, seconds + columns - 1, last_of_prompt),

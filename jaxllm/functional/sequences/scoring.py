@@ -94,7 +94,7 @@ def _check_prompts(model: Decoder, prompts: Any, shape: tuple[int, ...]) -> chec
     if model.config.marker is not None:
         raise ArgumentError(f"prompts is not for an encoder-decoder; {instead}")
     try:
-        given = checks.prompts(model, *prompts, shape[-1])
+        given = checks.prompts(model, prompts[0], prompts[1], shape[-1])
     except ArgumentError as error:
         raise ArgumentError(f"in prompts, {str(error).replace('max_tokens', 'L')}") from None
     outer = given.lengths.shape

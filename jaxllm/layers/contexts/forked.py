@@ -1,4 +1,4 @@
-"""The Context for samples that share a prompt, whose tokens then go through the layers only once."""
+"""The Context for samples that share a prompt, which then goes through the layers only once."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
@@ -53,11 +53,12 @@ class Forked:
         attention: AttentionParams,
         angles: Angles | None = None,
     ) -> tuple[Array, State]:
-        *inputs, state = attended(self.prompts.backend, queries, keys, values, state, angles)
+        q, k, v, state = attended(self.prompts.backend, queries, keys, values, state, angles)
         count = len(self.prompts.row_lengths) * self.prompts.width
-        first, _ = self.prompts.attend(*jax.tree.map(lambda x: x[:count], inputs), None, attention)
-        keys, values = take(inputs[1:], self.sources)
-        rest, _ = self.joined.attend(inputs[0][count:], keys, values, None, attention)
+        own_keys, own_values = jax.tree.map(lambda x: x[:count], (k, v))
+        first, _ = self.prompts.attend(q[:count], own_keys, own_values, None, attention)
+        k, v = take((k, v), self.sources)
+        rest, _ = self.joined.attend(q[count:], k, v, None, attention)
         return jnp.concatenate([first, rest]), state
 
     def store(self, keys: Array, values: Array, state: State) -> State:

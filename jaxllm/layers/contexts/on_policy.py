@@ -101,9 +101,9 @@ class OnPolicy:
     ) -> Array:
         count, backend, batch = len(q), self.backend, self.batch
         q, k, v, angles = jax.tree.map(lambda x: x[self.sources], (q, k, v, angles))
-        block = backend.block_layout(
-            BlockSpec(batch.block_size, *k.shape[1:], self.dtype, v is None)
-        )
+        _, kv_heads, head_dim = k.shape
+        spec = BlockSpec(batch.block_size, kv_heads, head_dim, self.dtype, is_latent=v is None)
+        block = backend.block_layout(spec)
         blocks = jnp.zeros((self.num_blocks, *block.shape), block.dtype)
         where = batch.slots, batch.num_tokens
         if angles:
@@ -153,7 +153,7 @@ class OnPolicy:
     def split(self, tokens: Ints, marker: int, state: State) -> Halves:
         halves = self.plain.split(tokens, marker, state)
 
-        def wrap(plain: Any, skips: bool) -> Self:
+        def wrap(plain: Any, skips: bool) -> OnPolicy:
             firsts, ends = plain.key_range
             skipped = (ends if firsts is None else firsts) if skips else self.skipped
             return replace(self, plain=plain, key_range=plain.key_range, skipped=skipped)

@@ -1,5 +1,7 @@
 """What recurrent layers share: their short depthwise convolutions, and their first values."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -30,4 +32,4 @@ def first_step_bias(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _first_taps(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.uniform(key, shape, minval=-1) * shape[0] ** -0.5
+    return jax.random.uniform(key, shape, minval=-1) / math.sqrt(shape[0])
