@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
@@ -71,8 +72,9 @@ def test_a_new_vision_tower_gets_a_gradient(tmp_path, name):
     model, params = jaxllm.init(tmp_path, KEY)
     ids, lengths, images = tokenizer.batch_with_images(vision.CHATS[:1])
     gradient = jax.grad(lambda own: jaxllm.score(model, own, ids, lengths, images=images).sum())
-    tower = jax.tree.leaves(gradient(params)["vision"])
-    assert np.mean([0 < np.abs(x).max() < np.inf for x in tower]) > 0.4  # the rest may be bounds
+    tower = flatten_dict(gradient(params)["vision"])
+    learned = [x for path, x in tower.items() if not path[-1].endswith(("_min", "_max"))]
+    assert np.mean([0 < np.abs(x).max() < np.inf for x in learned]) > 0.9  # a key's bias has none
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_a_row_may_be_longer_than_the_context_but_a_sequence_may_not(cpu):
     assert_allclose(scores[0, :300], scores[0, 300:], atol=2e-4)
     assert np.isnan(scores[1, 1])
     for own, how, message in [
-        (segments, {}, "a sequence of 513 tokens; the model's context is 512"),
+        (segments, {}, "a sequence of 513 tokens; the most is 512"),
         (segments[0], {}, r"segment_ids has shape \(600,\)"),
         (segments / 2, {}, "segment_ids has type float64"),
         (ids, {"on_policy": True}, "with on_policy, a row of 600 positions may hold 75"),

@@ -74,7 +74,7 @@ def test_a_patch_has_a_gradient_as_attribution_needs(llama, remat):
 
     step = 1e-3 * np.random.default_rng(0).standard_normal((2, 7, 100), "f4")
     slope = (jax.grad(total)(jnp.zeros_like(step)) * step).sum()
-    assert slope == pytest.approx((total(step) - total(-step)) / 2, rel=0.02)
+    assert_allclose(slope, (total(step) - total(-step)) / 2, rtol=0.02)
 
 
 @pytest.mark.slow
@@ -88,18 +88,14 @@ def test_in_other_families_reading_changes_nothing_and_patching_does(tmp_path, n
     endings = {own.rpartition(".")[2] for own in seen}
     assert endings >= {"hook_pattern", "hook_z", "hook_result", "hook_attn_out", "hook_mlp_out"}
 
-    def total(factors):
-        patch = {
-            "*": lambda x, own: jnp.where(
-                x == -jnp.inf, x, factors[own] * jnp.nan_to_num(x, neginf=0)
-            )
-        }
-        return jaxllm.score(*rows, patch=patch, **adapter).sum()
+    def total(sizes):
+        def add_noise(x, own):
+            return x + sizes[own] * jnp.sin(jnp.arange(x.size)).reshape(x.shape)
 
-    slopes = jax.jit(jax.grad(total))(dict.fromkeys(seen, 1.0))
-    assert not [
-        own for own, slope in slopes.items() if not 0 < abs(slope) < np.inf and "resid" not in own
-    ]
+        return jaxllm.score(*rows, patch={"*": add_noise}, **adapter).sum()
+
+    slopes = jax.jit(jax.grad(total))(dict.fromkeys(seen, 0.0))
+    assert not [own for own, slope in slopes.items() if not 0 < abs(slope) < np.inf]
 
 
 def test_wrong_names_and_patches_are_explained(llama):

@@ -70,9 +70,8 @@ class ChunkedLogits:
         heads = [x.head if isinstance(x, ChunkedLogits) else None for x in given]
         flat = [x.reshape(-1, *x.shape[len(shape) :]) for x in constrain(self.model.mesh, arrays)]
         flat[0], is_invalid = _finite(flat[0])
-        return self._masked(
-            in_chunks(self.model.backend, chunk, whole.LOGIT_ROWS, heads, *flat), is_invalid
-        )
+        results = in_chunks(self.model.backend, chunk, whole.LOGIT_ROWS, heads, *flat)
+        return self._masked(results, is_invalid)
 
     def whole(self) -> Array:
         """All of them, as one array."""

@@ -83,13 +83,13 @@ def check_segments(model: Decoder, value: Any, rows: checks.Prompts, on_policy: 
         raise ArgumentError(f"segment_ids has shape {ids.shape}; expected {rows.ids.shape}, as ids")
     if is_traced((ids, rows)):
         return ids
-    columns, context = np.arange(width), model.config.context_length
+    columns, allowed = np.arange(width), layout.longest_packed(model, on_policy)
     is_real = columns < rows.lengths[..., None]
     starts = (ids != np.roll(ids, 1, axis=-1)) | (columns == 0)
     longest = (is_real * (columns + 1 - np.maximum.accumulate(starts * columns, axis=-1))).max()
-    if longest > context:
+    if longest > allowed:
         raise ArgumentError(
-            f"segment_ids has a sequence of {longest:,} tokens; the model's context is {context:,}"
+            f"segment_ids has a sequence of {longest:,} tokens; the most is {allowed:,}"
         )
     count, most = (starts & is_real).sum(axis=-1).max(), layout.most_packed(width)
     if on_policy and count > most:

@@ -3,6 +3,7 @@
 They come as one sequence in each row, as several packed into a row, or as samples of prompts.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -44,6 +45,16 @@ def most_packed(width: int) -> int:
     return min(width, max(width // 8, 16))
 
 
+def short_length(model: Decoder) -> float:
+    """The length up to which RoPE does not depend on a sequence's length."""
+    return min(filter(None, (rope.short_length for rope in model.config.ropes)), default=math.inf)
+
+
+def longest_packed(model: Decoder, on_policy: bool) -> int:
+    """How many tokens each sequence of a packed row may have."""
+    return int(min(model.config.context_length, short_length(model) if on_policy else math.inf))
+
+
 def in_rows(
     model: Decoder, rows: Prompts, segment_ids: Array | None = None, cache_dtype: str | None = None
 ) -> Layout:
@@ -56,7 +67,7 @@ def in_rows(
     own = Runs(index[:, 0], lengths)
     if packing:
         is_first, most = is_real & (positions == 0), most_packed(width)
-        valid &= positions.max(axis=1) < model.config.context_length
+        valid &= positions.max(axis=1) < longest_packed(model, cache_dtype is not None)
         valid &= (is_first.sum(axis=1) <= most) | (cache_dtype is None)
         columns = jnp.argsort(~is_first, axis=1)[:, :most]
         each = index, jnp.where(is_first, packing.lengths, 0)

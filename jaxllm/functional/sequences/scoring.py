@@ -12,6 +12,7 @@ from jaxllm.errors import ArgumentError
 from jaxllm.functional import checks, hooks, probing
 from jaxllm.functional.images import check_images
 from jaxllm.functional.sequences import forward, logprobs
+from jaxllm.functional.sequences.layout import short_length
 from jaxllm.images.arrays import Images
 from jaxllm.models.adapters import Adapter, check_adapter
 from jaxllm.models.decoder import Decoder, Params, check_generates
@@ -69,7 +70,7 @@ def score(
     given = None if prompts is None else _check_prompts(model, prompts, tokens.ids.shape)
     longest = tokens.ids.shape[-1] + (given.ids.shape[-1] if given else 0)
     if on_policy:
-        _check_on_policy(model, longest)
+        _check_on_policy(model, 0 if is_packed else longest)
     check_images(model, images, (given or tokens).ids.shape)
     segments = forward.check_segments(model, segment_ids, tokens, on_policy)
     heat, tokens = _check_temperature(temperature, tokens)
@@ -100,7 +101,7 @@ def _check_prompts(model: Decoder, prompts: Any, shape: tuple[int, ...]) -> chec
     outer = given.lengths.shape
     if len(shape) <= len(outer) or shape[: len(outer)] != outer:
         raise ArgumentError(f"ids has shape {shape}, and prompts has lengths of shape {outer}")
-    if given.ids.shape[-1] + shape[-1] > (short := _short_length(model)):
+    if given.ids.shape[-1] + shape[-1] > (short := short_length(model)):
         raise ArgumentError(
             f"prompts is for up to {short:,} positions in all, after which this model's RoPE "
             f"depends on a sequence's length; {instead}"
@@ -114,16 +115,11 @@ def _check_on_policy(model: Decoder, longest: int) -> None:
             f"on_policy needs batch invariance, which {model.backend.describe()} lacks; load the "
             'model with backend="cpu", or on an NVIDIA GPU with batch_invariant=True'
         )
-    if longest > (short := _short_length(model)):
+    if longest > (short := short_length(model)):
         raise ArgumentError(
             f"on_policy is for up to {short:,} positions with this model. After that its RoPE "
             "changes as a sequence grows, so no one pass can repeat how the tokens were sampled"
         )
-
-
-def _short_length(model: Decoder) -> float:
-    """The length up to which RoPE does not depend on a sequence's length."""
-    return min(filter(None, (rope.short_length for rope in model.config.ropes)), default=np.inf)
 
 
 def _check_temperature(value: Any, tokens: checks.Prompts) -> tuple[Any, checks.Prompts]:
