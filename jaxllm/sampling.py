@@ -1,5 +1,6 @@
 """Logits and per-row settings in, tokens and logprobs out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,18 +37,31 @@ def log_softmax(
     return logprobs[:, None] - (pick(logits, best)[:, None] - logits)
 
 
-def tempered(logits: jax.Array, temperature: Column) -> jax.Array:
-    """Divides each row by its temperature, unless that is 0. Every caller gets the same bits."""
-    divisors = jnp.where(temperature > 0, temperature, 1)[:, None]
-    # The compiler would multiply by the inverse of a constant, so the divisor depends on the row.
-    return logits / jnp.where(jnp.isnan(logits[:, :1]), jnp.nan, divisors)
+def tempered(
+    backend: Backend, logits: jax.Array, temperature: Column, live: jax.Array
+) -> jax.Array:
+    """Divides each row by its temperature, unless that is 0. Every caller gets the same bits.
+
+    XLA would round in different ways, depending on what it fuses this with. So the product is a
+    backend's operation, and a choice stands between it and any later sum.
+    """
+    inverses = jnp.broadcast_to(
+        1 / jnp.where(temperature > 0, temperature, 1)[:, None], logits.shape
+    )
+    scaled = backend.activate("relu", inverses, logits, live)
+    return jnp.where(jnp.isnan(logits[:, :1]), jnp.nan, scaled)
 
 
 def processed(
-    logits: jax.Array, temperature: Column, top_k: Column, top_p: Column, tokens: jax.Array
+    backend: Backend,
+    logits: jax.Array,
+    filters: Sequence[Column],
+    tokens: jax.Array,
+    live: jax.Array,
 ) -> jax.Array:
-    """The logits of the distribution that `sample` drew the tokens from."""
-    logits, random = tempered(logits, temperature), temperature > 0
+    """The logits that `sample` drew the tokens by. `filters` are temperature, top-k and top-p."""
+    temperature, top_k, top_p = filters
+    logits, random = tempered(backend, logits, temperature, live), temperature > 0
     kept = drop_filtered(logits, jnp.where(random, top_k, 0), jnp.where(random, top_p, 1))
     # The sampler adds in another order, so it may have kept one more token at top-p's edge.
     return jnp.where(jnp.arange(logits.shape[1]) == tokens[:, None], logits, kept)

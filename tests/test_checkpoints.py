@@ -3,6 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -12,6 +13,8 @@ import jaxllm
 from jaxllm import LLM, SamplingParams
 from tests.engine.test_structured import assert_valid_outputs
 from tests.fixtures import cases
+from tests.functional.rollouts import distance
+from tests.functional.test_on_policy import PROCESSED, from_engine
 from tests.helpers import all_logits, assert_beams, beam_searches, load, serving
 
 pytestmark = pytest.mark.checkpoints
@@ -126,3 +129,37 @@ def test_logprobs_stay_close_in_the_checkpoints_own_type(name, backend):
     error = np.abs(logprobs - expected["prose_logprobs"]).mean()
     print(f"mean absolute logprob error: {error:.4f}")
     assert error < 0.015
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_rollouts_have_the_on_policy_scores_bits(quantization):
+    """Unlike `make test`, this has XLA's optimizations, which can change how it rounds."""
+    exact_engine.cache_clear()
+    model, params, tokenizer = jaxllm.load(cases.MODELS[0], quantization=quantization)
+    adapter = jaxllm.new_adapter(model, jax.random.key(0), target_modules=["q_proj", "down_proj"])
+    options = {"lora_modules": {"policy": adapter}, "max_num_batched_tokens": 16, **PROCESSED}
+    llm, chats = LLM(model, params, **options), cases.CHATS[:2]
+    settings = SamplingParams(n=2, max_tokens=8, temperature=0.9, seed=0, ignore_eos=True)
+    how = {"prompts": tokenizer.batch(chats), "temperature": 0.9}
+
+    @functools.partial(jax.jit, static_argnames="on_policy")
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(adapter, params, ids, lengths, on_policy=True):
+        scores = jaxllm.score(
+            model, params, ids, lengths, adapter=adapter, on_policy=on_policy, **how
+        )
+        return scores.sum(), scores
+
+    for _ in range(2):
+        llm.chat(chats, settings, adapter="policy")
+        results = llm.chat(chats, settings, adapter="policy")
+        assert all(result.num_cached_tokens for result in results)
+        *rollout, logprobs = from_engine(results)
+        slopes, scores = gradient(adapter, params, *rollout)
+        np.testing.assert_array_equal(scores, logprobs)
+        before, adapter = adapter, jax.tree.map(lambda x, g: x + 1e-3 * np.sign(g), adapter, slopes)
+        llm.update_adapter("policy", adapter)
+    plain, others = gradient(before, params, *rollout, on_policy=False)
+    apart = distance(slopes, plain)
+    print(f"plain scores differ by {np.abs(others - logprobs).max():.3f}, gradients by {apart:.2%}")
+    assert apart < (1e-4 if quantization else 0.02)

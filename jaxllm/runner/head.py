@@ -115,7 +115,7 @@ def plain(
     def adjusted() -> tuple[jax.Array, jax.Array]:
         own = rows.adjust(model, logits, history, edits, allowed)
         tokens, _ = rows.draw(model, own)
-        reported = rows.processed(own, tokens) if processed else logits
+        reported = rows.processed(model, own, tokens) if processed else logits
         return tokens, sampling.log_softmax(model.backend, reported, rows.live, tokens)
 
     if processed:
@@ -153,7 +153,9 @@ def detailed(
     adjusted = rows.adjust(model, jnp.where(is_beam, logprobs, logits), history, edits, allowed)
     tokens = jnp.where(draws, rows.draw(model, adjusted)[0], rows["given"])
     if processed:
-        own = sampling.log_softmax(model.backend, rows.processed(adjusted, tokens), rows.live)
+        own = sampling.log_softmax(
+            model.backend, rows.processed(model, adjusted, tokens), rows.live
+        )
         logprobs = jnp.where(draws[:, None] & ~is_beam, own, logprobs)
     chosen = sampling.pick(logprobs, tokens)[:, None]
     ranks = 1 + (logprobs > chosen).sum(axis=1, keepdims=True, dtype=jnp.int32)
@@ -192,8 +194,9 @@ class _Rows:
         filters = self["temperature"], self["top_k"], self["top_p"]
         return model.backend.sample(logits, *filters, self._uniform, self.live, allowed)
 
-    def processed(self, logits: jax.Array, tokens: jax.Array) -> jax.Array:
-        return sampling.processed(logits, self["temperature"], self["top_k"], self["top_p"], tokens)
+    def processed(self, model: Decoder, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+        filters = self["temperature"], self["top_k"], self["top_p"]
+        return sampling.processed(model.backend, logits, filters, tokens, self.live)
 
     def adjust(
         self, model: Decoder, logits: jax.Array, history: jax.Array, edits: Edits, mask: jax.Array

@@ -277,7 +277,9 @@ class Loop:
         token, logprob = sampling.sample(self.model.backend, logits, settings, live)
         if logits is not raw or self.processed:
             drawable = ~jnp.isnan(logits).any(axis=1) & jnp.isfinite(logits).any(axis=1)
-            reported = sampling.processed(logits, *filters, token) if self.processed else raw
+            reported = raw
+            if self.processed:
+                reported = sampling.processed(self.model.backend, logits, filters, token, live)
             own = sampling.log_softmax(self.model.backend, reported, live, token)
             logprob = jnp.where(drawable, own, jnp.nan)
         return jnp.where(jnp.isnan(logprob), 0, token), logprob

@@ -62,7 +62,9 @@ def _sampled(
 
 def _logits(model: Decoder, head: Any, hidden: Array, temperature: Array | None = None) -> Array:
     logits: Any = model.apply(head, hidden, method="logits")
-    return jnp.asarray(logits) if temperature is None else sampling.tempered(logits, temperature)
+    if temperature is None:
+        return jnp.asarray(logits)
+    return sampling.tempered(model.backend, logits, temperature, jnp.int32(len(hidden)))
 
 
 def _logprobs(logits: Array, tokens: Array) -> Array:
