@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 from pathlib import Path
 
 import hypothesis
@@ -15,6 +16,8 @@ from tests import tiny
 from tests.helpers import reschedule
 
 pytest_plugins = ["tests.selection"]
+
+NEXT_COUNT = pytest.StashKey()
 
 # The phase that explains a failure traces every line, and takes minutes on the state machine.
 PHASES = set(hypothesis.Phase) - {hypothesis.Phase.explain}
@@ -58,8 +61,11 @@ def _two_buckets(pytestconfig, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _room_for_programs():
+def _room_for_programs(pytestconfig):
     """JAX keeps what it compiles, and XLA aborts at Linux's limit of 65,530 memory mappings."""
+    if time.monotonic() < pytestconfig.stash.get(NEXT_COUNT, 0):  # counting outlasts most tests
+        return
+    pytestconfig.stash[NEXT_COUNT] = time.monotonic() + 2
     mappings = Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()

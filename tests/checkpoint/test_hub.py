@@ -148,6 +148,7 @@ def fetch(python):
     return run
 
 
+@pytest.mark.slow
 def test_a_gguf_file_is_named_after_a_colon_and_then_works_offline(hub, python):
     for file in hub.folder.glob("*.safetensors"):
         file.unlink()

@@ -109,6 +109,7 @@ def test_bench_measures_a_server(url, tmp_path):
     assert (summary["model"], counts) == ("tiny", [6, 0, 120, 54])
 
 
+@pytest.mark.slow
 def test_bench_traces_an_engine_of_its_own(checkpoint, tmp_path):
     shape = ["--input-len", 20, "--output-len", 9, "--num-prompts", 3, "--vocab-size", 300]
     command = "bench", "throughput", checkpoint, *shape, *SMALL, "--output-json", tmp_path / "out"

@@ -112,6 +112,7 @@ def t5(tmp_path_factory):
     return model, params, LLM(model, params, max_num_seqs=4, max_num_batched_tokens=140)
 
 
+@pytest.mark.slow
 def test_penalties_do_not_see_the_encoders_tokens(t5):
     (model, params, llm), prompt = t5, families.PROMPTS[1]
     expected = families.recorded("flan-t5")["penalized"]

@@ -86,7 +86,7 @@ def logits_after(checkpoint):
     return lambda tokens: all_logits(model, params, tokens, step=len(tokens))
 
 
-@pytest.mark.slow_cases("presence_penalty")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
 def test_draws_after_a_repeated_token_follow_the_exact_distribution(llm, logits_after, name):
     settings = {name: 1.5, "logit_bias": {9: 9}}

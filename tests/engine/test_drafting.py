@@ -62,7 +62,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, name, backend,
         assert speculation.num_accepted == speculation.num_drafted > 60
 
 
-@pytest.mark.slow_cases("llama-qwen3_5_text", "qwen3_5_text-gpt2")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "draft"), [("llama", "gemma2"), ("llama", "qwen3_5_text"), ("qwen3_5_text", "gpt2")]
 )

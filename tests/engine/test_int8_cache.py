@@ -25,6 +25,7 @@ def test_it_is_closer_to_float32_than_fp8_is_and_the_backends_agree(tmp_path, na
     assert np.abs(int8 - portable).mean() < error / 4  # a code may round the other way
 
 
+@pytest.mark.slow
 def test_the_engine_agrees_with_one_s_own_loop_while_it_shares_and_swaps(checkpoint):
     model, params, _ = jaxllm.load(checkpoint, dtype="float32", backend="cpu")
     prompts = [families.tokens("llama")[a:b] for a, b in [(0, 50), (0, 64), (9, 42)]]

@@ -44,6 +44,7 @@ def tokens_of(results):
     return [result.outputs[0].token_ids for result in results]
 
 
+@pytest.mark.slow
 def test_xla_under_load_gives_the_tokens_of_cpu_and_of_transformers(start, llm):
     penalised = dataclasses.replace(PARAMS[1], n=2, frequency_penalty=0.5, logit_bias={7: 3})
     prompts, params = [*PROMPTS, PROMPTS[0]], [*PARAMS, penalised]

@@ -52,6 +52,7 @@ def test_gradients_equal_pefts(tmp_path, name):
     np.testing.assert_allclose([g @ g, g @ p], adapters.recorded(name)["gradient"], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_optax_trains_a_new_adapter_over_quantized_weights(checkpoint, tmp_path, remat):
     """The reference is a plain model, with the dequantized weights and the adapter added up."""

@@ -17,7 +17,7 @@ from tests.functional.rollouts import IDS, LENGTHS, random_adapter
 KEY = jax.random.key(0)
 
 
-@pytest.mark.slow_cases("*", but=["gemma2"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*families.CONFIGS])
 def test_a_new_model_starts_near_uniform_learns_and_saves(tmp_path, checkpoint, name):
     model, params = jaxllm.init(families.CONFIGS[name], KEY, tokenizer=checkpoint)

@@ -106,7 +106,7 @@ def test_generates_rollouts_have_the_scores_bits_with_the_plain_gradient(checkpo
     )
 
 
-@pytest.mark.slow_cases("*", but=["lfm2"])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*families.CONFIGS])
 def test_every_family_in_every_layout(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), dtype="float32")

@@ -27,7 +27,7 @@ def gradient(model, params, rows, weights, **layout):
     return jax.jit(jax.grad(loss, has_aux=True))(params)
 
 
-@pytest.mark.slow_cases("*", but=["qwen3_5_text"])
+@pytest.mark.slow_cases("*", but=["lfm2"])
 @pytest.mark.parametrize("name", VARIED)
 def test_packed_scores_and_gradients_equal_unpacked_ones(tmp_path, name):
     model, params, _ = jaxllm.load(families.write_checkpoint(tmp_path, name), dtype="float32")
@@ -44,7 +44,7 @@ def test_packed_scores_and_gradients_equal_unpacked_ones(tmp_path, name):
     assert distance(ours, expected) < 1e-4
 
 
-@pytest.mark.slow_cases("*", but=["llama"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["llama", "bloom", "gemma4_text", "deepseek_v3", "nemotron_h", "gpt_oss"]
 )

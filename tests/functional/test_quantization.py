@@ -110,6 +110,7 @@ def test_score_takes_quantized_weights(int8):
     np.testing.assert_allclose(scores[0, 1:], expected, atol=3e-4)
 
 
+@pytest.mark.slow
 def test_the_engine_equals_generate_keeps_its_bits_and_takes_new_weights(int8):
     folder, model, params = int8
     sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "swap_space": 0.01}

@@ -41,7 +41,7 @@ def test_sharded_logits_equal_those_of_transformers_and_peft(tmp_path, name, bac
     np.testing.assert_allclose(adapted, adapters.logits(name), atol=2e-4)
 
 
-@pytest.mark.slow_cases("*", but=["gpt_oss-None"])
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("name", ["gpt_oss", "mixtral", "gemma4", "deepseek_v3", "nemotron_h"])
 def test_devices_may_have_whole_experts(tmp_path, name, quantization):
@@ -125,6 +125,7 @@ def test_vmap_over_a_mesh_with_only_a_data_axis(checkpoint):
     np.testing.assert_array_equal(tokens(mesh_of(data=4)), tokens(None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Q4_K", pytest.param("Q5_0", marks=pytest.mark.slow)])
 def test_a_gguf_file_whose_blocks_straddle_devices(tmp_path, kind):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}

@@ -150,6 +150,7 @@ def test_hosts_with_two_devices_each_swap_fork_and_idle(tmp_path):
         assert float(re.search(rb"\njaxllm:num_preemptions_total\S* (\S+)", metrics)[1]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "busy"),
     [

@@ -60,6 +60,7 @@ def test_projections_that_share_an_input_are_a_group(name, expected):
     assert {" ".join([g[0][-3], *(p[-2] for p in g)]) for g in groups if len(g) > 1} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_fused_weights_give_the_same_results_from_the_same_tree(tmp_path, devices):
     mesh = mesh_of(model=devices) if devices > 1 else None

@@ -45,7 +45,7 @@ def test_prompts_equal_those_of_transformers(tmp_path, name):
         tokenizer.batch(vision.CHATS)
 
 
-@pytest.mark.slow_cases("*", but=["qwen3_vl-auto", "gemma3-auto"])
+@pytest.mark.slow_cases("*", but=["qwen3_vl-auto"])
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 @pytest.mark.parametrize("name", vision.MODELS)
 def test_the_engine_equals_transformers(tmp_path, name, backend):

@@ -227,6 +227,7 @@ def register(monkeypatch, tmp_path):
     return register
 
 
+@pytest.mark.slow
 def test_a_package_can_register_a_backend(register, checkpoint):
     register("offer")
     assert select_backend("auto") == Outside()

@@ -119,7 +119,7 @@ def logits(
         hooks.trace_steer(model, steer),
         probing.plan(model, tokens.ids.shape, probes, patch),
     )
-    how = forward.Pass(_hidden, forward.layers_of(model, layers), bool(remat))
+    how = forward.Pass("logits", _hidden, forward.layers_of(model, layers), bool(remat))
     results = how.run(model, params, inputs, probes)
     hidden, *more = results if isinstance(results, tuple) else [results]
 

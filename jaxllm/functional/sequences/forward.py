@@ -54,6 +54,7 @@ Head = Callable[[Decoder, Any, layout.Layout, Array, Rows], Array]
 class Pass:
     """All that is static."""
 
+    caller: str
     head: Head
     layers: tuple[int, ...] | None
     remat: bool
@@ -101,7 +102,7 @@ def check_segments(model: Decoder, value: Any, rows: checks.Prompts, on_policy: 
 
 
 def _forward(model: Decoder, how: Pass, params: Params, inputs: Inputs) -> Any:
-    check_params(model, params, plain_for="score or logits")
+    check_params(model, params, plain_for=how.caller)
     plain = functools.partial(whole.with_stable_gradient, functools.partial(_batch, how), model)
     if not how.on_policy:
         return plain(params, inputs)

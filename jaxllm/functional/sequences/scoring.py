@@ -82,7 +82,7 @@ def score(
         probing.plan(model, tokens.ids.shape, probes, patch),
     )
     how = forward.Pass(
-        logprobs.of_tokens, forward.layers_of(model, layers), bool(remat), bool(on_policy)
+        "score", logprobs.of_tokens, forward.layers_of(model, layers), bool(remat), bool(on_policy)
     )
     return how.run(model, params, inputs, probes)
 
