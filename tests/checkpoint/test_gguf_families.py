@@ -8,7 +8,6 @@ from tests.checkpoint.test_gguf import values
 from tests.helpers import all_logits, load
 
 
-@pytest.mark.slow_cases("gemma4")
 @pytest.mark.slow_cases("*", but=["gemma4"])
 @pytest.mark.parametrize("name", gguf_files.CONVERTED)
 def test_a_converted_file_has_its_checkpoints_weights_and_logits(tmp_path, name):
