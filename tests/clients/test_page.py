@@ -260,8 +260,9 @@ MARKDOWN = {
 def test_markdown_is_rendered_and_can_neither_run_nor_load_anything(page):
     render = "text => element('div', {}, markdown(text)).innerHTML"
     assert {text: page.evaluate(render, text) for text in MARKDOWN} == MARKDOWN
-    for mark in (">", "- ", "*a ", "[", "a`"):  # deep or unmatched
+    for mark in (">", "- ", "*a ", "["):  # deep or unmatched
         assert mark.strip() in page.evaluate(render, mark * 20_000 + "x").replace("&gt;", ">")
+    assert page.evaluate(render, "a`" * 20_000).count("<code>") == 10_000
 
 
 def test_it_works_under_a_root_path(browser, llm):
