@@ -41,15 +41,18 @@ def take(weight: Any, *index: Any) -> Any:
 
 
 def with_derivative_of(other: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    """Returns a function with the values of `function` and the derivative of `other`."""
+    """Returns a function with the values of `function` and the derivative of `other`.
+
+    `function` runs outside the custom derivative, which cannot hold a GPU kernel's mutable arrays.
+    """
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        values, (_, slopes) = result(*primals), moving_jvp(other, primals, tangents)
-        return values, jax.tree.map(_in_type_of, values, slopes)
+        _, slopes = moving_jvp(other, primals[1:], tangents[1:])
+        return attach(*primals), jax.tree.map(_in_type_of, primals[0], slopes)
 
-    result = jax.custom_jvp(function)
-    result.defjvp(jvp, symbolic_zeros=True)
-    return result
+    attach = jax.custom_jvp(lambda values, *inputs: values)
+    attach.defjvp(jvp, symbolic_zeros=True)
+    return lambda *inputs: attach(jax.jit(function)(*jax.lax.stop_gradient(inputs)), *inputs)
 
 
 def moving_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
