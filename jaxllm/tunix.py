@@ -81,14 +81,14 @@ class Rollout(BaseRollout):  # type: ignore[misc]
                 raise ArgumentError(f"rollout_config sets {name}, which this engine lacks")
         given = map(self._encode, prompts or ()) if prompt_token_ids is None else prompt_token_ids
         rows = [list(map(int, row)) for row in given]
-        count = config.num_logprobs if config.num_logprobs > 1 else 0
+        count = config.num_logprobs if config.return_logprobs and config.num_logprobs > 1 else 0
         settings = functools.partial(
             SamplingParams,
             max_tokens=config.max_tokens_to_generate,
             temperature=config.temperature,
             top_p=config.top_p,
             top_k=config.top_k,
-            logprobs=count if config.return_logprobs else None,
+            logprobs=count or None,
             stop_token_ids=config.eos_tokens or [self.eos_id()],
             ignore_eos=True,
         )
@@ -100,16 +100,17 @@ class Rollout(BaseRollout):  # type: ignore[misc]
 
         width = max(config.max_prompt_length, *map(len, rows))
         padded = [[self.pad_id()] * (width - len(row)) + row for row in rows]
-        tops = [_likeliest(own, count) for own in outputs if count and config.return_logprobs]
+        tops = [_likeliest(own, count) for own in outputs if count]
+        logprobs = [np.array(output.token_logprobs, np.float32) for output in outputs]
         return RolloutOutput(
             text=[output.text for output in outputs],
             logits=None,
             tokens=[np.array(output.token_ids, np.int32) for output in outputs],
             left_padded_prompt_tokens=np.array(padded, np.int32),
-            logprobs=list(map(_chosen, outputs)) if config.return_logprobs else None,
+            logprobs=logprobs if config.return_logprobs else None,
             prompt_lengths=np.array(list(map(len, rows)), np.int32),
             topk_token_ids=[ids for ids, _ in tops] or None,
-            topk_logprobs=[logprobs for _, logprobs in tops] or None,
+            topk_logprobs=[values for _, values in tops] or None,
         )
 
     def get_per_token_logps(self, prompt_tokens: Any, completion_tokens: Any) -> Any:
@@ -224,11 +225,6 @@ def _seeds(seed: Any) -> random.Random:
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         seed = jax.random.key_data(seed)
     return random.Random(None if seed is None else np.asarray(seed).tobytes())
-
-
-def _chosen(output: CompletionOutput) -> NDArray[np.float32]:
-    pairs = zip(output.logprobs or (), output.token_ids, strict=True)
-    return np.array([entries[token].logprob for entries, token in pairs], np.float32)
 
 
 def _likeliest(output: CompletionOutput, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
